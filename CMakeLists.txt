@@ -1,0 +1,80 @@
+cmake_minimum_required(VERSION 3.18)
+project(meshc VERSION 0.1.0 LANGUAGES C)
+
+option(MESHC_WERROR "Treat compiler warnings as errors" OFF)
+set(MESHC_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_definitions(_GNU_SOURCE MESHC_VERSION="${PROJECT_VERSION}")
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
+                    -Wno-missing-field-initializers -fno-math-errno)
+if(MESHC_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(MESHC_SANITIZE)
+  add_compile_options(-fsanitize=${MESHC_SANITIZE} -fno-sanitize-recover=all -g
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${MESHC_SANITIZE})
+endif()
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+find_package(MPI REQUIRED COMPONENTS C)
+pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libprotobuf-c hwloc jansson libxxhash libzip)
+
+# LLVM's OpenMP runtime with either compiler: -fopenmp on the link line would give gcc's libgomp.
+find_library(LIBOMP NAMES libomp.so.5 omp REQUIRED)
+
+find_program(PROTOC_C protoc-c REQUIRED)
+file(GLOB schemas CONFIGURE_DEPENDS proto/*.proto)
+set(generated_dir ${PROJECT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${generated_dir})
+foreach(schema ${schemas})
+  get_filename_component(name ${schema} NAME_WE)
+  set(stem ${generated_dir}/proto/${name}.pb-c)
+  add_custom_command(
+    OUTPUT ${stem}.c ${stem}.h
+    COMMAND ${PROTOC_C} --proto_path=${PROJECT_SOURCE_DIR} --c_out=${generated_dir} ${schema}
+    DEPENDS ${schemas} VERBATIM)
+  list(APPEND generated ${stem}.c)
+endforeach()
+
+# In the order of the layers: each may include only those before it.
+set(layers base mesh ir kernels ops formats lowering bind launcher driver)
+foreach(layer ${layers})
+  file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.c)
+  list(APPEND sources ${${layer}_sources})
+endforeach()
+set_source_files_properties(${launcher_sources} PROPERTIES COMPILE_OPTIONS -fopenmp)
+
+# Only a kernel's own file gets its instruction set; which one runs is chosen at run time.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  file(GLOB avx2 CONFIGURE_DEPENDS kernels/*_avx2.c)
+  file(GLOB avx512 CONFIGURE_DEPENDS kernels/*_avx512.c)
+  set_source_files_properties(${avx2} PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(${avx512} PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma;-mf16c")
+endif()
+
+add_library(meshc_core STATIC ${sources} ${generated})
+target_include_directories(meshc_core PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(meshc_core SYSTEM PUBLIC ${generated_dir})
+target_link_libraries(meshc_core PUBLIC PkgConfig::DEPS MPI::MPI_C ${LIBOMP} Threads::Threads m)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+if(cli_sources)
+  add_executable(meshc ${cli_sources})
+  target_link_libraries(meshc PRIVATE meshc_core)
+endif()
+
+pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
+if(CMOCKA_FOUND)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,28 @@
+/* A file that is read in pieces with pread, so that only what is asked for becomes resident. */
+#pragma once
+
+#include "base/context.h"
+
+typedef struct DataFile {
+    const char *path;
+    int64_t size;
+    /* Optional: XXH3 of each `chunk_bytes` from `checked_from` to the end of the file. A read
+     * verifies the chunks that it touches, each once. */
+    const uint64_t *checksums;
+    int64_t checked_from, chunk_bytes;
+
+    bool *verified;
+    Arena *arena;
+    int fd; /* Negative until the first read. */
+} DataFile;
+
+/* Opens a regular file, which closes with `a`. */
+Status data_file_open(Arena *a, const char *path, DataFile **out);
+
+/* Names a file without touching it. The first read opens it, and refuses another size. */
+DataFile *data_file_refer(Arena *a, const char *path, int64_t size);
+
+Status data_file_read(DataFile *f, int64_t offset, int64_t bytes, void *to);
+
+/* Reads a whole file, or a pipe, of at most `limit` bytes. A NUL follows the contents. */
+Status read_whole_file(Arena *a, const char *path, int64_t limit, char **data, size_t *length);

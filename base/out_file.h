@@ -1,0 +1,22 @@
+/* Files that are written whole or not at all: the bytes go to a temporary file beside the
+ * target, which replaces it on commit. Without a commit, the arena removes the temporary. */
+#pragma once
+
+#include "base/context.h"
+
+typedef struct OutFile OutFile;
+
+Status out_file_create(Arena *a, const char *path, OutFile **out);
+Status out_file_write(OutFile *f, const void *data, size_t bytes);
+
+/* Flushes to disk. Finish every file of a set before committing any, so that a full disk
+ * leaves all the earlier ones intact. */
+Status out_file_finish(OutFile *f);
+
+/* Finishes if need be, then puts the file in place. */
+Status out_file_commit(OutFile *f);
+
+Status write_whole_file(Arena *a, const char *path, const void *data, size_t bytes);
+
+/* Like `mkdir -p`. */
+Status make_folders(Arena *a, const char *path);

@@ -1,0 +1,39 @@
+/* Building strings, matching globs, and suggesting names. */
+#pragma once
+
+#include <string.h>
+
+#include "base/arena.h"
+
+/* Start one as `Text t = {.arena = a}`. */
+typedef struct {
+    Arena *arena;
+    char *data;
+    size_t length, capacity;
+} Text;
+
+void text_append(Text *t, const char *bytes, size_t length);
+void text_put(Text *t, const char *string);
+void text_printf(Text *t, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+static inline const char *text_string(const Text *t) { return t->data ? t->data : ""; }
+static inline bool same_text(const char *a, const char *b) { return strcmp(a, b) == 0; }
+
+/* `*` matches anything, `?` one character, `[a-c]` one of a set. A name also matches itself,
+ * whatever characters it holds. */
+bool glob_matches(const char *glob, const char *name);
+
+/* Finds the offered name that is closest to a mistyped one: `Nearest n = {.typed = name}`. */
+typedef struct {
+    const char *typed;
+    const char *best; /* NULL while nothing is close enough. */
+    int distance;
+} Nearest;
+
+void nearest_offer(Nearest *n, const char *candidate);
+
+/* `; did you mean "x"?`, or nothing. */
+const char *nearest_hint(Arena *a, const Nearest *n);
+
+/* "512 B", "1.5 MiB". */
+const char *bytes_text(Arena *a, double bytes);

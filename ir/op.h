@@ -1,0 +1,89 @@
+/* What the compiler knows about one op. The definitions are in ops/, which also completes the
+ * structs that are only named here. */
+#pragma once
+
+#include "base/context.h"
+#include "mesh/type.h"
+
+typedef struct Node Node;
+typedef struct Value Value;
+typedef struct Builder Builder;
+typedef struct Factors Factors;
+typedef struct Call Call;
+
+/* ONNX's default domain. */
+enum { OPSET_OLDEST = 7, OPSET_DEFAULT = 23, OPSET_NEWEST = 29 };
+
+enum { VARIADIC = 1 << 24 }; /* As a largest count of inputs or results. */
+
+/* How the text form writes an op, and what its regions mean to the verifier. */
+typedef enum {
+    SYNTAX_PLAIN,   /* Op(%a, _, %c) {attrs}, then each region as (%arg: type, ...) { ... } */
+    SYNTAX_CLUSTER, /* cluster @mesh { ... }, or @mesh (%arg = %operand, ...) { ... } */
+    SYNTAX_BLOCK,   /* parallel { ... } and fork { ... }: the results are what it yields. */
+    SYNTAX_CALL,    /* call @func(%a), with the function's name in the attribute "callee". */
+    /* if (%c) { ... } else { ... }: always two regions. Every operand is a condition: one in
+     * the source, one per mesh later. */
+    SYNTAX_IF,
+    /* while (%c) (%v = %first, ...) { ... yield %again, %next, ... }: the operands are the
+     * conditions, then one first value per result. The region takes the carried values, and
+     * yields as many conditions, then the next values. */
+    SYNTAX_WHILE,
+} Syntax;
+
+typedef enum {
+    OP_EFFECT = 1 << 0,  /* Never removed, folded or merged with a twin. */
+    OP_VIEW = 1 << 1,    /* Only re-indexes its input: costs nothing, moves nothing. */
+    OP_LOWERED = 1 << 2, /* Made by lowering; refused in a source program. */
+    OP_ELEMENTWISE = 1 << 3,
+} OpFlags;
+
+/* An op is composite (it has `expand`), core (`infer` and `prepare`), or both: its `expand` may
+ * then decline. A core op means the same in every opset. */
+typedef struct OpDef {
+    const char *name;   /* Capitalised for ONNX's ops, lower-case for ours. */
+    int since;          /* The first opset that has it; 0 for any. */
+    int min_in, max_in; /* Inputs below min_in cannot be omitted, nor any of a variadic op. */
+    int max_out;        /* 0 means 1. A node has at least one result, unless `resultless`. */
+    bool resultless;    /* It may have no results. */
+    int n_regions;
+    /* Every attribute of any opset, as "axis:i perm:I mode:s!"; the letters are AttrKind's, and
+     * `!` marks a required one. */
+    const char *attrs;
+    const char *limits; /* For the table of ops: what ONNX allows and we refuse. */
+    Syntax syntax;
+    unsigned flags;
+
+    /* Rewrites a node, whose inputs have static types, into other ops, as of n->opset. Sets
+     * out[0] to out[n->n_out - 1], or none of them to decline. */
+    Status (*expand)(Builder *b, const Node *n, Value **out);
+
+    /* Checks everything that `prepare` relies on, and sets the result types. On entry `out`
+     * holds the declared ones, from which ops such as reshape take their shape. */
+    Status (*infer)(Ctx *cx, const Node *n, Type *out);
+
+    /* The sharding rule (ops/factors.h). Without one the op runs replicated. */
+    void (*factors)(const Node *n, Factors *f);
+
+    /* Floating-point operations on the whole tensors, for ops bound by arithmetic. Without it
+     * the cost is that of reading the inputs and writing the results. */
+    double (*flops)(const Node *n);
+
+    /* Turns one device's share into kernel jobs (ops/call.h). */
+    Status (*prepare)(Call *c);
+    unsigned strided; /* Bit i: input i may have any strides. Bit 31 covers all later inputs. */
+} OpDef;
+
+#define ALL_STRIDED (~0U)
+
+/* The op list, as handed to the readers. */
+typedef struct {
+    const OpDef *const *at; /* Sorted by name. */
+    int n;
+} OpList;
+
+/* NULL if there is none. */
+const OpDef *op_list_find(const OpList *ops, const char *name);
+
+/* Looks an attribute up in op->attrs. Returns its AttrKind, or 0. */
+int op_attr_kind(const OpDef *op, const char *name);

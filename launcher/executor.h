@@ -1,0 +1,26 @@
+/* Runs one rank's bound program, on OpenMP threads and MPI. */
+#pragma once
+
+#include "bind/bind.h"
+#include "launcher/world.h"
+
+typedef struct Executor Executor;
+
+typedef struct {
+    int threads;
+    bool synchronous_sends; /* No send ends before its receive starts: exposes reliance on that. */
+} ExecutorOptions;
+
+/* Collective, and the ranks agree on the status. Allocates the rank's memory, and reads, folds
+ * and packs its weights. The executor ends with `a`, which must be before MPI does. */
+Status executor_load(Arena *a, const World *w, const RankProgram *program,
+                     const ExecutorOptions *options, Executor **out);
+
+/* Collective, and the ranks agree on the status. Allocates nothing. A data error, such as an
+ * index out of range, fails this run alone, with a message that names the node and the rank.
+ * On rank 0, `inputs` has one in-memory tensor per argument of the lowered @main, of its type, and
+ * `outputs` gets one per result, valid until the next run. Other ranks pass NULL. */
+Status executor_run(Executor *e, const Tensor *inputs, Tensor *outputs);
+
+/* After a failure: MPI itself failed, so the ranks could not agree. The job must be aborted. */
+bool executor_lost_peer(const Executor *e);

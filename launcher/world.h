@@ -1,0 +1,18 @@
+/* The ranks of a job, and the few things that they do together outside a run. */
+#pragma once
+
+#include "base/context.h"
+
+/* `(World){.size = 1}` is a lone rank, which needs no MPI. */
+typedef struct World {
+    int rank, size;
+    int comm;            /* MPI_Comm_c2f of our own communicator, with MPI_ERRORS_RETURN. */
+    bool oversubscribed; /* This host runs more threads than it has cores, so waiting yields. */
+} World;
+
+/* Collective. Returns STATUS_OK if every rank passed that; else, on every rank, the status of
+ * the lowest rank that failed, with its message in cx->message. */
+Status world_agree(Ctx *cx, const World *w, Status status);
+
+/* Collective. Rank 0's bytes, copied into `a` on the other ranks. */
+Status world_broadcast(Arena *a, const World *w, const void **data, size_t *bytes);

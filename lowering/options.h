@@ -1,0 +1,48 @@
+/* Everything besides the program that decides what a lowering gives. */
+#pragma once
+
+#include "ir/ir.h"
+#include "mesh/config.h"
+
+/* How many ways the ranks are divided by each kind of parallelism. */
+typedef struct {
+    int pipeline, tensor, data;
+} Strategy;
+
+/* In a request: all the ranks that the other factors leave. */
+enum { STRATEGY_REST = -1 };
+
+/* All zero: the compiler chooses. */
+static inline bool strategy_is_auto(Strategy s) { return s.pipeline == 0; }
+
+/* Reads "auto", "tensor" or "pipeline=2,tensor=3". Factors that are not named are 1. */
+Status strategy_parse(Ctx *cx, const char *text, Strategy *out);
+
+/* Reads back through strategy_parse. */
+const char *strategy_text(Arena *a, Strategy s);
+
+typedef struct {
+    const char *name;
+    int64_t size;
+} DimBinding;
+
+typedef struct {
+    int n_ranks; /* 0: as many as the meshes need, or a full product in `split`, else 1. */
+    int threads; /* Per rank, for the cost model. 0 means 1. */
+    Strategy split;
+    const MeshConfig *config; /* NULL without a mesh file. */
+    int microbatches;         /* 0: the compiler chooses. */
+    bool no_auto_fork;
+    int64_t memory_limit; /* Bytes per rank; 0 for none. */
+    StringVec outputs;    /* Globs of value names. Empty: the model's outputs. */
+
+    /* Shapes come from `inputs` and `dims`, which must agree. An input here has a static type
+     * with the element type that the model declares; its data is optional, and is looked at only
+     * if it decides a shape. An input with a default that is not here becomes a constant. */
+    NamedTensors inputs;
+    VEC(DimBinding) dims;
+    bool guess_dims; /* Give unbound dimensions a size, with a notice, instead of refusing. */
+} LowerOptions;
+
+/* The fewest ranks that the program's and the options' meshes, assignment and split need. */
+int ranks_needed(const Module *source, const LowerOptions *options);

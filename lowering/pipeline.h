@@ -1,0 +1,39 @@
+/* The passes, as one table, and the loop that runs them. */
+#pragma once
+
+#include "lowering/options.h"
+
+/* One lowering of one module. Set the first three fields, and zero the rest. */
+typedef struct Lowering {
+    Ctx *cx;
+    Module *module; /* Changed in place. */
+    const LowerOptions *options;
+
+    /* Optional: called after each pass, once its result is verified. */
+    void (*after_pass)(void *user, const char *pass, const Module *m, double milliseconds);
+    void *user;
+    bool verify_each; /* Else only the last result is verified. */
+
+    /* What the passes found. */
+    StringVec shape_inputs; /* Inputs whose values decided a shape. */
+    Strategy strategy;
+    int microbatches;
+    double predicted_ms;
+} Lowering;
+
+typedef struct {
+    const char *name;
+    Status (*run)(Lowering *l);
+    Form needs, leaves;
+    const char *summary;
+} Pass;
+
+extern const Pass pipeline[];
+extern const int pipeline_length;
+
+/* Runs the passes that are left until the module has the form `goal`. */
+Status lower_to(Lowering *l, Form goal);
+
+/* Runs one pass, after those that bring the module to the form that it needs. An unknown name
+ * is wrong usage. */
+Status lower_pass(Lowering *l, const char *name);

@@ -1,0 +1,55 @@
+/* How a tensor is spread over a mesh, and which tile each device then holds. */
+#pragma once
+
+#include "mesh/mesh.h"
+#include "mesh/type.h"
+
+typedef enum {
+    SPLIT_WHOLE,   /* Devices along the mesh dimension hold the same elements. */
+    SPLIT_AXIS,    /* They divide an axis among them. */
+    SPLIT_PARTIAL, /* They hold terms whose sum is the tensor. */
+} SplitKind;
+
+/* What one mesh dimension does to a tensor. For SPLIT_AXIS, the axis is seen as
+ * outer x units x inner, and the units are dealt out in order: of u units over p devices, the
+ * first u mod p devices get one more. So a split survives a reshape: 12 heads of 64 over 5
+ * devices are 192, 192, 128, 128 and 128 columns. A plain split has outer = inner = 1. */
+typedef struct {
+    SplitKind kind;
+    int axis;
+    int64_t outer, inner;
+} Split;
+
+/* `(Layout){.mesh = m}` is replicated. Several mesh dimensions may split one axis if they take
+ * disjoint factors of it, as batch and heads do in a merged axis. */
+typedef struct Layout {
+    const Mesh *mesh;
+    Split splits[MAX_MESH_DIMS]; /* By mesh dimension. */
+    int stated_rank;             /* How many axes the user listed; 0 if not from a user. */
+} Layout;
+
+/* Refuses a layout that does not fit a static type: another rank than stated, an axis out of
+ * range, factors that do not divide the axis or that overlap. */
+Status layout_check(Ctx *cx, Loc loc, const Layout *l, const Type *type);
+
+/* The one form of all splits that give the same tiles: over one device, or of an empty axis, it
+ * is whole; if the units divide evenly, there is one unit per device. */
+Split split_normalise(Split s, const Type *type, int n_parts);
+
+/* The same mesh, and the same normalised splits. */
+bool layout_equal(const Layout *a, const Layout *b, const Type *type);
+
+bool layout_is_replicated(const Layout *l, const Type *type);
+bool layout_has_partial(const Layout *l);
+
+/* The first of the units that `part` of `n_parts` gets. `part` may be `n_parts`. */
+int64_t part_start(int64_t units, int n_parts, int part);
+
+/* A device stores its elements densely, in the order that they have in the whole tensor. */
+typedef struct {
+    Type type;
+    int64_t origin[MAX_RANK]; /* The index of its first element in the whole tensor. */
+} Tile;
+
+/* No tile is larger than that of position 0. */
+Tile layout_tile(const Layout *l, const Type *type, int position);

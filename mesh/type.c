@@ -1,0 +1,143 @@
+#include "mesh/type.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/text.h"
+#include "mesh/half.h"
+
+static const struct {
+    const char *name; /* The first letter gives the kind. */
+    int size;
+} dtypes[DTYPE_END] = {
+    [DTYPE_UNKNOWN] = {"?", 0}, [DTYPE_F32] = {"f32", 4},   [DTYPE_U8] = {"u8", 1},
+    [DTYPE_I8] = {"i8", 1},     [DTYPE_U16] = {"u16", 2},   [DTYPE_I16] = {"i16", 2},
+    [DTYPE_I32] = {"i32", 4},   [DTYPE_I64] = {"i64", 8},   [DTYPE_BOOL] = {"bool", 1},
+    [DTYPE_F16] = {"f16", 2},   [DTYPE_F64] = {"f64", 8},   [DTYPE_U32] = {"u32", 4},
+    [DTYPE_U64] = {"u64", 8},   [DTYPE_BF16] = {"bf16", 2},
+};
+
+bool dtype_is_valid(int64_t number) {
+    return number > 0 && number < DTYPE_END && dtypes[number].size > 0;
+}
+
+int dtype_size(DType t) { return dtypes[t].size; }
+const char *dtype_name(DType t) { return dtypes[t].name; }
+bool dtype_is_float(DType t) { return dtypes[t].name[0] == 'f' || t == DTYPE_BF16; }
+bool dtype_is_signed_int(DType t) { return dtypes[t].name[0] == 'i'; }
+bool dtype_is_unsigned_int(DType t) { return dtypes[t].name[0] == 'u'; }
+
+DType dtype_from_name(const char *name) {
+    for (int t = 1; t < DTYPE_END; t++)
+        if (dtypes[t].name && same_text(dtypes[t].name, name)) return (DType)t;
+    return DTYPE_UNKNOWN;
+}
+
+static int64_t saturate(double value, DType t) {
+    int bits = 8 * dtype_size(t) - dtype_is_signed_int(t);
+    double past_largest = ldexp(1, bits);
+    uint64_t largest = UINT64_MAX >> (64 - bits);
+    if (isnan(value)) return 0;
+    if (value >= past_largest) return (int64_t)largest;
+    if (dtype_is_unsigned_int(t)) return value <= 0 ? 0 : (int64_t)(uint64_t)value;
+    return value <= -past_largest ? -(int64_t)largest - 1 : (int64_t)value;
+}
+
+double element_as_double(DType t, const void *data, int64_t index) {
+    switch (t) {
+    case DTYPE_F32: return ((const float *)data)[index];
+    case DTYPE_F64: return ((const double *)data)[index];
+    case DTYPE_F16: return f16_to_f32(((const uint16_t *)data)[index]);
+    case DTYPE_BF16: return bf16_to_f32(((const uint16_t *)data)[index]);
+    case DTYPE_U64: return (double)((const uint64_t *)data)[index];
+    default: return (double)element_as_int(t, data, index);
+    }
+}
+
+int64_t element_as_int(DType t, const void *data, int64_t index) {
+    switch (t) {
+    case DTYPE_BOOL: return ((const uint8_t *)data)[index] != 0;
+    case DTYPE_U8: return ((const uint8_t *)data)[index];
+    case DTYPE_I8: return ((const int8_t *)data)[index];
+    case DTYPE_U16: return ((const uint16_t *)data)[index];
+    case DTYPE_I16: return ((const int16_t *)data)[index];
+    case DTYPE_U32: return ((const uint32_t *)data)[index];
+    case DTYPE_I32: return ((const int32_t *)data)[index];
+    case DTYPE_U64:
+    case DTYPE_I64: return ((const int64_t *)data)[index];
+    default: return saturate(element_as_double(t, data, index), DTYPE_I64);
+    }
+}
+
+/* Rounds to odd, so that rounding the result again to 16 bits equals rounding once. */
+static float narrow_for_half(double value) {
+    float narrow = (float)value;
+    if (!isfinite(narrow) || (double)narrow == value) return narrow;
+    uint32_t bits = f32_to_bits(narrow);
+    return f32_from_bits((fabs((double)narrow) > fabs(value) ? bits - 1 : bits) | 1);
+}
+
+void element_set_double(DType t, void *data, int64_t index, double value) {
+    switch (t) {
+    case DTYPE_F32: ((float *)data)[index] = (float)value; break;
+    case DTYPE_F64: ((double *)data)[index] = value; break;
+    case DTYPE_F16: ((uint16_t *)data)[index] = f32_to_f16(narrow_for_half(value)); break;
+    case DTYPE_BF16: ((uint16_t *)data)[index] = f32_to_bf16(narrow_for_half(value)); break;
+    case DTYPE_BOOL: ((uint8_t *)data)[index] = value != 0; break;
+    default: element_set_int(t, data, index, saturate(value, t));
+    }
+}
+
+void element_set_int(DType t, void *data, int64_t index, int64_t value) {
+    if (!dtype_is_int(t)) {
+        element_set_double(t, data, index, (double)value);
+        return;
+    }
+    switch (dtype_size(t)) {
+    case 1: ((uint8_t *)data)[index] = (uint8_t)value; break;
+    case 2: ((uint16_t *)data)[index] = (uint16_t)value; break;
+    case 4: ((uint32_t *)data)[index] = (uint32_t)value; break;
+    default: ((int64_t *)data)[index] = value;
+    }
+}
+
+bool type_is_static(const Type *t) {
+    if (t->dtype == DTYPE_UNKNOWN || t->rank < 0 || t->rank > MAX_RANK) return false;
+    int64_t count = 1;
+    for (int i = 0; i < t->rank; i++)
+        if (t->dims[i] < 0 || __builtin_mul_overflow(count, max_i64(t->dims[i], 1), &count))
+            return false;
+    return count <= MAX_ELEMENTS;
+}
+
+bool same_shape(const Type *a, const Type *b) {
+    if (a->rank != b->rank) return false;
+    for (int i = 0; i < a->rank; i++)
+        if (a->dims[i] != b->dims[i]) return false;
+    return true;
+}
+
+bool same_type(const Type *a, const Type *b) { return a->dtype == b->dtype && same_shape(a, b); }
+
+int64_t dims_product(const int64_t *dims, int from, int to) {
+    int64_t product = 1;
+    for (int i = from; i < to; i++) product *= dims[i];
+    return product;
+}
+
+int64_t type_elements(const Type *t) { return dims_product(t->dims, 0, t->rank); }
+int64_t type_bytes(const Type *t) { return type_elements(t) * dtype_size(t->dtype); }
+
+const char *type_text(Arena *a, const Type *t) {
+    Text text = {.arena = a};
+    text_printf(&text, "%s[%s", dtype_name(t->dtype), t->rank == RANK_UNKNOWN ? "*" : "");
+    for (int i = 0; i < t->rank && i < MAX_RANK; i++) {
+        if (i) text_put(&text, ",");
+        if (t->dims[i] < 0)
+            text_put(&text, "?");
+        else
+            text_printf(&text, "%" PRId64, t->dims[i]);
+    }
+    text_put(&text, "]");
+    return text.data;
+}

@@ -1,0 +1,48 @@
+/* Sharding rules. An op says which factors its operands' axes are made of, as an einsum does
+ * ("mk,kn->mn"), and the passes do the rest: data, tensor and micro-batch splits all follow from
+ * this one description.
+ *
+ * An axis with no factors is never split. One with several lists them outermost first, and their
+ * sizes multiply to its length. A factor appears at most once in each operand. */
+#pragma once
+
+#include "ir/ir.h"
+
+typedef enum {
+    /* Running the op on a part of this factor gives that part of every result. It must appear
+     * in every result. Operands without it are passed whole. */
+    FACTOR_FREE,
+    /* Running the op on a part gives one term of a sum that is the result. It appears in no
+     * result. An empty part must give zeros. */
+    FACTOR_SUM,
+    /* Never split: it fills the rest of an axis with several factors. */
+    FACTOR_WHOLE,
+} FactorKind;
+
+enum { MAX_FACTORS = 4 * MAX_RANK };
+
+typedef struct {
+    bool result; /* Else an input. */
+    int operand, axis, factor;
+} FactorUse;
+
+struct Factors {
+    Arena *arena;
+    int n;
+    int64_t sizes[MAX_FACTORS];
+    FactorKind kinds[MAX_FACTORS];
+    VEC(FactorUse) uses;
+};
+
+int factor_new(Factors *f, int64_t size, FactorKind kind);
+
+/* Appends a factor to an axis, inside those that it has. */
+void factor_input(Factors *f, int operand, int axis, int factor);
+void factor_result(Factors *f, int operand, int axis, int factor);
+
+/* Frees `axis` of result 0 in every result, and in every input that has it when shapes are
+ * aligned at their last axes and that is not broadcast along it. */
+void factor_broadcast_axis(const Node *n, Factors *f, int axis);
+
+/* The rule of an elementwise op: the above for every axis. */
+void factors_elementwise(const Node *n, Factors *f);

@@ -1,0 +1,11 @@
+# Each file of unit/ is one cmocka program. `cmake --build build --target unit_tests` builds them.
+file(GLOB unit_sources CONFIGURE_DEPENDS unit/test_*.c)
+add_custom_target(unit_tests)
+foreach(source ${unit_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(${name} PRIVATE meshc_core PkgConfig::CMOCKA)
+  add_dependencies(unit_tests ${name})
+  add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endforeach()

@@ -1,0 +1,13 @@
+/* Reads a mesh configuration (proto/mesh.proto), in protobuf's text or binary form. */
+#pragma once
+
+#include "mesh/config.h"
+
+enum { MAX_MESH_CONFIG_BYTES = 16 << 20 };
+
+/* The result lives in cx->arena. Call under a ctx_guard. */
+Status mesh_config_load(Ctx *cx, const char *path, MeshConfig **out);
+
+/* The same from a file's contents, which a plan keeps. `path` is only for messages. */
+Status mesh_config_parse(Ctx *cx, const char *path, const void *data, size_t length,
+                         MeshConfig **out);

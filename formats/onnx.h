@@ -1,0 +1,8 @@
+/* Reads an ONNX model into the IR. Large weights stay in their files, as references. */
+#pragma once
+
+#include "ir/ir.h"
+
+/* Gives a verified FORM_SOURCE module in cx->arena, whose only function is @main. Whatever the
+ * model holds that meshc does not support is refused in one message. Call under a ctx_guard. */
+Status onnx_import(Ctx *cx, const char *path, Module **out);

@@ -1,18 +1,94 @@
 /* The ops that give a program its structure. Passes and the binder give them their meaning. */
 #include "ops/build.h"
+#include "ops/call.h"
+#include "ops/factors.h"
 #include "ops/registry.h"
 
+static Status refuse_extra_conditions(Builder *b, const Node *n, int n_conditions) {
+    return n_conditions == 1 ? STATUS_OK : REFUSE_NODE(b->cx, n, "takes one condition");
+}
+
+static Status expand_if(Builder *b, const Node *n, Value **out) {
+    TRY(refuse_extra_conditions(b, n, n->n_in));
+    build_if(b, n->in[0], n->regions[0], n->regions[1], out);
+    return STATUS_OK;
+}
+
+static Status expand_while(Builder *b, const Node *n, Value **out) {
+    TRY(refuse_extra_conditions(b, n, n->n_in - n->n_out));
+    const Region *source = n->regions[0];
+    Builder body = build_while(b, n->in[0], (Values){n->in + 1, n->n_out});
+    for (int i = 0; i < n->n_out; i++) {
+        Value *carried = body.region->args.at[i];
+        carried->name = source->args.at[i]->name;
+        carried->layout = source->args.at[i]->layout;
+        if (carried->layout) TRY(layout_check(b->cx, node_loc(n), carried->layout, &carried->type));
+    }
+    Value **yielded = NEW_ARRAY(&b->cx->scratch, Value *, source->results.n);
+    build_inline(&body, source, VALUES_OF(body.region->args), yielded);
+    build_while_end(&body, yielded[0], (Values){yielded + 1, n->n_out}, out);
+    return STATUS_OK;
+}
+
+static Status infer_same(Ctx *cx, const Node *n, Type *out) {
+    (void)cx;
+    out[0] = n->in[n->n_in - 1]->type;
+    return STATUS_OK;
+}
+
+/* Where the whole tensor is at hand, as at compile time, a transfer changes nothing. */
+static Status prepare_same(Call *c) {
+    call_alias(c, 0, c->in[0], &c->in[0]->view);
+    return STATUS_OK;
+}
+
+static Status infer_terms(Ctx *cx, const Node *n, Type *out) {
+    const Type *sum = &n->in[0]->type;
+    int added = out->rank - sum->rank;
+    bool fits = type_is_static(out) && added > 0 && out->dtype == sum->dtype;
+    for (int i = 0; fits && i < sum->rank; i++) fits = out->dims[added + i] == sum->dims[i];
+    return fits ? STATUS_OK : REFUSE_NODE(cx, n, "its result must add leading axes to its input");
+}
+
+static Status prepare_terms(Call *c) {
+    View view = view_broadcast(&c->in[0]->view, &c->out[0]->view.type);
+    call_alias(c, 0, c->in[0], &view);
+    return STATUS_OK;
+}
+
 #define HOLDS_REGIONS(count) .max_out = VARIADIC, .resultless = true, .n_regions = (count)
+#define LOWERED_EFFECT .flags = OP_EFFECT | OP_LOWERED
+
+/* The ends of transfer `id`, whose result has the transfer's type. A send's result only stands
+ * for the request; a receive's is valid once it has been waited for. */
+#define END_ATTRS "id:i! key:s! kind:s! "
 
 const OpDef structure_ops[] = {
     {"cluster", .max_in = VARIADIC, HOLDS_REGIONS(1), .syntax = SYNTAX_CLUSTER},
     {"parallel", HOLDS_REGIONS(1), .syntax = SYNTAX_BLOCK},
     {"fork", HOLDS_REGIONS(1), .syntax = SYNTAX_BLOCK},
     {"call", .max_in = VARIADIC, HOLDS_REGIONS(0), .attrs = "callee:s!", .syntax = SYNTAX_CALL},
-    {"if", .min_in = 1, .max_in = VARIADIC, HOLDS_REGIONS(2), .syntax = SYNTAX_IF},
-    {"while", .min_in = 1, .max_in = VARIADIC, HOLDS_REGIONS(1), .syntax = SYNTAX_WHILE},
+    {"if", .min_in = 1, .max_in = VARIADIC, HOLDS_REGIONS(2), .syntax = SYNTAX_IF,
+     .expand = expand_if},
+    {"while", .min_in = 1, .max_in = VARIADIC, HOLDS_REGIONS(1), .syntax = SYNTAX_WHILE,
+     .expand = expand_while},
     {"send", .min_in = 1, .max_in = 1, .resultless = true, .attrs = "key:s!", .flags = OP_EFFECT},
     {"recv", .attrs = "key:s!", .flags = OP_EFFECT},
-    {"transfer", .min_in = 1, .max_in = 1, .attrs = "key:s kind:s"},
+    /* Its input on the node's mesh, in the result's layout. `sender` is the fork that sends. */
+    {"transfer", .min_in = 1, .max_in = 1, .attrs = "key:s kind:s sender:i", .infer = infer_same,
+     .factors = factors_elementwise, .prepare = prepare_same, .strided = ALL_STRIDED},
+    /* Shows partial sums as a tensor with one leading axis per mesh dimension that holds them. */
+    {"terms", .min_in = 1, .max_in = 1, .flags = OP_VIEW | OP_LOWERED, .infer = infer_terms,
+     .prepare = prepare_terms, .strided = ALL_STRIDED},
+    /* On one device: the condition that all meshes follow. False once the run has failed. */
+    {"decide", .min_in = 1, .max_in = 1, .flags = OP_LOWERED, .infer = infer_same},
+    {"device_id", .flags = OP_LOWERED},
+    {"start_send", .min_in = 1, .max_in = 1, .attrs = END_ATTRS "to:l!", LOWERED_EFFECT},
+    {"start_recv", .attrs = END_ATTRS "from:l!", LOWERED_EFFECT},
+    {"wait", .min_in = 1, .max_in = 1, .resultless = true, LOWERED_EFFECT},
+    /* Their last two operands come to be the device id and the table of ranks. */
+    {"mpi.isend", .min_in = 1, .max_in = 3, .attrs = END_ATTRS "to:l! tag:i!", LOWERED_EFFECT},
+    {"mpi.irecv", .max_in = 2, .attrs = END_ATTRS "from:l! tag:i!", LOWERED_EFFECT},
+    {"mpi.wait", .min_in = 1, .max_in = 1, .resultless = true, LOWERED_EFFECT},
     {0},
 };

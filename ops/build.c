@@ -1,0 +1,290 @@
+#include "ops/build.h"
+
+#include "ir/verify.h"
+#include "ops/evaluate.h"
+
+/* Larger constant results are left to the ranks, which each compute their own tile at load. */
+enum { MAX_FOLDED_ELEMENTS = 256 };
+
+/* Of expansions within expansions, regions included. */
+enum { MAX_BUILD_DEPTH = 8 * MAX_NESTING };
+
+#define ESCAPE(b, ...) ctx_escape((b)->cx, REFUSE((b)->cx, (b)->origin->loc, __VA_ARGS__))
+
+static void must(Builder *b, Status status) {
+    if (status != STATUS_OK) ctx_escape(b->cx, status);
+}
+
+Builder builder_before(Module *m, Node *n) {
+    return (Builder){m->cx, m, n->parent, n, n->origin, n->mesh, n->fork};
+}
+
+static Evaluator *evaluator_of(Builder *b) {
+    if (!b->evaluator) b->evaluator = evaluator_new(b->module);
+    return b->evaluator;
+}
+
+static Node *new_node(Builder *b, const OpDef *op, Values in, Attrs attrs, int n_out) {
+    if (b->module->n_nodes > 4 * MAX_NODES)
+        ESCAPE(b, "the program grows past the limit of %d ops", MAX_NODES);
+    Node *n = node_new(b->module, op, b->origin, in, attrs, n_out);
+    n->opset = OPSET_NEWEST;
+    n->mesh = b->mesh;
+    n->fork = b->fork;
+    return n;
+}
+
+static const OpDef *op_named(Builder *b, const char *name) {
+    const OpDef *op = op_list_find(b->module->ops, name);
+    if (!op) ESCAPE(b, "needs the op %s, which is not supported", name);
+    return op;
+}
+
+static bool is_foldable(const Node *n) {
+    if (n->n_in == 0 || !n->op->prepare || (n->op->flags & OP_EFFECT) || node_is(n, "transfer"))
+        return false;
+    for (int i = 0; i < n->n_in; i++) {
+        if (!n->in[i]) continue;
+        const Tensor *t = value_constant(n->in[i]);
+        if (!t || !t->data || n->in[i]->layout) return false;
+    }
+    for (int i = 0; i < n->n_out; i++)
+        if (type_elements(&n->out[i]->type) > MAX_FOLDED_ELEMENTS) return false;
+    return true;
+}
+
+/* An op that fails on its constants stays, and fails the run only if it is reached. */
+static bool fold(Builder *b, const Node *n, Value **out) {
+    for (int i = 0; i < n->n_out; i++) {
+        const Tensor *t = build_peek(b, n->out[i]);
+        if (!t) return false;
+        out[i] = build_tensor(b, t);
+    }
+    return true;
+}
+
+static void add_core(Builder *b, Node *n, Value **out) {
+    if (!n->op->infer) ESCAPE(b, "%s cannot be used here", n->op->name);
+    Type one, *types = n->n_out == 1 ? &one : NEW_ARRAY(&b->cx->scratch, Type, n->n_out);
+    for (int i = 0; i < n->n_out; i++) types[i] = n->out[i]->type;
+    must(b, n->op->infer(b->cx, n, types));
+    for (int i = 0; i < n->n_out; i++) {
+        if (!type_is_static(&types[i]))
+            ESCAPE(b, "its result %s has no static shape of at most 2^48 elements",
+                   type_text(&b->cx->scratch, &types[i]));
+        n->out[i]->type = types[i];
+    }
+    n->opset = OPSET_NEWEST;
+    if (is_foldable(n) && fold(b, n, out)) return;
+    node_insert(b->region, b->before, n);
+    for (int i = 0; i < n->n_out; i++) out[i] = n->out[i];
+}
+
+/* `n` is in no region, and has the builder's origin. */
+static void settle(Builder *b, Node *n, Value **out) {
+    if (b->depth > MAX_BUILD_DEPTH) ESCAPE(b, "is nested too deeply");
+    for (int i = 0; i < n->n_out; i++) out[i] = NULL;
+    if (n->op->expand) {
+        evaluator_of(b);
+        Builder inner = *b;
+        inner.depth++;
+        must(b, n->op->expand(&inner, n, out));
+        if (!n->op->infer || out[0]) return;
+    }
+    add_core(b, n, out);
+}
+
+void build_many(Builder *b, const char *op, Values in, Attrs attrs, const Type *declared, int n_out,
+                Value **out) {
+    Node *n = new_node(b, op_named(b, op), in, attrs, n_out);
+    must(b, verify_signature(b->cx, n));
+    for (int i = 0; declared && i < n_out; i++) n->out[i]->type = declared[i];
+    settle(b, n, out);
+}
+
+Value *build_typed(Builder *b, const char *op, Values in, Attrs attrs, const Type *type) {
+    Value *out = NULL;
+    build_many(b, op, in, attrs, type, 1, &out);
+    return out;
+}
+
+Value *build(Builder *b, const char *op, Values in, Attrs attrs) {
+    return build_typed(b, op, in, attrs, NULL);
+}
+
+Value *build_cast(Builder *b, Value *x, DType to) {
+    return x->type.dtype == to ? x : build(b, "Cast", VALUES(x), ATTRS(INT_ATTR("to", to)));
+}
+
+const Tensor *build_peek(Builder *b, Value *v) {
+    const Tensor *t = value_constant(v);
+    if (t && t->data) return t;
+    if (evaluator_dependence(evaluator_of(b), v) != DEPENDS_ON_CONSTANTS) return NULL;
+    return evaluate(b->evaluator, v, &t) == STATUS_OK ? t : NULL;
+}
+
+const Tensor *build_require(Builder *b, Value *v, const char *what) {
+    const Tensor *t = value_constant(v);
+    if (t && t->data) return t;
+    if (evaluator_dependence(evaluator_of(b), v) == DEPENDS_ON_DATA)
+        ESCAPE(b,
+               "%s decides a shape, but depends on computed data; shapes may depend only on "
+               "constants, other shapes, and inputs of at most %d elements",
+               what, MAX_SHAPE_INPUT_ELEMENTS);
+    if (evaluate(b->evaluator, v, &t) != STATUS_OK)
+        ESCAPE(b, "%s decides a shape: %s", what, b->cx->message);
+    return t;
+}
+
+static bool fits_declared(const Type *t, const Type *declared) {
+    if (declared->dtype != DTYPE_UNKNOWN && declared->dtype != t->dtype) return false;
+    if (declared->rank != RANK_UNKNOWN && declared->rank != t->rank) return false;
+    for (int i = 0; i < declared->rank; i++)
+        if (declared->dims[i] >= 0 && declared->dims[i] != t->dims[i]) return false;
+    return true;
+}
+
+/* Gives `v` what the source said of `declared`. A value older than `first_new_id` belongs to
+ * another op, so a layout then takes a transfer. */
+static Value *adopt(Builder *b, Value *v, const Value *declared, int first_new_id) {
+    Arena *scratch = &b->cx->scratch;
+    if (!fits_declared(&v->type, &declared->type))
+        ESCAPE(b, "its result is %s, but is declared as %s", type_text(scratch, &v->type),
+               type_text(scratch, &declared->type));
+    if (declared->layout) {
+        must(b, layout_check(b->cx, b->origin->loc, declared->layout, &v->type));
+        if (v->id < first_new_id || v->layout) {
+            v = build1(b, "transfer", v);
+            if (!v->def->mesh) v->def->mesh = declared->layout->mesh;
+        }
+        v->layout = declared->layout;
+    }
+    if (declared->name && (v->id >= first_new_id || !v->name)) v->name = declared->name;
+    return v;
+}
+
+static void inline_node(const Builder *outer, const Node *source) {
+    Builder b = *outer;
+    b.origin = source->origin;
+    if (source->mesh) b.mesh = source->mesh;
+    if (source->fork) b.fork = source->fork;
+    int first_new_id = b.module->n_values;
+    Node *n = new_node(&b, source->op, node_inputs(source), node_attrs(source), source->n_out);
+    n->opset = source->opset;
+    n->regions = source->regions;
+    for (int i = 0; i < n->n_in; i++) n->in[i] = cloner_get(b.scope, n->in[i]);
+    for (int i = 0; i < n->n_out; i++) n->out[i]->type = source->out[i]->type;
+    Value **out = NEW_ARRAY(&b.cx->scratch, Value *, n->n_out + 1);
+    settle(&b, n, out);
+    for (int i = 0; i < n->n_out; i++) {
+        if (!out[i]) ESCAPE(&b, "its result number %d is not supported", i + 1);
+        cloner_map(b.scope, source->out[i], adopt(&b, out[i], source->out[i], first_new_id));
+    }
+}
+
+void build_inline(Builder *b, const Region *source, Values args, Value **results) {
+    if (args.n != source->args.n)
+        ESCAPE(b, "its body takes %d values, but gets %d", source->args.n, args.n);
+    evaluator_of(b);
+    if (!b->scope) {
+        b->scope = NEW(&b->cx->scratch, Cloner);
+        *b->scope = (Cloner){.module = b->module, .arena = &b->cx->scratch};
+    }
+    for (int i = 0; i < args.n; i++) cloner_map(b->scope, source->args.at[i], args.at[i]);
+    EACH_NODE(n, source) inline_node(b, n);
+    for (int i = 0; i < source->results.n; i++)
+        results[i] = cloner_get(b->scope, source->results.at[i]);
+}
+
+static Value *checked_condition(Builder *b, Value *condition) {
+    if (condition->type.dtype != DTYPE_BOOL || type_elements(&condition->type) != 1)
+        ESCAPE(b, "its condition is %s, but must be one bool",
+               type_text(&b->cx->scratch, &condition->type));
+    return condition;
+}
+
+static Builder builder_inside(Builder *b, Region *r) {
+    evaluator_of(b);
+    Builder inner = *b;
+    inner.region = r;
+    inner.before = NULL;
+    inner.depth++;
+    return inner;
+}
+
+Builder build_while(Builder *b, Value *condition, Values first) {
+    Node *loop = new_node(b, op_named(b, "while"), first, NO_ATTRS, first.n);
+    node_insert_operand(b->module, loop, 0, checked_condition(b, condition));
+    node_insert(b->region, b->before, loop);
+    for (int i = 0; i < first.n; i++) {
+        loop->out[i]->type = first.at[i]->type;
+        region_add_arg(b->module, loop->regions[0], &first.at[i]->type, NULL);
+    }
+    return builder_inside(b, loop->regions[0]);
+}
+
+void build_while_end(Builder *body, Value *again, Values next, Value **results) {
+    const Node *loop = body->region->owner;
+    Arena *scratch = &body->cx->scratch;
+    if (next.n != loop->n_out)
+        ESCAPE(body, "carries %d values, but yields %d", loop->n_out, next.n);
+    PUSH(body->module->arena, &body->region->results, checked_condition(body, again));
+    for (int i = 0; i < next.n; i++) {
+        if (!same_type(&next.at[i]->type, &loop->out[i]->type))
+            ESCAPE(body, "carried value %d changes from %s to %s; a loop must keep its types",
+                   i + 1, type_text(scratch, &loop->out[i]->type),
+                   type_text(scratch, &next.at[i]->type));
+        PUSH(body->module->arena, &body->region->results, next.at[i]);
+        results[i] = loop->out[i];
+    }
+}
+
+typedef struct {
+    Builder *builder;
+    Node *node;
+    const Region *sources[2];
+} Branches;
+
+static Status build_branches(Ctx *cx, void *argument) {
+    const Branches *job = argument;
+    Node *n = job->node;
+    Value **yielded = NEW_ARRAY(&cx->scratch, Value *, n->n_out);
+    for (int r = 0; r < 2; r++) {
+        Builder branch = builder_inside(job->builder, n->regions[r]);
+        build_inline(&branch, job->sources[r], NO_VALUES, yielded);
+        for (int i = 0; i < n->n_out; i++) {
+            if (r == 1 && !same_type(&yielded[i]->type, &n->out[i]->type))
+                return REFUSE_NODE(cx, n, "result %d is %s in one branch and %s in the other",
+                                   i + 1, type_text(&cx->scratch, &n->out[i]->type),
+                                   type_text(&cx->scratch, &yielded[i]->type));
+            n->out[i]->type = yielded[i]->type;
+            PUSH(branch.module->arena, &n->regions[r]->results, yielded[i]);
+        }
+    }
+    return STATUS_OK;
+}
+
+void build_if(Builder *b, Value *condition, const Region *then, const Region *otherwise,
+              Value **results) {
+    if (then->results.n != otherwise->results.n)
+        ESCAPE(b, "one branch yields %d values and the other %d", then->results.n,
+               otherwise->results.n);
+    const Tensor *known = build_peek(b, checked_condition(b, condition));
+    if (!known) {
+        Node *n = new_node(b, op_named(b, "if"), VALUES(condition), NO_ATTRS, then->results.n);
+        Status status = ctx_guard(b->cx, build_branches, &(Branches){b, n, {then, otherwise}});
+        if (status == STATUS_OK) {
+            node_insert(b->region, b->before, n);
+            for (int i = 0; i < n->n_out; i++) results[i] = n->out[i];
+            return;
+        }
+        /* Exporters guard ops that suit only some shapes this way. A hand-written `if` has the
+         * same types in both branches, or is wrong. */
+        bool from_onnx = b->origin->loc.op && same_text(b->origin->loc.op, "If");
+        if (status != STATUS_REFUSED || !from_onnx ||
+            evaluator_dependence(b->evaluator, condition) == DEPENDS_ON_DATA)
+            ctx_escape(b->cx, status);
+        known = build_require(b, condition, "the condition");
+    }
+    build_inline(b, tensor_int(known, 0) ? then : otherwise, NO_VALUES, results);
+}

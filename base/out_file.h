@@ -9,6 +9,9 @@ typedef struct OutFile OutFile;
 Status out_file_create(Arena *a, const char *path, OutFile **out);
 Status out_file_write(OutFile *f, const void *data, size_t bytes);
 
+/* Replaces bytes that were written before, such as a header that depends on what follows it. */
+Status out_file_overwrite(OutFile *f, int64_t offset, const void *data, size_t bytes);
+
 /* Flushes to disk. Finish every file of a set before committing any, so that a full disk
  * leaves all the earlier ones intact. */
 Status out_file_finish(OutFile *f);

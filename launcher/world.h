@@ -14,5 +14,8 @@ typedef struct World {
  * the lowest rank that failed, with its message in cx->message. */
 Status world_agree(Ctx *cx, const World *w, Status status);
 
+/* Collective. Runs this rank's `body` under a guard, then agrees on the status. */
+Status world_together(Ctx *cx, const World *w, Status (*body)(Ctx *, void *), void *argument);
+
 /* Collective. Rank 0's bytes, copied into `a` on the other ranks. */
 Status world_broadcast(Arena *a, const World *w, const void **data, size_t *bytes);

@@ -1,0 +1,144 @@
+#include "base/out_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/text.h"
+
+struct OutFile {
+    Arena *arena;
+    const char *path;   /* As given, for messages. */
+    const char *target; /* With links followed. NULL for a pipe or device, written in place. */
+    const char *folder;
+    const char *temporary; /* NULL while the file has no name, and after the commit. */
+    int fd;                /* Negative once finished. */
+};
+
+static void discard(void *file) {
+    const OutFile *f = file;
+    if (f->fd >= 0) close(f->fd);
+    if (f->temporary) unlink(f->temporary);
+}
+
+static Status cannot_write(const OutFile *f, Status status) {
+    return FAIL(f->arena->cx, status, FILE_LOC(f->path), "cannot write: %s", strerror(errno));
+}
+
+static const char *folder_of(Arena *a, const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? arena_strndup(a, path, (size_t)(slash - path) + 1) : "./";
+}
+
+static const char *descriptor_path(const OutFile *f) {
+    return arena_printf(f->arena, "/proc/self/fd/%d", f->fd);
+}
+
+/* Links the open file under an unused name beside the target, or creates one there. */
+static bool claim_temporary_name(OutFile *f) {
+    const char *unnamed = f->fd >= 0 ? descriptor_path(f) : NULL;
+    for (int attempt = 0;; attempt++) {
+        const char *name = arena_printf(f->arena, "%s.meshc-%ld-%p-%d", f->folder, (long)getpid(),
+                                        (void *)f, attempt);
+        if (!unnamed) f->fd = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        if (unnamed ? !linkat(AT_FDCWD, unnamed, AT_FDCWD, name, AT_SYMLINK_FOLLOW) : f->fd >= 0) {
+            f->temporary = name;
+            return true;
+        }
+        if (errno != EEXIST) return false;
+    }
+}
+
+/* A file without a name vanishes even if we are killed. Not every file system offers one. */
+static bool open_temporary(OutFile *f) {
+    f->fd = open(f->folder, O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
+    if (f->fd >= 0 && access(descriptor_path(f), F_OK) == 0) return true;
+    if (f->fd >= 0) close(f->fd);
+    f->fd = -1;
+    return claim_temporary_name(f);
+}
+
+Status out_file_create(Arena *a, const char *path, OutFile **out) {
+    OutFile *f = *out = NEW(a, OutFile);
+    *f = (OutFile){.arena = a, .path = arena_strdup(a, path), .fd = -1};
+    arena_defer(a, discard, f);
+
+    struct stat old;
+    bool exists = stat(path, &old) == 0;
+    if (!exists && (errno != ENOENT || !*path)) return cannot_write(f, STATUS_REFUSED);
+    if (exists && !S_ISREG(old.st_mode)) {
+        f->fd = open(path, O_WRONLY | O_CLOEXEC);
+        return f->fd >= 0 ? STATUS_OK : cannot_write(f, STATUS_REFUSED);
+    }
+    char resolved[PATH_MAX];
+    f->target = exists && realpath(path, resolved) ? arena_strdup(a, resolved) : f->path;
+    f->folder = folder_of(a, f->target);
+    if (!open_temporary(f)) return cannot_write(f, STATUS_REFUSED);
+    if (exists) fchmod(f->fd, old.st_mode & 0777);
+    return STATUS_OK;
+}
+
+/* A negative offset appends. */
+static Status write_at(OutFile *f, int64_t offset, const char *data, size_t bytes) {
+    for (size_t done = 0; done < bytes;) {
+        ssize_t put = offset < 0 ? write(f->fd, data + done, bytes - done)
+                                 : pwrite(f->fd, data + done, bytes - done, offset + (off_t)done);
+        if (put < 0 && errno != EINTR) return cannot_write(f, STATUS_FAILED);
+        if (put > 0) done += (size_t)put;
+    }
+    return STATUS_OK;
+}
+
+Status out_file_write(OutFile *f, const void *data, size_t bytes) {
+    return write_at(f, -1, data, bytes);
+}
+
+Status out_file_overwrite(OutFile *f, int64_t offset, const void *data, size_t bytes) {
+    return write_at(f, offset, data, bytes);
+}
+
+Status out_file_finish(OutFile *f) {
+    if (f->fd < 0) return STATUS_OK;
+    if (f->target && fdatasync(f->fd) != 0 && errno != EINVAL)
+        return cannot_write(f, STATUS_FAILED);
+    if (f->target && !f->temporary && !claim_temporary_name(f))
+        return cannot_write(f, STATUS_FAILED);
+    int closed = close(f->fd);
+    f->fd = -1;
+    return closed == 0 ? STATUS_OK : cannot_write(f, STATUS_FAILED);
+}
+
+Status out_file_commit(OutFile *f) {
+    TRY(out_file_finish(f));
+    if (f->temporary && rename(f->temporary, f->target) != 0) return cannot_write(f, STATUS_FAILED);
+    f->temporary = NULL;
+    return STATUS_OK;
+}
+
+Status write_whole_file(Arena *a, const char *path, const void *data, size_t bytes) {
+    OutFile *f;
+    TRY(out_file_create(a, path, &f));
+    TRY(out_file_write(f, data, bytes));
+    return out_file_commit(f);
+}
+
+static bool make_folder(const char *path) {
+    if (mkdir(path, 0777) == 0) return true;
+    int cause = errno == EEXIST ? ENOTDIR : errno;
+    struct stat info;
+    if (stat(path, &info) == 0 && S_ISDIR(info.st_mode)) return true;
+    errno = cause;
+    return false;
+}
+
+Status make_folders(Arena *a, const char *path) {
+    size_t length = strlen(path);
+    for (size_t end = length ? 1 : 0; end <= length; end++)
+        if ((end == length || path[end] == '/') && !make_folder(arena_strndup(a, path, end)))
+            return REFUSE(a->cx, FILE_LOC(path), "cannot make this folder: %s", strerror(errno));
+    return STATUS_OK;
+}

@@ -1,0 +1,72 @@
+/* The f32 matrix micro-kernels: the product of two pieces that fit in the caches, and packing.
+ *
+ * Strides count elements. A micro-kernel keeps GEMM_MR rows by `nr` columns of the result in
+ * registers. It reads A in place whatever its strides, and B in panels of `nr` adjacent columns,
+ * which are either packed or lie in a row-major matrix. */
+#pragma once
+
+#include "base/arena.h"
+
+enum { GEMM_MR = 6, GEMM_MAX_NR = 64 };
+
+/* What happens to a sum before it is stored, in this order. Zero does nothing. */
+typedef struct {
+    const float *scale, *bias; /* By column. */
+    const float *residual;     /* Added. Its columns are adjacent. */
+    int64_t residual_row;
+    bool clamp;
+    float low, high;
+} GemmFinish;
+
+/* c[m][n] = a[m][k] * b[k][n]. Nothing outside those sizes is read or written, unless `padded`. */
+typedef struct {
+    int64_t m, n, k;
+
+    /* Element (i, p) is a[i * a_row + p * a_step]. */
+    const float *a;
+    int64_t a_row, a_step;
+    /* If not 0, A is packed: this far lies each group of GEMM_MR rows from the one before. */
+    int64_t a_panel;
+    /* For convolutions. If set, row i starts at a[rows[i]]; and p counts anew in each stretch of
+     * `run` steps, the r-th of which starts runs[r] further on. `run` divides k. */
+    const int64_t *rows, *runs;
+    int64_t run;
+
+    /* Element (p, j) is b[j / nr * b_panel + p * b_step + j % nr]. So a row-major matrix has
+     * b_panel = nr, and a packed one has b_step = nr. */
+    const float *b;
+    int64_t b_step, b_panel;
+    /* Optional: packed panels like b's that come next, to be fetched into the cache meanwhile. */
+    const float *b_next;
+
+    float *c;
+    int64_t c_row;
+    bool accumulate; /* Add to what c holds. */
+    bool padded;     /* A and B are packed: compute whole register tiles at the edges too. */
+    GemmFinish finish;
+} GemmTile;
+
+typedef struct {
+    const char *name; /* The register tile and the instruction set. */
+    int nr;
+
+    void (*multiply)(const GemmTile *t);
+
+    /* Packs from[p * step + j * stride], for p < k and j < n, as panels[ceil(n / width)][k][width],
+     * padded with zeros. `width` is nr for B, and GEMM_MR for A. */
+    void (*pack)(const float *from, int64_t step, int64_t stride, int64_t k, int64_t n, int width,
+                 float *panels);
+
+    /* y[i * y_stride] = the sum over p < k of a[i * a_row + p] * x[p], for i < m. */
+    void (*dots)(const float *a, int64_t a_row, const float *x, int64_t m, int64_t k, float *y,
+                 int64_t y_stride);
+} GemmKernel;
+
+/* The best for this processor. */
+const GemmKernel *gemm_kernel(void);
+
+/* Each is defined only on its own architecture. */
+const GemmKernel *gemm_kernel_portable(void);
+const GemmKernel *gemm_kernel_neon(void);
+const GemmKernel *gemm_kernel_avx2(void);
+const GemmKernel *gemm_kernel_avx512(void);

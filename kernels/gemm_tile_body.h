@@ -1,0 +1,313 @@
+/* The micro-kernels of kernels/gemm_tile.h, written once for every instruction set.
+ *
+ * The including file defines `Vec` of LANES floats, VECS (the vectors in a row of the register
+ * tile, 2 or 4), and these functions:
+ *   vec_splat, vec_load, vec_store   at any alignment
+ *   vec_load_first(p, n)             reads only n floats, 1 <= n <= LANES; the rest are zero
+ *   vec_store_first(p, x, n)         writes only n floats
+ *   vec_fma(a, b, c)                 a * b + c
+ *   vec_clamp(x, low, high)          keeps NaN
+ *   vec_transpose(v)                 of LANES vectors
+ * It gets `multiply`, `pack` and `dots`. Functions marked SPECIALISED are called with constant
+ * counts, so that their loops unroll and their arrays become registers. */
+#pragma once
+
+#include <string.h>
+
+#include "kernels/gemm_tile.h"
+
+#define SPECIALISED static inline __attribute__((always_inline))
+#define OUT_OF_LINE static __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+/* Hides a value's history from the compiler, which otherwise gives each unrolled step its own
+ * counters and moves the sums from register to register, until both spill. */
+#define PIN(constraint, value) __asm__("" : constraint(value))
+#if defined(EMULATED_INTRINSICS) || !(defined(__x86_64__) || defined(__aarch64__))
+#define PIN_VEC(value) (void)(value)
+#elif defined(__x86_64__)
+#define PIN_VEC(value) PIN("+v", value)
+#else
+#define PIN_VEC(value) PIN("+w", value)
+#endif
+
+enum { NR = VECS * LANES, LINE_FLOATS = 16, STEPS_PER_FETCH = 4 };
+
+/* Up to GEMM_MR rows of a tile. */
+typedef struct {
+    const float *a[GEMM_MR];
+    int64_t first, n_rows;
+    /* The part of each of the next panels that this strip fetches, and its pace in bytes. */
+    const float *fetch;
+    int64_t fetch_pace;
+} Strip;
+
+typedef Vec Sums[GEMM_MR][VECS];
+
+/* One step along k. `last` is the number of columns in the last vector, or 0 if it is whole. */
+SPECIALISED void add_outer_product(Sums sums, const float *const *a, int64_t at, const float *b,
+                                   int rows, int vecs, int last) {
+    Vec right[VECS];
+    UNROLLED for (int v = 0; v < vecs; v++, b += LANES) {
+        right[v] = last && v == vecs - 1 ? vec_load_first(b, last) : vec_load(b);
+    }
+    UNROLLED for (int i = 0; i < rows; i++) {
+        Vec left = vec_splat(a[i][at]);
+        UNROLLED for (int v = 0; v < vecs; v++) {
+            sums[i][v] = vec_fma(left, right[v], sums[i][v]);
+            PIN_VEC(sums[i][v]);
+        }
+    }
+}
+
+SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t panel, int rows,
+                           int vecs, int last) {
+    static const int64_t one_run = 0;
+    const float *a[GEMM_MR], *b = t->b + panel * t->b_panel;
+    const char *fetch = (const char *)(s->fetch + panel * t->b_panel);
+    const int64_t *run = t->runs ? t->runs : &one_run, length = t->runs ? t->run : t->k;
+    const int64_t a_step = t->a_step, b_step = t->b_step;
+    UNROLLED for (int i = 0; i < rows; i++) {
+        a[i] = s->a[i];
+        UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = vec_splat(0);
+    }
+    for (int64_t k = t->k; k > 0; k -= length) {
+        int64_t at = *run++, left = length;
+        for (; !last && left >= STEPS_PER_FETCH; left -= STEPS_PER_FETCH) {
+            __builtin_prefetch(fetch, 0, 2);
+            fetch += s->fetch_pace;
+            UNROLLED for (int p = 0; p < STEPS_PER_FETCH; p++, at += a_step, b += b_step) {
+                PIN("+r", at);
+                PIN("+r", b);
+                add_outer_product(sums, a, at, b, rows, vecs, 0);
+            }
+        }
+        for (; left > 0; left--, at += a_step, b += b_step)
+            add_outer_product(sums, a, at, b, rows, vecs, last);
+    }
+}
+
+#define EACH_SUM(i, v)                                                                             \
+    UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int64_t v = 0; v < VECS; v++)
+
+SPECIALISED void store_whole(Sums sums, const GemmTile *t, int64_t row, int64_t column, int rows) {
+    const GemmFinish *f = &t->finish;
+    const int64_t c_row = t->c_row;
+    float *c = t->c + row * c_row + column;
+    if (t->accumulate) {
+        EACH_SUM(i, v) sums[i][v] += vec_load(c + i * c_row + v * LANES);
+    }
+    if (f->scale) {
+        EACH_SUM(i, v) sums[i][v] *= vec_load(f->scale + column + v * LANES);
+    }
+    if (f->bias) {
+        EACH_SUM(i, v) sums[i][v] += vec_load(f->bias + column + v * LANES);
+    }
+    if (f->residual) {
+        const float *residual = f->residual + row * f->residual_row + column;
+        EACH_SUM(i, v) sums[i][v] += vec_load(residual + i * f->residual_row + v * LANES);
+    }
+    if (f->clamp) {
+        EACH_SUM(i, v) sums[i][v] = vec_clamp(sums[i][v], vec_splat(f->low), vec_splat(f->high));
+    }
+    EACH_SUM(i, v) vec_store(c + i * c_row + v * LANES, sums[i][v]);
+}
+
+/* The same for an edge, of whose sums only those inside the result are stored. */
+OUT_OF_LINE void store_part(Sums sums, const GemmTile *t, const Strip *s, int64_t column) {
+    const GemmFinish *f = &t->finish;
+    for (int64_t j = column, v = 0; j < t->n && v < VECS; j += LANES, v++) {
+        int n = (int)min_i64(LANES, t->n - j);
+        for (int64_t i = s->first; i < s->first + s->n_rows; i++) {
+            float *c = t->c + i * t->c_row + j;
+            Vec x = sums[i - s->first][v];
+            if (t->accumulate) x += vec_load_first(c, n);
+            if (f->scale) x *= vec_load_first(f->scale + j, n);
+            if (f->bias) x += vec_load_first(f->bias + j, n);
+            if (f->residual) x += vec_load_first(f->residual + i * f->residual_row + j, n);
+            if (f->clamp) x = vec_clamp(x, vec_splat(f->low), vec_splat(f->high));
+            vec_store_first(c, x, n);
+        }
+    }
+}
+
+SPECIALISED void multiply_edge(const GemmTile *t, const Strip *s, int64_t panel, int rows, int vecs,
+                               int last) {
+    Sums sums, spilled;
+    sum_panel(sums, t, s, panel, rows, vecs, last);
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int v = 0; v < vecs; v++) spilled[i][v] = sums[i][v];
+    }
+    store_part(spilled, t, s, panel * NR);
+}
+
+OUT_OF_LINE void multiply_padded(const GemmTile *t, const Strip *s, int64_t panel) {
+    multiply_edge(t, s, panel, GEMM_MR, VECS, 0);
+}
+
+/* The columns that fill no panel, with no more vectors than they need. */
+SPECIALISED void multiply_peeled(const GemmTile *t, const Strip *s, int rows) {
+    int columns = (int)(t->n % NR), last = (columns + LANES - 1) % LANES + 1;
+    UNROLLED for (int vecs = 1; vecs <= VECS; vecs++) {
+        if (columns - last == (vecs - 1) * LANES) multiply_edge(t, s, t->n / NR, rows, vecs, last);
+    }
+}
+
+/* A strip repeats its last row up to GEMM_MR, so these two serve every count of rows. */
+OUT_OF_LINE void multiply_peeled_short(const GemmTile *t, const Strip *s) {
+    multiply_peeled(t, s, GEMM_MR / 2);
+}
+OUT_OF_LINE void multiply_peeled_tall(const GemmTile *t, const Strip *s) {
+    multiply_peeled(t, s, GEMM_MR);
+}
+
+SPECIALISED void multiply_panels(const GemmTile *t, const Strip *s, int rows) {
+    for (int64_t panel = 0; panel < t->n / NR; panel++) {
+        Sums sums;
+        sum_panel(sums, t, s, panel, rows, VECS, 0);
+        store_whole(sums, t, s->first, panel * NR, rows);
+    }
+}
+
+OUT_OF_LINE void multiply_1(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 1); }
+OUT_OF_LINE void multiply_2(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 2); }
+OUT_OF_LINE void multiply_3(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 3); }
+OUT_OF_LINE void multiply_4(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 4); }
+OUT_OF_LINE void multiply_5(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 5); }
+OUT_OF_LINE void multiply_6(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 6); }
+
+static void multiply_strip(const GemmTile *t, const Strip *s) {
+    static void (*const by_rows[GEMM_MR])(const GemmTile *, const Strip *) = {
+        multiply_1, multiply_2, multiply_3, multiply_4, multiply_5, multiply_6};
+    if (t->padded && s->n_rows < GEMM_MR) {
+        for (int64_t panel = 0; panel * NR < t->n; panel++) multiply_padded(t, s, panel);
+        return;
+    }
+    by_rows[s->n_rows - 1](t, s);
+    if (t->n % NR == 0) return;
+    if (t->padded)
+        multiply_padded(t, s, t->n / NR);
+    else if (s->n_rows <= GEMM_MR / 2)
+        multiply_peeled_short(t, s);
+    else
+        multiply_peeled_tall(t, s);
+}
+
+/* Fewer than four rows leave the FMA units waiting for their own results, so the last two strips
+ * share their rows where A's layout allows. */
+static int64_t strip_rows(const GemmTile *t, int64_t left) {
+    if (left <= GEMM_MR) return left;
+    return left < GEMM_MR + 4 && !t->a_panel ? 4 : GEMM_MR;
+}
+
+static void multiply(const GemmTile *t) {
+    Strip s = {.fetch = t->b};
+    int64_t fetched_per_strip = 0;
+    if (t->b_next && t->m > 0) {
+        /* The strips share the fetching evenly, at up to a cache line at a time. */
+        int64_t pace = ceil_div((int64_t)STEPS_PER_FETCH * NR, ceil_div(t->m, GEMM_MR));
+        pace = min_i64(pace, LINE_FLOATS);
+        s = (Strip){.fetch = t->b_next, .fetch_pace = pace * (int64_t)sizeof(float)};
+        fetched_per_strip = t->k / STEPS_PER_FETCH * pace;
+    }
+    for (; s.first < t->m; s.first += s.n_rows, s.fetch += fetched_per_strip) {
+        s.n_rows = strip_rows(t, t->m - s.first);
+        const float *a = t->a + (t->a_panel ? s.first / GEMM_MR * t->a_panel : s.first * t->a_row);
+        UNROLLED for (int64_t i = 0; i < GEMM_MR; i++) {
+            int64_t row = t->padded ? i : min_i64(i, s.n_rows - 1);
+            s.a[i] = t->rows ? t->a + t->rows[s.first + row] : a + row * t->a_row;
+        }
+        multiply_strip(t, &s);
+    }
+}
+
+/* The source's columns are adjacent. A few rows at a time go to every panel, so that both the
+ * reads and the writes are in long stretches. */
+SPECIALISED void pack_rows(const float *from, int64_t step, int64_t k, int64_t n, int width,
+                           float *panels) {
+    enum { ROWS = 8 };
+    for (int64_t first = 0; first < k; first += ROWS) {
+        int64_t end = min_i64(k, first + ROWS), j = 0;
+        for (; j + width <= n; j += width)
+            for (int64_t p = first; p < end; p++)
+                memcpy(panels + j * k + p * width, from + p * step + j, width * sizeof(float));
+        for (int64_t p = first; p < end && j < n; p++)
+            for (int64_t i = 0; i < width; i++)
+                panels[j * k + p * width + i] = j + i < n ? from[p * step + j + i] : 0;
+    }
+}
+
+/* The source's steps are adjacent: transposes squares in registers. Fills `lanes` columns of one
+ * panel, of which the source has `n`, and returns how many steps that did. */
+SPECIALISED int64_t pack_squares(const float *from, int64_t stride, int64_t k, int64_t n, int lanes,
+                                 int width, float *panel) {
+    int64_t p = 0;
+    for (; p + LANES <= k; p += LANES) {
+        Vec square[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            square[i] = i < n ? vec_load(from + i * stride + p) : vec_splat(0);
+        }
+        vec_transpose(square);
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            vec_store_first(panel + (p + i) * width, square[i], lanes);
+        }
+    }
+    return p;
+}
+
+SPECIALISED void pack_panels(const float *from, int64_t step, int64_t stride, int64_t k, int64_t n,
+                             int width, float *panels) {
+    if (stride == 1) {
+        pack_rows(from, step, k, n, width, panels);
+        return;
+    }
+    for (int64_t first = 0; first < n; first += width, panels += k * width) {
+        for (int at = 0; at < width; at += LANES) {
+            int lanes = width % LANES ? (int)min_i64(LANES, width - at) : LANES;
+            int64_t present = min_i64(lanes, n - first - at), p = 0;
+            const float *source = present > 0 ? from + (first + at) * stride : from;
+            if (step == 1) p = pack_squares(source, stride, k, present, lanes, width, panels + at);
+            for (; p < k; p++)
+                for (int i = 0; i < lanes; i++)
+                    panels[p * width + at + i] = i < present ? source[p * step + i * stride] : 0;
+        }
+    }
+}
+
+static void pack(const float *from, int64_t step, int64_t stride, int64_t k, int64_t n, int width,
+                 float *panels) {
+    if (width == NR)
+        pack_panels(from, step, stride, k, n, NR, panels);
+    else
+        pack_panels(from, step, stride, k, n, GEMM_MR, panels);
+}
+
+/* LANES rows at a time: one transpose then adds up all their lanes. */
+static void dots(const float *a, int64_t a_row, const float *x, int64_t m, int64_t k, float *y,
+                 int64_t y_stride) {
+    for (int64_t first = 0; first < m; first += LANES) {
+        const float *row[LANES];
+        Vec sums[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            row[i] = a + min_i64(first + i, m - 1) * a_row;
+            sums[i] = vec_splat(0);
+        }
+        int64_t p = 0;
+        for (; p + LANES <= k; p += LANES) {
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                sums[i] = vec_fma(vec_load(row[i] + p), vec_load(x + p), sums[i]);
+            }
+        }
+        if (p < k) {
+            Vec rest = vec_load_first(x + p, (int)(k - p));
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                sums[i] = vec_fma(vec_load_first(row[i] + p, (int)(k - p)), rest, sums[i]);
+            }
+        }
+        vec_transpose(sums);
+        UNROLLED for (int i = 1; i < LANES; i++) sums[0] += sums[i];
+        float totals[LANES];
+        vec_store(totals, sums[0]);
+        for (int i = 0; i < LANES && first + i < m; i++) y[(first + i) * y_stride] = totals[i];
+    }
+}

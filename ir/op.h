@@ -36,6 +36,9 @@ typedef enum {
     OP_VIEW = 1 << 1,    /* Only re-indexes its input: costs nothing, moves nothing. */
     OP_LOWERED = 1 << 2, /* Made by lowering; refused in a source program. */
     OP_ELEMENTWISE = 1 << 3,
+    /* It finds its part of a FACTOR_SUM axis by the tile's origin, so that axis only takes
+     * plain splits: one run of elements per device. */
+    OP_PLAIN_SUM = 1 << 4,
 } OpFlags;
 
 /* An op is composite (it has `expand`), core (`infer` and `prepare`), or both: its `expand` may

@@ -32,6 +32,13 @@ Status check_rank(Ctx *cx, const Node *n, int input, int least, int most) {
                        few ? least : most);
 }
 
+Status check_scalar(Ctx *cx, const Node *n, int input) {
+    const Value *v = node_input(n, input);
+    if (!v || type_elements(&v->type) == 1) return STATUS_OK;
+    return REFUSE_NODE(cx, n, "input %d is %s, but must have one element", input,
+                       type_text(&cx->scratch, &v->type));
+}
+
 Status node_dtype(Ctx *cx, const Node *n, const char *attr, DType otherwise, DType *out) {
     int64_t number = node_int(n, attr, otherwise);
     if (!dtype_is_valid(number))
@@ -161,6 +168,13 @@ static Status make_type_at(Ctx *cx, Loc loc, DType dtype, Ints dims, Type *out) 
 
 Status make_type(Ctx *cx, const Node *n, DType dtype, Ints dims, Type *out) {
     return make_type_at(cx, node_loc(n), dtype, dims, out);
+}
+
+Status declared_shape(Ctx *cx, const Node *n, DType dtype, Type *out) {
+    out->dtype = dtype;
+    if (type_is_static(out)) return STATUS_OK;
+    return REFUSE_NODE(cx, n, "%s takes its shape from its result's type, so state that in full",
+                       n->op->name);
 }
 
 Status broadcast_types(Ctx *cx, const Node *n, const Type *a, const Type *b, Type *out) {

@@ -33,6 +33,7 @@ enum {
 Status check_dtype(Ctx *cx, const Node *n, int input, DTypeSet allowed);
 Status check_same_dtype(Ctx *cx, const Node *n, int input, int other);
 Status check_rank(Ctx *cx, const Node *n, int input, int least, int most);
+Status check_scalar(Ctx *cx, const Node *n, int input); /* One element, of any rank. */
 
 /* An attribute that holds ONNX's number of an element type. */
 Status node_dtype(Ctx *cx, const Node *n, const char *attr, DType otherwise, DType *out);
@@ -51,6 +52,7 @@ typedef struct {
 
 #define INTS(...)                                                                                  \
     ((Ints){(const int64_t[]){__VA_ARGS__}, COUNT_OF(((const int64_t[]){__VA_ARGS__}))})
+#define NO_DIMS ((Ints){0})
 #define DIMS_OF(type) ((Ints){(type)->dims, (type)->rank})
 
 /* "[2, -1]" */
@@ -94,6 +96,9 @@ Axes axes_range(int from, int to);
 
 /* Refuses too many axes, a negative length, and too many elements. */
 Status make_type(Ctx *cx, const Node *n, DType dtype, Ints dims, Type *out);
+
+/* For `infer` of an op that takes its shape from the declared type in `out`. */
+Status declared_shape(Ctx *cx, const Node *n, DType dtype, Type *out);
 
 /* NumPy's broadcast of two shapes, with the element type of `a`. `out` may be either. */
 Status broadcast_types(Ctx *cx, const Node *n, const Type *a, const Type *b, Type *out);

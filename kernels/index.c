@@ -1,0 +1,189 @@
+#include "kernels/index.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static bool fail_index(const Work *w, int64_t index, int64_t length) {
+    if (length == 0) return job_fail(w, "index %" PRId64 " points into an empty axis", index);
+    return job_fail(w,
+                    "index %" PRId64 " is out of range for an axis of length %" PRId64
+                    "; it must be from %" PRId64 " to %" PRId64,
+                    index, length, -length, length - 1);
+}
+
+/* Reads element `at` of operand `operand` as an index below `length`. */
+static inline bool read_index(const Work *w, int operand, DType dtype, int64_t at, int64_t length,
+                              int64_t *out) {
+    const void *data = w->data[operand];
+    int64_t index = dtype == DTYPE_I64 ? ((const int64_t *)data)[at] : ((const int32_t *)data)[at];
+    *out = index < 0 ? index + length : index;
+    return (*out >= 0 && *out < length) || fail_index(w, index, length);
+}
+
+/* Spares single elements the call. */
+static inline void copy_bytes(char *to, const char *from, int64_t bytes) {
+    switch (bytes) {
+    case 1: *to = *from; break;
+    case 2: memcpy(to, from, 2); break;
+    case 4: memcpy(to, from, 4); break;
+    case 8: memcpy(to, from, 8); break;
+    default: memcpy(to, from, (size_t)bytes);
+    }
+}
+
+/* ---- Whole rows */
+
+typedef struct {
+    GatherRows rows;
+    Blocks blocks;
+    uint64_t nothing; /* One element. */
+} RowsPlan;
+
+static bool run_gather_rows(const void *params, const Work *w) {
+    const RowsPlan *p = params;
+    const GatherRows *g = &p->rows;
+    int64_t size = dtype_size(g->table.dtype), bytes = g->table.inner * size;
+    int64_t begin = block_begin(p->blocks, w), end = block_end(p->blocks, w);
+    int64_t outer = begin / g->n_indices, at = begin % g->n_indices;
+    for (int64_t i = begin; i < end; i++) {
+        char *to = (char *)w->data[2] + i * bytes;
+        int64_t row;
+        if (!read_index(w, 1, g->index_type, at, g->whole, &row)) return false;
+        row -= g->first;
+        if (row >= 0 && row < g->table.length)
+            copy_bytes(to, (const char *)w->data[0] + (outer * g->table.length + row) * bytes,
+                       bytes);
+        else
+            for (int64_t k = 0; k < bytes; k += size)
+                copy_bytes(to + k, (const char *)&p->nothing, size);
+        if (++at == g->n_indices) at = 0, outer++;
+    }
+    return true;
+}
+
+Job gather_rows_job(Arena *a, const GatherRows *rows) {
+    RowsPlan *p = NEW(a, RowsPlan);
+    p->rows = *rows;
+    p->blocks = blocks_of(rows->table.outer * rows->n_indices, rows->table.inner);
+    if (dtype_is_float(rows->table.dtype))
+        p->nothing = UINT64_C(1) << (8 * dtype_size(rows->table.dtype) - 1);
+    return (Job){run_gather_rows, p, blocks_count(p->blocks), 0};
+}
+
+/* ---- Single elements */
+
+/* A view as lines along the indexed axis. Lines are independent of each other, even when they
+ * scatter; those that are neighbours along the last other axis advance together. */
+typedef struct {
+    View starts; /* Of the lines. */
+    int64_t along, across;
+} Strands;
+
+typedef struct {
+    Strands table, indices, values;
+    int64_t table_length, length;
+    int64_t width; /* How many lines can advance together. */
+    Blocks blocks;
+    bool scatters;
+    Combine how;
+} ElementsPlan;
+
+static Strands strands_of(const View *v, const Type *shape, int axis) {
+    Strands s = {*v, v->strides[axis], v->strides[shape->rank - 1]};
+    memcpy(s.starts.type.dims, shape->dims, sizeof shape->dims);
+    s.starts.type.dims[axis] = 1;
+    return s;
+}
+
+static int64_t strand_start(const Strands *s, int64_t line) {
+    return view_offset_of(&s->starts, s->starts.type.rank, line);
+}
+
+static bool move_lines(const ElementsPlan *p, const Work *w, int64_t line, int64_t width) {
+    DType dtype = p->table.starts.type.dtype, index_type = p->indices.starts.type.dtype;
+    int64_t size = dtype_size(dtype), first_index = strand_start(&p->indices, line);
+    char *table = (char *)w->data[p->scatters ? 2 : 0] + strand_start(&p->table, line) * size;
+    char *values = (char *)w->data[p->scatters ? 0 : 2] + strand_start(&p->values, line) * size;
+    /* Where neighbours share their index, they move as one piece. */
+    bool joined = p->how == COMBINE_REPLACE && p->indices.across == 0 && p->table.across == 1 &&
+                  p->values.across == 1;
+    int64_t piece = joined ? width : 1;
+    for (int64_t j = 0; j < p->length; j++)
+        for (int64_t k = 0; k < width; k += piece) {
+            int64_t at = first_index + j * p->indices.along + k * p->indices.across, index;
+            if (!read_index(w, 1, index_type, at, p->table_length, &index)) return false;
+            char *entry = table + (index * p->table.along + k * p->table.across) * size;
+            char *value = values + (j * p->values.along + k * p->values.across) * size;
+            if (!p->scatters)
+                copy_bytes(value, entry, piece * size);
+            else if (p->how == COMBINE_REPLACE)
+                copy_bytes(entry, value, piece * size);
+            else
+                combine(p->how, dtype, entry, value);
+        }
+    return true;
+}
+
+static bool run_elements(const void *params, const Work *w) {
+    const ElementsPlan *p = params;
+    int64_t end = block_end(p->blocks, w);
+    for (int64_t line = block_begin(p->blocks, w), width; line < end; line += width) {
+        width = min_i64(end - line, p->width - line % p->width);
+        if (!move_lines(p, w, line, width)) return false;
+    }
+    return true;
+}
+
+static Job elements_job(Arena *a, const Elements *e, bool scatters, Combine how) {
+    enum { LEAST_WIDTH = 64 }; /* So that threads do not share cache lines. */
+    const Type *shape = &e->indices.type;
+    ElementsPlan *p = NEW(a, ElementsPlan);
+    *p = (ElementsPlan){strands_of(&e->table, shape, e->axis),
+                        strands_of(&e->indices, shape, e->axis),
+                        strands_of(&e->values, shape, e->axis),
+                        e->table.type.dims[e->axis],
+                        shape->dims[e->axis],
+                        .scatters = scatters,
+                        .how = how};
+    p->width = p->indices.starts.type.dims[shape->rank - 1];
+    p->blocks = blocks_of(type_elements(&p->indices.starts.type), p->length);
+    p->blocks.per_block = max_i64(p->blocks.per_block, min_i64(p->width, LEAST_WIDTH));
+    return (Job){run_elements, p, blocks_count(p->blocks), 0};
+}
+
+Job gather_elements_job(Arena *a, const Elements *e) {
+    return elements_job(a, e, false, COMBINE_REPLACE);
+}
+
+Job scatter_elements_job(Arena *a, const Elements *e, Combine how) {
+    return elements_job(a, e, true, how);
+}
+
+/* ---- Tuples of indices */
+
+typedef struct {
+    DType index_type;
+    Type shape;
+    Blocks blocks;
+} FlatPlan;
+
+static bool run_flat_index(const void *params, const Work *w) {
+    const FlatPlan *p = params;
+    int64_t *out = w->data[1];
+    for (int64_t i = block_begin(p->blocks, w); i < block_end(p->blocks, w); i++) {
+        int64_t flat = 0, index;
+        for (int k = 0; k < p->shape.rank; k++) {
+            if (!read_index(w, 0, p->index_type, i * p->shape.rank + k, p->shape.dims[k], &index))
+                return false;
+            flat = flat * p->shape.dims[k] + index;
+        }
+        out[i] = flat;
+    }
+    return true;
+}
+
+Job flat_index_job(Arena *a, DType index_type, int64_t count, const Type *shape) {
+    FlatPlan *p = NEW(a, FlatPlan);
+    *p = (FlatPlan){index_type, *shape, blocks_of(count, shape->rank)};
+    return (Job){run_flat_index, p, blocks_count(p->blocks), 0};
+}

@@ -77,3 +77,23 @@ int64_t view_offset_of(const View *v, int n_axes, int64_t index) {
     }
     return offset;
 }
+
+View view_axes(const View *v, int from, int to) {
+    View out = {{v->type.dtype, to - from}, .offset = v->offset};
+    for (int i = from; i < to; i++) {
+        out.type.dims[i - from] = v->type.dims[i];
+        out.strides[i - from] = v->strides[i];
+    }
+    return out;
+}
+
+View view_move_axis(const View *v, int from, int to) {
+    View out = *v;
+    for (int i = 0, other = 0; i < v->type.rank; i++) {
+        if (other == from) other++;
+        int source = i == to ? from : other++;
+        out.type.dims[i] = v->type.dims[source];
+        out.strides[i] = v->strides[source];
+    }
+    return out;
+}

@@ -29,3 +29,9 @@ void views_coalesce(View *views, int n_views);
 /* How far from the first element lies the one at `index` in row-major order of axes
  * [0, n_axes). */
 int64_t view_offset_of(const View *v, int n_axes, int64_t index);
+
+/* Only the axes from `from` to `to` - 1. */
+View view_axes(const View *v, int from, int to);
+
+/* Axis `from` becomes axis `to`, and the others keep their order. */
+View view_move_axis(const View *v, int from, int to);

@@ -1,0 +1,327 @@
+/* The core elementwise ops. Each is a formula of one step; `elementwise` is one of several. */
+#include "ops/elementwise.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels/formula.h"
+#include "ops/factors.h"
+#include "ops/registry.h"
+
+static Status infer(Ctx *cx, const Node *n, Type *out);
+
+const char *elementwise_function(const Node *n) {
+    if (n->op->infer != infer || node_is(n, "elementwise")) return NULL;
+    if (node_is(n, "Cast")) return dtype_name((DType)node_int(n, "to", DTYPE_F32));
+    if (node_int(n, "fmod", 0)) return "FMod";
+    if (same_text(node_string(n, "approximate", "none"), "tanh")) return "GeluTanh";
+    if (node_is(n, "BitShift"))
+        return same_text(node_string(n, "direction", ""), "LEFT") ? "ShiftLeft" : "ShiftRight";
+    return n->op->name;
+}
+
+/* A step reads as "Add 0 2". The numbers count the inputs, then the steps. */
+static int apply_step(Formula *f, const char *step, const int *terms, int n_terms) {
+    size_t length = strcspn(step, " ");
+    int args[MAX_ARITY] = {0}, n_args = 0;
+    for (const char *rest = step + length; *rest;) {
+        char *end = NULL;
+        long index = strtol(rest, &end, 10);
+        if (end == rest || index < 0 || index >= n_terms || n_args == MAX_ARITY) return -1;
+        args[n_args++] = terms[index];
+        rest = end;
+    }
+    return formula_apply(f, arena_strndup(f->arena, step, length), args, n_args);
+}
+
+/* Returns the result's term, or -1 if the node is ill-formed. */
+static int node_formula(const Node *n, Formula *f) {
+    const Attr *steps = node_attr(n, "steps");
+    int n_steps = steps ? steps->n : 0, *terms = NEW_ARRAY(f->arena, int, n->n_in + n_steps);
+    for (int i = 0; i < n->n_in; i++) {
+        if (!n->in[i]) return -1;
+        terms[i] = formula_input(f, n->in[i]->type.dtype);
+    }
+    if (!steps) return formula_apply(f, elementwise_function(n), terms, n->n_in);
+    int result = -1;
+    for (int i = 0; i < n_steps; i++) {
+        result = terms[n->n_in + i] = apply_step(f, steps->strings[i], terms, n->n_in + i);
+        if (result < 0) break;
+    }
+    return result;
+}
+
+static Status refuse_operands(Ctx *cx, const Node *n) {
+    Text types = {.arena = &cx->scratch};
+    for (int i = 0; i < n->n_in; i++)
+        text_printf(&types, "%s%s", i ? ", " : "",
+                    n->in[i] ? dtype_name(n->in[i]->type.dtype) : "nothing");
+    return REFUSE_NODE(cx, n, "%s is not defined for inputs of type %s; convert them with Cast",
+                       n->op->name, text_string(&types));
+}
+
+static Status check_attrs(Ctx *cx, const Node *n) {
+    DType to = DTYPE_F32;
+    int choice = 0;
+    if (n->n_attrs == 0) return STATUS_OK;
+    if (node_is(n, "Swish") && node_float(n, "alpha", 1) != 1)
+        return REFUSE_NODE(cx, n, "a core Swish has alpha = 1");
+    TRY(node_dtype(cx, n, "to", DTYPE_F32, &to));
+    TRY(node_choice(cx, n, "approximate", CHOICES("none", "tanh"), &choice));
+    return node_choice(cx, n, "direction", CHOICES("LEFT", "RIGHT"), &choice);
+}
+
+static Status infer(Ctx *cx, const Node *n, Type *out) {
+    TRY(check_attrs(cx, n));
+    Formula f = {.arena = &cx->scratch};
+    int result = node_formula(n, &f);
+    if (result < 0) return refuse_operands(cx, n);
+    *out = n->in[0]->type;
+    for (int i = 1; i < n->n_in; i++) TRY(broadcast_types(cx, n, out, &n->in[i]->type, out));
+    out->dtype = f.terms.at[result].dtype;
+    return STATUS_OK;
+}
+
+void operand_lay_out(Operand *result, const int *order) {
+    int64_t stride = 1;
+    for (int i = result->view.type.rank - 1; i >= 0; i--) {
+        result->view.strides[order[i]] = stride;
+        stride *= result->view.type.dims[order[i]];
+    }
+}
+
+static bool fills_shape(const View *v, const Type *shape) {
+    if (!same_shape(&v->type, shape)) return false;
+    for (int i = 0; i < shape->rank; i++)
+        if (shape->dims[i] > 1 && v->strides[i] <= 0) return false;
+    return true;
+}
+
+/* The result follows the memory order of its first whole input, so a transpose passes through at
+ * no cost, to a consumer that may take it as it is. */
+static void follow_inputs(Call *c) {
+    for (int i = 0; i < c->node->n_in; i++) {
+        if (!fills_shape(&c->in[i]->view, &c->out[0]->view.type)) continue;
+        int order[MAX_RANK];
+        view_axis_order(&c->in[i]->view, order);
+        operand_lay_out(c->out[0], order);
+        return;
+    }
+}
+
+static Status prepare(Call *c) {
+    const Node *n = c->node;
+    Formula f = {.arena = c->arena};
+    int result = node_formula(n, &f);
+    View inputs[MAX_FORMULA_INPUTS];
+    for (int i = 0; i < n->n_in; i++) inputs[i] = c->in[i]->view;
+    follow_inputs(c);
+    call_job(c, formula_job(&f, result, inputs, &c->out[0]->view), (Operands){c->in, n->n_in},
+             OPERANDS(c->out[0]));
+    return STATUS_OK;
+}
+
+static Job conversion_job(Call *c, const View *from, const View *to) {
+    Formula f = {.arena = c->arena};
+    int result = formula_convert(&f, formula_input(&f, from->type.dtype), to->type.dtype);
+    return formula_job(&f, result, from, to);
+}
+
+const Operand *call_converted(Call *c, const Operand *from, DType dtype) {
+    if (from->view.type.dtype == dtype) return call_dense(c, from);
+    View to = view_dense(&from->view.type);
+    to.type.dtype = dtype;
+    return call_derive(c, dtype_name(dtype), conversion_job(c, &from->view, &to), from, &to.type);
+}
+
+const Operand *call_result_as(Call *c, const Operand *to, DType dtype) {
+    if (to->view.type.dtype == dtype) return to;
+    View view = to->view;
+    view.type.dtype = dtype;
+    view.offset = 0;
+    return call_view(c, call_temporary(c, &view.type), &view);
+}
+
+void call_convert_result(Call *c, const Operand *computed, const Operand *to) {
+    if (computed != to)
+        call_job(c, conversion_job(c, &computed->view, &to->view), OPERANDS(computed),
+                 OPERANDS(to));
+}
+
+Value *build_widened(Builder *b, Value *x) {
+    return dtype_is_float(x->type.dtype) ? build_cast(b, x, dtype_widened(x->type.dtype)) : x;
+}
+
+/* ---- Forms that are rewritten first */
+
+static Value *build_chain(Builder *b, const char *op, const Node *n, bool widen) {
+    Value *result = NULL;
+    for (int i = 0; i < n->n_in; i++) {
+        Value *x = widen ? build_widened(b, n->in[i]) : n->in[i];
+        result = i ? build2(b, op, result, x) : x;
+    }
+    return result;
+}
+
+static Status expand_extremum(Builder *b, const Node *n, Value **out) {
+    if (n->n_in != 2) *out = build_chain(b, n->op->name, n, false);
+    return STATUS_OK;
+}
+
+static Status expand_sum(Builder *b, const Node *n, Value **out) {
+    for (int i = 1; i < n->n_in; i++) TRY(check_same_dtype(b->cx, n, i, 0));
+    Value *sum = build_chain(b, "Add", n, true);
+    if (node_is(n, "Mean")) sum = build_with(b, "Div", sum, n->n_in);
+    *out = build_cast(b, sum, n->in[0]->type.dtype);
+    return STATUS_OK;
+}
+
+/* Before opset 11 the bounds are attributes. */
+static Value *clip_bound(Builder *b, const Node *n, int input, const char *name) {
+    if (node_attr(n, name)) return build_like(b, n->in[0], node_float(n, name, 0));
+    return node_input(n, input);
+}
+
+static Status expand_clip(Builder *b, const Node *n, Value **out) {
+    if (node_input(n, 1) && node_input(n, 2) && n->n_attrs == 0) return STATUS_OK;
+    Value *x = n->in[0], *low = clip_bound(b, n, 1, "min"), *high = clip_bound(b, n, 2, "max");
+    if (low && high)
+        *out = build(b, "Clip", VALUES(x, low, high), NO_ATTRS);
+    else
+        *out = low || high ? build2(b, low ? "Max" : "Min", x, low ? low : high) : x;
+    return STATUS_OK;
+}
+
+static Status expand_pow(Builder *b, const Node *n, Value **out) {
+    TRY(check_dtype(b->cx, n, 0, NUMBER_TYPES));
+    TRY(check_dtype(b->cx, n, 1, NUMBER_TYPES));
+    Value *x = n->in[0], *y = n->in[1];
+    DType base = x->type.dtype, exponent = y->type.dtype;
+    bool scalar = type_elements(&y->type) == 1 && y->type.rank <= x->type.rank;
+    const Tensor *known = scalar ? build_peek(b, y) : NULL;
+    double power = known ? tensor_double(known, 0) : NAN;
+    if (power == 2) {
+        *out = build2(b, "Mul", x, x);
+    } else if (power == 3 && dtype_widened(base) == base) {
+        *out = build2(b, "Mul", build2(b, "Mul", x, x), x);
+    } else if (base != exponent) {
+        DType common = dtype_is_int(base) && dtype_is_int(exponent) ? DTYPE_I64 : DTYPE_F64;
+        *out = build_cast(b, build2(b, "Pow", build_cast(b, x, common), build_cast(b, y, common)),
+                          base);
+    }
+    return STATUS_OK;
+}
+
+static Status expand_swish(Builder *b, const Node *n, Value **out) {
+    double alpha = node_float(n, "alpha", 1);
+    if (alpha == 1) return STATUS_OK;
+    Value *x = build_widened(b, n->in[0]);
+    Value *gate = build1(b, "Sigmoid", build_with(b, "Mul", x, alpha));
+    *out = build_cast(b, build2(b, "Mul", x, gate), n->in[0]->type.dtype);
+    return STATUS_OK;
+}
+
+static Status expand_cast(Builder *b, const Node *n, Value **out) {
+    DType to = DTYPE_F32;
+    TRY(node_dtype(b->cx, n, "to", DTYPE_F32, &to));
+    if (to == n->in[0]->type.dtype) *out = n->in[0];
+    return STATUS_OK;
+}
+
+static Status expand_cast_like(Builder *b, const Node *n, Value **out) {
+    *out = build_cast(b, n->in[0], n->in[1]->type.dtype);
+    return STATUS_OK;
+}
+
+static Status infer_bit_cast(Ctx *cx, const Node *n, Type *out) {
+    *out = n->in[0]->type;
+    DType from = out->dtype;
+    TRY(node_dtype(cx, n, "to", DTYPE_F32, &out->dtype));
+    if (dtype_size(from) == dtype_size(out->dtype)) return STATUS_OK;
+    return REFUSE_NODE(cx, n, "%s and %s differ in width; Cast converts between them",
+                       dtype_name(from), dtype_name(out->dtype));
+}
+
+static Status prepare_bit_cast(Call *c) {
+    View view = c->in[0]->view;
+    view.type.dtype = c->out[0]->view.type.dtype;
+    call_alias(c, 0, c->in[0], &view);
+    return STATUS_OK;
+}
+
+#define CORE(least, most)                                                                          \
+    .min_in = (least), .max_in = (most), .flags = OP_ELEMENTWISE, .infer = infer,                  \
+    .factors = factors_elementwise, .prepare = prepare, .strided = ALL_STRIDED
+#define UNARY CORE(1, 1)
+#define BINARY CORE(2, 2)
+#define CAST_LIMITS "no strings, and no types of fewer than 8 bits or 8-bit floats"
+
+const OpDef elementwise_ops[] = {
+    {"Abs", UNARY},
+    {"Acos", UNARY},
+    {"Acosh", 9, UNARY},
+    {"Add", BINARY},
+    {"And", BINARY},
+    {"Asin", UNARY},
+    {"Asinh", 9, UNARY},
+    {"Atan", UNARY},
+    {"Atanh", 9, UNARY},
+    {"BitCast", 26, 1, 1, .attrs = "to:i!", .flags = OP_VIEW, .infer = infer_bit_cast,
+     .factors = factors_elementwise, .prepare = prepare_bit_cast, .strided = ALL_STRIDED},
+    {"BitShift", 11, BINARY, .attrs = "direction:s!"},
+    {"BitwiseAnd", 18, BINARY},
+    {"BitwiseNot", 18, UNARY},
+    {"BitwiseOr", 18, BINARY},
+    {"BitwiseXor", 18, BINARY},
+    {"Cast", UNARY, .attrs = "to:i! saturate:i round_mode:s", .limits = CAST_LIMITS,
+     .expand = expand_cast},
+    {"CastLike", 15, 2, 2, .attrs = "saturate:i round_mode:s", .limits = CAST_LIMITS,
+     .expand = expand_cast_like},
+    {"Ceil", UNARY},
+    {"Clip", CORE(1, 3), .attrs = "min:f max:f", .expand = expand_clip},
+    {"Cos", UNARY},
+    {"Cosh", 9, UNARY},
+    {"Div", BINARY},
+    {"Equal", BINARY},
+    {"Erf", 9, UNARY},
+    {"Exp", UNARY},
+    {"Expm1", 29, UNARY},
+    {"Floor", UNARY},
+    {"Gelu", 20, UNARY, .attrs = "approximate:s"},
+    {"Greater", BINARY},
+    {"GreaterOrEqual", 12, BINARY},
+    {"IsNaN", 9, UNARY},
+    {"Less", BINARY},
+    {"LessOrEqual", 12, BINARY},
+    {"Log", UNARY},
+    {"Log1p", 29, UNARY},
+    {"Max", CORE(1, VARIADIC), .expand = expand_extremum},
+    {"Mean", 0, 1, VARIADIC, .expand = expand_sum},
+    {"Min", CORE(1, VARIADIC), .expand = expand_extremum},
+    {"Mod", 10, BINARY, .attrs = "fmod:i"},
+    {"Mul", BINARY},
+    {"Neg", UNARY},
+    {"Not", UNARY},
+    {"Or", BINARY},
+    {"Pow", BINARY, .expand = expand_pow},
+    {"Reciprocal", UNARY},
+    {"Relu", UNARY},
+    {"Round", 11, UNARY},
+    {"Sigmoid", UNARY},
+    {"Sign", 9, UNARY},
+    {"Sin", UNARY},
+    {"Sinh", 9, UNARY},
+    {"Softplus", UNARY},
+    {"Sqrt", UNARY},
+    {"Sub", BINARY},
+    {"Sum", 0, 1, VARIADIC, .expand = expand_sum},
+    {"Swish", 24, UNARY, .attrs = "alpha:f", .expand = expand_swish},
+    {"Tan", UNARY},
+    {"Tanh", UNARY},
+    {"Where", 9, CORE(3, 3)},
+    {"Xor", BINARY},
+    {"elementwise", .min_in = 1, .max_in = MAX_FORMULA_INPUTS, .attrs = "steps:S!",
+     .flags = OP_ELEMENTWISE | OP_LOWERED, .infer = infer, .factors = factors_elementwise,
+     .prepare = prepare, .strided = ALL_STRIDED},
+    {0},
+};

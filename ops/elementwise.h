@@ -1,0 +1,37 @@
+/* What other ops and passes need of the elementwise ops. */
+#pragma once
+
+#include "ops/call.h"
+#include "ops/shape.h"
+
+/* The name under which kernels/formula.h applies a core elementwise node to its inputs; NULL for
+ * any other node. For one f32 input, float_loop of kernels/loops.h takes it too. */
+const char *elementwise_function(const Node *n);
+
+/* A scalar of the element type of `x`. */
+static inline Value *build_like(Builder *b, const Value *x, double value) {
+    return build_scalar(b, x->type.dtype, value);
+}
+
+/* `x op value` */
+static inline Value *build_with(Builder *b, const char *op, Value *x, double value) {
+    return build2(b, op, x, build_like(b, x, value));
+}
+
+static inline Value *build_where(Builder *b, Value *condition, Value *x, Value *y) {
+    return build(b, "Where", VALUES(condition, x, y), NO_ATTRS);
+}
+
+/* Casts a 16-bit float to f32, so that a composite op rounds only once. Leaves others alone. */
+Value *build_widened(Builder *b, Value *x);
+
+/* `from` as a dense operand of `dtype`: itself if it is that already. */
+const Operand *call_converted(Call *c, const Operand *from, DType dtype);
+
+/* Where a kernel that computes in `dtype` writes the dense operand `to`: itself, or a temporary
+ * that call_convert_result then converts into it. */
+const Operand *call_result_as(Call *c, const Operand *to, DType dtype);
+void call_convert_result(Call *c, const Operand *computed, const Operand *to);
+
+/* Gives a result the strides that make it dense with its axes in `order`, outermost first. */
+void operand_lay_out(Operand *result, const int *order);

@@ -1,0 +1,89 @@
+/* The core op `softmax`, and Softmax, LogSoftmax and Hardmax. */
+#include "kernels/rows.h"
+#include "ops/elementwise.h"
+#include "ops/factors.h"
+#include "ops/reduce.h"
+#include "ops/registry.h"
+
+/* The kernel is for f32, so f64 is spelt out. */
+static Status expand_core(Builder *b, const Node *n, Value **out) {
+    Value *x = n->in[0];
+    if (x->type.dtype != DTYPE_F64) return STATUS_OK;
+    int axis = 0;
+    TRY(core_axis(b->cx, n, x->type.rank, &axis));
+    Value *shifted = build2(b, "Sub", x, build_reduce(b, "max", x, 1U << axis, true));
+    Value *powers = build1(b, "Exp", shifted);
+    Value *total = build_reduce(b, "sum", powers, 1U << axis, true);
+    *out = node_int(n, "log", 0) ? build2(b, "Sub", shifted, build1(b, "Log", total))
+                                 : build2(b, "Div", powers, total);
+    return STATUS_OK;
+}
+
+static Status infer(Ctx *cx, const Node *n, Type *out) {
+    int axis = 0;
+    *out = n->in[0]->type;
+    TRY(check_dtype(cx, n, 0, FLOAT_TYPES));
+    return core_axis(cx, n, out->rank, &axis);
+}
+
+static void factors(const Node *n, Factors *f) {
+    for (int axis = 0; axis < n->in[0]->type.rank; axis++)
+        if (axis != node_int(n, "axis", 0)) factor_broadcast_axis(n, f, axis);
+}
+
+/* Both the input and the result are laid out with the axis last. */
+static Status prepare(Call *c) {
+    const View *view = &c->in[0]->view;
+    int axis = (int)node_int(c->node, "axis", 0), rank = view->type.rank, order[MAX_RANK] = {0};
+    View rows = *view;
+    for (int i = 0; i < rank; i++) {
+        order[i] = i == rank - 1 ? axis : i + (i >= axis);
+        rows.type.dims[i] = view->type.dims[order[i]];
+        rows.strides[i] = view->strides[order[i]];
+    }
+    operand_lay_out(c->out[0], order);
+    const Operand *x = call_converted(c, call_view(c, c->in[0], &rows), DTYPE_F32);
+    const Operand *y = call_result_as(c, c->out[0], DTYPE_F32);
+    Job job = softmax_job(c->arena, dims_product(rows.type.dims, 0, rank - 1),
+                          view->type.dims[axis], node_int(c->node, "log", 0));
+    call_job(c, job, OPERANDS(x), OPERANDS(y));
+    call_convert_result(c, y, c->out[0]);
+    return STATUS_OK;
+}
+
+static Value *hardmax(Builder *b, Value *x, int axis) {
+    if (x->type.dims[axis] == 0) return x;
+    Value *place = build(b, "ArgMax", VALUES(x), ATTRS(INT_ATTR("axis", axis)));
+    Value *places = build_iota(b, DTYPE_I64, x->type.dims[axis], axis, x->type.rank);
+    return build_cast(b, build2(b, "Equal", place, places), x->type.dtype);
+}
+
+/* Before opset 13, the axes from `axis` on count as one. */
+static Status expand(Builder *b, const Node *n, Value **out) {
+    Value *x = n->in[0];
+    Type rows = x->type;
+    int axis = 0;
+    TRY(check_dtype(b->cx, n, 0, FLOAT_TYPES));
+    TRY(node_axis(b->cx, n, n->opset < 13 ? 1 : -1, rows.rank, &axis));
+    if (n->opset < 13) {
+        rows.dims[axis] = dims_product(rows.dims, axis, rows.rank);
+        rows.rank = axis + 1;
+    }
+    Value *y = build_reshape(b, x, DIMS_OF(&rows));
+    if (node_is(n, "Hardmax"))
+        y = hardmax(b, y, axis);
+    else
+        y = build(b, "softmax", VALUES(y),
+                  ATTRS(INT_ATTR("axis", axis), INT_ATTR("log", node_is(n, "LogSoftmax"))));
+    *out = build_reshape(b, y, DIMS_OF(&x->type));
+    return STATUS_OK;
+}
+
+const OpDef softmax_ops[] = {
+    {"softmax", 0, 1, 1, .attrs = "axis:i! log:i", .expand = expand_core, .infer = infer,
+     .factors = factors, .prepare = prepare, .strided = ALL_STRIDED},
+    {"Hardmax", 0, 1, 1, .attrs = "axis:i", .expand = expand},
+    {"LogSoftmax", 0, 1, 1, .attrs = "axis:i", .expand = expand},
+    {"Softmax", 0, 1, 1, .attrs = "axis:i", .expand = expand},
+    {0},
+};

@@ -1,0 +1,481 @@
+/* Turns ONNX graphs into regions, node for node, and inlines the model's own functions.
+ *
+ * Nodes may come in any order, so a graph is read in two steps: one declares every value, and the
+ * next connects the operands and reads the subgraphs. */
+#include "formats/onnx.h"
+
+#include "formats/onnx_importer.h"
+#include "formats/sniff.h"
+#include "formats/wire.h"
+#include "ir/verify.h"
+#include "ops/registry.h"
+
+/* Before this IR version every initializer had to be listed as an input. */
+enum { IR_VERSION_WITH_DEFAULTS = 4 };
+
+/* Functions that call each other can stand for exponentially many nodes. */
+enum { MAX_INLINED_BYTES = 512 << 20, NODE_BYTES = 1024, OPERAND_BYTES = 256 };
+
+typedef struct Scope Scope;
+
+/* What a name stands for: a value, or the actual argument of the call that is being inlined. */
+typedef struct {
+    Value *value;
+    Origin *weight; /* Set for an initializer. */
+    const Scope *caller;
+    const char *argument;
+} Binding;
+
+/* One graph, or one inlined call. */
+struct Scope {
+    const Scope *outer; /* Whose names a subgraph sees. */
+    Map bindings;
+    Map attributes;     /* Of the call, or else the function's defaults. */
+    const Scope *call;  /* The innermost inlined call, which may be this scope; else NULL. */
+    const char *prefix; /* Makes the names in an inlined function unique. */
+    int opset, depth;
+};
+
+/* A node that is declared, but not yet connected. */
+typedef struct {
+    Node *node;
+    Origin *origin;
+    const Onnx__Node *proto;
+    const Scope *scope;
+    bool has_scope_name;
+} Pending;
+
+typedef struct {
+    Importer *im;
+    Region *region;
+    VEC(Pending) pending;
+} GraphReader;
+
+static const char *keep_name(const Importer *im, const Scope *scope, const char *name) {
+    Arena *a = im->module->arena;
+    return *scope->prefix ? arena_printf(a, "%s%s", scope->prefix, name) : arena_strdup(a, name);
+}
+
+static Status spend(Importer *im, const Scope *scope, size_t bytes) {
+    if (scope->call) im->inlined_bytes += (int64_t)bytes;
+    if (im->inlined_bytes <= MAX_INLINED_BYTES && im->module->n_nodes < MAX_NODES) return STATUS_OK;
+    return REFUSE(im->cx, FILE_LOC(im->module->path),
+                  "is too large: the limits are %d nodes, and %s of inlined functions", MAX_NODES,
+                  bytes_text(im->scratch, MAX_INLINED_BYTES));
+}
+
+static Status spend_on_names(Importer *im, const Scope *scope, char *const *names, size_t n) {
+    size_t bytes = n * (OPERAND_BYTES + strlen(scope->prefix));
+    for (size_t i = 0; i < n; i++) bytes += strlen(names[i]);
+    return spend(im, scope, bytes);
+}
+
+static Status bind_name(const Importer *im, Scope *scope, Loc loc, const char *name, Binding b) {
+    void **slot = map_slot_name(im->scratch, &scope->bindings, name);
+    if (*slot) return REFUSE(im->cx, loc, "the value \"%s\" is defined twice", name);
+    *slot = COPY_ARRAY(im->scratch, Binding, &b, 1);
+    return STATUS_OK;
+}
+
+/* Gives a binding with no value for an omitted input. */
+static Status look_up(const Importer *im, const Scope *scope, Loc loc, const char *name,
+                      Binding *out) {
+    *out = (Binding){.caller = scope, .argument = name};
+    while (!out->value && *out->argument) {
+        const Binding *found = NULL;
+        for (const Scope *s = out->caller; s && !found; s = s->outer)
+            found = map_get_name(&s->bindings, out->argument);
+        if (!found)
+            return REFUSE(im->cx, loc, "\"%s\" is no input, initializer or output of a node",
+                          out->argument);
+        *out = *found;
+    }
+    return STATUS_OK;
+}
+
+static Status check_depth(const Importer *im, const Scope *scope, Loc loc) {
+    if (scope->depth < MAX_NESTING) return STATUS_OK;
+    return REFUSE(im->cx, loc,
+                  "subgraphs and functions are nested deeper than the limit of %d, or a function "
+                  "calls itself",
+                  MAX_NESTING);
+}
+
+/* Attributes */
+
+/* The attribute that holds the value; NULL if it refers to one that the caller left out. */
+static const Onnx__Attribute *resolve_attribute(const Scope *scope, const Onnx__Attribute *a) {
+    if (!*a->reference) return a;
+    return scope->call ? map_get_name(&scope->call->attributes, a->reference) : NULL;
+}
+
+static int attribute_kind(const Onnx__Attribute *a) {
+    if (a->kind != ONNX__ATTRIBUTE__KIND__UNSTATED) return a->kind;
+    return a->has_f       ? ONNX__ATTRIBUTE__KIND__FLOAT
+           : a->has_i     ? ONNX__ATTRIBUTE__KIND__INT
+           : a->tensor    ? ONNX__ATTRIBUTE__KIND__TENSOR
+           : a->graph     ? ONNX__ATTRIBUTE__KIND__GRAPH
+           : a->n_floats  ? ONNX__ATTRIBUTE__KIND__FLOATS
+           : a->n_strings ? ONNX__ATTRIBUTE__KIND__STRINGS
+           : *a->s        ? ONNX__ATTRIBUTE__KIND__STRING
+                          : ONNX__ATTRIBUTE__KIND__INTS;
+}
+
+static Status read_tensor(Importer *im, const Scope *scope, Loc loc, const Onnx__Tensor *proto,
+                          Tensor **out) {
+    *out = NEW(im->module->arena, Tensor);
+    TRY(onnx_tensor(&im->folder, im->file, loc, proto, *out));
+    return spend(im, scope, NODE_BYTES + ((*out)->data ? (size_t)type_bytes(&(*out)->type) : 0));
+}
+
+/* A list is left in the scratch arena, since node_new copies it. */
+static Status read_attribute(Importer *im, const Scope *scope, Loc loc, const char *name,
+                             const Onnx__Attribute *a, Attr *out) {
+    Arena *arena = im->module->arena;
+    TRY(spend(im, scope, strlen(name) + strlen(a->s) + 16 * (a->n_ints + a->n_floats + 8)));
+    TRY(spend_on_names(im, scope, a->strings, a->n_strings));
+    name = arena_strdup(arena, name);
+    switch (attribute_kind(a)) {
+    case ONNX__ATTRIBUTE__KIND__INT: *out = INT_ATTR(name, a->i); return STATUS_OK;
+    case ONNX__ATTRIBUTE__KIND__FLOAT: *out = FLOAT_ATTR(name, a->f); return STATUS_OK;
+    case ONNX__ATTRIBUTE__KIND__INTS:
+        *out = INTS_ATTR(name, a->ints, (int)a->n_ints);
+        return STATUS_OK;
+    case ONNX__ATTRIBUTE__KIND__STRING:
+        *out = STRING_ATTR(name, arena_strdup(arena, a->s));
+        return STATUS_OK;
+    case ONNX__ATTRIBUTE__KIND__FLOATS: {
+        double *floats = NEW_ARRAY(im->scratch, double, a->n_floats);
+        for (size_t i = 0; i < a->n_floats; i++) floats[i] = a->floats[i];
+        *out = FLOATS_ATTR(name, floats, (int)a->n_floats);
+        return STATUS_OK;
+    }
+    case ONNX__ATTRIBUTE__KIND__STRINGS: {
+        const char **strings = NEW_ARRAY(im->scratch, const char *, a->n_strings);
+        for (size_t i = 0; i < a->n_strings; i++) strings[i] = arena_strdup(arena, a->strings[i]);
+        *out = STRINGS_ATTR(name, strings, (int)a->n_strings);
+        return STATUS_OK;
+    }
+    case ONNX__ATTRIBUTE__KIND__TENSOR: {
+        Tensor *tensor = NULL;
+        if (!a->tensor) return REFUSE(im->cx, loc, "the attribute \"%s\" has no tensor", name);
+        TRY(read_tensor(im, scope, loc, a->tensor, &tensor));
+        *out = TENSOR_ATTR(name, tensor);
+        return STATUS_OK;
+    }
+    default:
+        return REFUSE(im->cx, loc, "the attribute \"%s\" is of a kind that is not supported here",
+                      name);
+    }
+}
+
+/* Which of the op's regions a graph attribute is; -1 if none. */
+static int region_index(const OpDef *op, const Onnx__Attribute *a) {
+    static const char *const names[][2] = {{"body"}, {"then_branch", "else_branch"}};
+    if (!a->graph || op->n_regions > COUNT_OF(names)) return -1;
+    for (int i = 0; i < op->n_regions; i++)
+        if (same_text(names[op->n_regions - 1][i], a->name)) return i;
+    return -1;
+}
+
+static Status read_attributes(Importer *im, const Scope *scope, Loc loc, const OpDef *op,
+                              const Onnx__Node *proto, Attrs *out) {
+    Attr *attrs = NEW_ARRAY(im->scratch, Attr, proto->n_attributes);
+    *out = (Attrs){attrs, 0};
+    for (size_t i = 0; i < proto->n_attributes; i++) {
+        const Onnx__Attribute *written = proto->attributes[i];
+        const Onnx__Attribute *a = resolve_attribute(scope, written);
+        if (a && region_index(op, written) < 0)
+            TRY(read_attribute(im, scope, loc, written->name, a, &attrs[out->n++]));
+    }
+    return STATUS_OK;
+}
+
+/* Declaring */
+
+static Status declare_nodes(GraphReader *g, Scope *scope, Onnx__Node *const *nodes, size_t n);
+
+static int without_trailing_blanks(char *const *names, size_t n) {
+    while (n > 0 && !*names[n - 1]) n--;
+    return (int)n;
+}
+
+static Status declare_op(GraphReader *g, Scope *scope, Loc loc, const OpDef *op,
+                         const Onnx__Node *proto) {
+    Importer *im = g->im;
+    Module *m = im->module;
+    Attrs attrs;
+    TRY(read_attributes(im, scope, loc, op, proto, &attrs));
+    /* Where results are variadic, as Split's are, an unnamed one still counts. */
+    int n_out = op->max_out == VARIADIC ? (int)proto->n_outputs
+                                        : without_trailing_blanks(proto->outputs, proto->n_outputs);
+    Values unconnected = {NEW_ARRAY(im->scratch, Value *, proto->n_inputs), (int)proto->n_inputs};
+    Origin *origin = NEW(m->arena, Origin);
+    origin->loc = loc;
+    Node *node = node_new(m, op, origin, unconnected, attrs, n_out);
+    node->opset = scope->opset;
+    node_insert(g->region, NULL, node);
+    for (int i = 0; i < n_out; i++) {
+        if (!*proto->outputs[i]) continue;
+        node->out[i]->name = keep_name(im, scope, proto->outputs[i]);
+        TRY(bind_name(im, scope, loc, proto->outputs[i], (Binding){.value = node->out[i]}));
+    }
+    bool has_scope_name = onnx_alias_scope(m, origin, proto);
+    PUSH(im->scratch, &g->pending, (Pending){node, origin, proto, scope, has_scope_name});
+    return STATUS_OK;
+}
+
+static Status enter_call(Importer *im, const Scope *caller, Loc loc, const Onnx__Function *f,
+                         const Onnx__Node *proto, Scope *callee) {
+    TRY(check_depth(im, caller, loc));
+    if (proto->n_inputs > f->n_inputs || proto->n_outputs > f->n_outputs)
+        return REFUSE(im->cx, loc, "has more inputs or outputs than its function's %zu and %zu",
+                      f->n_inputs, f->n_outputs);
+    *callee = (Scope){.call = callee,
+                      .prefix = arena_printf(im->scratch, "%s/", loc.node),
+                      .opset = (int)onnx_opset(f->opsets, f->n_opsets, im->module->opset),
+                      .depth = caller->depth + 1};
+    TRY(spend_on_names(im, callee, f->inputs, f->n_inputs));
+    for (size_t i = 0; i < f->n_inputs; i++) {
+        const char *argument = i < proto->n_inputs ? proto->inputs[i] : "";
+        TRY(bind_name(im, callee, loc, f->inputs[i],
+                      (Binding){.caller = caller, .argument = argument}));
+    }
+    for (size_t i = 0; i < f->n_defaults + proto->n_attributes; i++) {
+        bool given = i >= f->n_defaults;
+        const Onnx__Attribute *written =
+            given ? proto->attributes[i - f->n_defaults] : f->defaults[i];
+        const Onnx__Attribute *a = given ? resolve_attribute(caller, written) : written;
+        TRY(spend_on_names(im, callee, &written->name, 1));
+        if (a) *map_slot_name(im->scratch, &callee->attributes, written->name) = (void *)a;
+    }
+    return STATUS_OK;
+}
+
+/* A function that returns an argument as it is still needs a value for the call's output. */
+static Status declare_copy(GraphReader *g, Scope *scope, Loc loc, const char *from, char *to) {
+    Onnx__Node *copy = NEW(g->im->scratch, Onnx__Node);
+    onnx__node__init(copy);
+    copy->op_type = "Identity";
+    copy->inputs = NEW_ARRAY(g->im->scratch, char *, 2);
+    copy->outputs = copy->inputs + 1;
+    copy->inputs[copy->n_inputs++] = arena_strdup(g->im->scratch, from);
+    copy->outputs[copy->n_outputs++] = to;
+    return declare_op(g, scope, loc, onnx_find_op(g->im, copy), copy);
+}
+
+static Status declare_call(GraphReader *g, Scope *scope, Loc loc, const Onnx__Node *proto) {
+    Importer *im = g->im;
+    const Onnx__Function *f = onnx_find_function(im, proto);
+    Scope *callee = NEW(im->scratch, Scope);
+    TRY(enter_call(im, scope, loc, f, proto, callee));
+    TRY(declare_nodes(g, callee, f->nodes, f->n_nodes));
+    for (size_t i = 0; i < proto->n_outputs; i++) {
+        if (!*proto->outputs[i]) continue;
+        const Binding *result = map_get_name(&callee->bindings, f->outputs[i]);
+        if (!result)
+            return REFUSE(im->cx, loc, "its function never computes \"%s\"", f->outputs[i]);
+        if (result->value) {
+            result->value->name = keep_name(im, scope, proto->outputs[i]);
+            TRY(bind_name(im, scope, loc, proto->outputs[i], *result));
+        } else {
+            TRY(declare_copy(g, scope, loc, result->argument, proto->outputs[i]));
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status declare_nodes(GraphReader *g, Scope *scope, Onnx__Node *const *nodes, size_t n) {
+    Importer *im = g->im;
+    for (size_t i = 0; i < n; i++) {
+        const Onnx__Node *proto = nodes[i];
+        TRY(spend(im, scope, NODE_BYTES + OPERAND_BYTES * proto->n_metadata));
+        TRY(spend_on_names(im, scope, (char *[]){proto->name, proto->op_type}, 2));
+        TRY(spend_on_names(im, scope, proto->inputs, proto->n_inputs));
+        TRY(spend_on_names(im, scope, proto->outputs, proto->n_outputs));
+        const OpDef *op = onnx_find_op(im, proto);
+        const char *name =
+            *proto->name ? proto->name : arena_printf(im->scratch, "%s_%zu", proto->op_type, i);
+        Loc loc = {.file = im->module->path,
+                   .node = keep_name(im, scope, name),
+                   .op = op ? op->name : arena_strdup(im->module->arena, proto->op_type)};
+        TRY(op ? declare_op(g, scope, loc, op, proto) : declare_call(g, scope, loc, proto));
+    }
+    return STATUS_OK;
+}
+
+/* Only the main graph's dimensions are symbols: a subgraph's names need not mean the same. */
+static Status read_type(const Importer *im, const Onnx__ValueInfo *info, bool symbolic, Type *out) {
+    const Onnx__TensorType *tensor = info->type ? info->type->tensor : NULL;
+    *out = UNKNOWN_TYPE;
+    if (tensor) out->dtype = (DType)tensor->data_type;
+    if (!tensor || !tensor->shape) return STATUS_OK;
+    if (tensor->shape->n_dims > MAX_RANK)
+        return REFUSE(im->cx, FILE_LOC(im->module->path),
+                      "the input \"%s\" has %zu axes; the limit is %d", info->name,
+                      tensor->shape->n_dims, MAX_RANK);
+    out->rank = (int)tensor->shape->n_dims;
+    for (int i = 0; i < out->rank; i++) {
+        const Onnx__Dim *dim = tensor->shape->dims[i];
+        bool named = symbolic && *dim->symbol && !same_text(dim->symbol, "?");
+        out->dims[i] = dim->has_size && dim->size >= 0 ? dim->size
+                       : named                         ? module_symbol_dim(im->module, dim->symbol)
+                                                       : DIM_UNKNOWN;
+    }
+    return STATUS_OK;
+}
+
+static Status declare_inputs(GraphReader *g, Scope *scope, const Onnx__Graph *graph) {
+    Importer *im = g->im;
+    Map constants = {0};
+    if (im->model->ir_version < IR_VERSION_WITH_DEFAULTS)
+        for (size_t i = 0; i < graph->n_initializers; i++)
+            *map_slot_name(im->scratch, &constants, graph->initializers[i]->name) = g;
+    for (size_t i = 0; i < graph->n_inputs; i++) {
+        const Onnx__ValueInfo *info = graph->inputs[i];
+        if (map_get_name(&constants, info->name)) continue;
+        if (!*info->name && !g->region->owner)
+            return REFUSE(im->cx, FILE_LOC(im->module->path), "input %zu has no name", i);
+        Type type;
+        TRY(spend_on_names(im, scope, &info->name, 1));
+        TRY(read_type(im, info, !g->region->owner, &type));
+        Value *arg = region_add_arg(im->module, g->region, &type, keep_name(im, scope, info->name));
+        if (*info->name)
+            TRY(bind_name(im, scope, FILE_LOC(im->module->path), info->name,
+                          (Binding){.value = arg}));
+    }
+    return STATUS_OK;
+}
+
+static Status declare_initializer(GraphReader *g, Scope *scope, const Onnx__Tensor *proto) {
+    Importer *im = g->im;
+    Module *m = im->module;
+    Tensor *tensor = NULL;
+    TRY(spend_on_names(im, scope, &proto->name, 1));
+    TRY(read_tensor(im, scope, FILE_LOC(m->path), proto, &tensor));
+    const char *name = keep_name(im, scope, proto->name);
+    Binding *input = map_get_name(&scope->bindings, proto->name);
+    if (input && input->weight)
+        return REFUSE(im->cx, FILE_LOC(m->path), "has two initializers named \"%s\"", name);
+
+    Origin *origin = NEW(m->arena, Origin);
+    origin->loc = (Loc){.file = m->path, .node = name, .op = "initializer"};
+    onnx_alias_sources(m, origin, proto->metadata, proto->n_metadata);
+    if (input) {
+        input->weight = origin;
+        if (!g->region->owner) PUSH(m->arena, &m->defaults, (NamedTensor){name, *tensor});
+        return STATUS_OK;
+    }
+    Node *node = node_new(m, op_list_find(m->ops, "Constant"), origin, NO_VALUES,
+                          ATTRS(TENSOR_ATTR("value", tensor)), 1);
+    node->out[0]->name = name;
+    node_insert(g->region, NULL, node);
+    return bind_name(im, scope, origin->loc, proto->name,
+                     (Binding){.value = node->out[0], .weight = origin});
+}
+
+static Status declare_initializers(GraphReader *g, Scope *scope, const Onnx__Graph *graph) {
+    for (size_t i = 0; i < graph->n_initializers; i++)
+        TRY(declare_initializer(g, scope, graph->initializers[i]));
+    for (size_t i = 0; i < graph->n_values; i++) {
+        const Onnx__ValueInfo *info = graph->values[i];
+        const Binding *b = map_get_name(&scope->bindings, info->name);
+        TRY(spend_on_names(g->im, scope, &info->name, 1));
+        if (b && b->weight && !b->weight->aliases.n)
+            onnx_alias_sources(g->im->module, b->weight, info->metadata, info->n_metadata);
+    }
+    return STATUS_OK;
+}
+
+/* Connecting */
+
+static Status read_graph(Importer *im, Scope *scope, const Onnx__Graph *graph, Region *region);
+
+static Status read_subgraphs(Importer *im, const Pending *p) {
+    const Node *node = p->node;
+    unsigned filled = 0;
+    for (size_t i = 0; i < p->proto->n_attributes; i++) {
+        const Onnx__Attribute *a = p->proto->attributes[i];
+        int r = region_index(node->op, a);
+        if (r < 0) continue;
+        if (filled >> r & 1) return REFUSE_NODE(im->cx, node, "has two graphs \"%s\"", a->name);
+        filled |= 1U << r;
+        TRY(check_depth(im, p->scope, node_loc(node)));
+        Scope inner = {.outer = p->scope,
+                       .call = p->scope->call,
+                       .prefix = p->scope->prefix,
+                       .opset = p->scope->opset,
+                       .depth = p->scope->depth + 1};
+        TRY(read_graph(im, &inner, a->graph, node->regions[r]));
+    }
+    if (filled + 1 == 1U << node->n_regions) return STATUS_OK;
+    return REFUSE_NODE(im->cx, node, "lacks a graph for its body or for one of its branches");
+}
+
+static Status connect_node(Importer *im, const Pending *p) {
+    Node *node = p->node;
+    for (int i = 0; i < node->n_in; i++) {
+        Binding b;
+        TRY(look_up(im, p->scope, node_loc(node), p->proto->inputs[i], &b));
+        node->in[i] = b.value;
+        if (b.weight) onnx_alias_use(im->module, p->origin, p->has_scope_name, b.weight);
+    }
+    while (node->n_in > node->op->min_in && !node->in[node->n_in - 1]) node->n_in--;
+    return read_subgraphs(im, p);
+}
+
+static Status read_graph(Importer *im, Scope *scope, const Onnx__Graph *graph, Region *region) {
+    GraphReader g = {.im = im, .region = region};
+    TRY(declare_inputs(&g, scope, graph));
+    TRY(declare_initializers(&g, scope, graph));
+    TRY(declare_nodes(&g, scope, graph->nodes, graph->n_nodes));
+    for (int i = 0; i < g.pending.n; i++) TRY(connect_node(im, &g.pending.at[i]));
+
+    Loc loc = region->owner ? node_loc(region->owner) : FILE_LOC(im->module->path);
+    for (size_t i = 0; i < graph->n_outputs; i++) {
+        Binding b;
+        TRY(spend_on_names(im, scope, &graph->outputs[i]->name, 1));
+        TRY(look_up(im, scope, loc, graph->outputs[i]->name, &b));
+        if (!b.value) return REFUSE(im->cx, loc, "output %zu of the graph has no name", i);
+        PUSH(im->module->arena, &region->results, b.value);
+    }
+    return STATUS_OK;
+}
+
+static Status read_model(Importer *im) {
+    const char *path = im->module->path, *what = "an ONNX model";
+    FileKind kind = FILE_BINARY;
+    TRY(data_file_open(im->module->arena, path, &im->file));
+    TRY(sniff_file(im->file, &kind));
+    ProtobufCMessage *message = NULL;
+    const WireSource source = {.path = path, .what = what, .file = im->file};
+    Status status = wire_read(im->scratch, &source, &onnx__model__descriptor, &message);
+    im->model = (const Onnx__Model *)message;
+    if (status == STATUS_OK && im->model->graph) return STATUS_OK;
+    /* Protobuf has no signature and may look like anything, so its looks only explain a failure. */
+    if (kind != FILE_BINARY) return refuse_file_kind(im->cx, path, kind, what);
+    TRY(status);
+    return REFUSE(im->cx, FILE_LOC(path), "holds no graph, so it is truncated or is not %s", what);
+}
+
+Status onnx_import(Ctx *cx, const char *path, Module **out) {
+    Module *m = module_new(cx, all_ops(), path);
+    Importer im = {.cx = cx,
+                   .module = m,
+                   .scratch = arena_child(&cx->scratch),
+                   .folder = {.arena = m->arena, .model = m->path}};
+    TRY(read_model(&im));
+    TRY(onnx_check_support(&im));
+
+    const Onnx__Graph *graph = im.model->graph;
+    if (!graph->n_outputs) return REFUSE(cx, FILE_LOC(m->path), "the graph has no outputs");
+    Func *func = NULL;
+    TRY(module_add_func(m, "main", FILE_LOC(m->path), &func));
+    Scope scope = {.prefix = "", .opset = m->opset};
+    TRY(read_graph(&im, &scope, graph, &func->body));
+    for (size_t i = 0; i < graph->n_outputs; i++)
+        PUSH(m->arena, &func->result_names, arena_strdup(m->arena, graph->outputs[i]->name));
+    arena_reset(im.scratch);
+    *out = m;
+    return verify_module(m);
+}

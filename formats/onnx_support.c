@@ -1,0 +1,170 @@
+/* Surveys a model before it is imported, so that one message can list all that is unsupported. */
+#include <ctype.h>
+#include <inttypes.h>
+
+#include "formats/onnx_importer.h"
+
+enum { MAX_LISTED = 60 };
+
+typedef struct {
+    const char *what, *first_place;
+    int count;
+} Lack;
+
+typedef struct {
+    Importer *im;
+    VEC(Lack *) lacks;
+    Map lacks_by_text, reached;
+    VEC(const Onnx__Function *) worklist;
+} Survey;
+
+static bool is_default_domain(const char *domain) {
+    return !*domain || same_text(domain, "ai.onnx");
+}
+
+static const char *function_key(Arena *a, const char *domain, const char *name,
+                                const char *overload) {
+    if (is_default_domain(domain)) domain = "";
+    return arena_printf(a, "%zu %zu %s%s%s", strlen(domain), strlen(name), domain, name, overload);
+}
+
+const OpDef *onnx_find_op(const Importer *im, const Onnx__Node *node) {
+    if (!is_default_domain(node->domain) || !isupper((unsigned char)*node->op_type)) return NULL;
+    return op_list_find(im->module->ops, node->op_type);
+}
+
+const Onnx__Function *onnx_find_function(const Importer *im, const Onnx__Node *node) {
+    return map_get_name(&im->functions,
+                        function_key(im->scratch, node->domain, node->op_type, node->overload));
+}
+
+int64_t onnx_opset(Onnx__Opset *const *opsets, size_t n, int64_t otherwise) {
+    for (size_t i = 0; i < n; i++)
+        if (is_default_domain(opsets[i]->domain)) return opsets[i]->version;
+    return otherwise;
+}
+
+static void note(Survey *s, const char *what, const char *noun, const char *name) {
+    Arena *a = s->im->scratch;
+    void **slot = map_slot_name(a, &s->lacks_by_text, what);
+    if (!*slot) {
+        Lack *lack = *slot = NEW(a, Lack);
+        lack->what = what;
+        lack->first_place = *name ? arena_printf(a, "%s \"%.200s\"", noun, name)
+                                  : arena_printf(a, "an unnamed %s", noun);
+        PUSH(a, &s->lacks, lack);
+    }
+    ((Lack *)*slot)->count++;
+}
+
+static void survey_dtype(Survey *s, int64_t number, const char *noun, const char *name) {
+    Arena *a = s->im->scratch;
+    if (dtype_is_valid(number)) return;
+    note(s, arena_printf(a, "element type %s", onnx_foreign_type_name(a, number)), noun, name);
+}
+
+static void survey_values(Survey *s, Onnx__ValueInfo *const *values, size_t n, const char *noun) {
+    for (size_t i = 0; i < n; i++) {
+        const Onnx__Type *type = values[i]->type;
+        const char *name = values[i]->name;
+        if (!type) continue;
+        if (type->sequence) note(s, "sequence values", noun, name);
+        if (type->map) note(s, "map values", noun, name);
+        if (type->optional) note(s, "optional values", noun, name);
+        if (type->opaque) note(s, "opaque values", noun, name);
+        if (type->sparse) note(s, "sparse tensors", noun, name);
+        if (type->tensor && type->tensor->data_type)
+            survey_dtype(s, type->tensor->data_type, noun, name);
+    }
+}
+
+static void survey_graph(Survey *s, const Onnx__Graph *graph);
+
+static void survey_node(Survey *s, const Onnx__Node *node) {
+    Arena *a = s->im->scratch;
+    if (!onnx_find_op(s->im, node)) {
+        const Onnx__Function *function = onnx_find_function(s->im, node);
+        uintptr_t key = (uintptr_t)function;
+        void **reached = map_slot(a, &s->reached, &key, sizeof key);
+        if (function && !*reached) PUSH(a, &s->worklist, function);
+        *reached = s;
+        if (!function && is_default_domain(node->domain))
+            note(s, arena_printf(a, "op %.200s", node->op_type), "node", node->name);
+        else if (!function)
+            note(s, arena_printf(a, "op %.200s of domain %.200s", node->op_type, node->domain),
+                 "node", node->name);
+    }
+    for (size_t i = 0; i < node->n_attributes; i++) {
+        const Onnx__Attribute *attribute = node->attributes[i];
+        if (attribute->tensor) survey_dtype(s, attribute->tensor->data_type, "node", node->name);
+        if (attribute->graph) survey_graph(s, attribute->graph);
+        if (attribute->kind == ONNX__ATTRIBUTE__KIND__SPARSE_TENSOR)
+            note(s, "sparse tensors", "node", node->name);
+    }
+}
+
+static void survey_graph(Survey *s, const Onnx__Graph *graph) {
+    for (size_t i = 0; i < graph->n_nodes; i++) survey_node(s, graph->nodes[i]);
+    survey_values(s, graph->inputs, graph->n_inputs, "input");
+    survey_values(s, graph->outputs, graph->n_outputs, "output");
+    for (size_t i = 0; i < graph->n_initializers; i++)
+        survey_dtype(s, graph->initializers[i]->data_type, "initializer",
+                     graph->initializers[i]->name);
+    for (size_t i = 0; i < graph->n_sparse_initializers; i++)
+        note(s, "sparse tensors", "initializer", "");
+}
+
+static Status check_opset(const Importer *im, int64_t opset) {
+    if (opset >= OPSET_OLDEST && opset <= OPSET_NEWEST) return STATUS_OK;
+    return REFUSE(im->cx, FILE_LOC(im->module->path),
+                  "uses opset %" PRId64 ", but only opsets %d to %d are supported; export it with "
+                  "one of those, or convert it with onnx.version_converter",
+                  opset, OPSET_OLDEST, OPSET_NEWEST);
+}
+
+static Status refuse_lacks(const Survey *s) {
+    Text list = {.arena = s->im->scratch};
+    for (int i = 0; i < s->lacks.n && i < MAX_LISTED; i++) {
+        const Lack *lack = s->lacks.at[i];
+        text_printf(&list, "\n  %s (%s", lack->what, lack->first_place);
+        if (lack->count > 1) text_printf(&list, " and %d more", lack->count - 1);
+        text_put(&list, ")");
+    }
+    if (s->lacks.n > MAX_LISTED) text_printf(&list, "\n  and %d more", s->lacks.n - MAX_LISTED);
+    return REFUSE(s->im->cx, FILE_LOC(s->im->module->path),
+                  "the following are not supported; export the model without them:%s", list.data);
+}
+
+static Status index_functions(Importer *im) {
+    for (size_t i = 0; i < im->model->n_functions; i++) {
+        Onnx__Function *f = im->model->functions[i];
+        const char *key = function_key(im->scratch, f->domain, f->name, f->overload);
+        void **slot = map_slot_name(im->scratch, &im->functions, key);
+        if (*slot)
+            return REFUSE(im->cx, FILE_LOC(im->module->path),
+                          "defines the function \"%s\" of domain \"%s\" twice", f->name, f->domain);
+        *slot = f;
+    }
+    return STATUS_OK;
+}
+
+Status onnx_check_support(Importer *im) {
+    Survey s = {.im = im};
+    TRY(index_functions(im));
+    survey_graph(&s, im->model->graph);
+    for (int f = 0; f < s.worklist.n; f++)
+        for (size_t i = 0; i < s.worklist.at[f]->n_nodes; i++)
+            survey_node(&s, s.worklist.at[f]->nodes[i]);
+    if (s.lacks.n) return refuse_lacks(&s);
+
+    if (!im->model->n_opsets)
+        return REFUSE(im->cx, FILE_LOC(im->module->path),
+                      "states no opset, so it is truncated or damaged; copy or export it again");
+    int64_t opset = onnx_opset(im->model->opsets, im->model->n_opsets, OPSET_DEFAULT);
+    TRY(check_opset(im, opset));
+    for (int f = 0; f < s.worklist.n; f++)
+        TRY(check_opset(im,
+                        onnx_opset(s.worklist.at[f]->opsets, s.worklist.at[f]->n_opsets, opset)));
+    im->module->opset = (int)opset;
+    return STATUS_OK;
+}

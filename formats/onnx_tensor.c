@@ -1,0 +1,159 @@
+#include "formats/onnx_tensor.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/text.h"
+
+enum { LOCATION_EXTERNAL = 1 };
+enum { FIELD_FLOAT_DATA = 4, FIELD_RAW_DATA = 9 };
+
+const char *onnx_foreign_type_name(Arena *a, int64_t number) {
+    static const char *const names[] = {
+        [0] = "undefined",   [8] = "string",          [14] = "complex64",
+        [15] = "complex128", [17] = "float8e4m3fn",   [18] = "float8e4m3fnuz",
+        [19] = "float8e5m2", [20] = "float8e5m2fnuz", [21] = "uint4",
+        [22] = "int4",       [23] = "float4e2m1",     [24] = "float8e8m0",
+        [25] = "uint2",      [26] = "int2",           [27] = "float6e2m3",
+        [28] = "float6e3m2",
+    };
+    if (number >= 0 && number < COUNT_OF(names) && names[number]) return names[number];
+    return arena_printf(a, "number %" PRId64, number);
+}
+
+const char *onnx_entry(Onnx__Entry *const *entries, size_t n, const char *key) {
+    for (size_t i = 0; i < n; i++)
+        if (same_text(entries[i]->key, key)) return entries[i]->value;
+    return NULL;
+}
+
+typedef struct {
+    Ctx *cx;
+    Arena *arena;
+    Loc loc;
+    const Onnx__Tensor *proto;
+    Tensor *out;
+} Reader;
+
+static const char *subject(const Reader *r) {
+    return *r->proto->name ? arena_printf(&r->cx->scratch, "tensor \"%s\"", r->proto->name)
+                           : "the tensor";
+}
+
+#define REFUSE_TENSOR(r, format, ...)                                                              \
+    REFUSE((r)->cx, (r)->loc, "%s " format, subject(r), __VA_ARGS__)
+
+static Status read_type(const Reader *r) {
+    const Onnx__Tensor *p = r->proto;
+    if (!dtype_is_valid(p->data_type))
+        return REFUSE_TENSOR(r, "has the element type %s, which is not supported",
+                             onnx_foreign_type_name(r->arena, p->data_type));
+    if (p->n_dims > MAX_RANK)
+        return REFUSE_TENSOR(r, "has %zu axes; the limit is %d", p->n_dims, MAX_RANK);
+    Type *type = &r->out->type;
+    *type = (Type){.dtype = (DType)p->data_type, .rank = (int)p->n_dims};
+    for (int i = 0; i < type->rank; i++) type->dims[i] = p->dims[i];
+    if (type_is_static(type)) return STATUS_OK;
+    return REFUSE_TENSOR(r, "has the shape %s, with a negative size or more than 2^48 elements",
+                         type_text(r->arena, type));
+}
+
+static Status check_count(const Reader *r, int64_t found, int64_t needed, const char *unit) {
+    if (found == needed) return STATUS_OK;
+    return REFUSE_TENSOR(r, "holds %" PRId64 " %s, but %s needs %" PRId64 "; the file is damaged",
+                         found, unit, type_text(r->arena, &r->out->type), needed);
+}
+
+static Status read_external_number(const Reader *r, const char *key, int64_t *value) {
+    const char *text = onnx_entry(r->proto->external_data, r->proto->n_external_data, key);
+    if (!text) return STATUS_OK;
+    char *end = NULL;
+    errno = 0;
+    *value = strtoll(text, &end, 10);
+    if (end != text && !*end && !errno && *value >= 0) return STATUS_OK;
+    return REFUSE_TENSOR(r, "has the external %s \"%s\", which is not a number of bytes", key,
+                         text);
+}
+
+static Status read_external(const Reader *r, Folder *folder) {
+    const char *location =
+        onnx_entry(r->proto->external_data, r->proto->n_external_data, "location");
+    if (!location || !*location) return REFUSE_TENSOR(r, "%s", "is external, but names no file");
+    int64_t bytes = type_bytes(&r->out->type), offset = 0, length = bytes;
+    TRY(read_external_number(r, "offset", &offset));
+    TRY(read_external_number(r, "length", &length));
+    TRY(check_count(r, length, bytes, "bytes"));
+    DataFile *file = NULL;
+    TRY(folder_find(folder, r->loc, location, &file));
+    TRY(tensor_refer(r->loc, subject(r), file, offset, r->out));
+    if (bytes > SMALL_TENSOR_BYTES) return STATUS_OK;
+
+    /* Through a handle of its own, so that thousands of small files do not all stay open. */
+    Arena *brief = arena_child(r->arena);
+    r->out->file = data_file_refer(brief, file->path, file->size);
+    TRY(tensor_load(r->arena, r->out, r->out));
+    arena_reset(brief);
+    return STATUS_OK;
+}
+
+static Status read_extent(const Reader *r, DataFile *file) {
+    const Onnx__Extent *extent = r->proto->extents[0];
+    DType dtype = r->out->type.dtype;
+    if (extent->field != FIELD_RAW_DATA &&
+        dtype != (extent->field == FIELD_FLOAT_DATA ? DTYPE_F32 : DTYPE_F64))
+        return REFUSE_TENSOR(r, "keeps its values in a field that is not for %s",
+                             dtype_name(dtype));
+    TRY(check_count(r, extent->length, type_bytes(&r->out->type), "bytes"));
+    return tensor_refer(r->loc, subject(r), file, extent->offset, r->out);
+}
+
+/* Each element type has one list. Narrow ones, 16-bit floats too, fill the low bytes of its
+ * entries. */
+static Status read_inline(const Reader *r) {
+    const Onnx__Tensor *p = r->proto;
+    const Type type = r->out->type;
+    const size_t size = (size_t)dtype_size(type.dtype);
+    struct {
+        const void *data;
+        size_t count, stride;
+    } list = {p->int32_data, p->n_int32_data, 4};
+    if (p->raw_data.len) {
+        TRY(check_count(r, (int64_t)p->raw_data.len, type_bytes(&type), "bytes"));
+        list.data = p->raw_data.data, list.count = p->raw_data.len / size, list.stride = size;
+    } else if (type.dtype == DTYPE_F32) {
+        list.data = p->float_data, list.count = p->n_float_data;
+    } else if (type.dtype == DTYPE_F64) {
+        list.data = p->double_data, list.count = p->n_double_data, list.stride = 8;
+    } else if (type.dtype == DTYPE_I64) {
+        list.data = p->int64_data, list.count = p->n_int64_data, list.stride = 8;
+    } else if (type.dtype == DTYPE_U32 || type.dtype == DTYPE_U64) {
+        list.data = p->uint64_data, list.count = p->n_uint64_data, list.stride = 8;
+    }
+    TRY(check_count(r, (int64_t)list.count, type_elements(&type), "values"));
+    TRY(tensor_allocate(r->arena, r->loc, &type, r->out));
+    for (size_t i = 0; i < list.count; i++)
+        memcpy((char *)r->out->data + i * size, (const char *)list.data + i * list.stride, size);
+    return STATUS_OK;
+}
+
+static size_t count_pieces(const Onnx__Tensor *p) {
+    return p->n_extents + (p->data_location == LOCATION_EXTERNAL) + (p->raw_data.len > 0) +
+           (p->n_float_data > 0) + (p->n_double_data > 0) + (p->n_int32_data > 0) +
+           (p->n_int64_data > 0) + (p->n_uint64_data > 0);
+}
+
+Status onnx_tensor(Folder *folder, DataFile *file, Loc loc, const Onnx__Tensor *proto,
+                   Tensor *out) {
+    const Reader r = {folder->arena->cx, folder->arena, loc, proto, out};
+    *out = (Tensor){0};
+    TRY(read_type(&r));
+    if (proto->segment || count_pieces(proto) > 1)
+        return REFUSE_TENSOR(&r, "%s", "keeps its values in several pieces; save it as raw_data");
+    if (proto->data_location == LOCATION_EXTERNAL)
+        TRY(read_external(&r, folder));
+    else
+        TRY(proto->n_extents ? read_extent(&r, file) : read_inline(&r));
+    if (out->data) tensor_normalise_bools(out);
+    return STATUS_OK;
+}

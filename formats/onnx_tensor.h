@@ -1,0 +1,15 @@
+/* ONNX's tensors, wherever they keep their values. */
+#pragma once
+
+#include "formats/folder.h"
+#include "proto/onnx.pb-c.h"
+
+/* "string", "float8e4m3fn": ONNX's name for an element type that is no DType. */
+const char *onnx_foreign_type_name(Arena *a, int64_t number);
+
+/* NULL if there is none. */
+const char *onnx_entry(Onnx__Entry *const *entries, size_t n, const char *key);
+
+/* Converts a tensor that wire_read took from `file`. Large ones become references, and the rest
+ * are copied to the folder's arena. */
+Status onnx_tensor(Folder *folder, DataFile *file, Loc loc, const Onnx__Tensor *proto, Tensor *out);

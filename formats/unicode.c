@@ -1,0 +1,79 @@
+#include "formats/unicode.h"
+
+enum { REPLACEMENT = 0xfffd };
+
+Encoding detect_encoding(const void *data, size_t length) {
+    const uint8_t *b = data;
+    if (length >= 2 && b[0] == 0xff && b[1] == 0xfe) return ENCODING_UTF16_LE;
+    if (length >= 2 && b[0] == 0xfe && b[1] == 0xff) return ENCODING_UTF16_BE;
+    if (length >= 4 && b[0] && !b[1] && b[2] && !b[3]) return ENCODING_UTF16_LE;
+    if (length >= 4 && !b[0] && b[1] && !b[2] && b[3]) return ENCODING_UTF16_BE;
+    return ENCODING_UTF8;
+}
+
+void text_put_code_point(Text *t, uint32_t code) {
+    static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
+    int extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    char bytes[4] = {(char)(leads[extra] | code >> 6 * extra)};
+    for (int i = 1; i <= extra; i++) bytes[i] = (char)(0x80 | (code >> 6 * (extra - i) & 0x3f));
+    text_append(t, bytes, (size_t)extra + 1);
+}
+
+static void put_utf16(Text *t, const uint8_t *b, size_t length, bool big_endian) {
+    for (size_t i = 0; i + 2 <= length; i += 2) {
+        uint32_t code = (uint32_t)b[i + !big_endian] << 8 | b[i + big_endian];
+        if (code >> 10 == 0x36 && i + 4 <= length && b[i + 2 + !big_endian] >> 2 == 0x37) {
+            i += 2;
+            uint32_t low = (uint32_t)b[i + !big_endian] << 8 | b[i + big_endian];
+            code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
+        }
+        text_put_code_point(t, code >> 11 == 0x1b ? REPLACEMENT : code);
+    }
+    if (length % 2) text_put_code_point(t, REPLACEMENT);
+}
+
+Text decode_text(Arena *a, const void *data, size_t length) {
+    Text text = {.arena = a};
+    Encoding encoding = detect_encoding(data, length);
+    text_put(&text, "");
+    if (encoding == ENCODING_UTF8)
+        text_append(&text, data, length);
+    else
+        put_utf16(&text, data, length, encoding == ENCODING_UTF16_BE);
+
+    size_t kept = 0;
+    for (size_t i = strncmp(text.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0; i < text.length; i++) {
+        if (text.data[i] != '\r')
+            text.data[kept++] = text.data[i];
+        else if (text.data[i + 1] != '\n')
+            text.data[kept++] = '\n';
+    }
+    text.data[text.length = kept] = '\0';
+    return text;
+}
+
+/* The length of the character at `b`; 0 for a NUL and for anything but the shortest UTF-8. */
+static size_t character_length(const uint8_t *b, size_t left) {
+    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
+    if (b[0] < 0x80) return b[0] != 0;
+    size_t length = b[0] >= 0xf8 ? 0 : b[0] >= 0xf0 ? 4 : b[0] >= 0xe0 ? 3 : b[0] >= 0xc0 ? 2 : 0;
+    if (length == 0 || length > left) return 0;
+    uint32_t code = b[0] & 0x7fU >> length;
+    for (size_t i = 1; i < length; i++) {
+        if (b[i] >> 6 != 2) return 0;
+        code = code << 6 | (b[i] & 0x3fU);
+    }
+    return code >= smallest[length] && code <= 0x10ffff && code >> 11 != 0x1b ? length : 0;
+}
+
+void text_put_as_utf8(Text *t, const void *data, size_t length) {
+    const uint8_t *b = data;
+    for (size_t start = 0; start < length;) {
+        size_t end = start;
+        for (size_t step = 1; step && end < length; end += step)
+            step = character_length(b + end, length - end);
+        text_append(t, (const char *)b + start, end - start);
+        if (end < length) text_printf(t, "\\x%02x", b[end]);
+        start = end + 1;
+    }
+}

@@ -1,0 +1,18 @@
+/* Brings text, as editors and operating systems save it, into the one form that parsers see. */
+#pragma once
+
+#include "base/text.h"
+
+typedef enum { ENCODING_UTF8, ENCODING_UTF16_LE, ENCODING_UTF16_BE } Encoding;
+
+/* From the byte-order mark, else from the zeros that ASCII has in UTF-16. */
+Encoding detect_encoding(const void *data, size_t length);
+
+/* UTF-8 with no byte-order mark, whose lines end in "\n". */
+Text decode_text(Arena *a, const void *data, size_t length);
+
+void text_put_code_point(Text *t, uint32_t code);
+
+/* Appends bytes, but spells a NUL and whatever is not UTF-8 as \xNN. Names then stay distinct,
+ * and are fit for C strings and JSON. */
+void text_put_as_utf8(Text *t, const void *data, size_t length);

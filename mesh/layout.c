@@ -1,0 +1,99 @@
+#include "mesh/layout.h"
+
+#include <inttypes.h>
+
+static int64_t split_units(const Split *s, const Type *type) {
+    return type->dims[s->axis] / s->outer / s->inner;
+}
+
+static Status check_split(Ctx *cx, Loc loc, const char *dim, const Split *s, const Type *type) {
+    if (s->axis < 0 || s->axis >= type->rank)
+        return REFUSE(cx, loc, "mesh dimension \"%s\" splits axis %d, which %s does not have", dim,
+                      s->axis, type_text(&cx->scratch, type));
+    int64_t size = type->dims[s->axis];
+    if (s->outer < 1 || s->inner < 1 || size % s->outer != 0 || size / s->outer % s->inner != 0)
+        return REFUSE(cx, loc,
+                      "mesh dimension \"%s\" splits axis %d of %s between factors of %" PRId64
+                      " and %" PRId64 ", which do not divide it",
+                      dim, s->axis, type_text(&cx->scratch, type), s->outer, s->inner);
+    return STATUS_OK;
+}
+
+/* Whether all of the factor that `b` splits lies within one unit of `a`. */
+static bool splits_within(const Split *a, const Split *b, const Type *type) {
+    return a->inner % (type->dims[b->axis] / b->outer) == 0;
+}
+
+Status layout_check(Ctx *cx, Loc loc, const Layout *l, const Type *type) {
+    if (l->stated_rank && l->stated_rank != type->rank)
+        return REFUSE(cx, loc,
+                      "the layout lists %d %s, but %s has %d; give a mesh dimension or _ for each",
+                      l->stated_rank, l->stated_rank == 1 ? "axis" : "axes",
+                      type_text(&cx->scratch, type), type->rank);
+    const MeshDim *dims = l->mesh->dims;
+    for (int d = 0; d < l->mesh->n_dims; d++) {
+        const Split *s = &l->splits[d];
+        if (s->kind != SPLIT_AXIS) continue;
+        TRY(check_split(cx, loc, dims[d].name, s, type));
+        for (int e = 0; e < d && type->dims[s->axis] > 0; e++) {
+            const Split *other = &l->splits[e];
+            if (other->kind != SPLIT_AXIS || other->axis != s->axis) continue;
+            if (dims[d].size == 1 || dims[e].size == 1) continue;
+            if (!splits_within(s, other, type) && !splits_within(other, s, type))
+                return REFUSE(cx, loc,
+                              "mesh dimensions \"%s\" and \"%s\" split the same factor of axis %d "
+                              "of %s",
+                              dims[e].name, dims[d].name, s->axis, type_text(&cx->scratch, type));
+        }
+    }
+    return STATUS_OK;
+}
+
+Split split_normalise(Split s, const Type *type, int n_parts) {
+    if (n_parts == 1) return (Split){SPLIT_WHOLE};
+    if (s.kind != SPLIT_AXIS) return (Split){s.kind};
+    if (type->dims[s.axis] == 0) return (Split){SPLIT_WHOLE};
+    int64_t units = split_units(&s, type);
+    if (units % n_parts == 0) s.inner *= units / n_parts;
+    return s;
+}
+
+bool layout_equal(const Layout *a, const Layout *b, const Type *type) {
+    if (a->mesh != b->mesh) return false;
+    for (int d = 0; d < a->mesh->n_dims; d++) {
+        Split s = split_normalise(a->splits[d], type, a->mesh->dims[d].size);
+        Split t = split_normalise(b->splits[d], type, a->mesh->dims[d].size);
+        if (s.kind != t.kind || s.axis != t.axis || s.outer != t.outer || s.inner != t.inner)
+            return false;
+    }
+    return true;
+}
+
+bool layout_is_replicated(const Layout *l, const Type *type) {
+    return layout_equal(l, &(Layout){.mesh = l->mesh}, type);
+}
+
+bool layout_has_partial(const Layout *l) {
+    for (int d = 0; d < l->mesh->n_dims; d++)
+        if (l->splits[d].kind == SPLIT_PARTIAL && l->mesh->dims[d].size > 1) return true;
+    return false;
+}
+
+int64_t part_start(int64_t units, int n_parts, int part) {
+    return units / n_parts * part + min_i64(part, units % n_parts);
+}
+
+Tile layout_tile(const Layout *l, const Type *type, int position) {
+    Tile tile = {.type = *type};
+    for (int d = l->mesh->n_dims - 1; d >= 0; d--) {
+        const Split *s = &l->splits[d];
+        int n_parts = l->mesh->dims[d].size, part = position % n_parts;
+        position /= n_parts;
+        if (s->kind != SPLIT_AXIS || n_parts == 1 || type->dims[s->axis] == 0) continue;
+        int64_t units = split_units(s, type), first = part_start(units, n_parts, part);
+        int64_t *size = &tile.type.dims[s->axis];
+        *size = *size / units * (part_start(units, n_parts, part + 1) - first);
+        tile.origin[s->axis] += first * s->inner;
+    }
+    return tile;
+}

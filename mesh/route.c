@@ -1,0 +1,351 @@
+/* Source tiles are disjoint or equal, so a route is a matter of three questions: which tiles of
+ * the other side can overlap mine, which replica of a source tile serves which target, and what
+ * two tiles have in common. The last depends on the two tiles alone, so both ends agree on it. */
+#include "mesh/route.h"
+
+/* One mesh dimension's split of an axis. Of every `period` indices, the chosen part keeps those
+ * from `low` to before `high`. */
+typedef struct {
+    int dim, axis, n_parts;
+    int64_t units, inner, period;
+    int64_t low, high;
+} Cut;
+
+/* One side of a route, with one of its tiles chosen. */
+typedef struct {
+    const Mesh *mesh;
+    Cut cuts[MAX_MESH_DIMS]; /* By axis; within one, outermost first. */
+    int n_cuts;
+    int first_cut[MAX_RANK + 1];
+    bool is_cut[MAX_MESH_DIMS];
+    int coordinates[MAX_MESH_DIMS];
+    int n_replicas; /* Devices that hold each tile. */
+} End;
+
+typedef struct {
+    const Type *type;
+    End ends[2]; /* By Side. */
+    Side side;
+    int device, peer;
+    bool aligned; /* The meshes have one shape. */
+    Box box;
+    BoxVisitor visit;
+    void *user;
+} Walk;
+
+/* Most cuts have a single period, and division is slow. */
+static int64_t wrap(int64_t index, int64_t period) {
+    return index < period ? index : index % period;
+}
+
+static bool comes_before(const Cut *a, const Cut *b) {
+    return a->axis != b->axis ? a->axis < b->axis : a->period > b->period;
+}
+
+static void end_init(End *e, const Layout *l, const Type *type) {
+    *e = (End){.mesh = l->mesh, .n_replicas = l->mesh->n_devices};
+    for (int d = 0; d < l->mesh->n_dims; d++) {
+        int n_parts = l->mesh->dims[d].size;
+        Split s = split_normalise(l->splits[d], type, n_parts);
+        if (s.kind != SPLIT_AXIS) continue;
+        int64_t period = type->dims[s.axis] / s.outer;
+        Cut cut = {d, s.axis, n_parts, period / s.inner, s.inner, period};
+        int at = e->n_cuts++;
+        for (; at > 0 && comes_before(&cut, &e->cuts[at - 1]); at--) e->cuts[at] = e->cuts[at - 1];
+        e->cuts[at] = cut;
+        e->is_cut[d] = true;
+        e->n_replicas /= n_parts;
+        for (int axis = s.axis + 1; axis <= type->rank; axis++) e->first_cut[axis]++;
+    }
+}
+
+/* False if the part is empty. */
+static bool choose_part(End *e, Cut *c, int part) {
+    e->coordinates[c->dim] = part;
+    c->low = part_start(c->units, c->n_parts, part) * c->inner;
+    c->high = part_start(c->units, c->n_parts, part + 1) * c->inner;
+    return c->low < c->high;
+}
+
+/* False if the device is outside the mesh, or its tile is empty. */
+static bool choose_device(End *e, int device) {
+    int position = mesh_position(e->mesh, device);
+    if (position < 0) return false;
+    for (int d = 0; d < e->mesh->n_dims; d++)
+        e->coordinates[d] = mesh_coordinate(e->mesh, position, d);
+    for (int k = 0; k < e->n_cuts; k++)
+        if (!choose_part(e, &e->cuts[k], e->coordinates[e->cuts[k].dim])) return false;
+    return true;
+}
+
+static int chosen_device(const End *e) {
+    int position = 0;
+    for (int d = 0; d < e->mesh->n_dims; d++)
+        position = position * e->mesh->dims[d].size + e->coordinates[d];
+    return e->mesh->devices[position];
+}
+
+static bool holds_chosen_tile(const End *e, int device) {
+    int position = mesh_position(e->mesh, device);
+    for (int k = 0; k < e->n_cuts && position >= 0; k++) {
+        int dim = e->cuts[k].dim;
+        if (mesh_coordinate(e->mesh, position, dim) != e->coordinates[dim]) return false;
+    }
+    return position >= 0;
+}
+
+/* The chosen device's row-major number among the tiles (`cut`), or among a tile's replicas. */
+static int chosen_number(const End *e, bool cut) {
+    int number = 0;
+    for (int d = 0; d < e->mesh->n_dims; d++)
+        if (e->is_cut[d] == cut) number = number * e->mesh->dims[d].size + e->coordinates[d];
+    return number;
+}
+
+static void choose_replica(End *e, int number) {
+    for (int d = e->mesh->n_dims - 1; d >= 0; d--) {
+        if (e->is_cut[d]) continue;
+        e->coordinates[d] = number % e->mesh->dims[d].size;
+        number /= e->mesh->dims[d].size;
+    }
+}
+
+/* The first index from `index` on that the cut keeps. */
+static int64_t next_kept(const Cut *c, int64_t index) {
+    int64_t within = wrap(index, c->period);
+    if (within < c->low) return index + c->low - within;
+    return within < c->high ? index : index + c->period + c->low - within;
+}
+
+/* Where an index that the chosen tile holds lies in it. */
+static int64_t index_in_tile(const End *e, int axis, int64_t index) {
+    for (int k = e->first_cut[axis]; k < e->first_cut[axis + 1]; k++) {
+        const Cut *c = &e->cuts[k];
+        if (index >= c->period) index -= index / c->period * (c->period - c->high + c->low);
+        index -= c->low;
+    }
+    return index;
+}
+
+/* Finds the next stretch of an axis that both tiles hold, from *index on, and moves past it. */
+static bool next_stretch(const Walk *w, int axis, int64_t *index, Runs *out) {
+    int64_t size = w->type->dims[axis], start = -1, end = size;
+    while (start != *index) {
+        start = *index, end = size;
+        if (start >= size) return false;
+        for (const End *e = w->ends; e < w->ends + 2; e++)
+            for (int k = e->first_cut[axis]; k < e->first_cut[axis + 1]; k++) {
+                const Cut *c = &e->cuts[k];
+                *index = next_kept(c, *index);
+                end = min_i64(end, *index - wrap(*index, c->period) + c->high);
+            }
+    }
+    *index = end;
+    *out = (Runs){end - start, 1};
+    for (int side = 0; side < 2; side++)
+        out->start[side] = index_in_tile(&w->ends[side], axis, start);
+    return true;
+}
+
+/* Like next_stretch, but joins stretches that are neighbours in both tiles. */
+static bool next_run(const Walk *w, int axis, int64_t *index, Runs *out) {
+    if (!next_stretch(w, axis, index, out)) return false;
+    Runs more;
+    for (int64_t ahead = *index; next_stretch(w, axis, &ahead, &more); *index = ahead) {
+        if (more.start[0] != out->start[0] + out->length ||
+            more.start[1] != out->start[1] + out->length)
+            break;
+        out->length += more.length;
+    }
+    return true;
+}
+
+/* Adds a run to a series if it has the same length and continues the steps. */
+static bool extend_runs(Runs *series, const Runs *run) {
+    if (run->length != series->length) return false;
+    for (int side = 0; side < 2; side++) {
+        int64_t distance = run->start[side] - series->start[side];
+        if (series->count == 1) series->step[side] = distance;
+        if (distance != series->count * series->step[side]) return false;
+    }
+    series->count++;
+    return true;
+}
+
+/* Visits w->box, in pieces if it is too large. Axes before `axis` hold one index each. */
+static void visit_pieces(Walk *w, int axis, int64_t elements) {
+    int64_t size = dtype_size(w->type->dtype);
+    if (elements * size <= MAX_BOX_BYTES) {
+        w->box.elements = elements;
+        w->visit(w->user, w->peer, &w->box);
+        return;
+    }
+    Runs *piece = &w->box.axes[axis];
+    const Runs whole = *piece;
+    bool by_runs = whole.count > 1;
+    int64_t total = by_runs ? whole.count : whole.length, each = elements / total;
+    int64_t most = max_i64(MAX_BOX_BYTES / size / each, 1);
+    for (int64_t done = 0; done < total; done += most) {
+        int64_t taken = min_i64(most, total - done);
+        *(by_runs ? &piece->count : &piece->length) = taken;
+        for (int side = 0; side < 2; side++)
+            piece->start[side] = whole.start[side] + done * (by_runs ? whole.step[side] : 1);
+        visit_pieces(w, axis + !by_runs, taken * each);
+    }
+    *piece = whole;
+}
+
+/* Visits what the two chosen tiles share. `spare_axes` is how many more series of runs fit in a
+ * box's view. */
+static void visit_shared(Walk *w, int axis, int spare_axes, int64_t elements) {
+    if (axis == w->type->rank) {
+        visit_pieces(w, 0, elements);
+        return;
+    }
+    Runs run, *series = &w->box.axes[axis];
+    int64_t index = 0;
+    for (bool more = next_run(w, axis, &index, &run); more;) {
+        *series = run;
+        do more = next_run(w, axis, &index, &run);
+        while (more && spare_axes > 0 && extend_runs(series, &run));
+        visit_shared(w, axis + 1, spare_axes - (series->count > 1),
+                     elements * series->count * series->length);
+    }
+}
+
+static void visit_peer(Walk *w, int peer) {
+    w->peer = peer;
+    visit_shared(w, 0, MAX_RANK - w->type->rank, 1);
+}
+
+/* Between meshes of different shapes, the targets take a tile's replicas in turn. */
+static int first_turn(const End *target) {
+    return chosen_number(target, true) * target->n_replicas;
+}
+
+static void receive_tile(Walk *w) {
+    End *source = &w->ends[SIDE_SOURCE];
+    const End *target = &w->ends[SIDE_TARGET];
+    if (holds_chosen_tile(source, w->device)) {
+        visit_peer(w, w->device);
+        return;
+    }
+    if (w->aligned) {
+        for (int d = 0; d < source->mesh->n_dims; d++)
+            if (!source->is_cut[d]) source->coordinates[d] = target->coordinates[d];
+    } else {
+        int turn = first_turn(target) + chosen_number(target, false);
+        choose_replica(source, turn % source->n_replicas);
+    }
+    visit_peer(w, chosen_device(source));
+}
+
+static void send_to_chosen(Walk *w) {
+    int peer = chosen_device(&w->ends[SIDE_TARGET]);
+    if (!holds_chosen_tile(&w->ends[SIDE_SOURCE], peer)) visit_peer(w, peer);
+}
+
+/* To the replicas of the chosen tile that share our coordinate wherever the source is whole. */
+static void send_aligned(Walk *w, int dim) {
+    const End *source = &w->ends[SIDE_SOURCE];
+    End *target = &w->ends[SIDE_TARGET];
+    while (dim < target->mesh->n_dims && target->is_cut[dim]) dim++;
+    if (dim == target->mesh->n_dims) {
+        send_to_chosen(w);
+        return;
+    }
+    int first = source->is_cut[dim] ? 0 : source->coordinates[dim];
+    int count = source->is_cut[dim] ? target->mesh->dims[dim].size : 1;
+    for (int i = 0; i < count; i++) {
+        target->coordinates[dim] = first + i;
+        send_aligned(w, dim + 1);
+    }
+}
+
+/* The inverse of receive_tile's choice, so that it costs nothing for targets that others serve. */
+static void send_tile(Walk *w) {
+    if (w->aligned) {
+        send_aligned(w, 0);
+        return;
+    }
+    End *target = &w->ends[SIDE_TARGET];
+    int n = w->ends[SIDE_SOURCE].n_replicas, mine = chosen_number(&w->ends[SIDE_SOURCE], false);
+    for (int i = (mine + n - first_turn(target) % n) % n; i < target->n_replicas; i += n) {
+        choose_replica(target, i);
+        send_to_chosen(w);
+    }
+}
+
+static int part_holding(const Cut *c, int64_t index) {
+    int64_t unit = index / c->inner, small = c->units / c->n_parts, n_large = c->units % c->n_parts;
+    return (int)(unit < n_large * (small + 1) ? unit / (small + 1) : (unit - n_large) / small);
+}
+
+/* The first index from `index` on, within one period of `theirs`, that our tile may hold in
+ * some period; at least that period if there is none. */
+static int64_t next_candidate(const End *ours, const Cut *theirs, int64_t index) {
+    int64_t period = theirs->period;
+    for (int k = ours->first_cut[theirs->axis]; k < ours->first_cut[theirs->axis + 1]; k++) {
+        const Cut *c = &ours->cuts[k];
+        if (c->period != period && period % c->period == 0) {
+            index = next_kept(c, index);
+        } else if (c->period % period == 0 && c->low / period == (c->high - 1) / period) {
+            int64_t low = wrap(c->low, period);
+            index = index < low + c->high - c->low ? max_i64(index, low) : period;
+        }
+    }
+    return index;
+}
+
+/* Chooses, cut by cut, each tile of the other side that may overlap ours. */
+static void visit_tiles(Walk *w, int k) {
+    const End *ours = &w->ends[w->side];
+    End *theirs = &w->ends[!w->side];
+    if (k == theirs->n_cuts) {
+        (w->side == SIDE_SOURCE ? send_tile : receive_tile)(w);
+        return;
+    }
+    Cut *c = &theirs->cuts[k];
+    if (w->side == SIDE_SOURCE && w->aligned && !ours->is_cut[c->dim]) {
+        if (choose_part(theirs, c, ours->coordinates[c->dim])) visit_tiles(w, k + 1);
+        return;
+    }
+    for (int64_t i = next_candidate(ours, c, 0); i < c->period;
+         i = next_candidate(ours, c, c->high)) {
+        choose_part(theirs, c, part_holding(c, i));
+        visit_tiles(w, k + 1);
+    }
+}
+
+static bool same_grid(const Mesh *a, const Mesh *b) {
+    if (a->n_dims != b->n_dims) return false;
+    for (int d = 0; d < a->n_dims; d++)
+        if (a->dims[d].size != b->dims[d].size) return false;
+    return true;
+}
+
+void route_visit(const Route *r, Side side, int device, BoxVisitor visit, void *user) {
+    if (type_elements(r->type) == 0) return;
+    Walk w = {.type = r->type, .side = side, .device = device, .visit = visit, .user = user};
+    w.aligned = same_grid(r->from->mesh, r->to->mesh);
+    end_init(&w.ends[SIDE_SOURCE], r->from, r->type);
+    end_init(&w.ends[SIDE_TARGET], r->to, r->type);
+    if (!choose_device(&w.ends[side], device)) return;
+    visit_tiles(&w, 0);
+    if (side == SIDE_SOURCE && choose_device(&w.ends[SIDE_TARGET], device)) visit_peer(&w, device);
+}
+
+View box_view(const Box *box, Side side, const View *tile) {
+    View view = {.type = {tile->type.dtype}, .offset = tile->offset};
+    for (int axis = 0; axis < tile->type.rank; axis++) {
+        const Runs *runs = &box->axes[axis];
+        view.offset += runs->start[side] * tile->strides[axis];
+        if (runs->count > 1) {
+            view.type.dims[view.type.rank] = runs->count;
+            view.strides[view.type.rank++] = runs->step[side] * tile->strides[axis];
+        }
+        view.type.dims[view.type.rank] = runs->length;
+        view.strides[view.type.rank++] = tile->strides[axis];
+    }
+    return view;
+}

@@ -10,7 +10,12 @@ enum { LANES = 8, VECS = 2 };
 static inline Vec vec_splat(float x) { return _mm256_set1_ps(x); }
 static inline Vec vec_load(const float *p) { return _mm256_loadu_ps(p); }
 static inline void vec_store(float *p, Vec x) { _mm256_storeu_ps(p, x); }
-static inline Vec vec_fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+
+/* With the intrinsic, compilers move sums between registers, and there is none to spare. */
+static inline Vec vec_fma(Vec a, Vec b, Vec c) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+}
 
 static inline Vec vec_load_first(const float *p, int n) {
     __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);

@@ -31,6 +31,7 @@ typedef struct {
      * `run` steps, the r-th of which starts runs[r] further on. `run` divides k. */
     const int64_t *rows, *runs;
     int64_t run;
+    bool depthwise; /* Each column j of the result has its own A, which lies j further on. */
 
     /* Element (p, j) is b[j / nr * b_panel + p * b_step + j % nr]. So a row-major matrix has
      * b_panel = nr, and a packed one has b_step = nr. */

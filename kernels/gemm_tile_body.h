@@ -18,18 +18,16 @@
 
 #define SPECIALISED static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
-#define UNROLLED _Pragma("GCC unroll 16")
-
-/* Hides a value's history from the compiler, which otherwise gives each unrolled step its own
- * counters and moves the sums from register to register, until both spill. */
-#define PIN(constraint, value) __asm__("" : constraint(value))
-#if defined(EMULATED_INTRINSICS) || !(defined(__x86_64__) || defined(__aarch64__))
-#define PIN_VEC(value) (void)(value)
-#elif defined(__x86_64__)
-#define PIN_VEC(value) PIN("+v", value)
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed" /* Sanitizers keep some loops from unrolling. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #else
-#define PIN_VEC(value) PIN("+w", value)
+#define UNROLLED _Pragma("GCC unroll 16")
 #endif
+
+/* Hides a counter's history from the compiler, which otherwise gives each unrolled step a counter
+ * of its own, until they spill. */
+#define PIN(counter) __asm__("" : "+r"(counter))
 
 enum { NR = VECS * LANES, LINE_FLOATS = 16, STEPS_PER_FETCH = 4 };
 
@@ -53,10 +51,7 @@ SPECIALISED void add_outer_product(Sums sums, const float *const *a, int64_t at,
     }
     UNROLLED for (int i = 0; i < rows; i++) {
         Vec left = vec_splat(a[i][at]);
-        UNROLLED for (int v = 0; v < vecs; v++) {
-            sums[i][v] = vec_fma(left, right[v], sums[i][v]);
-            PIN_VEC(sums[i][v]);
-        }
+        UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = vec_fma(left, right[v], sums[i][v]);
     }
 }
 
@@ -77,8 +72,8 @@ SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t
             __builtin_prefetch(fetch, 0, 2);
             fetch += s->fetch_pace;
             UNROLLED for (int p = 0; p < STEPS_PER_FETCH; p++, at += a_step, b += b_step) {
-                PIN("+r", at);
-                PIN("+r", b);
+                PIN(at);
+                PIN(b);
                 add_outer_product(sums, a, at, b, rows, vecs, 0);
             }
         }
@@ -176,6 +171,41 @@ OUT_OF_LINE void multiply_4(const GemmTile *t, const Strip *s) { multiply_panels
 OUT_OF_LINE void multiply_5(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 5); }
 OUT_OF_LINE void multiply_6(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 6); }
 
+/* One vector of columns at a time, since no load of A serves more than one. */
+SPECIALISED void sum_depthwise(Sums sums, const GemmTile *t, const Strip *s, int64_t panel, int v,
+                               int lanes) {
+    const int64_t length = t->runs ? t->run : t->k;
+    const float *b = t->b + panel * t->b_panel + (int64_t)v * LANES;
+    UNROLLED for (int i = 0; i < GEMM_MR; i++) sums[i][v] = vec_splat(0);
+    for (int64_t run = 0; run * length < t->k; run++) {
+        int64_t at = (t->runs ? t->runs[run] : 0) + panel * NR + (int64_t)v * LANES;
+        for (int64_t p = 0; p < length; p++, at += t->a_step, b += t->b_step) {
+            Vec right = lanes == LANES ? vec_load(b) : vec_load_first(b, lanes);
+            UNROLLED for (int i = 0; i < GEMM_MR; i++) {
+                const float *a = s->a[i] + at;
+                Vec left = lanes == LANES ? vec_load(a) : vec_load_first(a, lanes);
+                sums[i][v] = vec_fma(left, right, sums[i][v]);
+            }
+        }
+    }
+}
+
+OUT_OF_LINE void multiply_depthwise(const GemmTile *t, const Strip *s) {
+    int64_t panel = 0;
+    for (; s->n_rows == GEMM_MR && panel < t->n / NR; panel++) {
+        Sums sums;
+        UNROLLED for (int v = 0; v < VECS; v++) sum_depthwise(sums, t, s, panel, v, LANES);
+        store_whole(sums, t, s->first, panel * NR, GEMM_MR);
+    }
+    for (; panel * NR < t->n; panel++) {
+        Sums sums;
+        int64_t left = t->n - panel * NR;
+        for (int v = 0; v < VECS && left > 0; v++, left -= LANES)
+            sum_depthwise(sums, t, s, panel, v, (int)min_i64(left, LANES));
+        store_part(sums, t, s, panel * NR);
+    }
+}
+
 static void multiply_strip(const GemmTile *t, const Strip *s) {
     static void (*const by_rows[GEMM_MR])(const GemmTile *, const Strip *) = {
         multiply_1, multiply_2, multiply_3, multiply_4, multiply_5, multiply_6};
@@ -217,7 +247,7 @@ static void multiply(const GemmTile *t) {
             int64_t row = t->padded ? i : min_i64(i, s.n_rows - 1);
             s.a[i] = t->rows ? t->a + t->rows[s.first + row] : a + row * t->a_row;
         }
-        multiply_strip(t, &s);
+        (t->depthwise ? multiply_depthwise : multiply_strip)(t, &s);
     }
 }
 

@@ -1,0 +1,250 @@
+#include "kernels/gemm.h"
+
+#include <string.h>
+
+/* Of one block: enough to hide the cost of starting it, and about a millisecond at most. */
+#define MIN_BLOCK_FLOPS 1e6
+#define MAX_BLOCK_FLOPS 1.5e8
+
+enum { BLOCK_ROWS = 192, PACKING_BLOCK_ROWS = 768, BLOCKS_PER_THREAD = 8 };
+
+/* `size` elements in `count` parts of whole units, which differ by one unit at most. */
+typedef struct {
+    int64_t size, unit, count;
+} Parts;
+
+static int64_t part_begin(Parts p, int64_t part) {
+    int64_t units = ceil_div(p.size, p.unit);
+    return min_i64(p.size, (units / p.count * part + min_i64(part, units % p.count)) * p.unit);
+}
+
+/* Of at most about `limit` elements each. */
+static Parts parts_of(int64_t size, int64_t unit, int64_t limit) {
+    return (Parts){size, unit, ceil_div(ceil_div(size, unit), max_i64(1, limit / unit))};
+}
+
+static bool parts_can_grow(Parts p) { return p.count < ceil_div(p.size, p.unit); }
+
+typedef struct {
+    const GemmKernel *kernel;
+    GemmSchedule schedule;
+    GemmProduct product; /* Without addresses. */
+    View batch[GEMM_OPERANDS], a_rows;
+    Parts matrices, rows, columns;
+    size_t table_offset; /* Where in scratch the table of A's rows lies. */
+} GemmPlan;
+
+/* The offsets of `count` elements of `v` from number `first` on. */
+static void list_offsets(const View *v, int64_t first, int64_t count, int64_t *offsets) {
+    int last = v->type.rank - 1;
+    for (int64_t done = 0; done < count;) {
+        int64_t offset = view_offset_of(v, v->type.rank, first + done);
+        int64_t in_line = v->type.dims[last] - (first + done) % v->type.dims[last];
+        for (int64_t end = min_i64(count, done + in_line); done < end; offset += v->strides[last])
+            offsets[done++] = offset;
+    }
+}
+
+static float *operand_at(const GemmPlan *plan, const Work *work, int operand, int64_t matrix,
+                         int64_t offset) {
+    const View *batch = &plan->batch[operand];
+    float *data = work->data[operand];
+    return data ? data + view_offset_of(batch, batch->type.rank, matrix) + offset : NULL;
+}
+
+static bool run_gemm(const void *params, const Work *work) {
+    const GemmPlan *plan = params;
+    /* Neighbours share their rows of A. */
+    int64_t across = work->block % plan->columns.count, rest = work->block / plan->columns.count;
+    int64_t down = rest % plan->rows.count, group = rest / plan->rows.count;
+    int64_t row = part_begin(plan->rows, down), column = part_begin(plan->columns, across);
+
+    GemmProduct p = plan->product;
+    GemmTile *t = &p.tile;
+    t->m = part_begin(plan->rows, down + 1) - row;
+    t->n = part_begin(plan->columns, across + 1) - column;
+    if (plan->a_rows.type.rank > 1) {
+        int64_t *table = (int64_t *)((char *)work->scratch + plan->table_offset);
+        list_offsets(&plan->a_rows, row, t->m, table);
+        t->rows = table;
+    }
+    for (int64_t i = part_begin(plan->matrices, group); i < part_begin(plan->matrices, group + 1);
+         i++) {
+        t->a = operand_at(plan, work, GEMM_A, i,
+                          (t->rows ? 0 : row * t->a_row) + (t->depthwise ? column : 0));
+        t->b = operand_at(plan, work, GEMM_B, i, column * p.b_column);
+        t->c = operand_at(plan, work, GEMM_C, i, row * t->c_row + column);
+        t->finish.scale = operand_at(plan, work, GEMM_SCALE, i, column);
+        t->finish.bias = operand_at(plan, work, GEMM_BIAS, i, column);
+        t->finish.residual =
+            operand_at(plan, work, GEMM_RESIDUAL, i, row * t->finish.residual_row + column);
+        /* Weights come from far away. The next block is likely to be this thread's too. */
+        if (p.b_packed && t->k > 0)
+            t->b_next = across + 1 < plan->columns.count ? t->b + t->n * p.b_column : t->b;
+        gemm_nest(plan->kernel, &plan->schedule, &p, work->scratch);
+    }
+    return true;
+}
+
+static View coalesced(View v) {
+    views_coalesce(&v, 1);
+    return v;
+}
+
+/* Of no elements, one axis is as good as any. */
+static View depth_of(const Gemm *g) {
+    if (type_elements(&g->a_depth.type) > 0) return coalesced(g->a_depth);
+    return (View){{DTYPE_F32, 1, {0}}};
+}
+
+GemmShape gemm_shape(const Gemm *g) {
+    View rows = coalesced(g->a_rows), depth = depth_of(g);
+    int last = depth.type.rank - 1;
+    GemmShape shape = {{type_elements(&rows.type), g->n, type_elements(&depth.type)},
+                       .a_along_k = depth.strides[last] == 1,
+                       .b_along_k = !g->b_packed && g->b_step == 1,
+                       .b_along_n = g->b_packed || g->b_column == 1 || g->n == 1,
+                       .b_packed = g->b_packed};
+    if (rows.type.rank > 1 || g->depthwise) shape.run = 1;
+    if (last > 0) shape.run = depth.type.dims[last];
+    return shape;
+}
+
+static GemmProduct product_of(Arena *a, const GemmKernel *kernel, const Gemm *g) {
+    View depth = depth_of(g);
+    int last = depth.type.rank - 1;
+    int64_t k = type_elements(&depth.type);
+    const Activation *f = &g->activation;
+    GemmProduct p = {
+        .tile = {.k = k,
+                 .a_row = coalesced(g->a_rows).strides[0],
+                 .a_step = depth.strides[last],
+                 .depthwise = g->depthwise,
+                 .b_step = g->b_packed ? kernel->nr : g->b_step,
+                 .b_panel = kernel->nr * k,
+                 .c_row = g->c_row,
+                 .finish = {.residual_row = g->residual_row, f->clamp, f->low, f->high}},
+        .b_packed = g->b_packed,
+        .b_column = g->b_packed ? k
+                    : k         ? g->b_column
+                                : 0,
+        .activation = f->function};
+    if (last == 0) return p;
+    p.tile.run = depth.type.dims[last];
+    int64_t *runs = NEW_ARRAY(a, int64_t, k / p.tile.run);
+    for (int64_t r = 0; r < k / p.tile.run; r++) runs[r] = view_offset_of(&depth, last, r);
+    p.tile.runs = runs;
+    return p;
+}
+
+static int64_t count_blocks(const GemmPlan *plan) {
+    return plan->matrices.count * plan->rows.count * plan->columns.count;
+}
+
+/* The outermost tile along an axis, which a block should not cut. */
+static int64_t outer_step(const GemmSchedule *s, GemmAxis axis) {
+    int loop = 0;
+    while (s->loops[loop].axis != axis) loop++;
+    return s->loops[loop].step;
+}
+
+/* Starts from blocks that suit the caches, and makes more while some thread could be left idle.
+ * Each block of rows reads all of B again, and packs it if need be, so columns are cut first. */
+static void cut_blocks(GemmPlan *plan, const GemmShape *shape, int threads) {
+    const int64_t m = shape->sizes[GEMM_M], n = shape->sizes[GEMM_N], nr = plan->kernel->nr;
+    const int64_t n_matrices = type_elements(&plan->batch[GEMM_C].type);
+    /* With few rows the time goes into reading B, as if there were more. */
+    const double per_element = 2 * (double)max_i64(1, shape->sizes[GEMM_K]);
+    const double per_matrix = per_element * (double)max_i64(m, 8) * (double)max_i64(n, nr);
+
+    plan->rows = parts_of(m, GEMM_MR,
+                          plan->schedule.pack_b == GEMM_IN_PLACE ? BLOCK_ROWS : PACKING_BLOCK_ROWS);
+    double per_column = per_element * (double)max_i64(8, part_begin(plan->rows, 1));
+    int64_t tile = min_i64(outer_step(&plan->schedule, GEMM_N), round_up(n, nr));
+    plan->columns = parts_of(n, tile, (int64_t)(MAX_BLOCK_FLOPS / per_column));
+    plan->matrices = parts_of(n_matrices, 1, (int64_t)(MIN_BLOCK_FLOPS / per_matrix));
+    if (threads <= 1) return;
+
+    double worthwhile = per_matrix * (double)n_matrices / MIN_BLOCK_FLOPS;
+    int64_t wanted = (int64_t)threads * BLOCKS_PER_THREAD;
+    if (worthwhile < (double)wanted) wanted = (int64_t)worthwhile;
+    if (plan->rows.count * plan->matrices.count * ceil_div(n, tile) < 2 * wanted)
+        plan->columns.unit = nr;
+    /* A few equal blocks must also share out evenly. */
+    while (count_blocks(plan) < wanted ||
+           (count_blocks(plan) % threads &&
+            count_blocks(plan) < min_i64(2 * wanted, (int64_t)worthwhile))) {
+        int64_t width = n / plan->columns.count, height = m / plan->rows.count;
+        bool across = parts_can_grow(plan->columns), down = parts_can_grow(plan->rows);
+        if (across && (!down || 4 * width > height))
+            plan->columns.count++;
+        else if (down)
+            plan->rows.count++;
+        else
+            break;
+    }
+}
+
+Job gemm_job(Arena *a, const Target *target, const Gemm *g, const GemmConfig *config) {
+    GemmPlan *plan = NEW(a, GemmPlan);
+    const GemmKernel *kernel = plan->kernel = gemm_kernel();
+    GemmShape shape = gemm_shape(g);
+    GemmConfig chosen =
+        config ? *config : gemm_config(kernel, gemm_default_strategy(kernel, &shape), &shape);
+    plan->schedule = gemm_schedule(kernel, &chosen, &shape);
+    plan->product = product_of(a, kernel, g);
+    plan->a_rows = coalesced(g->a_rows);
+    for (int i = 0; i < GEMM_OPERANDS; i++) {
+        plan->batch[i].type = g->batch;
+        memcpy(plan->batch[i].strides, g->batch_strides[i], sizeof plan->batch[i].strides);
+    }
+    views_coalesce(plan->batch, GEMM_OPERANDS);
+    cut_blocks(plan, &shape, target->threads);
+
+    const int64_t largest[GEMM_AXES] = {part_begin(plan->rows, 1), part_begin(plan->columns, 1),
+                                        shape.sizes[GEMM_K]};
+    int64_t packing = (int64_t)gemm_nest_scratch_bytes(kernel, &plan->schedule, largest);
+    plan->table_offset = (size_t)round_up(packing, sizeof(int64_t));
+    return (Job){run_gemm, plan, count_blocks(plan),
+                 plan->table_offset + (size_t)largest[GEMM_M] * sizeof(int64_t)};
+}
+
+typedef struct {
+    const GemmKernel *kernel;
+    View batch, depth;
+    int64_t column_stride;
+    Parts columns;
+} PackPlan;
+
+static bool run_pack(const void *params, const Work *work) {
+    const PackPlan *plan = params;
+    const View *depth = &plan->depth;
+    const int last = depth->type.rank - 1, nr = plan->kernel->nr;
+    const int64_t k = type_elements(&depth->type), run = depth->type.dims[last];
+    int64_t matrix = work->block / plan->columns.count, part = work->block % plan->columns.count;
+    const float *from = work->data[0];
+    from += view_offset_of(&plan->batch, plan->batch.type.rank, matrix);
+    float *to = (float *)work->data[1] + matrix * round_up(plan->columns.size, nr) * k;
+    /* A run is a part of each panel, so several are packed one panel at a time. */
+    int64_t end = part_begin(plan->columns, part + 1), width = last ? nr : end;
+    for (int64_t j = part_begin(plan->columns, part); j < end; j += width)
+        for (int64_t r = 0; r < k / run; r++)
+            plan->kernel->pack(from + j * plan->column_stride + view_offset_of(depth, last, r),
+                               depth->strides[last], plan->column_stride, run,
+                               min_i64(width, end - j), nr, to + j * k + r * run * nr);
+    return true;
+}
+
+Job gemm_pack_job(Arena *a, const View *b, int n_batch_axes, Type *packed) {
+    enum { BLOCK_COLUMNS = 128 };
+    const GemmKernel *kernel = gemm_kernel();
+    const int last = b->type.rank - 1;
+    PackPlan *plan = NEW(a, PackPlan);
+    *plan = (PackPlan){kernel, view_axes(b, 0, n_batch_axes),
+                       coalesced(view_axes(b, n_batch_axes, last)), b->strides[last],
+                       parts_of(b->type.dims[last], kernel->nr, BLOCK_COLUMNS)};
+    int64_t k = type_elements(&plan->depth.type);
+    *packed = plan->batch.type;
+    packed->dims[packed->rank++] = k * round_up(b->type.dims[last], kernel->nr);
+    return (Job){run_pack, plan, k ? type_elements(&plan->batch.type) * plan->columns.count : 0};
+}

@@ -1,0 +1,45 @@
+/* Batches of f32 matrix products, as jobs: behind MatMul, convolutions and the tuner. */
+#pragma once
+
+#include "kernels/gemm_schedule.h"
+#include "kernels/job.h"
+#include "mesh/view.h"
+
+/* A job's operands. The scale, bias and residual may be NULL. */
+enum { GEMM_A, GEMM_B, GEMM_SCALE, GEMM_BIAS, GEMM_RESIDUAL, GEMM_C, GEMM_OPERANDS };
+
+/* What follows the scale, bias and residual. */
+typedef struct {
+    bool clamp;
+    float low, high;
+    GemmActivation *function; /* Optional. */
+} Activation;
+
+/* For each index of the batch, c = activation(a * b * scale + bias + residual). */
+typedef struct {
+    Type batch;
+    int64_t batch_strides[GEMM_OPERANDS][MAX_RANK];
+
+    /* A's m and k may each be made of several axes, as those of a convolution's input are. */
+    View a_rows, a_depth;
+    bool depthwise; /* As in GemmTile. */
+    int64_t n;
+    bool b_packed; /* By gemm_pack_job; the next two then mean nothing. */
+    int64_t b_step, b_column;
+    int64_t c_row, residual_row; /* The columns of the last four operands are adjacent. */
+    Activation activation;
+} Gemm;
+
+GemmShape gemm_shape(const Gemm *g);
+
+/* `config` may be NULL: the target's tuned one is then used, or else the default. */
+Job gemm_job(Arena *a, const Target *target, const Gemm *g, const GemmConfig *config);
+
+/* Packs each matrix of `b`, whatever it will be multiplied by. Its axes are those of the batch,
+ * one or more that make up k, and n. Operands: b, and a dense result of type `packed`, which has
+ * the batch's axes and one more. */
+Job gemm_pack_job(Arena *a, const View *b, int n_batch_axes, Type *packed);
+
+/* The same product of dense or strided operands of any other number type; integers wrap. The
+ * views have one batch shape, then (m, k) and (k, n). Operands: a, b, and the dense result. */
+Job plain_matmul_job(Arena *arena, const View *a, const View *b);

@@ -1,0 +1,154 @@
+#include "kernels/gemm_nest.h"
+
+typedef struct {
+    const GemmKernel *kernel;
+    const GemmSchedule *schedule;
+    float *packed_a, *packed_b;
+} Nest;
+
+static int64_t product_size(const GemmProduct *p, GemmAxis axis) {
+    return axis == GEMM_M ? p->tile.m : axis == GEMM_N ? p->tile.n : p->tile.k;
+}
+
+/* The floats of the operand with `axis` and k, packed inside `depth` loops. */
+static int64_t packed_floats(const GemmSchedule *s, const int64_t sizes[GEMM_AXES], int depth,
+                             GemmAxis axis, int width) {
+    if (depth == GEMM_IN_PLACE) return 0;
+    int64_t left[GEMM_AXES] = {sizes[GEMM_M], sizes[GEMM_N], sizes[GEMM_K]};
+    for (int i = 0; i < depth; i++)
+        left[s->loops[i].axis] = min_i64(left[s->loops[i].axis], s->loops[i].step);
+    return round_up(left[axis], width) * left[GEMM_K];
+}
+
+size_t gemm_nest_scratch_bytes(const GemmKernel *kernel, const GemmSchedule *s,
+                               const int64_t sizes[GEMM_AXES]) {
+    return sizeof(float) * (size_t)(packed_floats(s, sizes, s->pack_a, GEMM_M, GEMM_MR) +
+                                    packed_floats(s, sizes, s->pack_b, GEMM_N, kernel->nr));
+}
+
+static void pack_left(const Nest *nest, GemmTile *t) {
+    nest->kernel->pack(t->a, t->a_step, t->a_row, t->k, t->m, GEMM_MR, nest->packed_a);
+    t->a = nest->packed_a;
+    t->a_row = 1;
+    t->a_step = GEMM_MR;
+    t->a_panel = GEMM_MR * t->k;
+}
+
+static void pack_right(const Nest *nest, GemmProduct *p) {
+    GemmTile *t = &p->tile;
+    int nr = nest->kernel->nr;
+    nest->kernel->pack(t->b, t->b_step, p->b_column, t->k, t->n, nr, nest->packed_b);
+    t->b = nest->packed_b;
+    t->b_step = nr;
+    t->b_panel = nr * t->k;
+    p->b_packed = true;
+}
+
+static const float *right_from(const Nest *nest, const GemmProduct *p, GemmAxis axis,
+                               int64_t from) {
+    const GemmTile *t = &p->tile;
+    if (axis == GEMM_M) return t->b;
+    if (axis == GEMM_K) return t->b + from * t->b_step;
+    return t->b + (p->b_packed ? from / nest->kernel->nr * t->b_panel : from * p->b_column);
+}
+
+static void narrow_rows(GemmTile *t, int64_t from, int64_t count) {
+    if (t->rows)
+        t->rows += from;
+    else
+        t->a += t->a_panel ? from / GEMM_MR * t->a_panel : from * t->a_row;
+    t->c += from * t->c_row;
+    if (t->finish.residual) t->finish.residual += from * t->finish.residual_row;
+    t->m = count;
+}
+
+static void narrow_columns(GemmTile *t, int64_t from, int64_t count) {
+    if (t->depthwise) t->a += from;
+    t->c += from;
+    if (t->finish.scale) t->finish.scale += from;
+    if (t->finish.bias) t->finish.bias += from;
+    if (t->finish.residual) t->finish.residual += from;
+    t->n = count;
+}
+
+/* Later parts add to earlier ones, and only the last finishes the sums. */
+static void narrow_depth(GemmProduct *p, int64_t from, int64_t count) {
+    GemmTile *t = &p->tile;
+    if (t->runs)
+        t->runs += from / t->run;
+    else
+        t->a += from * t->a_step;
+    t->accumulate |= from > 0;
+    if (from + count < t->k) {
+        t->finish = (GemmFinish){0};
+        p->activation = NULL;
+    }
+    t->k = count;
+}
+
+/* Dot products along the longer side of the result; then a product of no depth finishes them. */
+static void multiply_by_dots(const GemmKernel *kernel, const GemmProduct *p) {
+    GemmTile t = p->tile;
+    if (t.m < t.n) {
+        for (int64_t i = 0; i < t.m; i++)
+            kernel->dots(t.b, p->b_column, t.a + i * t.a_row, t.n, t.k, t.c + i * t.c_row, 1);
+    } else {
+        for (int64_t j = 0; j < t.n; j++)
+            kernel->dots(t.a, t.a_row, t.b + j * p->b_column, t.m, t.k, t.c + j, t.c_row);
+    }
+    t.k = 0;
+    t.accumulate = true;
+    if (t.finish.scale || t.finish.bias || t.finish.residual || t.finish.clamp)
+        kernel->multiply(&t);
+}
+
+static void run_innermost(const Nest *nest, const GemmProduct *p) {
+    const GemmTile *t = &p->tile;
+    if (nest->schedule->dots)
+        multiply_by_dots(nest->kernel, p);
+    else
+        nest->kernel->multiply(t);
+    for (int64_t i = 0; p->activation && i < t->m; i++) {
+        float *row = t->c + i * t->c_row;
+        p->activation(t->n, row, &(const void *){row});
+    }
+}
+
+/* Recurses at most GEMM_MAX_LOOPS deep, and may change `p`. */
+static void run_loops(const Nest *nest, int depth, GemmProduct *p) {
+    const GemmSchedule *s = nest->schedule;
+    for (;; depth++) {
+        if (depth == s->pack_a) pack_left(nest, &p->tile);
+        if (depth == s->pack_b) pack_right(nest, p);
+        if (depth == s->n_loops) {
+            run_innermost(nest, p);
+            return;
+        }
+        if (s->loops[depth].step < product_size(p, s->loops[depth].axis)) break;
+    }
+    const GemmLoop loop = s->loops[depth];
+    const int64_t size = product_size(p, loop.axis);
+    for (int64_t from = 0; from < size; from += loop.step) {
+        int64_t count = min_i64(loop.step, size - from);
+        GemmProduct part = *p;
+        part.tile.b = right_from(nest, p, loop.axis, from);
+        if (p->tile.b_next && from + count < size)
+            part.tile.b_next = right_from(nest, p, loop.axis, from + count);
+        if (loop.axis == GEMM_M) narrow_rows(&part.tile, from, count);
+        if (loop.axis == GEMM_N) narrow_columns(&part.tile, from, count);
+        if (loop.axis == GEMM_K) narrow_depth(&part, from, count);
+        run_loops(nest, depth + 1, &part);
+    }
+}
+
+void gemm_nest(const GemmKernel *kernel, const GemmSchedule *s, const GemmProduct *product,
+               float *scratch) {
+    GemmProduct p = *product;
+    const int64_t sizes[GEMM_AXES] = {p.tile.m, p.tile.n, p.tile.k};
+    Nest nest = {kernel, s, scratch, scratch};
+    if (s->pack_a != GEMM_IN_PLACE)
+        nest.packed_a += packed_floats(s, sizes, s->pack_b, GEMM_N, kernel->nr);
+    if (!p.b_packed) p.tile.b_panel = kernel->nr;
+    p.tile.padded = s->pad;
+    run_loops(&nest, 0, &p);
+}

@@ -1,0 +1,122 @@
+#include "kernels/gemm_schedule.h"
+
+#include "kernels/cpu.h"
+
+#define MNK                                                                                        \
+    { GEMM_M, GEMM_N, GEMM_K }
+#define MKN                                                                                        \
+    { GEMM_M, GEMM_K, GEMM_N }
+#define NKM                                                                                        \
+    { GEMM_N, GEMM_K, GEMM_M }
+#define KNM                                                                                        \
+    { GEMM_K, GEMM_N, GEMM_M }
+
+static const struct {
+    const char *name;
+    bool pack_a, pack_b, pad;
+    bool transposes; /* Tiles of A are turned in registers, so that each step is adjacent. */
+    int n_levels;
+    GemmLevel levels[2];
+    int hoist[2];
+} strategies[GEMM_STRATEGIES] = {
+    {"SingleTiling2DPeel", .n_levels = 1, .levels = {{{6, 32, 1}, MNK}}},
+    {"SingleTiling3DPeel", .n_levels = 1, .levels = {{{12, 32, 16}, MNK}}},
+    {"SingleTiling3DPad", true, true, true, .n_levels = 1, .levels = {{{12, 32, 16}, MNK}},
+     .hoist = {2, 3}},
+    {"SingleTiling3DPeelTranspose", .transposes = true, .n_levels = 1,
+     .levels = {{{6, 32, 16}, KNM}}},
+    {"DoubleTile2DPadAndHoist", true, true, true, .n_levels = 2,
+     .levels = {{{288, 128, 512}, MKN}, {{12, 32, 1}, MNK}}, .hoist = {5, 6}},
+    {"Blocked", .pack_b = true, .n_levels = 1, .levels = {{{0}, NKM}}, .hoist = {0, 1}},
+    {"Direct", .n_levels = 1, .levels = {{{0}, NKM}}, .hoist = {0, 1}},
+    {"Dots", .n_levels = 1, .levels = {{{0}, MNK}}},
+};
+
+const char *gemm_strategy_name(GemmStrategy strategy) { return strategies[strategy].name; }
+
+static bool suits_dots(const GemmShape *shape) {
+    return shape->a_along_k && shape->b_along_k && !shape->b_packed && !shape->run;
+}
+
+/* The size of the fewest equal parts of at most about `limit`. */
+static int64_t even_part(int64_t size, int64_t limit, int64_t unit) {
+    int64_t units = max_i64(1, ceil_div(size, unit));
+    return ceil_div(units, ceil_div(units, max_i64(1, limit / unit))) * unit;
+}
+
+enum { DEPTHS_IN_L1 = 16, BLOCKS_IN_L2 = 4, STREAMED_DEPTH = 16, THIN_ROWS = 12 };
+
+/* A strip of A stays in L1 while a block of B passes by from L2, where it leaves room for the
+ * next block and for the lines of A and C. */
+static void size_for_caches(const GemmKernel *kernel, const GemmShape *shape, int64_t *sizes) {
+    int64_t l1 = cpu()->l1_bytes / (int64_t)sizeof(float);
+    int64_t l2 = cpu()->l2_bytes / (int64_t)sizeof(float);
+    sizes[GEMM_K] = even_part(shape->sizes[GEMM_K], l1 / DEPTHS_IN_L1, shape->run ? shape->run : 4);
+    sizes[GEMM_N] = even_part(shape->sizes[GEMM_N], l2 / BLOCKS_IN_L2 / sizes[GEMM_K], kernel->nr);
+}
+
+/* A B that is too large for L1 is read a few whole rows at a time, which the hardware foresees. */
+static void size_for_streaming(const GemmShape *shape, int64_t *sizes) {
+    int64_t b_bytes = shape->sizes[GEMM_K] * shape->sizes[GEMM_N] * (int64_t)sizeof(float);
+    if (b_bytes <= cpu()->l1_bytes || shape->sizes[GEMM_M] > THIN_ROWS) return;
+    sizes[GEMM_K] = STREAMED_DEPTH;
+    sizes[GEMM_N] = 1024;
+}
+
+GemmConfig gemm_config(const GemmKernel *kernel, GemmStrategy strategy, const GemmShape *shape) {
+    GemmConfig config = {strategy,
+                         strategies[strategy].n_levels,
+                         {strategies[strategy].levels[0], strategies[strategy].levels[1]},
+                         {strategies[strategy].hoist[0], strategies[strategy].hoist[1]}};
+    int64_t *sizes = config.levels[0].sizes;
+    if (strategy == GEMM_BLOCKED) size_for_caches(kernel, shape, sizes);
+    if (strategy == GEMM_DIRECT) size_for_streaming(shape, sizes);
+    /* Few enough rows of the matrix that they are still in cache for the next vector. */
+    if (strategy == GEMM_DOTS) sizes[GEMM_M] = sizes[GEMM_N] = GEMM_MAX_NR * 3 / 4;
+    return config;
+}
+
+GemmStrategy gemm_default_strategy(const GemmKernel *kernel, const GemmShape *shape) {
+    const int64_t m = shape->sizes[GEMM_M], n = shape->sizes[GEMM_N], k = shape->sizes[GEMM_K];
+    if (suits_dots(shape) && min_i64(m, n) <= GEMM_FEW_VECTORS && k >= kernel->nr) return GEMM_DOTS;
+    if (shape->b_packed || !shape->b_along_n) return GEMM_BLOCKED;
+    /* Packing pays only if B is read often, and is too large to stay in L1 as it lies. */
+    bool small = k * n * (int64_t)sizeof(float) <= cpu()->l1_bytes;
+    return m <= THIN_ROWS || (small && m <= 16 * (int64_t)GEMM_MR) ? GEMM_DIRECT : GEMM_BLOCKED;
+}
+
+static void add_level(GemmSchedule *s, const GemmLevel *level, bool last, const int64_t *units) {
+    for (int i = 0; i < GEMM_AXES; i++) {
+        GemmAxis axis = level->order[i];
+        int64_t size = level->sizes[axis];
+        bool whole = size == 0 || (axis == GEMM_K && (s->dots || (last && size == 1)));
+        s->loops[s->n_loops++] = (GemmLoop){axis, whole ? INT64_MAX : round_up(size, units[axis])};
+    }
+}
+
+/* Where an operand is packed if it is hoisted out of `hoist` loops, and then out of those along
+ * `unused`, which would only repeat the work. */
+static int packing_depth(const GemmSchedule *s, int hoist, GemmAxis unused) {
+    int depth = (int)max_i64(0, s->n_loops - hoist);
+    while (depth > 0 && s->loops[depth - 1].axis == unused) depth--;
+    return depth;
+}
+
+GemmSchedule gemm_schedule(const GemmKernel *kernel, const GemmConfig *config,
+                           const GemmShape *shape) {
+    GemmStrategy strategy = config->strategy;
+    GemmSchedule s = {.dots = strategy == GEMM_DOTS && suits_dots(shape)};
+    const int64_t units[GEMM_AXES] = {GEMM_MR, kernel->nr, max_i64(1, shape->run)};
+    for (int i = 0; i < config->n_levels; i++)
+        add_level(&s, &config->levels[i], i == config->n_levels - 1, units);
+
+    bool pack_a = strategies[strategy].pack_a;
+    pack_a |= strategies[strategy].transposes && shape->a_along_k;
+    pack_a &= !shape->run;
+    bool pack_b = strategies[strategy].pack_b || (!shape->b_along_n && !s.dots);
+    s.pack_a = pack_a ? packing_depth(&s, config->hoist[0], GEMM_N) : GEMM_IN_PLACE;
+    s.pack_b =
+        pack_b && !shape->b_packed ? packing_depth(&s, config->hoist[1], GEMM_M) : GEMM_IN_PLACE;
+    s.pad = strategies[strategy].pad && pack_a;
+    return s;
+}

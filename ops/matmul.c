@@ -1,0 +1,194 @@
+/* Matrix products. */
+#include "ops/factors.h"
+#include "ops/product.h"
+#include "ops/registry.h"
+#include "ops/shape.h"
+
+static bool is_half(DType t) { return t == DTYPE_F16 || t == DTYPE_BF16; }
+
+static Type batch_of(const Type *t) {
+    Type batch = *t;
+    batch.rank = t->rank > 2 ? t->rank - 2 : 0;
+    return batch;
+}
+
+static Status infer_matmul(Ctx *cx, const Node *n, Type *out) {
+    TRY(check_dtype(cx, n, 0, NUMBER_TYPES));
+    TRY(check_same_dtype(cx, n, 1, 0));
+    TRY(check_rank(cx, n, 0, 1, MAX_RANK));
+    TRY(check_rank(cx, n, 1, 1, MAX_RANK));
+    const Type *a = &n->in[0]->type, *b = &n->in[1]->type;
+    int64_t a_depth = a->dims[a->rank - 1], b_depth = b->dims[b->rank > 1 ? b->rank - 2 : 0];
+    if (a_depth != b_depth)
+        return REFUSE_NODE(
+            cx, n, "cannot multiply %s by %s: the inner sizes differ, %" PRId64 " and %" PRId64,
+            type_text(&cx->scratch, a), type_text(&cx->scratch, b), a_depth, b_depth);
+    Type a_batch = batch_of(a), b_batch = batch_of(b);
+    TRY(broadcast_types(cx, n, &a_batch, &b_batch, out));
+    if (a->rank > 1) out->dims[out->rank++] = a->dims[a->rank - 2];
+    if (b->rank > 1) out->dims[out->rank++] = b->dims[b->rank - 1];
+    return STATUS_OK;
+}
+
+/* Sums of 16-bit floats are taken in f32, across ranks too, and rounded once. */
+static Status expand_matmul(Builder *b, const Node *n, Value **out) {
+    DType dtype = n->in[0]->type.dtype;
+    if (!is_half(dtype)) return STATUS_OK;
+    TRY(check_same_dtype(b->cx, n, 1, 0));
+    Value *left = build_cast(b, n->in[0], DTYPE_F32), *right = build_cast(b, n->in[1], DTYPE_F32);
+    out[0] = build_cast(b, build2(b, "MatMul", left, right), dtype);
+    return STATUS_OK;
+}
+
+static void factors_matmul(const Node *n, Factors *f) {
+    const Type *a = &n->in[0]->type, *b = &n->in[1]->type, *out = &n->out[0]->type;
+    int n_batch = out->rank - (a->rank > 1) - (b->rank > 1);
+    for (int axis = 0; axis < out->rank; axis++) {
+        int factor = factor_new(f, out->dims[axis], FACTOR_FREE);
+        factor_result(f, 0, axis, factor);
+        for (int i = 0; i < 2 && axis < n_batch; i++) {
+            Type batch = batch_of(&n->in[i]->type);
+            int own = axis - (n_batch - batch.rank);
+            if (own >= 0 && batch.dims[own] == out->dims[axis]) factor_input(f, i, own, factor);
+        }
+        if (axis == n_batch && a->rank > 1)
+            factor_input(f, 0, a->rank - 2, factor);
+        else if (axis >= n_batch)
+            factor_input(f, 1, b->rank - 1, factor);
+    }
+    int depth = factor_new(f, a->dims[a->rank - 1], FACTOR_SUM);
+    factor_input(f, 0, a->rank - 1, depth);
+    factor_input(f, 1, b->rank > 1 ? b->rank - 2 : 0, depth);
+}
+
+static double flops_matmul(const Node *n) {
+    const Type *a = &n->in[0]->type;
+    return 2 * (double)type_elements(&n->out[0]->type) * (double)a->dims[a->rank - 1];
+}
+
+/* A vector as a matrix whose `unit_axis` has length 1. */
+static const Operand *as_matrix(Call *c, const Operand *operand, int unit_axis) {
+    const View *v = &operand->view;
+    if (v->type.rank > 1) return operand;
+    View matrix = {{v->type.dtype, 2, {1, v->type.dims[0]}}, {0, v->strides[0]}, v->offset};
+    matrix = view_move_axis(&matrix, 0, unit_axis);
+    return call_view(c, operand, &matrix);
+}
+
+static const Operand *transposed(Call *c, const Operand *matrix) {
+    int rank = matrix->view.type.rank;
+    View view = view_move_axis(&matrix->view, rank - 1, rank - 2);
+    return call_view(c, matrix, &view);
+}
+
+/* The matrices of `v`, broadcast to the batch that they have in common with those of `other`. */
+static View over_batch(const View *v, const View *other) {
+    Type shape = v->type.rank >= other->type.rank ? v->type : other->type;
+    for (int back = 1; back <= v->type.rank && back <= other->type.rank; back++) {
+        int64_t own = v->type.dims[v->type.rank - back];
+        shape.dims[shape.rank - back] =
+            back <= 2 || own != 1 ? own : other->type.dims[other->type.rank - back];
+    }
+    return view_broadcast(v, &shape);
+}
+
+static void multiply_f32(Call *c, const Operand *a, const Operand *b) {
+    View left = over_batch(&a->view, &b->view), right = over_batch(&b->view, &a->view);
+    int last = left.type.rank - 1, own_batch = b->view.type.rank - 2;
+    Type product = left.type;
+    product.dims[last] = right.type.dims[last];
+    View result = view_dense(&product);
+    /* The innermost axes of the batch along which B stays the same are only more rows. */
+    int n_batch = last - 1;
+    while (n_batch > 0 && right.strides[n_batch - 1] == 0) n_batch--;
+
+    Product p = {{view_axes(&result, 0, n_batch).type, .a_rows = view_axes(&left, n_batch, last),
+                  .a_depth = view_axes(&left, last, last + 1), .n = product.dims[last],
+                  .b_step = right.strides[last - 1], .b_column = right.strides[last],
+                  .c_row = product.dims[last]},
+                 {a, b}};
+    memcpy(p.gemm.batch_strides[GEMM_A], left.strides, sizeof left.strides);
+    memcpy(p.gemm.batch_strides[GEMM_B], right.strides, sizeof right.strides);
+    memcpy(p.gemm.batch_strides[GEMM_C], result.strides, sizeof result.strides);
+    /* A few columns would be mostly padding in a panel. */
+    if (b->storage->constant && p.gemm.n > GEMM_FEW_VECTORS) {
+        int kept = (int)max_i64(0, own_batch - (last - 1 - n_batch)); /* Not folded into rows. */
+        View weights = b->view;
+        for (int axis = kept; axis < own_batch; axis++) weights.type.dims[axis] = 1;
+        product_pack(c, &p, call_view(c, b, &weights), kept);
+    }
+    product_run(c, &p, c->out[0]->view.type.rank - 1);
+}
+
+static Status prepare_matmul(Call *c) {
+    const Operand *a = as_matrix(c, c->in[0], 0), *b = as_matrix(c, c->in[1], 1);
+    if (a->view.type.dtype != DTYPE_F32) {
+        View left = over_batch(&a->view, &b->view), right = over_batch(&b->view, &a->view);
+        call_job(c, plain_matmul_job(c->arena, &left, &right), OPERANDS(a, b), OPERANDS(c->out[0]));
+        return STATUS_OK;
+    }
+    /* A matrix stored by columns, times a vector: as a row, the same result fills the lanes. */
+    bool one_column = b->view.type.dims[b->view.type.rank - 1] == 1;
+    if (one_column && a->view.strides[a->view.type.rank - 2] == 1 && node_is(c->node, "MatMul"))
+        multiply_f32(c, transposed(c, b), transposed(c, a));
+    else
+        multiply_f32(c, a, b);
+    return STATUS_OK;
+}
+
+/* The declared result is any reshape of the product; its channels are the last axis. */
+static Status infer_fused_matmul(Ctx *cx, const Node *n, Type *out) {
+    Type product;
+    TRY(infer_matmul(cx, n, &product));
+    TRY(check_rank(cx, n, 1, 2, MAX_RANK));
+    bool per_channel = node_input(n, GEMM_SCALE) || node_input(n, GEMM_BIAS);
+    if (!type_is_static(out) || !type_is_static(&product) || out->dtype != product.dtype ||
+        out->rank == 0 || type_elements(out) != type_elements(&product) ||
+        (per_channel && out->dims[out->rank - 1] != product.dims[product.rank - 1]))
+        return REFUSE_NODE(cx, n, "its result must be declared as a reshape of %s",
+                           type_text(&cx->scratch, &product));
+    return check_epilogue(cx, n, out, out->rank - 1);
+}
+
+static Value *build_scaled(Builder *b, Value *x, double factor) {
+    return factor == 1 ? x : build2(b, "Mul", x, build_scalar(b, x->type.dtype, factor));
+}
+
+/* The bias is an Add of its own, so that it is added once however the sum is split. */
+static Status expand_gemm(Builder *b, const Node *n, Value **out) {
+    TRY(check_dtype(b->cx, n, 0, NUMBER_TYPES));
+    TRY(check_same_dtype(b->cx, n, 1, 0));
+    TRY(check_same_dtype(b->cx, n, 2, 0));
+    DType dtype = n->in[0]->type.dtype, wide = is_half(dtype) ? DTYPE_F32 : dtype;
+    Value *sides[2];
+    for (int i = 0; i < 2; i++) {
+        TRY(check_rank(b->cx, n, i, 2, 2));
+        sides[i] = build_cast(b, n->in[i], wide);
+        if (node_int(n, i ? "transB" : "transA", 0))
+            sides[i] = build_transpose(b, sides[i], INTS(1, 0));
+    }
+    Value *y = build2(b, "MatMul", sides[0], sides[1]), *bias = node_input(n, 2);
+    if (bias && !broadcasts_to(&bias->type, &y->type))
+        return REFUSE_NODE(b->cx, n, "C is %s, which does not broadcast to the product, %s",
+                           type_text(&b->cx->scratch, &bias->type),
+                           type_text(&b->cx->scratch, &y->type));
+    double alpha = node_float(n, "alpha", 1), beta = bias ? node_float(n, "beta", 1) : 0;
+    if (dtype_is_int(dtype) && (alpha != 1 || (beta != 0 && beta != 1))) wide = DTYPE_F64;
+    y = build_scaled(b, build_cast(b, y, wide), alpha);
+    if (bias && beta != 0)
+        y = build2(b, "Add", y, build_scaled(b, build_cast(b, bias, wide), beta));
+    out[0] = build_cast(b, y, dtype);
+    return STATUS_OK;
+}
+
+const OpDef matmul_ops[] = {
+    {"MatMul", .min_in = 2, .max_in = 2, .expand = expand_matmul, .infer = infer_matmul,
+     .factors = factors_matmul, .flops = flops_matmul, .prepare = prepare_matmul,
+     .strided = ALL_STRIDED},
+    {"Gemm", .min_in = 2, .max_in = 3, .attrs = "alpha:f beta:f transA:i transB:i",
+     .expand = expand_gemm},
+    {"fused_matmul", .min_in = 2, .max_in = 5, .attrs = EPILOGUE_ATTRS, .flags = OP_LOWERED,
+     .infer = infer_fused_matmul, .flops = flops_matmul, .prepare = prepare_matmul,
+     .strided = ALL_STRIDED},
+    {0},
+};

@@ -1,0 +1,77 @@
+#include "ops/product.h"
+
+#include "kernels/loops.h"
+#include "ops/shape.h"
+
+bool is_per_channel(const Type *t, const Type *result, int axis) {
+    if (!broadcasts_to(t, result)) return false;
+    for (int i = 0; i < t->rank; i++)
+        if (t->dims[i] != 1 && i + result->rank - t->rank != axis) return false;
+    return true;
+}
+
+static Loop activation_loop(const char *name) {
+    const Function *f = function_find(name);
+    return f && f->arity == 1 && !f->predicate ? function_loop(f, DTYPE_F32) : NULL;
+}
+
+Status check_epilogue(Ctx *cx, const Node *n, const Type *result, int channel_axis) {
+    for (int i = 0; i < n->n_in; i++) TRY(check_dtype(cx, n, i, DTYPE_BIT(DTYPE_F32)));
+    for (int i = GEMM_SCALE; i <= GEMM_RESIDUAL; i++) {
+        const Value *v = node_input(n, i);
+        if (!v) continue;
+        bool fits = i == GEMM_RESIDUAL ? same_type(&v->type, result)
+                                       : is_per_channel(&v->type, result, channel_axis);
+        if (!fits)
+            return REFUSE_NODE(cx, n, "input %d is %s, which does not suit a result of %s", i + 1,
+                               type_text(&cx->scratch, &v->type), type_text(&cx->scratch, result));
+    }
+    const char *activation = node_string(n, "activation", NULL);
+    if (activation && !activation_loop(activation))
+        return REFUSE_NODE(cx, n, "\"%s\" is not an activation", activation);
+    return STATUS_OK;
+}
+
+void product_pack(Call *c, Product *p, const Operand *b, int n_batch_axes) {
+    Type type;
+    Job job = gemm_pack_job(c->arena, &b->view, n_batch_axes, &type);
+    const char *recipe = arena_printf(c->arena, "panels %d %d", gemm_kernel()->nr, n_batch_axes);
+    p->operands[GEMM_B] = call_derive(c, recipe, job, b, &type);
+    View batch = view_axes(&p->operands[GEMM_B]->view, 0, n_batch_axes);
+    batch = view_broadcast(&batch, &p->gemm.batch);
+    memcpy(p->gemm.batch_strides[GEMM_B], batch.strides, sizeof batch.strides);
+    p->gemm.b_packed = true;
+}
+
+/* A scale or a bias as `n_channels` adjacent floats. */
+static const Operand *channel_vector(Call *c, const Operand *operand, int64_t n_channels) {
+    if (!operand) return NULL;
+    View view = {{DTYPE_F32, 1, {n_channels}}, .offset = operand->view.offset};
+    for (int i = 0; i < operand->view.type.rank; i++)
+        if (operand->view.type.dims[i] != 1) view.strides[0] = operand->view.strides[i];
+    return call_dense(c, call_view(c, operand, &view));
+}
+
+void product_run(Call *c, Product *p, int channel_axis) {
+    const Node *n = c->node;
+    Gemm *g = &p->gemm;
+    /* A convolution's groups lie side by side in the rows of its result. */
+    for (int i = GEMM_SCALE; i <= GEMM_BIAS; i++) {
+        p->operands[i] = channel_vector(c, call_input(c, i), g->c_row);
+        for (int axis = 0; axis < g->batch.rank; axis++)
+            g->batch_strides[i][axis] = g->batch_strides[GEMM_C][axis] % g->c_row;
+    }
+    const Operand *residual = call_input(c, GEMM_RESIDUAL);
+    if (residual) {
+        View view = view_move_axis(&residual->view, channel_axis, residual->view.type.rank - 1);
+        p->operands[GEMM_RESIDUAL] = call_dense(c, call_view(c, residual, &view));
+        memcpy(g->batch_strides[GEMM_RESIDUAL], g->batch_strides[GEMM_C], sizeof view.strides);
+        g->residual_row = g->c_row;
+    }
+    const char *activation = node_string(n, "activation", NULL);
+    g->activation = (Activation){node_attr(n, "low") != NULL, (float)node_float(n, "low", 0),
+                                 (float)node_float(n, "high", 0),
+                                 activation ? activation_loop(activation) : NULL};
+    call_job(c, gemm_job(c->arena, c->target, g, NULL), (Operands){p->operands, GEMM_C},
+             OPERANDS(c->out[0]));
+}

@@ -1,0 +1,32 @@
+/* What MatMul and conv share: packed weights, and the epilogue of their fused forms.
+ *
+ * A fused op takes (a, b, scale, bias, residual), and computes
+ * activation(clamp(product * scale + bias + residual)); each part is optional. The scale and the
+ * bias have one element, or one per channel. The residual has the result's type. */
+#pragma once
+
+#include "kernels/gemm.h"
+#include "ops/call.h"
+
+/* "low" and "high" come together. "activation" names a function of kernels/loops.h. */
+#define EPILOGUE_ATTRS "low:f high:f activation:s"
+
+/* Whether `t`, broadcast against `result`, varies along `axis` alone. */
+bool is_per_channel(const Type *t, const Type *result, int axis);
+
+/* For `infer`, once the result's type is known. */
+Status check_epilogue(Ctx *cx, const Node *n, const Type *result, int channel_axis);
+
+/* The operands of a product, and its description for the kernel. */
+typedef struct {
+    Gemm gemm;
+    const Operand *operands[GEMM_OPERANDS];
+} Product;
+
+/* Sets B to the packed form of `b`, a view as gemm_pack_job takes it, which is made once if `b` is
+ * constant. Its batch broadcasts to the product's. */
+void product_pack(Call *c, Product *p, const Operand *b, int n_batch_axes);
+
+/* Adds the node's epilogue, if it has one, and the job. The caller has set all that concerns A, B
+ * and C; the result's tile must be dense once its `channel_axis` is moved last. */
+void product_run(Call *c, Product *p, int channel_axis);

@@ -1,0 +1,156 @@
+/* Checks of one micro-kernel against naive loops, for the native kernels and the emulated ones.
+ *
+ * Operands hold small integers, so every order of summation gives the same floats. Each lies in
+ * memory of its exact size, where a sanitizer sees a stray access, and its gaps hold NaN. */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "kernels/gemm_schedule.h"
+#include "tests/unit/unit.h"
+
+typedef struct {
+    float *data;
+    int64_t rows, columns, row, column, size;
+} Matrix;
+
+static inline float *matrix_at(const Matrix *x, int64_t i, int64_t j) {
+    return x->data + i * x->row + j * x->column;
+}
+
+typedef enum { BY_ROWS, BY_COLUMNS, SCATTERED, N_ORDERS } Order;
+
+static inline Matrix matrix_new(uint64_t *seed, int64_t rows, int64_t columns, Order order) {
+    int64_t gap = random_below(seed, 4), inner = order == SCATTERED ? 2 : 1;
+    Matrix x = {NULL, rows, columns, columns * inner + gap, inner};
+    if (order == BY_COLUMNS) x = (Matrix){NULL, rows, columns, 1, rows + gap};
+    x.size = max_i64(rows - 1, 0) * x.row + max_i64(columns - 1, 0) * x.column + 1;
+    x.data = malloc((size_t)x.size * sizeof(float));
+    assert_non_null(x.data);
+    for (int64_t i = 0; i < x.size; i++) x.data[i] = NAN;
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t j = 0; j < columns; j++)
+            *matrix_at(&x, i, j) = (float)random_below(seed, 9) - 4;
+    return x;
+}
+
+static inline bool negate(int64_t n, void *out, const void *const *in) {
+    for (int64_t i = 0; i < n; i++) ((float *)out)[i] = -((const float *)in[0])[i];
+    return true;
+}
+
+static inline float naive_element(const GemmProduct *p, const Matrix *a, const Matrix *b, int64_t i,
+                                  int64_t j) {
+    const GemmTile *t = &p->tile;
+    const GemmFinish *f = &t->finish;
+    float sum = t->accumulate ? t->c[i * t->c_row + j] : 0;
+    for (int64_t k = 0; k < t->k; k++) sum += *matrix_at(a, i, k) * *matrix_at(b, k, j);
+    if (f->scale) sum *= f->scale[j];
+    if (f->bias) sum += f->bias[j];
+    if (f->residual) sum += f->residual[i * f->residual_row + j];
+    if (f->clamp) sum = fminf(fmaxf(sum, f->low), f->high);
+    return p->activation ? -sum : sum;
+}
+
+static inline GemmConfig random_config(uint64_t *seed, const GemmKernel *kernel,
+                                       const GemmShape *shape) {
+    GemmConfig config =
+        gemm_config(kernel, (GemmStrategy)random_below(seed, GEMM_STRATEGIES), shape);
+    if (random_below(seed, 2)) return config;
+    for (int i = 0; i < 2; i++) {
+        GemmLevel *level = &config.levels[i];
+        int first = (int)random_below(seed, 3), turn = 1 + (int)random_below(seed, 2);
+        for (int axis = 0; axis < GEMM_AXES; axis++) {
+            level->sizes[axis] = random_below(seed, i ? 20 : 50);
+            level->order[axis] = (GemmAxis)((first + axis * turn) % 3);
+        }
+        config.hoist[i] = (int)random_below(seed, 8);
+    }
+    return config;
+}
+
+/* With a random strategy, layouts and epilogue. */
+static inline void check_product(uint64_t *seed, const GemmKernel *kernel, int64_t m, int64_t n,
+                                 int64_t k) {
+    Matrix a = matrix_new(seed, m, k, (Order)random_below(seed, N_ORDERS));
+    Matrix b = matrix_new(seed, k, n, (Order)random_below(seed, N_ORDERS));
+    Matrix c = matrix_new(seed, m, n, BY_ROWS), residual = matrix_new(seed, m, n, BY_ROWS);
+    Matrix scale = matrix_new(seed, 1, n, BY_ROWS), bias = matrix_new(seed, 1, n, BY_ROWS);
+    GemmShape shape = {{m, n, k}, 0, a.column == 1, b.row == 1, b.column == 1};
+    GemmConfig config = random_config(seed, kernel, &shape);
+    GemmSchedule schedule = gemm_schedule(kernel, &config, &shape);
+
+    int64_t parts = random_below(seed, 2) ? random_below(seed, 64) : 0;
+    GemmProduct p = {
+        {m, n, k, a.data, a.row, a.column, .b = b.data, .b_step = b.row, .c = c.data,
+         .c_row = c.row, .accumulate = parts & 1 && !schedule.dots,
+         .finish = {parts & 2 ? scale.data : NULL, parts & 4 ? bias.data : NULL,
+                    parts & 8 ? residual.data : NULL, residual.row, parts & 16, -9, 7}},
+        .b_column = b.column,
+        .activation = parts & 32 ? negate : NULL};
+    float *expected = malloc((size_t)c.size * sizeof(float));
+    float *scratch = malloc(gemm_nest_scratch_bytes(kernel, &schedule, shape.sizes) + 1);
+    assert_true(expected && scratch);
+    memcpy(expected, c.data, (size_t)c.size * sizeof(float));
+    for (int64_t i = 0; i < m; i++)
+        for (int64_t j = 0; j < n; j++) expected[i * c.row + j] = naive_element(&p, &a, &b, i, j);
+
+    gemm_nest(kernel, &schedule, &p, scratch);
+    for (int64_t i = 0; i < c.size; i++)
+        if (c.data[i] != expected[i] && !(isnan(c.data[i]) && isnan(expected[i])))
+            fail_msg("%s, %s, %ldx%ldx%ld: element %ld is %g, not %g", kernel->name,
+                     gemm_strategy_name(config.strategy), (long)m, (long)n, (long)k, (long)i,
+                     c.data[i], expected[i]);
+    float *all[] = {a.data,     b.data,    c.data,   residual.data,
+                    scale.data, bias.data, expected, scratch};
+    for (int i = 0; i < COUNT_OF(all); i++) free(all[i]);
+}
+
+/* A convolution along one axis, of pixels in reverse order, with two runs of three taps. */
+static inline void check_depthwise(uint64_t *seed, const GemmKernel *kernel, int64_t m, int64_t n) {
+    enum { TAPS = 6, MAX_PIXELS = 16 };
+    const int64_t tap_pixel[TAPS] = {0, 1, 2, 5, 6, 7};
+    Matrix x = matrix_new(seed, m + 7, n, BY_ROWS), w = matrix_new(seed, TAPS, n, BY_ROWS);
+    Matrix c = matrix_new(seed, m, n, BY_ROWS);
+    int64_t rows[MAX_PIXELS];
+    for (int64_t i = 0; i < m; i++) rows[i] = (m - 1 - i) * x.row;
+    kernel->multiply(&(GemmTile){m, n, TAPS, x.data, .a_step = x.row, .rows = rows,
+                                 .runs = (const int64_t[]){0, 5 * x.row}, .run = 3,
+                                 .depthwise = true, .b = w.data, .b_step = w.row,
+                                 .b_panel = kernel->nr, .c = c.data, .c_row = c.row});
+    for (int64_t i = 0; i < m * n; i++) {
+        float sum = 0;
+        for (int tap = 0; tap < TAPS; tap++)
+            sum +=
+                *matrix_at(&x, m - 1 - i / n + tap_pixel[tap], i % n) * *matrix_at(&w, tap, i % n);
+        assert_true(*matrix_at(&c, i / n, i % n) == sum);
+    }
+    free(x.data);
+    free(w.data);
+    free(c.data);
+}
+
+static inline void check_clamp_keeps_nan(const GemmKernel *kernel) {
+    float a[] = {NAN}, b[GEMM_MAX_NR + 1] = {0}, c[GEMM_MAX_NR + 1];
+    kernel->multiply(&(GemmTile){1, kernel->nr + 1, 1, a, .b = b, .b_panel = kernel->nr, .c = c,
+                                 .finish = {.clamp = true, .low = 0, .high = 6}});
+    for (int j = 0; j <= kernel->nr; j++) assert_true(isnan(c[j]));
+}
+
+/* Every remainder of rows and columns, at depths that take every remainder in turn. */
+static inline void check_kernel(const GemmKernel *kernel) {
+    uint64_t seed = 1;
+    int64_t turn = 0;
+    for (int64_t m = 1; m <= 2 * GEMM_MR + 3; m++) {
+        for (int64_t n = 1; n <= 2 * kernel->nr + 1; n++) {
+            for (int i = 0; i < 128 / kernel->nr; i++)
+                check_product(&seed, kernel, m, n, turn++ % 37);
+            check_depthwise(&seed, kernel, m, n);
+        }
+    }
+    for (int i = 0; i < 60; i++)
+        check_product(&seed, kernel, 1 + random_below(&seed, 70), 1 + random_below(&seed, 150),
+                      random_below(&seed, i % 10 ? 100 : 1100));
+    check_clamp_keeps_nan(kernel);
+}

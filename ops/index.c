@@ -54,13 +54,28 @@ static void factors_gather(const Node *n, Factors *f) {
         factor_input(f, 0, axis, factor_new(f, table->dims[axis], FACTOR_SUM));
 }
 
+/* Reads a strided table where it lies. A loop that takes one row per step must not copy it. */
+static Job gather_strided_job(Arena *a, const View *table, const Type *indices, int axis) {
+    Type shape = table->type;
+    shape.dims[axis] = type_elements(indices);
+    Elements e = {*table, {shape}, view_dense(&shape), axis};
+    e.indices.type.dtype = indices->dtype;
+    e.indices.strides[axis] = 1;
+    return gather_elements_job(a, &e);
+}
+
 static Status prepare_gather(Call *c) {
     int axis = (int)node_int(c->node, "axis", 0);
+    const Operand *table = c->in[0];
     const Type *indices = &c->in[1]->view.type;
-    GatherRows rows = {lines_of(&c->in[0]->view.type, axis), c->in[0]->origin[axis],
+    GatherRows rows = {lines_of(&table->view.type, axis), table->origin[axis],
                        c->node->in[0]->type.dims[axis], indices->dtype, type_elements(indices)};
-    call_job(c, gather_rows_job(c->arena, &rows), OPERANDS(c->in[0], c->in[1]),
-             OPERANDS(c->out[0]));
+    bool in_place = !view_is_dense(&table->view) && rows.table.length == rows.whole &&
+                    rows.n_indices < rows.whole;
+    Job job = in_place ? gather_strided_job(c->arena, &table->view, indices, axis)
+                       : gather_rows_job(c->arena, &rows);
+    if (!in_place) table = call_dense(c, table);
+    call_job(c, job, OPERANDS(table, c->in[1]), OPERANDS(c->out[0]));
     return STATUS_OK;
 }
 
@@ -310,7 +325,7 @@ static Status expand_reverse_sequence(Builder *b, const Node *n, Value **out) {
 
 const OpDef index_ops[] = {
     {"Gather", 0, 2, 2, .attrs = "axis:i", .flags = OP_PLAIN_SUM, .expand = expand_gather,
-     .infer = infer_gather, .factors = factors_gather, .prepare = prepare_gather},
+     .infer = infer_gather, .factors = factors_gather, .prepare = prepare_gather, .strided = 1},
     {"GatherElements", 11, 2, 2, .attrs = "axis:i", .expand = expand_axis,
      .infer = infer_gather_elements, .factors = factors_gather_elements,
      .prepare = prepare_gather_elements, .strided = ALL_STRIDED},

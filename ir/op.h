@@ -39,6 +39,7 @@ typedef enum {
     /* It finds its part of a FACTOR_SUM axis by the tile's origin, so that axis only takes
      * plain splits: one run of elements per device. */
     OP_PLAIN_SUM = 1 << 4,
+    OP_MAY_OMIT = 1 << 8, /* Variadic, yet some inputs are optional; the op checks which. */
 } OpFlags;
 
 /* An op is composite (it has `expand`), core (`infer` and `prepare`), or both: its `expand` may

@@ -23,7 +23,7 @@ static Status verify_counts(Ctx *cx, const Node *n) {
         return REFUSE_NODE(cx, n, "%s takes %s, but has %d", op->name,
                            range_text(&cx->scratch, op->min_in, op->max_in, "input"), n->n_in);
     for (int i = 0; i < n->n_in; i++)
-        if (!n->in[i] && (i < op->min_in || op->max_in == VARIADIC))
+        if (!n->in[i] && (i < op->min_in || (op->max_in == VARIADIC && !(op->flags & OP_MAY_OMIT))))
             return REFUSE_NODE(cx, n, "input %d of %s cannot be omitted", i + 1, op->name);
     int min_out = !op->resultless, max_out = op->max_out ? op->max_out : 1;
     if (n->n_out < min_out || n->n_out > max_out)

@@ -247,10 +247,10 @@ const OpDef control_ops[] = {
     {"Loop", 0, 0, VARIADIC, VARIADIC, .n_regions = 1,
      .limits =
          "With scan outputs or changing shapes, the trip count and the condition decide a shape",
-     .expand = expand_loop},
+     .flags = OP_MAY_OMIT, .expand = expand_loop},
     {"Scan", 8, 0, VARIADIC, VARIADIC, .n_regions = 1,
      .attrs = "num_scan_inputs:i! directions:I scan_input_axes:I scan_input_directions:I "
               "scan_output_axes:I scan_output_directions:I",
-     .limits = "No sequence_lens (opset 8)", .expand = expand_scan},
+     .limits = "No sequence_lens (opset 8)", .flags = OP_MAY_OMIT, .expand = expand_scan},
     {0},
 };

@@ -271,33 +271,6 @@ static Status prepare_concat(Call *c) {
     return STATUS_OK;
 }
 
-/* ---- BitCast */
-
-static Status infer_bit_cast(Ctx *cx, const Node *n, Type *out) {
-    DType from = n->in[0]->type.dtype;
-    *out = n->in[0]->type;
-    TRY(node_dtype(cx, n, "to", DTYPE_UNKNOWN, &out->dtype));
-    if (dtype_size(from) == dtype_size(out->dtype)) return STATUS_OK;
-    return REFUSE_NODE(cx, n, "%s and %s differ in width; use Cast to convert values",
-                       dtype_name(from), dtype_name(out->dtype));
-}
-
-static Status expand_bit_cast(Builder *b, const Node *n, Value **out) {
-    Type type;
-    TRY(infer_bit_cast(b->cx, n, &type));
-    /* Kernels rely on a bool being 0 or 1. */
-    if (type.dtype == DTYPE_BOOL || type.dtype == n->in[0]->type.dtype)
-        out[0] = build_cast(b, n->in[0], type.dtype);
-    return STATUS_OK;
-}
-
-static Status prepare_bit_cast(Call *c) {
-    View bits = c->in[0]->view;
-    bits.type.dtype = c->out[0]->view.type.dtype;
-    call_copy(c, call_view(c, c->in[0], &bits), c->out[0]);
-    return STATUS_OK;
-}
-
 #define UNARY_VIEW .min_in = 1, .max_in = 1, .flags = OP_VIEW, .strided = ALL_STRIDED
 
 const OpDef view_ops[] = {
@@ -312,7 +285,5 @@ const OpDef view_ops[] = {
     {"Concat", .min_in = 1, .max_in = VARIADIC, .attrs = "axis:i!", .expand = expand_concat,
      .infer = infer_concat, .factors = factors_concat, .prepare = prepare_concat,
      .strided = ALL_STRIDED},
-    {"BitCast", 26, 1, 1, .attrs = "to:i!", .expand = expand_bit_cast, .infer = infer_bit_cast,
-     .factors = factors_elementwise, .prepare = prepare_bit_cast, .strided = ALL_STRIDED},
     {0},
 };

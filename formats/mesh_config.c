@@ -6,6 +6,7 @@
 #include "formats/sniff.h"
 #include "formats/unicode.h"
 #include "formats/wire.h"
+#include "mesh/type.h"
 #include "proto/mesh.pb-c.h"
 
 static const char unsharded[] = "unsharded";

@@ -233,7 +233,7 @@ static Status enter_call(Importer *im, const Scope *caller, Loc loc, const Onnx_
                       f->n_inputs, f->n_outputs);
     *callee = (Scope){.call = callee,
                       .prefix = arena_printf(im->scratch, "%s/", loc.node),
-                      .opset = (int)onnx_opset(f->opsets, f->n_opsets, im->module->opset),
+                      .opset = onnx_opset(f->opsets, f->n_opsets, im->module->opset),
                       .depth = caller->depth + 1};
     TRY(spend_on_names(im, callee, f->inputs, f->n_inputs));
     for (size_t i = 0; i < f->n_inputs; i++) {

@@ -25,8 +25,8 @@ Status onnx_check_support(Importer *im);
 const OpDef *onnx_find_op(const Importer *im, const Onnx__Node *node);
 const Onnx__Function *onnx_find_function(const Importer *im, const Onnx__Node *node);
 
-/* The version of the default domain in a list of imports. */
-int64_t onnx_opset(Onnx__Opset *const *opsets, size_t n, int64_t otherwise);
+/* The opset in which to read the default domain, given a list of imports. */
+int onnx_opset(Onnx__Opset *const *opsets, size_t n, int otherwise);
 
 /* onnx_names.c: further names for globs, since exporters call things `node_MatMul_135`. */
 

@@ -13,6 +13,7 @@ typedef struct {
 
 typedef struct {
     Importer *im;
+    int64_t opset;
     VEC(Lack *) lacks;
     Map lacks_by_text, reached;
     VEC(const Onnx__Function *) worklist;
@@ -38,10 +39,14 @@ const Onnx__Function *onnx_find_function(const Importer *im, const Onnx__Node *n
                         function_key(im->scratch, node->domain, node->op_type, node->overload));
 }
 
-int64_t onnx_opset(Onnx__Opset *const *opsets, size_t n, int64_t otherwise) {
+static int64_t stated_opset(Onnx__Opset *const *opsets, size_t n, int64_t otherwise) {
     for (size_t i = 0; i < n; i++)
         if (is_default_domain(opsets[i]->domain)) return opsets[i]->version;
     return otherwise;
+}
+
+int onnx_opset(Onnx__Opset *const *opsets, size_t n, int otherwise) {
+    return (int)max_i64(stated_opset(opsets, n, otherwise), OPSET_OLDEST);
 }
 
 static void note(Survey *s, const char *what, const char *noun, const char *name) {
@@ -78,22 +83,52 @@ static void survey_values(Survey *s, Onnx__ValueInfo *const *values, size_t n, c
     }
 }
 
+/* Whether the op means in an older opset what it means in OPSET_OLDEST. */
+static bool is_unchanged_since(Arena *a, const char *op, int64_t opset) {
+    static const char *const last_changed[OPSET_OLDEST] = {
+        [1] = " ArgMax ArgMin Constant Conv ConvTranspose DepthToSpace Flatten Gather "
+              "GlobalAveragePool GlobalMaxPool Hardmax Identity If LRN LogSoftmax Loop "
+              "LpNormalization MatMul MaxPool MaxRoiPool Not ReduceL1 ReduceL2 ReduceLogSum "
+              "ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
+              "ReduceSumSquare Shape Size Slice Softmax Softplus Softsign SpaceToDepth Squeeze "
+              "TopK Transpose Unsqueeze ",
+        [2] = " GlobalLpPool LpPool Pad Split ",
+        [4] = " Concat ",
+        [5] = " Reshape ",
+        [6] = " Abs Cast Ceil Clip Elu Exp Floor HardSigmoid InstanceNormalization LeakyRelu Log "
+              "Max Mean Min Neg Reciprocal Relu Selu Sigmoid Sqrt Sum Tanh Tile ",
+    };
+    const char *word = arena_printf(a, " %s ", op);
+    for (int64_t version = 1; version <= opset; version++)
+        if (last_changed[version] && strstr(last_changed[version], word)) return true;
+    return false;
+}
+
 static void survey_graph(Survey *s, const Onnx__Graph *graph);
 
-static void survey_node(Survey *s, const Onnx__Node *node) {
+static void survey_op(Survey *s, const Onnx__Node *node) {
     Arena *a = s->im->scratch;
-    if (!onnx_find_op(s->im, node)) {
-        const Onnx__Function *function = onnx_find_function(s->im, node);
+    const OpDef *op = onnx_find_op(s->im, node);
+    const Onnx__Function *function = op ? NULL : onnx_find_function(s->im, node);
+    const char *lack = NULL;
+    if (function) {
         uintptr_t key = (uintptr_t)function;
         void **reached = map_slot(a, &s->reached, &key, sizeof key);
-        if (function && !*reached) PUSH(a, &s->worklist, function);
+        if (!*reached) PUSH(a, &s->worklist, function);
         *reached = s;
-        if (!function && is_default_domain(node->domain))
-            note(s, arena_printf(a, "op %.200s", node->op_type), "node", node->name);
-        else if (!function)
-            note(s, arena_printf(a, "op %.200s of domain %.200s", node->op_type, node->domain),
-                 "node", node->name);
+    } else if (!is_default_domain(node->domain)) {
+        lack = arena_printf(a, "op %.200s of domain %.200s", node->op_type, node->domain);
+    } else if (!op) {
+        lack = arena_printf(a, "op %.200s", node->op_type);
+    } else if (s->opset < OPSET_OLDEST && !is_unchanged_since(a, op->name, s->opset)) {
+        lack = arena_printf(a, "op %s of opset %" PRId64 ", which needs opset %d or later",
+                            op->name, s->opset, OPSET_OLDEST);
     }
+    if (lack) note(s, lack, "node", node->name);
+}
+
+static void survey_node(Survey *s, const Onnx__Node *node) {
+    survey_op(s, node);
     for (size_t i = 0; i < node->n_attributes; i++) {
         const Onnx__Attribute *attribute = node->attributes[i];
         if (attribute->tensor) survey_dtype(s, attribute->tensor->data_type, "node", node->name);
@@ -115,7 +150,7 @@ static void survey_graph(Survey *s, const Onnx__Graph *graph) {
 }
 
 static Status check_opset(const Importer *im, int64_t opset) {
-    if (opset >= OPSET_OLDEST && opset <= OPSET_NEWEST) return STATUS_OK;
+    if (opset >= 1 && opset <= OPSET_NEWEST) return STATUS_OK;
     return REFUSE(im->cx, FILE_LOC(im->module->path),
                   "uses opset %" PRId64 ", but only opsets %d to %d are supported; export it with "
                   "one of those, or convert it with onnx.version_converter",
@@ -149,22 +184,22 @@ static Status index_functions(Importer *im) {
 }
 
 Status onnx_check_support(Importer *im) {
-    Survey s = {.im = im};
-    TRY(index_functions(im));
-    survey_graph(&s, im->model->graph);
-    for (int f = 0; f < s.worklist.n; f++)
-        for (size_t i = 0; i < s.worklist.at[f]->n_nodes; i++)
-            survey_node(&s, s.worklist.at[f]->nodes[i]);
-    if (s.lacks.n) return refuse_lacks(&s);
-
-    if (!im->model->n_opsets)
+    const Onnx__Model *model = im->model;
+    if (!model->n_opsets)
         return REFUSE(im->cx, FILE_LOC(im->module->path),
                       "states no opset, so it is truncated or damaged; copy or export it again");
-    int64_t opset = onnx_opset(im->model->opsets, im->model->n_opsets, OPSET_DEFAULT);
+    const int64_t opset = stated_opset(model->opsets, model->n_opsets, OPSET_DEFAULT);
+    Survey s = {.im = im, .opset = opset};
     TRY(check_opset(im, opset));
-    for (int f = 0; f < s.worklist.n; f++)
-        TRY(check_opset(im,
-                        onnx_opset(s.worklist.at[f]->opsets, s.worklist.at[f]->n_opsets, opset)));
-    im->module->opset = (int)opset;
+    TRY(index_functions(im));
+    survey_graph(&s, model->graph);
+    for (int f = 0; f < s.worklist.n; f++) {
+        const Onnx__Function *function = s.worklist.at[f];
+        s.opset = stated_opset(function->opsets, function->n_opsets, opset);
+        TRY(check_opset(im, s.opset));
+        for (size_t i = 0; i < function->n_nodes; i++) survey_node(&s, function->nodes[i]);
+    }
+    if (s.lacks.n) return refuse_lacks(&s);
+    im->module->opset = onnx_opset(model->opsets, model->n_opsets, OPSET_DEFAULT);
     return STATUS_OK;
 }

@@ -59,15 +59,19 @@ Status world_together(Ctx *cx, const World *w, Status (*body)(Ctx *, void *), vo
     return world_agree(cx, w, ctx_guard(cx, body, argument));
 }
 
+Status world_share(Ctx *cx, const World *w, void *data, size_t bytes) {
+    return w->size == 1 ? STATUS_OK : broadcast_from(cx, w, 0, data, bytes);
+}
+
 Status world_broadcast(Arena *a, const World *w, const void **data, size_t *bytes) {
     if (w->size == 1) return STATUS_OK;
     Ctx *cx = a->cx;
-    TRY(broadcast_from(cx, w, 0, bytes, sizeof *bytes));
+    TRY(world_share(cx, w, bytes, sizeof *bytes));
     void *buffer = w->rank == 0 ? (void *)*data : arena_try_bulk(a, *bytes);
     Status room = STATUS_OK;
     if (w->rank != 0 && !buffer)
         room = FAIL(cx, STATUS_FAILED, NO_LOC, "rank %d is out of memory", w->rank);
     TRY(world_agree(cx, w, room));
     *data = buffer;
-    return broadcast_from(cx, w, 0, buffer, *bytes);
+    return world_share(cx, w, buffer, *bytes);
 }

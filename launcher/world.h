@@ -17,5 +17,8 @@ Status world_agree(Ctx *cx, const World *w, Status status);
 /* Collective. Runs this rank's `body` under a guard, then agrees on the status. */
 Status world_together(Ctx *cx, const World *w, Status (*body)(Ctx *, void *), void *argument);
 
+/* Collective. Overwrites `data` on the other ranks with rank 0's. */
+Status world_share(Ctx *cx, const World *w, void *data, size_t bytes);
+
 /* Collective. Rank 0's bytes, copied into `a` on the other ranks. */
 Status world_broadcast(Arena *a, const World *w, const void **data, size_t *bytes);

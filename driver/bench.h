@@ -1,0 +1,11 @@
+/* Times whole runs, from inputs on rank 0 to outputs on rank 0. */
+#pragma once
+
+#include "driver/session.h"
+
+typedef struct {
+    double median_ms, min_ms, max_ms;
+} Timing;
+
+/* Collective. Warms the prepared session up first. */
+Status bench_session(Arena *a, Session *s, int iterations, Timing *out);

@@ -1,0 +1,25 @@
+/* The tensors that a run takes: read from files, or made up. Lowering checks their shapes. */
+#pragma once
+
+#include "driver/model.h"
+
+typedef struct {
+    StringVec files;    /* Each is NAME=FILE. */
+    StringVec archives; /* Files of named tensors. */
+    bool random;        /* Make up the inputs that no file gives. */
+} InputSources;
+
+/* Gives tensors in memory, of the element types that the model declares. */
+Status inputs_gather(Arena *a, const Model *m, const InputSources *sources, NamedTensors *out);
+
+/* Refuses, naming them all, if inputs without a default are missing. */
+Status inputs_require_all(Arena *a, const Module *source, const NamedTensors *inputs);
+
+/* By symbol: its size according to the options' inputs or dimensions, or -1. */
+const int64_t *symbol_sizes(Arena *a, const Module *source, const LowerOptions *options);
+
+/* NULL if @main has no such argument. */
+const Value *model_input(const Module *source, const char *name);
+
+/* Whether a run must still be given this argument of @main. */
+bool input_is_missing(const Module *source, const Value *arg, const NamedTensors *inputs);

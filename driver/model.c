@@ -1,0 +1,86 @@
+#include "driver/model.h"
+
+#include "bind/bind.h"
+#include "driver/inputs.h"
+#include "driver/planned.h"
+#include "formats/mesh_config.h"
+#include "formats/meshir.h"
+#include "formats/onnx.h"
+#include "formats/sniff.h"
+
+static bool has_extension(const char *path, const char *extension) {
+    const char *dot = strrchr(path, '.');
+    return dot && strcasecmp(dot, extension) == 0;
+}
+
+static Status read_mesh_file(Ctx *cx, const char *path, Model *m) {
+    MeshConfig *config;
+    TRY(read_whole_file(&cx->arena, path, MAX_MESH_CONFIG_BYTES, &m->mesh_file,
+                        &m->mesh_file_bytes));
+    TRY(mesh_config_parse(cx, path, m->mesh_file, m->mesh_file_bytes, &config));
+    m->options.config = config;
+    return STATUS_OK;
+}
+
+/* The name says which reader explains a damaged file; else the contents decide. */
+static Status read_program(Ctx *cx, const char *path, Model *m) {
+    DataFile *file;
+    Status opened = data_file_open(&cx->arena, path, &file);
+    /* A mesh program may also come through a pipe. */
+    if (opened != STATUS_OK) return file->fd < 0 ? opened : meshir_load(cx, path, &m->source);
+    if (file_is_plan(file) || has_extension(path, ".plan")) {
+        TRY(plan_open(file, &m->plan));
+        TRY(plan_read_module(cx, &m->plan, m->plan.description->source, &m->source));
+        return adopt_plan(cx, m);
+    }
+    FileKind kind;
+    TRY(sniff_file(file, &kind));
+    if (has_extension(path, ".meshir") || (kind == FILE_TEXT && !has_extension(path, ".onnx")))
+        return meshir_load(cx, path, &m->source);
+    return onnx_import(cx, path, &m->source);
+}
+
+Status model_open(Ctx *cx, const char *path, const char *mesh_path, const LowerOptions *requested,
+                  Model *out) {
+    *out = (Model){.options = *requested};
+    if (mesh_path) TRY(read_mesh_file(cx, mesh_path, out));
+    return read_program(cx, path, out);
+}
+
+int model_ranks(const Model *m) {
+    return m->options.n_ranks ? m->options.n_ranks : ranks_needed(m->source, &m->options);
+}
+
+LowerOptions model_options(Arena *a, const Model *m, const NamedTensors *inputs) {
+    LowerOptions options = m->options;
+    options.inputs = *inputs;
+    if (!m->plan.description) return options;
+    options.dims.at = COPY_ARRAY(a, DimBinding, options.dims.at, options.dims.n);
+    options.dims.capacity = options.dims.n;
+    const int64_t *sizes = symbol_sizes(a, m->source, &options);
+    for (int i = 0; i < m->source->symbols.n; i++) {
+        DimBinding dim = {m->source->symbols.at[i], planned_dim(m, m->source->symbols.at[i])};
+        if (sizes[i] < 0 && dim.size >= 0) PUSH(a, &options.dims, dim);
+    }
+    return options;
+}
+
+bool inputs_fit(const Module *lowered, const NamedTensors *inputs) {
+    const ValueVec *args = &module_main(lowered)->body.args;
+    for (int i = 0; i < args->n; i++) {
+        const NamedTensor *input = named_tensor_find(inputs, args->at[i]->name);
+        if (!input || !same_type(&input->tensor.type, &args->at[i]->type)) return false;
+    }
+    return args->n == inputs->n;
+}
+
+Status model_lower(Ctx *cx, const Model *m, const NamedTensors *inputs, Compiled *out) {
+    if (m->plan_is_usable) {
+        TRY(read_planned_lowering(cx, m, out));
+        if (inputs->n == 0 || inputs_fit(out->lowered, inputs))
+            return check_communication(cx, out->lowered);
+    }
+    LowerOptions *options = NEW(&cx->arena, LowerOptions);
+    *options = model_options(&cx->arena, m, inputs);
+    return compile(cx, m->source, options, out);
+}

@@ -1,0 +1,35 @@
+/* A model: a source program with the options that it is lowered under. Needs no MPI job. */
+#pragma once
+
+#include "driver/compile.h"
+#include "formats/plan.h"
+
+typedef struct {
+    Module *source;
+    LowerOptions options; /* Without inputs. A plan fixes `n_ranks` and `split`. */
+    /* The mesh configuration's file, which options.config was read from. */
+    char *mesh_file;
+    size_t mesh_file_bytes;
+
+    Plan plan;           /* Zero unless the model came from one. */
+    bool plan_is_usable; /* Its lowered program suits this meshc and these options. */
+} Model;
+
+/* Reads an ONNX model, a mesh program or a plan into `cx`. `mesh_path` may be NULL. For a plan,
+ * what is zero in `requested` stays as it was compiled, and a conflict is refused. */
+Status model_open(Ctx *cx, const char *path, const char *mesh_path, const LowerOptions *requested,
+                  Model *out);
+
+/* As requested, or else as many as the model needs. */
+int model_ranks(const Model *m);
+
+/* The options for these inputs, which may be none. A plan's sizes stand in for missing ones. */
+LowerOptions model_options(Arena *a, const Model *m, const NamedTensors *inputs);
+
+/* The checked program for these inputs, in `cx`: the plan's own if it fits, else a new one. */
+Status model_lower(Ctx *cx, const Model *m, const NamedTensors *inputs, Compiled *out);
+
+/* Whether the inputs have just the names and types of a lowered program's arguments. */
+bool inputs_fit(const Module *lowered, const NamedTensors *inputs);
+
+Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const char *path);

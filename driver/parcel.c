@@ -1,0 +1,128 @@
+/* A parcel is a row of items, each a length and then its bytes, both padded to ITEM_ALIGNMENT:
+ * the version of meshc, the module's path, its text, and then one record per place that holds
+ * tensors. The text names a place by its number. */
+#include "driver/parcel.h"
+
+#include <stdlib.h>
+
+#include "ir/text.h"
+#include "ops/registry.h"
+
+enum { ITEM_ALIGNMENT = 16, INLINE_BYTES = 256 };
+
+/* A file's record goes on with its path and its checksums; that of memory, with the bytes. */
+typedef struct {
+    int64_t is_file, size, checked_from, chunk_bytes;
+} Place;
+
+typedef struct {
+    Arena *arena;
+    VEC(Parcel) items;
+    Map names; /* Of places, by the address of their file or memory. */
+    int n_places;
+} Packer;
+
+static void add_item(Packer *p, const void *data, size_t bytes) {
+    PUSH(p->arena, &p->items, (Parcel){data, bytes});
+}
+
+static void add_string(Packer *p, const char *text) { add_item(p, text, strlen(text) + 1); }
+
+static void add_place(Packer *p, const Tensor *t) {
+    const DataFile *f = t->file;
+    Place *place = NEW(p->arena, Place);
+    add_item(p, place, sizeof *place);
+    if (!f) {
+        add_item(p, t->data, (size_t)type_bytes(&t->type));
+        return;
+    }
+    *place = (Place){true, f->size, f->checked_from, f->chunk_bytes};
+    int64_t n_checksums = f->checksums ? ceil_div(f->size - f->checked_from, f->chunk_bytes) : 0;
+    add_string(p, f->path);
+    add_item(p, f->checksums, (size_t)n_checksums * sizeof *f->checksums);
+}
+
+static bool relocate(void *user, const Tensor *t, const char **path, int64_t *offset) {
+    Packer *p = user;
+    int64_t bytes = type_bytes(&t->type);
+    if (!t->file && bytes <= INLINE_BYTES) return false;
+    const int64_t key[] = {(intptr_t)t->file, (intptr_t)t->data, t->file ? 0 : bytes};
+    void **name = map_slot(p->arena, &p->names, key, sizeof key);
+    if (!*name) {
+        *name = arena_printf(p->arena, "%d", p->n_places++);
+        add_place(p, t);
+    }
+    *path = *name;
+    *offset = t->file ? t->offset : 0;
+    return true;
+}
+
+static size_t padded_size(Parcel item) {
+    return ITEM_ALIGNMENT + (size_t)round_up((int64_t)item.bytes, ITEM_ALIGNMENT);
+}
+
+Parcel parcel_pack(Arena *a, const Module *m) {
+    Packer p = {.arena = arena_child(a)};
+    add_string(&p, MESHC_VERSION);
+    add_string(&p, m->path);
+    int text_item = p.items.n;
+    add_item(&p, NULL, 0);
+    Text text = {.arena = p.arena};
+    ir_print(m, &(PrintOptions){.origins = true, .relocate = relocate, .user = &p}, &text);
+    p.items.at[text_item] = (Parcel){text_string(&text), text.length + 1};
+
+    size_t bytes = 0;
+    for (int i = 0; i < p.items.n; i++) bytes += padded_size(p.items.at[i]);
+    char *data = NEW_ARRAY(a, char, bytes), *next = data;
+    for (int i = 0; i < p.items.n; i++) {
+        Parcel item = p.items.at[i];
+        memcpy(next, &item.bytes, sizeof item.bytes);
+        if (item.bytes) memcpy(next + ITEM_ALIGNMENT, item.data, item.bytes);
+        next += padded_size(item);
+    }
+    arena_reset(p.arena);
+    return (Parcel){data, bytes};
+}
+
+static Parcel take_item(Parcel *rest) {
+    Parcel item = {.data = (const char *)rest->data + ITEM_ALIGNMENT};
+    memcpy(&item.bytes, rest->data, sizeof item.bytes);
+    rest->data = (const char *)rest->data + padded_size(item);
+    rest->bytes -= padded_size(item);
+    return item;
+}
+
+/* Only `file` or `data` is set. */
+static Tensor take_place(Arena *a, Parcel *rest) {
+    const Place *place = take_item(rest).data;
+    if (!place->is_file) return (Tensor){.data = (void *)take_item(rest).data};
+    DataFile *f = data_file_refer(a, take_item(rest).data, place->size);
+    Parcel checksums = take_item(rest);
+    f->checksums = checksums.bytes ? checksums.data : NULL;
+    f->checked_from = place->checked_from;
+    f->chunk_bytes = place->chunk_bytes;
+    return (Tensor){.file = f};
+}
+
+static Status open_place(void *places, Loc loc, const char *path, Tensor *tensor) {
+    (void)loc;
+    const Tensor *place = (const Tensor *)places + strtol(path, NULL, 10);
+    tensor->file = place->file;
+    tensor->data = place->data;
+    return STATUS_OK;
+}
+
+Status parcel_unpack(Ctx *cx, Parcel parcel, Module **out) {
+    const char *version = take_item(&parcel).data;
+    if (!same_text(version, MESHC_VERSION))
+        return REFUSE(cx, NO_LOC,
+                      "rank 0 runs meshc %s, but another rank runs " MESHC_VERSION
+                      "; install the same on every host",
+                      version);
+    const char *path = take_item(&parcel).data;
+    Parcel text = take_item(&parcel);
+    VEC(Tensor) places = {0};
+    while (parcel.bytes) PUSH(&cx->arena, &places, take_place(&cx->arena, &parcel));
+    return ir_read(cx, all_ops(), path, text.data, text.bytes - 1,
+                   &(TensorOpener){open_place, places.at}, out);
+}

@@ -1,0 +1,189 @@
+#include "driver/planned.h"
+
+#include "driver/inputs.h"
+#include "formats/mesh_config.h"
+
+static Strategy strategy_of(const Meshc__PlanSplit *s) {
+    return (Strategy){s->pipeline, s->tensor, s->data};
+}
+
+static Meshc__PlanSplit *split_of(Arena *a, Strategy s) {
+    Meshc__PlanSplit *split = NEW(a, Meshc__PlanSplit);
+    meshc__plan_split__init(split);
+    split->pipeline = s.pipeline;
+    split->tensor = s.tensor;
+    split->data = s.data;
+    return split;
+}
+
+static bool factor_allows(int requested, int chosen) {
+    return requested == STRATEGY_REST || requested == chosen;
+}
+
+/* Whether asking for `request` could have given `chosen`, on the same number of ranks. */
+static bool split_allows(Strategy request, Strategy chosen) {
+    return !strategy_is_auto(chosen) && factor_allows(request.pipeline, chosen.pipeline) &&
+           factor_allows(request.tensor, chosen.tensor) && factor_allows(request.data, chosen.data);
+}
+
+static Status adopt_split(Ctx *cx, Model *m) {
+    Strategy requested = m->options.split;
+    Strategy first_request = strategy_of(m->plan.description->requested_split);
+    Strategy chosen = m->options.split = strategy_of(m->plan.description->chosen_split);
+    if (strategy_is_auto(requested) || split_allows(requested, chosen) ||
+        memcmp(&requested, &first_request, sizeof requested) == 0)
+        return STATUS_OK;
+    return REFUSE(cx, FILE_LOC(m->plan.file->path),
+                  "was compiled with the split %s, which conflicts with --split %s; leave that "
+                  "out, or compile the model again",
+                  strategy_text(&cx->arena, chosen), strategy_text(&cx->arena, requested));
+}
+
+static void put_ints(Text *t, const int *numbers, int n) {
+    for (int i = 0; i < n; i++) text_printf(t, "%d,", numbers[i]);
+    text_put(t, ";");
+}
+
+static void put_name(Text *t, const char *name, int number) {
+    text_printf(t, "%zu:%s=%d,", strlen(name), name, number);
+}
+
+/* The same for all files that say the same, in whatever form and with whatever comments. */
+static const char *meaning(Arena *a, const MeshConfig *c) {
+    Text t = {.arena = a};
+    for (int i = 0; i < c->meshes.n; i++) {
+        const Mesh *mesh = c->meshes.at[i];
+        put_name(&t, mesh->name, mesh->n_dims);
+        for (int d = 0; d < mesh->n_dims; d++) put_name(&t, mesh->dims[d].name, mesh->dims[d].size);
+        put_ints(&t, mesh->devices, mesh->n_devices);
+    }
+    put_ints(&t, c->assignment.at, c->assignment.n);
+    for (int i = 0; i < c->place.n; i++) put_name(&t, c->place.at[i].nodes, c->place.at[i].mesh);
+    put_ints(&t, c->host_of_rank.at, c->host_of_rank.n);
+    for (int i = 0; i < c->shard.n; i++) {
+        const StringVec *specs = &c->shard.at[i].specs;
+        put_name(&t, c->shard.at[i].tensor, specs->n);
+        for (int k = 0; k < specs->n; k++) put_name(&t, specs->at[k] ? specs->at[k] : "", k);
+    }
+    for (size_t i = 0; i < sizeof c->costs; i++)
+        text_printf(&t, "%02x", ((const unsigned char *)&c->costs)[i]);
+    return text_string(&t);
+}
+
+static Status adopt_mesh(Ctx *cx, Model *m) {
+    const PlanDescription *d = m->plan.description;
+    const MeshConfig *requested = m->options.config;
+    MeshConfig *own = NULL;
+    if (d->has_mesh) {
+        m->mesh_file = arena_strndup(&cx->arena, (const char *)d->mesh.data, d->mesh.len);
+        m->mesh_file_bytes = d->mesh.len;
+        const char *name = arena_printf(&cx->arena, "%s (its mesh file)", m->plan.file->path);
+        TRY(mesh_config_parse(cx, name, m->mesh_file, m->mesh_file_bytes, &own));
+    }
+    m->options.config = own;
+    if (!requested || (own && same_text(meaning(&cx->arena, own), meaning(&cx->arena, requested))))
+        return STATUS_OK;
+    return REFUSE(cx, FILE_LOC(m->plan.file->path),
+                  "was compiled with %s mesh configuration, which conflicts with --mesh %s; leave "
+                  "that out, or compile the model again",
+                  own ? "another" : "no", requested->path);
+}
+
+int64_t planned_dim(const Model *m, const char *name) {
+    const PlanDescription *d = m->plan.description;
+    for (size_t i = 0; i < d->n_dims; i++)
+        if (same_text(d->dims[i]->name, name)) return d->dims[i]->size;
+    return -1;
+}
+
+static bool asks_for_another_lowering(const Model *m) {
+    const PlanDescription *d = m->plan.description;
+    const LowerOptions *o = &m->options;
+    for (int i = 0; i < o->dims.n; i++)
+        if (o->dims.at[i].size != planned_dim(m, o->dims.at[i].name)) return true;
+    return o->outputs.n || (o->microbatches && o->microbatches != d->chosen_microbatches) ||
+           (o->no_auto_fork && !d->no_auto_fork) ||
+           (o->memory_limit && o->memory_limit != d->memory_limit);
+}
+
+static bool is_plausible(const PlanDescription *d) {
+    Strategy s = strategy_of(d->chosen_split);
+    bool split_fits = strategy_is_auto(s) || (s.pipeline > 0 && s.tensor > 0 && s.data > 0 &&
+                                              (double)s.pipeline * s.tensor * s.data <= d->ranks);
+    return d->ranks >= 1 && d->ranks <= MAX_DEVICES && split_fits &&
+           d->requested_microbatches >= 0 && d->memory_limit >= 0;
+}
+
+Status adopt_plan(Ctx *cx, Model *m) {
+    const PlanDescription *d = m->plan.description;
+    LowerOptions *o = &m->options;
+    Loc loc = FILE_LOC(m->plan.file->path);
+    if (!is_plausible(d) || m->source->form != FORM_SOURCE)
+        return REFUSE(cx, loc, "is damaged: its description is malformed; compile it again");
+    if (o->n_ranks && o->n_ranks != d->ranks)
+        return REFUSE(cx, loc,
+                      "was compiled for %d rank%s, but was started on %d; start it on %d, or "
+                      "compile the model again with -n %d",
+                      d->ranks, d->ranks == 1 ? "" : "s", o->n_ranks, d->ranks, o->n_ranks);
+    o->n_ranks = d->ranks;
+    TRY(adopt_split(cx, m));
+    TRY(adopt_mesh(cx, m));
+    m->plan_is_usable =
+        d->has_lowered && same_text(d->producer, MESHC_VERSION) && !asks_for_another_lowering(m);
+
+    if (!o->microbatches) o->microbatches = d->requested_microbatches;
+    if (!o->memory_limit) o->memory_limit = d->memory_limit;
+    o->no_auto_fork |= d->no_auto_fork;
+    if (!o->outputs.n)
+        for (size_t i = 0; i < d->n_outputs; i++) PUSH(&cx->arena, &o->outputs, d->outputs[i]);
+    return STATUS_OK;
+}
+
+Status read_planned_lowering(Ctx *cx, const Model *m, Compiled *out) {
+    const PlanDescription *d = m->plan.description;
+    *out = (Compiled){.strategy = strategy_of(d->chosen_split),
+                      .microbatches = d->chosen_microbatches,
+                      .predicted_ms = d->predicted_ms};
+    TRY(plan_read_module(cx, &m->plan, d->lowered, &out->lowered));
+    if (out->lowered->form == FORM_LOWERED && out->lowered->assignment.n == d->ranks)
+        return STATUS_OK;
+    return REFUSE(cx, FILE_LOC(m->plan.file->path),
+                  "is damaged: its program is not lowered for its ranks; compile it again");
+}
+
+static void describe_dims(Arena *a, const Module *source, const Module *lowered,
+                          PlanDescription *d) {
+    LowerOptions bound = {0};
+    const ValueVec *args = &module_main(lowered)->body.args;
+    for (int i = 0; i < args->n; i++)
+        PUSH(a, &bound.inputs, (NamedTensor){args->at[i]->name, {.type = args->at[i]->type}});
+    const int64_t *sizes = symbol_sizes(a, source, &bound);
+    d->dims = NEW_ARRAY(a, Meshc__PlanDim *, source->symbols.n);
+    for (int i = 0; i < source->symbols.n; i++) {
+        if (sizes[i] < 0) continue;
+        Meshc__PlanDim *dim = d->dims[d->n_dims++] = NEW(a, Meshc__PlanDim);
+        meshc__plan_dim__init(dim);
+        dim->name = (char *)source->symbols.at[i];
+        dim->size = sizes[i];
+    }
+}
+
+Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const char *path) {
+    const LowerOptions *o = &m->options;
+    PlanDescription d = MESHC__PLAN_FILE__INIT;
+    d.producer = MESHC_VERSION;
+    d.ranks = compiled->lowered->assignment.n;
+    d.requested_split = split_of(a, o->split);
+    d.chosen_split = split_of(a, compiled->strategy);
+    d.has_mesh = o->config != NULL;
+    d.mesh = (ProtobufCBinaryData){m->mesh_file_bytes, (uint8_t *)m->mesh_file};
+    d.requested_microbatches = o->microbatches;
+    d.chosen_microbatches = compiled->microbatches;
+    d.no_auto_fork = o->no_auto_fork;
+    d.memory_limit = o->memory_limit;
+    d.n_outputs = (size_t)o->outputs.n;
+    d.outputs = (char **)o->outputs.at;
+    d.predicted_ms = compiled->predicted_ms;
+    describe_dims(a, m->source, compiled->lowered, &d);
+    return plan_write(a, path, d, m->source, compiled->shape_inputs.n ? NULL : compiled->lowered);
+}

@@ -1,0 +1,13 @@
+/* Between a model and the description in its plan. model_save_plan is here too. */
+#pragma once
+
+#include "driver/model.h"
+
+/* Merges the options of m->plan into the requested ones, or refuses a conflict. */
+Status adopt_plan(Ctx *cx, Model *m);
+
+/* The size that the plan was compiled for, or -1. */
+int64_t planned_dim(const Model *m, const char *name);
+
+/* Verified, but its communication is not yet checked. */
+Status read_planned_lowering(Ctx *cx, const Model *m, Compiled *out);

@@ -1,0 +1,96 @@
+#include "driver/random_inputs.h"
+
+#include <xxhash.h>
+
+#include "base/random.h"
+#include "driver/inputs.h"
+
+/* Whether `v` holds the values of `arg`, perhaps in another shape or element type. */
+static bool carries(const Value *v, const Value *arg) {
+    static const char *const carriers[] = {"Cast",  "Expand",    "Flatten", "Identity", "Reshape",
+                                           "Slice", "Transpose", "Squeeze", "Unsqueeze"};
+    /* The source may still hold a cycle. */
+    for (int steps = 0; v != arg && steps < MAX_NESTING; steps++) {
+        int i = 0;
+        while (i < COUNT_OF(carriers) && !node_is(v->def, carriers[i])) i++;
+        if (i == COUNT_OF(carriers)) return false;
+        v = v->def->in[0];
+    }
+    return v == arg;
+}
+
+/* The size of the axis that a Gather picks from, or a negative number if that is not yet known. */
+static int64_t table_rows(const Node *gather) {
+    const Value *table = gather->in[0];
+    const Attr *value = node_is(table->def, "Constant") ? node_attr(table->def, "value") : NULL;
+    const Type *type = value ? &value->tensor->type : &table->type;
+    int64_t axis = node_int(gather, "axis", 0);
+    if (axis < 0) axis += type->rank;
+    return axis >= 0 && axis < type->rank ? type->dims[axis] : -1;
+}
+
+/* Made-up integers stay below this. */
+static int64_t integer_bound(const Module *source, const Value *arg) {
+    int64_t bound = INT64_MAX;
+    EACH_NESTED_NODE(n, &module_main(source)->body)
+        if (node_is(n, "Gather") && carries(n->in[1], arg) && table_rows(n) > 0)
+            bound = min_i64(bound, table_rows(n));
+    if (bound == INT64_MAX || !dtype_is_int(arg->type.dtype)) return 2;
+    return min_i64(bound, INT64_MAX >> (64 - 8 * dtype_size(arg->type.dtype)));
+}
+
+static void fill(const Module *source, const Value *arg, const Tensor *t) {
+    /* By name, so that an input's values do not depend on which others were given. */
+    uint64_t state = XXH3_64bits(arg->name, strlen(arg->name));
+    DType dtype = t->type.dtype;
+    bool is_mask = strcasestr(arg->name, "mask") != NULL;
+    uint64_t bound = (uint64_t)integer_bound(source, arg);
+    for (int64_t i = 0, n = type_elements(&t->type); i < n; i++) {
+        uint64_t bits = random_next(&state);
+        if (is_mask)
+            element_set_int(dtype, t->data, i, 1);
+        else if (dtype_is_float(dtype))
+            element_set_double(dtype, t->data, i, (double)(bits >> 40) * 0x1p-23 - 1);
+        else
+            element_set_int(dtype, t->data, i, (int64_t)(bits % bound));
+    }
+}
+
+/* The argument's type with the known sizes. Lists a flag for each symbol that has none. */
+static Type bind_type(const Module *source, const Value *arg, const int64_t *sizes, Text *flags) {
+    Type type = arg->type;
+    for (int d = 0; d < type.rank; d++) {
+        int symbol = symbol_of_dim(type.dims[d]);
+        if (symbol < 0) continue;
+        type.dims[d] = sizes[symbol];
+        const char *flag = arena_printf(flags->arena, " --dim %s=N", source->symbols.at[symbol]);
+        if (sizes[symbol] < 0 && !strstr(text_string(flags), flag)) text_put(flags, flag);
+    }
+    return type;
+}
+
+Status add_random_inputs(Arena *a, const Model *m, NamedTensors *inputs) {
+    const Module *source = m->source;
+    Loc loc = FILE_LOC(source->path);
+    LowerOptions options = model_options(a, m, inputs);
+    const int64_t *sizes = symbol_sizes(a, source, &options);
+    const ValueVec *args = &module_main(source)->body.args;
+    Text flags = {.arena = a};
+    for (int i = 0; i < args->n; i++) {
+        const Value *arg = args->at[i];
+        if (!input_is_missing(source, arg, inputs)) continue;
+        Type type = bind_type(source, arg, sizes, &flags);
+        if (flags.length) continue;
+        if (!type_is_static(&type))
+            return REFUSE(a->cx, loc,
+                          "cannot make up the input \"%s\", of type %s; give it with --input",
+                          arg->name, type_text(a, &type));
+        NamedTensor input = {.name = arg->name};
+        TRY(tensor_allocate(a, loc, &type, &input.tensor));
+        fill(source, arg, &input.tensor);
+        PUSH(a, inputs, input);
+    }
+    if (flags.length == 0) return STATUS_OK;
+    return REFUSE(a->cx, loc, "random inputs need the sizes of its symbolic dimensions; add%s",
+                  text_string(&flags));
+}

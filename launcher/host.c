@@ -1,0 +1,93 @@
+#include "launcher/host.h"
+
+#include <hwloc.h>
+#include <hwloc/glibc-sched.h>
+#include <limits.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/text.h"
+
+cpu_set_t host_affinity(pid_t process) {
+    cpu_set_t set;
+    if (sched_getaffinity(process, sizeof set, &set) != 0) CPU_ZERO(&set);
+    return set;
+}
+
+static void destroy_topology(void *topology) { hwloc_topology_destroy(topology); }
+
+Cores host_cores(Arena *a, const cpu_set_t *allowed) {
+    Cores cores = {0};
+    hwloc_topology_t topology;
+    if (hwloc_topology_init(&topology) != 0) return cores;
+    Arena *work = arena_child(a);
+    arena_defer(work, destroy_topology, topology);
+    /* This back end visits every processor in turn, and adds nothing to what Linux says. */
+    hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
+    if (hwloc_topology_load(topology) == 0) {
+        int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
+        for (hwloc_obj_t c = NULL; (c = hwloc_get_next_obj_by_depth(topology, depth, c));) {
+            cpu_set_t threads;
+            hwloc_cpuset_to_glibc_sched_affinity(topology, c->cpuset, &threads, sizeof threads);
+            CPU_AND(&threads, &threads, allowed);
+            if (CPU_COUNT(&threads)) PUSH(a, &cores, threads);
+        }
+    }
+    arena_reset(work);
+    return cores;
+}
+
+/* The start of a small system file; empty if there is none. */
+static char *system_file(Arena *a, const char *folder, const char *name) {
+    enum { BYTES = 4096 };
+    char *text = NEW_ARRAY(a, char, BYTES);
+    FILE *file = fopen(arena_printf(a, "%s/%s", folder, name), "re");
+    if (!file) return text;
+    text[fread(text, 1, BYTES - 1, file)] = '\0';
+    fclose(file);
+    return text;
+}
+
+/* The folders of our cgroups and of all their ancestors, any of which may set a limit. */
+static StringVec cgroup_folders(Arena *a) {
+    StringVec folders = {0};
+    char *lines = system_file(a, "/proc/self", "cgroup");
+    for (char *line; (line = strsep(&lines, "\n"));) {
+        /* "id:controllers:path". The one hierarchy of version 2 names no controller. */
+        strsep(&line, ":");
+        const char *controllers = strsep(&line, ":");
+        if (!line || (*controllers && !strstr(controllers, "cpu") && !strstr(controllers, "mem")))
+            continue;
+        for (char *end = line + strlen(line); end; end = strrchr(line, '/')) {
+            *end = '\0';
+            PUSH(a, &folders, arena_printf(a, "/sys/fs/cgroup/%s%s", controllers, line));
+        }
+    }
+    return folders;
+}
+
+int host_core_quota(Arena *a) {
+    int64_t quota = INT_MAX;
+    StringVec folders = cgroup_folders(a);
+    for (int i = 0; i < folders.n; i++) {
+        char *text = system_file(a, folders.at[i], "cpu.max");
+        if (!*text)
+            text = arena_printf(a, "%s %s", system_file(a, folders.at[i], "cpu.cfs_quota_us"),
+                                system_file(a, folders.at[i], "cpu.cfs_period_us"));
+        int64_t granted = strtoll(text, &text, 10), period = strtoll(text, NULL, 10);
+        if (granted > 0 && period > 0) quota = min_i64(quota, ceil_div(granted, period));
+    }
+    return (int)quota;
+}
+
+int64_t host_memory(Arena *a) {
+    static const char *const limits[] = {"memory.max", "memory.limit_in_bytes"};
+    int64_t bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    StringVec folders = cgroup_folders(a);
+    for (int i = 0; i < folders.n; i++)
+        for (int k = 0; k < COUNT_OF(limits); k++) {
+            int64_t limit = strtoll(system_file(a, folders.at[i], limits[k]), NULL, 10);
+            if (limit > 0) bytes = min_i64(bytes, limit);
+        }
+    return bytes;
+}

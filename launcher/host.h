@@ -1,0 +1,22 @@
+/* The cores and memory that this process may use. */
+#pragma once
+
+#include <sched.h>
+#include <sys/types.h>
+
+#include "base/context.h"
+
+/* Physical cores, each as its hardware threads, with neighbours in the machine side by side. */
+typedef VEC(cpu_set_t) Cores;
+
+/* Where a process may run; 0 is this one. Empty if the system will not say. */
+cpu_set_t host_affinity(pid_t process);
+
+/* The cores that have a hardware thread in `allowed`. */
+Cores host_cores(Arena *a, const cpu_set_t *allowed);
+
+/* How many cores' worth of time our cgroups grant, rounded up. INT_MAX without a quota. */
+int host_core_quota(Arena *a);
+
+/* The host's memory in bytes, or the limit of our cgroups if that is less. */
+int64_t host_memory(Arena *a);

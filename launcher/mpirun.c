@@ -1,0 +1,269 @@
+#include "launcher/mpirun.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <limits.h>
+#include <mpi.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/text.h"
+
+#ifdef OPEN_MPI
+static const bool is_open_mpi = true;
+#else
+static const bool is_open_mpi = false;
+#endif
+
+/* A signal from a terminal reaches mpirun by itself, and a second one would make it skip its
+ * clean-up. So it gets one from us only if it is still there after a while. */
+enum { FORWARD_AFTER_MS = 500, KILL_AFTER_MS = 5000 };
+
+typedef struct {
+    const Launch *launch;
+    Arena *arena;
+    pid_t pid;
+    int signals, errors; /* Descriptors: our blocked signals, and the job's standard error. */
+    sigset_t old_mask;
+    int interrupt; /* The signal that asked us to stop, or 0. */
+
+    Text line, banners; /* mpirun sets its messages between rows of dashes. */
+    bool in_banner, explained;
+} Supervisor;
+
+/* Splits at blanks, minding quotes and backslashes. Nothing is expanded. */
+static Status split_words(Arena *a, const char *text, StringVec *words) {
+    while (*(text += strspn(text, " \t\n"))) {
+        Text word = {.arena = a};
+        char quote = 0;
+        for (; *text && (quote || !isspace((unsigned char)*text)); text++) {
+            if (*text == quote) {
+                quote = 0;
+            } else if (!quote && (*text == '\'' || *text == '"')) {
+                quote = *text;
+            } else {
+                if (*text == '\\' && quote != '\'' && text[1]) text++;
+                text_append(&word, text, 1);
+            }
+        }
+        if (quote) return FAIL(a->cx, STATUS_USAGE, NO_LOC, "--mpirun-args has an open %c", quote);
+        PUSH(a, words, text_string(&word));
+        if (*text) text++;
+    }
+    return STATUS_OK;
+}
+
+static void push_pair(Arena *a, StringVec *words, const char *flag, const char *value) {
+    PUSH(a, words, flag);
+    PUSH(a, words, value);
+}
+
+/* Open MPI hands ranks on other hosts only the variables that it is told to. */
+static void export_settings(Arena *a, StringVec *words) {
+    static const char *const prefixes[] = {"MESHC_", "OMP_", "KMP_"};
+    if (!is_open_mpi || getenv("OMPI_MCA_mca_base_env_list")) return; /* It excludes -x. */
+    for (char **entry = environ; *entry; entry++)
+        for (int i = 0; i < COUNT_OF(prefixes); i++)
+            if (strncmp(*entry, prefixes[i], strlen(prefixes[i])) == 0)
+                push_pair(a, words, "-x", arena_strndup(a, *entry, strcspn(*entry, "=")));
+}
+
+static Status command_line(Arena *a, const Launch *l, StringVec *words) {
+    char program[PATH_MAX];
+    if (!realpath("/proc/self/exe", program))
+        return FAIL(a->cx, STATUS_FAILED, NO_LOC, "cannot find meshc's own file: %s",
+                    strerror(errno));
+    if (l->hostfile && access(l->hostfile, R_OK) != 0)
+        return REFUSE(a->cx, FILE_LOC(l->hostfile), "cannot open: %s", strerror(errno));
+    PUSH(a, words, "mpirun");
+    push_pair(a, words, "-np", arena_printf(a, "%d", l->n_ranks));
+    if (l->hostfile) push_pair(a, words, "-hostfile", l->hostfile);
+    if (l->ranks_per_host)
+        push_pair(a, words, is_open_mpi ? "-N" : "-ppn", arena_printf(a, "%d", l->ranks_per_host));
+    export_settings(a, words);
+    if (l->extra) TRY(split_words(a, l->extra, words));
+    PUSH(a, words, arena_strdup(a, program));
+    for (int i = 0; i < l->arguments.n; i++) PUSH(a, words, l->arguments.at[i]);
+    PUSH(a, words, NULL);
+    return STATUS_OK;
+}
+
+static bool asks_for_binding(const char *extra) {
+    static const char *const hints[] = {"bind", "pe=", "cpu", "rankfile", "-rf"};
+    for (int i = 0; extra && i < COUNT_OF(hints); i++)
+        if (strcasestr(extra, hints[i])) return true;
+    const char *mapping = getenv("OMPI_MCA_rmaps_base_mapping_policy");
+    return getenv("OMPI_MCA_hwloc_base_binding_policy") ||
+           getenv("PRTE_MCA_hwloc_default_binding_policy") ||
+           (mapping && strcasestr(mapping, "pe="));
+}
+
+/* As variables, these lose to the user's own, and mean nothing to another MPI. */
+static void set_defaults(const Launch *l) {
+    static const char *const defaults[][2] = {
+        {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
+        {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
+        {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
+        {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
+        /* Ranks have nothing to tidy up, and the default adds seconds to every failure. */
+        {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
+    };
+    for (int i = 0; i < COUNT_OF(defaults); i++) setenv(defaults[i][0], defaults[i][1], false);
+    if (asks_for_binding(l->extra)) return;
+    setenv("OMPI_MCA_hwloc_base_binding_policy", "none", false);
+    setenv("PRTE_MCA_hwloc_default_binding_policy", "none", false);
+    setenv(UNBOUND_MARK, "1", true);
+}
+
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk) {
+    (void)info, (void)kind, (void)walk;
+    remove(path);
+    return 0;
+}
+
+static void remove_tree(void *folder) {
+    nftw(folder, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+}
+
+/* Jobs that share Open MPI's session folder can remove it under one another, and one that is
+ * killed leaves its part behind. */
+static void use_private_folder(Arena *a) {
+    const char *base = getenv("TMPDIR");
+    char *folder = arena_printf(a, "%s/meshc-XXXXXX", base && *base ? base : "/tmp");
+    if (!mkdtemp(folder)) return;
+    arena_defer(a, remove_tree, folder);
+    setenv("TMPDIR", folder, true);
+}
+
+static _Noreturn void become_mpirun(const Supervisor *s, const StringVec *words, int errors) {
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    sigprocmask(SIG_SETMASK, &s->old_mask, NULL);
+    /* Else mpirun would swallow the input of the script that called us. */
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    dup2(errors, STDERR_FILENO);
+    execvp(words->at[0], (char *const *)words->at);
+    dprintf(STDERR_FILENO, "%scannot start mpirun: %s; install MPI, or put it on the PATH\n",
+            s->launch->error_prefix, strerror(errno));
+    _exit(STATUS_FAILED);
+}
+
+static void stop_watching(void *supervisor) {
+    const Supervisor *s = supervisor;
+    if (s->errors >= 0) close(s->errors);
+    if (s->signals >= 0) close(s->signals);
+    sigprocmask(SIG_SETMASK, &s->old_mask, NULL);
+}
+
+static Status spawn(Supervisor *s, const StringVec *words) {
+    static const int interrupts[] = {SIGINT, SIGTERM, SIGHUP};
+    sigset_t watched;
+    sigemptyset(&watched);
+    for (int i = 0; i < COUNT_OF(interrupts); i++) {
+        struct sigaction now;
+        sigaction(interrupts[i], NULL, &now);
+        if (now.sa_handler != SIG_IGN) sigaddset(&watched, interrupts[i]); /* As under nohup. */
+    }
+    signal(SIGCHLD, SIG_DFL);
+    sigaddset(&watched, SIGCHLD);
+    sigprocmask(SIG_BLOCK, &watched, &s->old_mask);
+    arena_defer(s->arena, stop_watching, s);
+
+    int ends[2] = {-1, -1};
+    s->signals = signalfd(-1, &watched, SFD_CLOEXEC);
+    s->pid = s->signals >= 0 && pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
+    if (s->pid == 0) become_mpirun(s, words, ends[1]);
+    int cause = errno;
+    s->errors = ends[0];
+    if (ends[1] >= 0) close(ends[1]);
+    if (s->pid > 0) return STATUS_OK;
+    return FAIL(s->arena->cx, STATUS_FAILED, NO_LOC, "cannot start mpirun: %s", strerror(cause));
+}
+
+static void end_line(Supervisor *s) {
+    const char *line = text_string(&s->line), *prefix = s->launch->error_prefix;
+    bool is_rule = strspn(line, "-") >= 40, is_error = strncmp(line, prefix, strlen(prefix)) == 0;
+    if (is_rule) s->in_banner = !s->in_banner;
+    if (is_error) s->explained = true;
+    if (is_rule || (s->in_banner && !is_error))
+        text_put(&s->banners, line);
+    else
+        s->launch->relay(line, s->line.length);
+    s->line.length = 0;
+}
+
+static void read_errors(Supervisor *s) {
+    char piece[4096];
+    ssize_t got = read(s->errors, piece, sizeof piece);
+    for (ssize_t i = 0; i < got; i++) {
+        text_append(&s->line, &piece[i], 1);
+        if (piece[i] == '\n') end_line(s);
+    }
+    if (got > 0) return;
+    close(s->errors);
+    s->errors = -1;
+}
+
+/* Returns mpirun's wait status. */
+static int supervise(Supervisor *s) {
+    double due = 0;
+    int next_signal = SIGTERM, status = 0;
+    while (waitpid(s->pid, &status, WNOHANG) == 0) {
+        struct pollfd ready[] = {{s->errors, POLLIN}, {s->signals, POLLIN}};
+        poll(ready, COUNT_OF(ready), s->interrupt ? 50 : -1);
+        if (ready[0].revents) read_errors(s);
+        struct signalfd_siginfo caught;
+        if (ready[1].revents && read(s->signals, &caught, sizeof caught) > 0 &&
+            caught.ssi_signo != SIGCHLD && !s->interrupt) {
+            s->interrupt = (int)caught.ssi_signo;
+            due = clock_ms() + FORWARD_AFTER_MS;
+        }
+        if (s->interrupt && clock_ms() >= due) {
+            kill(s->pid, next_signal);
+            next_signal = SIGKILL;
+            due += KILL_AFTER_MS;
+        }
+    }
+    while (poll(&(struct pollfd){s->errors, POLLIN}, 1, 0) > 0) read_errors(s);
+    if (s->line.length) end_line(s);
+    return status;
+}
+
+static Status conclude(Ctx *cx, const Supervisor *s, int wait_status) {
+    int code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
+    cx->message[0] = '\0';
+    if (s->interrupt && code) return STATUS_FAILED;
+    if (s->explained) return code >= 1 && code <= STATUS_DIFFERS ? (Status)code : STATUS_FAILED;
+    s->launch->relay(text_string(&s->banners), s->banners.length);
+    if (code == 0) return STATUS_OK;
+    if (code > 128 && code < 128 + SIGRTMIN)
+        return FAIL(cx, STATUS_FAILED, NO_LOC, "the job was ended by signal %d (%s)%s", code - 128,
+                    strsignal(code - 128),
+                    code - 128 == SIGKILL ? "; if memory ran out, use more hosts" : "");
+    return FAIL(cx, STATUS_FAILED, NO_LOC, "mpirun failed with status %d", code);
+}
+
+Status mpirun_launch(Ctx *cx, const Launch *launch) {
+    Arena *a = arena_child(&cx->arena);
+    StringVec words = {0};
+    set_defaults(launch);
+    TRY(command_line(a, launch, &words));
+    use_private_folder(a);
+
+    Supervisor *s = NEW(a, Supervisor);
+    *s = (Supervisor){launch, a, .signals = -1, .errors = -1, .line = {a}, .banners = {a}};
+    TRY(spawn(s, &words));
+    Status status = conclude(cx, s, supervise(s));
+    int interrupt = s->interrupt;
+    arena_reset(a);
+    if (interrupt) raise(interrupt);
+    return status;
+}

@@ -1,0 +1,21 @@
+/* Starts this program again under mpirun, and sees the job through. */
+#pragma once
+
+#include "base/context.h"
+
+/* In a rank's environment: it was left unbound so that it can choose its own cores. */
+#define UNBOUND_MARK "MESHC_UNBOUND"
+
+typedef struct {
+    int n_ranks;
+    int ranks_per_host;       /* 0: as mpirun sees fit. */
+    const char *hostfile;     /* May be NULL. */
+    const char *extra;        /* May be NULL. Words for mpirun, with a shell's quoting. */
+    StringVec arguments;      /* For each rank, after the program's name. */
+    const char *error_prefix; /* How a rank's error message starts. */
+    void (*relay)(const char *text, size_t length); /* Takes the job's standard error. */
+} Launch;
+
+/* Returns the ranks' exit status. If one of them has said why, cx->message is empty, and mpirun's
+ * own account is dropped. On SIGINT, SIGTERM or SIGHUP it ends the job, then raises the signal. */
+Status mpirun_launch(Ctx *cx, const Launch *launch);

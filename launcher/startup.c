@@ -1,0 +1,171 @@
+#include "launcher/startup.h"
+
+#include <limits.h>
+#include <mpi.h>
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "launcher/host.h"
+#include "launcher/mpirun.h"
+
+/* The number that a variable starts with, or -1. */
+static int variable(const char *name) {
+    const char *text = getenv(name);
+    if (!text) return -1;
+    char *end;
+    long long number = strtoll(text, &end, 10);
+    return end != text && number >= 0 && number <= INT_MAX ? (int)number : -1;
+}
+
+Task launcher_task(void) {
+    static const struct {
+        const char *mark, *rank, *size;
+    } launchers[] = {
+        {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+        {"PMI_RANK", "PMI_RANK", "PMI_SIZE"},
+        /* Batch scripts and salloc's shell have task numbers too, but no ordinary step. */
+        {"SLURM_STEP_ID", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
+        {"SLURM_STEP_ID", "SLURM_PROCID", "SLURM_NTASKS"},
+    };
+    for (int i = 0; i < COUNT_OF(launchers); i++) {
+        Task task = {variable(launchers[i].rank), variable(launchers[i].size)};
+        if (variable(launchers[i].mark) >= 0 && task.rank >= 0 && task.size > 0) return task;
+    }
+    return (Task){0};
+}
+
+/* The ranks on this host, and how many of them may run where we may. Both counts include us. */
+typedef struct {
+    int on_host, on_our_cores;
+    int before_us; /* Of those on our cores. */
+} Neighbours;
+
+static int cores_each(Arena *a, int n_cores, Neighbours n) {
+    return (int)min_i64(n_cores / n.on_our_cores, host_core_quota(a) / n.on_host);
+}
+
+static int choose_threads(int cores) {
+    int stated = variable("OMP_NUM_THREADS");
+    return stated > 0 ? (int)min_i64(stated, MAX_THREADS) : (int)max_i64(cores, 1);
+}
+
+int default_threads(Arena *a, int n_ranks) {
+    cpu_set_t ours = host_affinity(0);
+    return choose_threads(cores_each(a, host_cores(a, &ours).n, (Neighbours){n_ranks, n_ranks}));
+}
+
+/* Unasked, Open MPI binds a rank to one core or socket, which would starve its threads. Every way
+ * of asking for a binding leaves one of these variables. */
+static bool bound_by_default(void) {
+    static const char *const choices[] = {
+        "OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_bind_to_core",
+        "OMPI_MCA_hwloc_base_bind_to_socket", "OMPI_MCA_hwloc_base_cpu_list",
+        "OMPI_MCA_hwloc_base_cpu_set",        "OMPI_MCA_rmaps_base_cpus_per_rank",
+        "OMPI_MCA_rmaps_base_cpus_per_proc",  "OMPI_MCA_orte_rankfile",
+        "OMPI_MCA_rmaps_rank_file_path",
+    };
+    for (int i = 0; i < COUNT_OF(choices); i++)
+        if (getenv(choices[i])) return false;
+    const char *mapping = getenv("OMPI_MCA_rmaps_base_mapping_policy");
+    return getenv("OMPI_MCA_orte_bound_at_launch") && !(mapping && strcasestr(mapping, "pe="));
+}
+
+static void bind_to(const cpu_set_t *set) {
+    if (CPU_COUNT(set)) sched_setaffinity(0, sizeof *set, set);
+}
+
+/* An equal slice each keeps a rank's threads near its memory, and idle cores within reach. */
+static void bind_to_slice(Cores cores, Neighbours n) {
+    cpu_set_t slice;
+    CPU_ZERO(&slice);
+    int end = (n.before_us + 1) * cores.n / n.on_our_cores;
+    for (int i = n.before_us * cores.n / n.on_our_cores; i < end; i++)
+        CPU_OR(&slice, &slice, &cores.at[i]);
+    bind_to(&slice);
+}
+
+/* MPI_COMM_WORLD keeps its fatal error handler here: a job that cannot start has nothing to save.
+ */
+static Status join_job(Ctx *cx, Task task, World *w) {
+    /* Probing for fabrics takes a fifth of a second, and one host needs none. */
+    if (variable("OMPI_COMM_WORLD_LOCAL_SIZE") == task.size && !getenv("OMPI_MCA_mtl"))
+        setenv("OMPI_MCA_pml", "ob1", false);
+    int provided, size;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    if (size != task.size)
+        return REFUSE(cx, NO_LOC,
+                      "the launcher started %d tasks, but MPI sees %d; use the mpirun of the MPI "
+                      "that meshc was built with, or srun --mpi=pmix",
+                      task.size, size);
+    MPI_Comm comm;
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    MPI_Comm_rank(comm, &w->rank);
+    w->size = size;
+    w->comm = MPI_Comm_c2f(comm);
+    return STATUS_OK;
+}
+
+static Neighbours meet_neighbours(Arena *a, const cpu_set_t *ours) {
+    Neighbours n = {.on_our_cores = 1};
+    MPI_Comm host;
+    int us;
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+    MPI_Comm_size(host, &n.on_host);
+    MPI_Comm_rank(host, &us);
+    cpu_set_t *sets = NEW_ARRAY(a, cpu_set_t, n.on_host);
+    MPI_Allgather(ours, sizeof *ours, MPI_BYTE, sets, sizeof *ours, MPI_BYTE, host);
+    MPI_Comm_free(&host);
+    for (int i = 0; i < n.on_host; i++) {
+        CPU_AND(&sets[i], &sets[i], ours);
+        if (i == us || !CPU_COUNT(&sets[i])) continue;
+        n.on_our_cores++;
+        n.before_us += i < us;
+    }
+    return n;
+}
+
+static void start_openmp(Arena *a, bool oversubscribed) {
+    /* By default an idle thread spins for 200 ms, on a core that another one needs. */
+    if (oversubscribed && !getenv("OMP_WAIT_POLICY")) setenv("KMP_BLOCKTIME", "0", false);
+    omp_set_dynamic(false);
+    /* That started libomp, whose guard against a second copy of itself would outlive a kill. */
+    shm_unlink(arena_printf(a, "/__KMP_REGISTERED_LIB_%d_%d", (int)getpid(), (int)getuid()));
+}
+
+Status world_start(Ctx *cx, int threads, World *w, Share *share) {
+    *w = (World){.size = 1};
+    Arena *a = &cx->arena;
+    bool widen = bound_by_default();
+    if (widen) {
+        cpu_set_t launchers = host_affinity(getppid());
+        bind_to(&launchers);
+    }
+    Task task = launcher_task();
+    if (task.size > 1) TRY(join_job(cx, task, w));
+
+    cpu_set_t ours = host_affinity(0);
+    Neighbours neighbours = w->size > 1 ? meet_neighbours(a, &ours) : (Neighbours){1, 1};
+    Cores cores = host_cores(a, &ours);
+    int each = cores_each(a, cores.n, neighbours);
+    share->threads = threads ? threads : choose_threads(each);
+    share->memory = host_memory(a) / neighbours.on_host;
+    w->oversubscribed = share->threads > each;
+    if (!w->oversubscribed && (widen || getenv(UNBOUND_MARK))) bind_to_slice(cores, neighbours);
+    start_openmp(a, w->oversubscribed);
+    return STATUS_OK;
+}
+
+void world_stop(void) {
+    int started;
+    MPI_Initialized(&started);
+    if (started) MPI_Finalize();
+}
+
+void world_abort(const World *w, Status status) {
+    if (w->size > 1) MPI_Abort(MPI_COMM_WORLD, (int)status);
+}

@@ -1,0 +1,33 @@
+/* The start and end of a process that is one rank of a job. These calls change the whole process:
+ * its environment, its binding to cores, and the state of MPI. */
+#pragma once
+
+#include "launcher/world.h"
+
+enum { MAX_THREADS = 1024 }; /* Per rank. */
+
+/* What mpirun or srun told this process. All zero if it was started by hand or by a script. */
+typedef struct {
+    int rank, size;
+} Task;
+
+Task launcher_task(void);
+
+/* What one rank may use of its host. */
+typedef struct {
+    int threads;
+    int64_t memory;
+} Share;
+
+/* OMP_NUM_THREADS, else each rank's part of our cores if `n_ranks` were to run on this host. */
+int default_threads(Arena *a, int n_ranks);
+
+/* Collective. Joins the launcher's job, or makes a lone world, and binds the rank to its cores,
+ * so it must come before any use of OpenMP. `threads` is 0 for the default. */
+Status world_start(Ctx *cx, int threads, World *w, Share *share);
+
+/* Collective. Also needed after world_start has failed. */
+void world_stop(void);
+
+/* Ends every rank, for when they cannot agree. Returns only in a lone world. */
+void world_abort(const World *w, Status status);

@@ -49,7 +49,7 @@ typedef struct OpDef {
     int since;          /* The first opset that has it; 0 for any. */
     int min_in, max_in; /* Inputs below min_in cannot be omitted, nor any of a variadic op. */
     int max_out;        /* 0 means 1. A node has at least one result, unless `resultless`. */
-    bool resultless;    /* It may have no results. */
+    bool resultless;    /* It may have no results; without a max_out, it has none. */
     int n_regions;
     /* Every attribute of any opset, as "axis:i perm:I mode:s!"; the letters are AttrKind's, and
      * `!` marks a required one. */

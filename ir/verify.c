@@ -13,6 +13,7 @@ static const char *plural(int n) { return n == 1 ? "" : "s"; }
 static const char *range_text(Arena *a, int lowest, int highest, const char *noun) {
     if (highest >= VARIADIC)
         return arena_printf(a, "at least %d %s%s", lowest, noun, plural(lowest));
+    if (highest == 0) return arena_printf(a, "no %s", noun);
     if (lowest == highest) return arena_printf(a, "%d %s%s", lowest, noun, plural(lowest));
     return arena_printf(a, "%d to %d %ss", lowest, highest, noun);
 }
@@ -25,7 +26,7 @@ static Status verify_counts(Ctx *cx, const Node *n) {
     for (int i = 0; i < n->n_in; i++)
         if (!n->in[i] && (i < op->min_in || (op->max_in == VARIADIC && !(op->flags & OP_MAY_OMIT))))
             return REFUSE_NODE(cx, n, "input %d of %s cannot be omitted", i + 1, op->name);
-    int min_out = !op->resultless, max_out = op->max_out ? op->max_out : 1;
+    int min_out = !op->resultless, max_out = op->max_out ? op->max_out : min_out;
     if (n->n_out < min_out || n->n_out > max_out)
         return REFUSE_NODE(cx, n, "%s gives %s, but %d %s named", op->name,
                            range_text(&cx->scratch, min_out, max_out, "result"), n->n_out,

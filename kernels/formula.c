@@ -58,7 +58,7 @@ enum {
 
 typedef struct {
     const Term *terms;
-    int n_inputs, result;
+    int n_inputs, result, result_size;
     const int *slots; /* By term: where its piece is kept. */
     int n_slots;
     /* Each input as the result's elements meet it in memory order, on its own fewest axes. */
@@ -131,10 +131,10 @@ static void convert_slowly(DType from, const void *in, DType to, void *out, int6
     }
 }
 
-static bool run_piece(const Program *p, const Work *w, Piece *pieces, int64_t begin, int64_t n) {
-    int size = dtype_size(p->terms[p->result].dtype);
-    char *out = (char *)w->data[p->n_inputs] + begin * size;
-    for (int t = 0; t <= p->result; t++) {
+/* The pieces of the terms before `first` are in place already. */
+static bool run_piece(const Program *p, const Work *w, Piece *pieces, int first, int64_t begin,
+                      int64_t n, char *out) {
+    for (int t = first; t <= p->result; t++) {
         const Term *term = &p->terms[t];
         char *slot = (char *)w->scratch + (size_t)p->slots[t] * SLOT_BYTES;
         if (t < p->n_inputs) {
@@ -150,22 +150,34 @@ static bool run_piece(const Program *p, const Work *w, Piece *pieces, int64_t be
         else if (!term->loop(n, slot, args))
             return job_fail(w, "an integer is divided by zero");
     }
-    if (p->result < p->n_inputs) memcpy(out, pieces[p->result].data, (size_t)(n * size));
+    if (p->result < p->n_inputs) memmove(out, pieces[p->result].data, (size_t)(n * p->result_size));
+    return true;
+}
+
+static bool run_range(const Program *p, const Work *w, int64_t begin, int64_t end, char *out,
+                      bool in_place) {
+    Piece *pieces = (Piece *)((char *)w->scratch + (size_t)p->n_slots * SLOT_BYTES);
+    memset(pieces, 0, (size_t)(p->result + 1) * sizeof *pieces);
+    for (int64_t row_end = round_up(begin + 1, p->row); begin < end;) {
+        int64_t n = min_i64(PIECE, min_i64(end, row_end) - begin);
+        if (in_place) pieces[0].data = out;
+        if (!run_piece(p, w, pieces, in_place ? 1 : 0, begin, n, out)) return false;
+        begin += n;
+        out += n * p->result_size;
+        if (begin == row_end) row_end += p->row;
+    }
     return true;
 }
 
 static bool run_formula(const void *params, const Work *w) {
     const Program *p = params;
-    Piece *pieces = (Piece *)((char *)w->scratch + (size_t)p->n_slots * SLOT_BYTES);
-    memset(pieces, 0, (size_t)(p->result + 1) * sizeof *pieces);
-    int64_t begin = block_begin(p->blocks, w), end = block_end(p->blocks, w);
-    for (int64_t row_end = round_up(begin + 1, p->row); begin < end;) {
-        int64_t n = min_i64(PIECE, min_i64(end, row_end) - begin);
-        if (!run_piece(p, w, pieces, begin, n)) return false;
-        begin += n;
-        if (begin == row_end) row_end += p->row;
-    }
-    return true;
+    int64_t begin = block_begin(p->blocks, w);
+    char *out = (char *)w->data[p->n_inputs] + begin * p->result_size;
+    return run_range(p, w, begin, block_end(p->blocks, w), out, false);
+}
+
+bool formula_update(const Job *job, const Work *w, int64_t begin, int64_t n, void *values) {
+    return run_range(job->params, w, begin, begin + n, values, true);
 }
 
 /* A step's slot is used again once its last reader has run. Inputs keep theirs. */
@@ -203,7 +215,9 @@ Job formula_job(const Formula *f, int result, const View *inputs, const View *ou
     int64_t total = type_elements(&out->type);
     Program *p = NEW(f->arena, Program);
     View *views = NEW_ARRAY(f->arena, View, f->n_inputs);
-    *p = (Program){f->terms.at, f->n_inputs, result, .inputs = views, .row = max_i64(total, 1)};
+    *p = (Program){f->terms.at,     f->n_inputs,
+                   result,          dtype_size(out->type.dtype),
+                   .inputs = views, .row = max_i64(total, 1)};
     for (int k = 0; k < f->n_inputs; k++) {
         View broadcast = view_broadcast(&inputs[k], &out->type);
         views[k] = broadcast;

@@ -38,5 +38,9 @@ int formula_apply(Formula *f, const char *function, const int *args, int n_args)
  * dense in some order of its axes. Offsets are ignored. */
 Job formula_job(const Formula *f, int result, const View *inputs, const View *out);
 
+/* Runs a formula's job inside another kernel, on `n` elements from `begin` only. They are in
+ * `values`, which is both input 0 and the result; w->data[0] is not used. */
+bool formula_update(const Job *job, const Work *w, int64_t begin, int64_t n, void *values);
+
 /* The axes from the largest stride to the smallest. Axes of length 1 stay where they are. */
 void view_axis_order(const View *v, int *order);

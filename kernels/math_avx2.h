@@ -1,6 +1,6 @@
 /* Functions of eight floats, for files that are compiled for AVX2 and FMA.
  *
- * All are within 3 ulp, but for the far negative tails of the GELUs, where the error is below
+ * All are within 5 ulp, but for the far negative tails of the GELUs, where the error is below
  * 1e-7 absolutely. NaN gives NaN: min and max return their second operand if either is NaN, so
  * clamps put the argument there. The polynomials are minimax fits, highest power first. */
 #pragma once

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "kernels/formula.h"
 #include "ops/factors.h"
 #include "ops/registry.h"
 
@@ -20,7 +19,6 @@ const char *elementwise_function(const Node *n) {
     return n->op->name;
 }
 
-/* A step reads as "Add 0 2". The numbers count the inputs, then the steps. */
 static int apply_step(Formula *f, const char *step, const int *terms, int n_terms) {
     size_t length = strcspn(step, " ");
     int args[MAX_ARITY] = {0}, n_args = 0;
@@ -34,21 +32,25 @@ static int apply_step(Formula *f, const char *step, const int *terms, int n_term
     return formula_apply(f, arena_strndup(f->arena, step, length), args, n_args);
 }
 
-/* Returns the result's term, or -1 if the node is ill-formed. */
-static int node_formula(const Node *n, Formula *f) {
-    const Attr *steps = node_attr(n, "steps");
-    int n_steps = steps ? steps->n : 0, *terms = NEW_ARRAY(f->arena, int, n->n_in + n_steps);
-    for (int i = 0; i < n->n_in; i++) {
-        if (!n->in[i]) return -1;
-        terms[i] = formula_input(f, n->in[i]->type.dtype);
-    }
-    if (!steps) return formula_apply(f, elementwise_function(n), terms, n->n_in);
-    int result = -1;
-    for (int i = 0; i < n_steps; i++) {
-        result = terms[n->n_in + i] = apply_step(f, steps->strings[i], terms, n->n_in + i);
+int formula_apply_steps(Formula *f, const Attr *steps) {
+    int n = f->n_inputs, *terms = NEW_ARRAY(f->arena, int, n + steps->n), result = -1;
+    for (int i = 0; i < n; i++) terms[i] = i;
+    for (int i = 0; i < steps->n; i++) {
+        result = terms[n + i] = apply_step(f, steps->strings[i], terms, n + i);
         if (result < 0) break;
     }
     return result;
+}
+
+/* Returns the result's term, or -1 if the node is ill-formed. */
+static int node_formula(const Node *n, Formula *f) {
+    for (int i = 0; i < n->n_in; i++) {
+        if (!n->in[i]) return -1;
+        formula_input(f, n->in[i]->type.dtype);
+    }
+    const Attr *steps = node_attr(n, "steps");
+    if (steps) return formula_apply_steps(f, steps);
+    return formula_apply(f, elementwise_function(n), (const int[MAX_ARITY]){0, 1, 2}, n->n_in);
 }
 
 static Status refuse_operands(Ctx *cx, const Node *n) {

@@ -1,12 +1,18 @@
 /* What other ops and passes need of the elementwise ops. */
 #pragma once
 
+#include "kernels/formula.h"
 #include "ops/call.h"
 #include "ops/shape.h"
 
 /* The name under which kernels/formula.h applies a core elementwise node to its inputs; NULL for
  * any other node. For one f32 input, float_loop of kernels/loops.h takes it too. */
 const char *elementwise_function(const Node *n);
+
+/* Adds the steps of a fused op to a formula that has only its inputs. A step reads as "Add 0 2",
+ * where the numbers count the inputs and then the steps. Returns the last step's term, or -1 if a
+ * step is ill-formed. */
+int formula_apply_steps(Formula *f, const Attr *steps);
 
 /* A scalar of the element type of `x`. */
 static inline Value *build_like(Builder *b, const Value *x, double value) {

@@ -35,12 +35,8 @@ static void factors(const Node *n, Factors *f) {
 static Status prepare(Call *c) {
     const View *view = &c->in[0]->view;
     int axis = (int)node_int(c->node, "axis", 0), rank = view->type.rank, order[MAX_RANK] = {0};
-    View rows = *view;
-    for (int i = 0; i < rank; i++) {
-        order[i] = i == rank - 1 ? axis : i + (i >= axis);
-        rows.type.dims[i] = view->type.dims[order[i]];
-        rows.strides[i] = view->strides[order[i]];
-    }
+    View rows = view_move_axis(view, axis, rank - 1);
+    for (int i = 0; i < rank; i++) order[i] = i == rank - 1 ? axis : i + (i >= axis);
     operand_lay_out(c->out[0], order);
     const Operand *x = call_converted(c, call_view(c, c->in[0], &rows), DTYPE_F32);
     const Operand *y = call_result_as(c, c->out[0], DTYPE_F32);

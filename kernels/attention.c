@@ -1,0 +1,180 @@
+#include "kernels/attention.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "kernels/formula.h"
+#include "kernels/gemm_tile.h"
+#include "kernels/rows.h"
+
+enum {
+    BAND = 4 * GEMM_MR,     /* Query rows whose scores exist at once. */
+    SHARE = 10 * BAND,      /* Query rows that are worth packing k and v for. */
+    FEW_QUERIES = 2,        /* So few read k and v where they lie. */
+    KEYS_PER_PRODUCT = 256, /* A panel of v this long stays in the L1 cache. */
+    LINE = 16,              /* Floats. */
+};
+
+typedef struct {
+    Attention a;
+    const GemmKernel *gemm;
+    const RowPasses *passes;
+    int result_operand, n_leading;
+    int64_t queries, keys, depth, width;
+    const float *scales; /* The scale, once for each key. */
+    bool packs;
+    int64_t share, n_shares;
+    size_t k_at, v_at, scores_at; /* In the scratch memory, after the formula's; in floats. */
+    Blocks blocks;
+} Plan;
+
+/* One head's operands. */
+typedef struct {
+    int64_t index;
+    const float *q, *k, *v, *mask;
+    float *out, *scores;
+} Head;
+
+static int64_t row_stride(const View *v) { return v->strides[v->type.rank - 2]; }
+static int64_t column_stride(const View *v) { return v->strides[v->type.rank - 1]; }
+
+static int64_t head_offset(const Plan *p, const View *v, int64_t head) {
+    int64_t offset = 0;
+    for (int i = p->n_leading - 1; i >= 0; i--) {
+        int64_t length = p->a.out.type.dims[i];
+        offset += head % length / (length / v->type.dims[i]) * v->strides[i];
+        head /= length;
+    }
+    return offset;
+}
+
+static Head open_head(const Plan *p, const Work *w, int64_t index) {
+    const Attention *a = &p->a;
+    float *scratch = w->scratch;
+    Head h = {index,
+              (const float *)w->data[0] + head_offset(p, &a->q, index),
+              (const float *)w->data[1] + head_offset(p, &a->k, index),
+              (const float *)w->data[2] + head_offset(p, &a->v, index),
+              a->mask ? (const float *)w->data[3] + head_offset(p, a->mask, index) : NULL,
+              (float *)w->data[p->result_operand] + head_offset(p, &a->out, index),
+              scratch + p->scores_at};
+    if (!p->packs) return h;
+    p->gemm->pack(h.k, column_stride(&a->k), row_stride(&a->k), p->depth, p->keys, p->gemm->nr,
+                  scratch + p->k_at);
+    p->gemm->pack(h.v, row_stride(&a->v), column_stride(&a->v), p->keys, p->width, p->gemm->nr,
+                  scratch + p->v_at);
+    h.k = scratch + p->k_at;
+    h.v = scratch + p->v_at;
+    return h;
+}
+
+static void score(const Plan *p, const Head *h, int64_t first, int64_t n) {
+    const float *q = h->q + first * row_stride(&p->a.q);
+    int64_t mask_row = h->mask ? row_stride(p->a.mask) : 0;
+    const float *mask = h->mask ? h->mask + first * mask_row : NULL;
+    if (p->packs) {
+        p->gemm->multiply(&(GemmTile){
+            n, p->keys, p->depth, q, row_stride(&p->a.q), column_stride(&p->a.q), .b = h->k,
+            .b_step = p->gemm->nr, .b_panel = p->depth * p->gemm->nr, .c = h->scores,
+            .c_row = p->keys, .finish = {p->scales, .residual = mask, .residual_row = mask_row}});
+        return;
+    }
+    for (int64_t i = 0; i < n; i++) {
+        float *row = h->scores + i * p->keys;
+        p->gemm->dots(h->k, row_stride(&p->a.k), q + i * row_stride(&p->a.q), p->keys, p->depth,
+                      row, 1);
+        p->passes->affine(row, p->keys, 0, p->a.scale, NULL, mask ? mask + i * mask_row : NULL,
+                          row);
+    }
+}
+
+/* Leaves the weights undivided: the result has fewer columns to divide. */
+static void weigh(const Plan *p, float *scores, int64_t n, float *totals) {
+    float tops[BAND];
+    for (int64_t i = 0; i < n; i++) tops[i] = p->passes->largest(scores + i * p->keys, p->keys);
+    for (int64_t i = 0; i < n; i++) {
+        float *row = scores + i * p->keys;
+        totals[i] = p->passes->exponentials(row, p->keys, tops[i], row);
+        if (!p->a.zero_nan || !isnan(totals[i])) continue;
+        memset(row, 0, (size_t)p->keys * sizeof *row);
+        totals[i] = 1;
+    }
+}
+
+static void mix(const Plan *p, const Head *h, int64_t first, int64_t n, const float *totals) {
+    int64_t nr = p->gemm->nr, out_row = row_stride(&p->a.out);
+    int64_t step = p->packs ? nr : row_stride(&p->a.v);
+    float *out = h->out + first * out_row;
+    for (int64_t key = 0; key < p->keys; key += KEYS_PER_PRODUCT)
+        p->gemm->multiply(&(GemmTile){n, p->width, min_i64(KEYS_PER_PRODUCT, p->keys - key),
+                                      h->scores + key, p->keys, 1, .b = h->v + key * step,
+                                      .b_step = step, .b_panel = p->packs ? p->keys * nr : nr,
+                                      .c = out, .c_row = out_row, .accumulate = key > 0});
+    for (int64_t i = 0; i < n; i++, out += out_row)
+        p->passes->affine(out, p->width, 0, 1 / totals[i], NULL, NULL, out);
+}
+
+static bool run_band(const Plan *p, const Work *w, const Head *h, int64_t first, int64_t n) {
+    score(p, h, first, n);
+    if (p->a.adjust) {
+        Work formula = *w;
+        formula.data += 2; /* The scores take the place of v. */
+        int64_t begin = (h->index * p->queries + first) * p->keys;
+        if (!formula_update(p->a.adjust, &formula, begin, n * p->keys, h->scores)) return false;
+    }
+    float totals[BAND];
+    weigh(p, h->scores, n, totals);
+    mix(p, h, first, n, totals);
+    return true;
+}
+
+static bool run_attention(const void *params, const Work *w) {
+    const Plan *p = params;
+    for (int64_t i = block_begin(p->blocks, w); i < block_end(p->blocks, w); i++) {
+        Head head = open_head(p, w, i / p->n_shares);
+        int64_t first = i % p->n_shares * p->share, end = min_i64(first + p->share, p->queries);
+        for (; first < end; first += BAND)
+            if (!run_band(p, w, &head, first, min_i64(BAND, end - first))) return false;
+    }
+    return true;
+}
+
+/* Returns the size of the scratch memory. */
+static size_t place_scratch(Plan *p) {
+    int64_t nr = p->gemm->nr, formula_bytes = p->a.adjust ? (int64_t)p->a.adjust->scratch_bytes : 0;
+    p->k_at = (size_t)round_up(ceil_div(formula_bytes, sizeof(float)), LINE);
+    p->v_at = p->k_at + (size_t)(p->packs ? round_up(round_up(p->keys, nr) * p->depth, LINE) : 0);
+    p->scores_at =
+        p->v_at + (size_t)(p->packs ? round_up(round_up(p->width, nr) * p->keys, LINE) : 0);
+    return (p->scores_at + (size_t)(min_i64(BAND, p->queries) * p->keys)) * sizeof(float);
+}
+
+Job attention_job(Arena *a, const Target *target, const Attention *attention, int n_inputs) {
+    int rows = attention->out.type.rank - 2;
+    const int64_t *out = attention->out.type.dims, *k = attention->k.type.dims;
+    Plan *p = NEW(a, Plan);
+    *p = (Plan){*attention,
+                gemm_kernel(),
+                row_passes(),
+                n_inputs,
+                rows,
+                .queries = out[rows],
+                .keys = k[rows],
+                .depth = k[rows + 1],
+                .width = out[rows + 1]};
+    if (p->a.mask) p->a.mask = COPY_ARRAY(a, View, p->a.mask, 1);
+    if (p->a.adjust) p->a.adjust = COPY_ARRAY(a, Job, p->a.adjust, 1);
+    float *scales = NEW_ARRAY(a, float, p->keys);
+    for (int64_t i = 0; i < p->keys; i++) scales[i] = p->a.scale;
+    p->scales = scales;
+    p->packs = p->queries > FEW_QUERIES || column_stride(&p->a.q) != 1 ||
+               column_stride(&p->a.k) != 1 || column_stride(&p->a.v) != 1;
+
+    int64_t heads = dims_product(out, 0, rows);
+    int64_t shares = max_i64(ceil_div(p->queries, SHARE), ceil_div(target->threads, heads));
+    p->share = round_up(ceil_div(p->queries, shares), BAND);
+    p->n_shares = ceil_div(p->queries, p->share);
+    int64_t cost = (min_i64(p->share, p->queries) + p->depth) * p->keys;
+    p->blocks = blocks_of(heads * p->n_shares, 2 * cost);
+    return (Job){run_attention, p, blocks_count(p->blocks), place_scratch(p)};
+}

@@ -1,0 +1,24 @@
+/* softmax(scale * q k^T + mask) v in f32, a few query rows at a time.
+ *
+ * Only those rows' scores ever exist, so memory is linear in the length. They are whole rows, so
+ * masked and infinite scores come out just as they do from separate ops. */
+#pragma once
+
+#include "kernels/job.h"
+#include "mesh/view.h"
+
+typedef struct {
+    /* [..., queries, depth], [..., keys, depth], [..., keys, width] and [..., queries, width], of
+     * one rank, with any strides but 1 for the result's last. A leading axis of k or v may be a
+     * divisor of the result's: neighbouring heads then share it. Neither keys nor depth is 0. */
+    View q, k, v, out;
+    float scale;
+    /* At most one of these. `mask` has the shape of the scores, and adjacent columns. `adjust` is
+     * a formula job of that shape, for formula_update. */
+    const View *mask;
+    const Job *adjust;
+    bool zero_nan; /* A row whose weights are NaN, as when all is masked, gets zeros for them. */
+} Attention;
+
+/* Operands: q, k, v, then the mask or the formula's inputs after the first, then the result. */
+Job attention_job(Arena *a, const Target *target, const Attention *attention, int n_inputs);

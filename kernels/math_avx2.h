@@ -1,6 +1,6 @@
 /* Functions of eight floats, for files that are compiled for AVX2 and FMA.
  *
- * All are within 5 ulp, but for the far negative tails of the GELUs, where the error is below
+ * All are within 4 ulp, but for the far negative tails of the GELUs, where the error is below
  * 1e-7 absolutely. NaN gives NaN: min and max return their second operand if either is NaN, so
  * clamps put the argument there. The polynomials are minimax fits, highest power first. */
 #pragma once
@@ -131,9 +131,17 @@ static inline __m256 erf8(__m256 x) {
 /* The normal distribution's tail beyond |x| is 2 to a polynomial that falls for ever. Unlike erf
  * it needs no second form near 0. */
 static inline __m256 gelu8(__m256 x) {
-    static const float c[] = {-8.4691203e-07F,  1.49328671e-05F, -6.94637274e-05F,
-                              -0.000412563357F, 0.00740371551F,  -0.0527093746F,
-                              -0.459148258F,    -1.15111053F,    -1};
+    static const float c[] = {-3.1822573e-08F,
+                              9.30749138e-07F,
+                              -1.16604879e-05F,
+                              7.98793408e-05F,
+                              -0.000288847135F,
+                              1.30688204e-05F,
+                              0.00693826051F,
+                              -0.0524399951F,
+                              -0.459219992F,
+                              -1.15110433F,
+                              -1};
     __m256 tail = exp2_negative8(polynomial8(abs8(x), c, COUNT_OF(c)));
     return x * _mm256_blendv_ps(1.0F - tail, tail, x);
 }

@@ -39,7 +39,7 @@ static void check_curve(int curve, const float *x, int n) {
         float rounded = (float)exact;
         if (y[i] == rounded || (isnan(y[i]) && isnan(exact))) continue;
         double ulp = fmax(ldexp(FLT_EPSILON, ilogbf(fmaxf(fabsf(rounded), FLT_MIN))), FLT_TRUE_MIN);
-        double allowed = 5 * ulp + (x[i] < 0 ? curves[curve].negative_slack : 0);
+        double allowed = 4 * ulp + (x[i] < 0 ? curves[curve].negative_slack : 0);
         if (!(fabs(y[i] - exact) <= allowed))
             fail_msg("%s(%.9g) is %.9g, not %.9g", curves[curve].name, x[i], y[i], exact);
     }

@@ -1,0 +1,101 @@
+#!/bin/bash
+# Runs a command on the first of N pretend hosts, between which Open MPI must use TCP.
+#
+#   [SLOTS=2] [RATE=100mbit] [TRAFFIC=FILE] tests/hosts.sh N COMMAND...
+#
+# Each host is a network and UTS namespace with one link, eth0, to a private bridge; nothing leads
+# outside. Files are shared. It needs root, and removes all that it made when it ends.
+#
+# SLOTS is the number of ranks per host, and RATE limits each link. TRAFFIC gets a line per host:
+# the bytes that it received and sent. COMMAND finds the host file in HOSTS_FILE; host i (from 1)
+# is the namespace ${HOSTS_NS}h$i, whose bridge port is p$i in the namespace ${HOSTS_NS}sw.
+set -euo pipefail
+
+if [[ $# -lt 2 || ! $1 =~ ^[1-9][0-9]?$ ]]; then
+    echo "usage: $0 N COMMAND..., with N from 1 to 99" >&2
+    exit 2
+fi
+count=$1
+shift
+
+export HOSTS_NS=meshc$$
+switch=${HOSTS_NS}sw
+folder=$(mktemp -d)
+namespaces=()
+
+# shellcheck disable=SC2317 # The trap calls it.
+clean_up() {
+    set +e
+    for namespace in "${namespaces[@]}"; do
+        ip netns pids "$namespace" | xargs -r kill -9 2>/dev/null
+        ip netns delete "$namespace"
+    done
+    rm -rf "$folder"
+}
+trap clean_up EXIT
+trap 'exit 143' INT TERM
+
+add_namespace() {
+    ip netns add "$1"
+    namespaces+=("$1")
+}
+
+add_host() {
+    local host=${HOSTS_NS}h$1 address=10.77.0.$1
+    add_namespace "$host"
+    ip -n "$switch" link add "p$1" type veth peer name eth0 netns "$host"
+    ip -n "$switch" link set "p$1" master br0 up
+    ip -n "$host" address add "$address/24" dev eth0
+    ip -n "$host" link set eth0 up
+    ip -n "$host" link set lo up
+    if [[ -n ${RATE:-} ]]; then
+        tc -n "$host" qdisc add dev eth0 root tbf rate "$RATE" burst 256kb latency 50ms
+    fi
+    echo "$address slots=${SLOTS:-1}" >>"$folder/hostfile"
+    echo "$address $host" >>"$folder/hosts"
+}
+
+add_namespace "$switch"
+ip -n "$switch" link add br0 type bridge
+ip -n "$switch" link set br0 up
+printf '127.0.0.1 localhost\n::1 localhost\n' >"$folder/hosts"
+for i in $(seq "$count"); do add_host "$i"; done
+
+# enter ADDRESS COMMAND...: a private /etc/hosts keeps name look-ups away from DNS.
+cat >"$folder/enter" <<'EOF'
+#!/bin/sh
+host=${HOSTS_NS}h${1##*.}
+shift
+exec ip netns exec "$host" unshare --uts sh -c \
+    'hostname "$1" && mount --bind "${0%/*}/hosts" /etc/hosts && shift && exec "$@"' \
+    "$0" "$host" "$@"
+EOF
+# Open MPI calls this like ssh: a host, then words for a shell.
+cat >"$folder/agent" <<'EOF'
+#!/bin/sh
+address=$1
+shift
+exec "${0%/*}/enter" "$address" sh -c "$*"
+EOF
+chmod +x "$folder/enter" "$folder/agent"
+
+export HOSTS_FILE=$folder/hostfile
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+export OMPI_MCA_plm_rsh_agent=$folder/agent OMPI_MCA_plm_rsh_no_tree_spawn=1
+export OMPI_MCA_orte_default_hostfile=$HOSTS_FILE OMPI_MCA_orte_tmpdir_base=$folder
+export OMPI_MCA_oob_tcp_if_include=eth0 OMPI_MCA_btl_tcp_if_include=eth0
+# The hosts share their cores, which each would otherwise take for its own.
+export OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_rtc=^hwloc
+export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-1}
+
+# In the background, so that a signal is handled at once.
+status=0
+"$folder/enter" 10.77.0.1 "$@" <&0 &
+wait $! || status=$?
+
+if [[ -n ${TRAFFIC:-} ]]; then
+    for i in $(seq "$count"); do
+        ip netns exec "${HOSTS_NS}h$i" cat /sys/class/net/eth0/statistics/{rx,tx}_bytes | xargs
+    done >"$TRAFFIC"
+fi
+exit "$status"

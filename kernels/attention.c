@@ -21,7 +21,6 @@ typedef struct {
     const RowPasses *passes;
     int result_operand, n_leading;
     int64_t queries, keys, depth, width;
-    const float *scales; /* The scale, once for each key. */
     bool packs;
     int64_t share, n_shares;
     size_t k_at, v_at, scores_at; /* In the scratch memory, after the formula's; in floats. */
@@ -63,6 +62,9 @@ static Head open_head(const Plan *p, const Work *w, int64_t index) {
                   scratch + p->k_at);
     p->gemm->pack(h.v, row_stride(&a->v), column_stride(&a->v), p->keys, p->width, p->gemm->nr,
                   scratch + p->v_at);
+    /* There are fewer keys to scale than scores. */
+    p->passes->affine(scratch + p->k_at, round_up(p->keys, p->gemm->nr) * p->depth, 0, a->scale,
+                      NULL, NULL, scratch + p->k_at);
     h.k = scratch + p->k_at;
     h.v = scratch + p->v_at;
     return h;
@@ -76,7 +78,7 @@ static void score(const Plan *p, const Head *h, int64_t first, int64_t n) {
         p->gemm->multiply(&(GemmTile){
             n, p->keys, p->depth, q, row_stride(&p->a.q), column_stride(&p->a.q), .b = h->k,
             .b_step = p->gemm->nr, .b_panel = p->depth * p->gemm->nr, .c = h->scores,
-            .c_row = p->keys, .finish = {p->scales, .residual = mask, .residual_row = mask_row}});
+            .c_row = p->keys, .finish = {.residual = mask, .residual_row = mask_row}});
         return;
     }
     for (int64_t i = 0; i < n; i++) {
@@ -164,9 +166,6 @@ Job attention_job(Arena *a, const Target *target, const Attention *attention, in
                 .width = out[rows + 1]};
     if (p->a.mask) p->a.mask = COPY_ARRAY(a, View, p->a.mask, 1);
     if (p->a.adjust) p->a.adjust = COPY_ARRAY(a, Job, p->a.adjust, 1);
-    float *scales = NEW_ARRAY(a, float, p->keys);
-    for (int64_t i = 0; i < p->keys; i++) scales[i] = p->a.scale;
-    p->scales = scales;
     p->packs = p->queries > FEW_QUERIES || column_stride(&p->a.q) != 1 ||
                column_stride(&p->a.k) != 1 || column_stride(&p->a.v) != 1;
 

@@ -50,7 +50,6 @@ static inline __m256 min8(__m256 a, __m256 b) {
     F(Sigmoid, 1, sigmoid8(a))                                                                     \
     F(Relu, 1, relu8(a))                                                                           \
     F(Swish, 1, silu8(a))                                                                          \
-    F(Gelu, 1, gelu8(a))                                                                           \
     F(GeluTanh, 1, gelu_tanh8(a))
 
 #define DEFINE_LOOP(name, arity, expression)                                                       \
@@ -62,12 +61,32 @@ static inline __m256 min8(__m256 a, __m256 b) {
     }
 FLOAT_FUNCTIONS(DEFINE_LOOP)
 
+static inline __m256 apply_tail(__m256 a, __m256 b, __m256 c) {
+    return (void)b, (void)c, log2_normal_tail8(a);
+}
+
+static inline __m256 apply_from_tail(__m256 a, __m256 b, __m256 c) {
+    return (void)c, gelu_from_tail8(a, b);
+}
+
+/* In two passes: as one, the chain of dependent operations is longer than a core looks ahead. */
+static bool loop_gelu(int64_t n, void *out, const void *const *in) {
+    _Alignas(32) float tails[512];
+    for (int64_t i = 0; i < n; i += COUNT_OF(tails)) {
+        const void *operands[] = {(const float *)in[0] + i, tails};
+        int64_t count = min_i64(COUNT_OF(tails), n - i);
+        map8(count, tails, operands, 1, apply_tail);
+        map8(count, (float *)out + i, operands, 2, apply_from_tail);
+    }
+    return true;
+}
+
 Loop float_loop_avx2(const char *function) {
 #define TABLE_ROW(name, arity, expression) {#name, loop_##name},
     static const struct {
         const char *name;
         Loop loop;
-    } loops[] = {FLOAT_FUNCTIONS(TABLE_ROW)};
+    } loops[] = {{"Gelu", loop_gelu}, FLOAT_FUNCTIONS(TABLE_ROW)};
     for (int i = 0; i < COUNT_OF(loops); i++)
         if (same_text(loops[i].name, function)) return loops[i].loop;
     return NULL;

@@ -130,7 +130,7 @@ static inline __m256 erf8(__m256 x) {
 
 /* The normal distribution's tail beyond |x| is 2 to a polynomial that falls for ever. Unlike erf
  * it needs no second form near 0. */
-static inline __m256 gelu8(__m256 x) {
+static inline __m256 log2_normal_tail8(__m256 x) {
     static const float c[] = {-3.1822573e-08F,
                               9.30749138e-07F,
                               -1.16604879e-05F,
@@ -142,7 +142,11 @@ static inline __m256 gelu8(__m256 x) {
                               -0.459219992F,
                               -1.15110433F,
                               -1};
-    __m256 tail = exp2_negative8(polynomial8(abs8(x), c, COUNT_OF(c)));
+    return polynomial8(abs8(x), c, COUNT_OF(c));
+}
+
+static inline __m256 gelu_from_tail8(__m256 x, __m256 log2_tail) {
+    __m256 tail = exp2_negative8(log2_tail);
     return x * _mm256_blendv_ps(1.0F - tail, tail, x);
 }
 

@@ -33,6 +33,7 @@ struct Scope {
     Map attributes;     /* Of the call, or else the function's defaults. */
     const Scope *call;  /* The innermost inlined call, which may be this scope; else NULL. */
     const char *prefix; /* Makes the names in an inlined function unique. */
+    const Onnx__Node *annotated_call; /* The innermost one; may be NULL. */
     int opset, depth;
 };
 
@@ -222,6 +223,8 @@ static Status declare_op(GraphReader *g, Scope *scope, Loc loc, const OpDef *op,
     }
     bool has_scope_name = onnx_alias_scope(m, origin, proto);
     PUSH(im->scratch, &g->pending, (Pending){node, origin, proto, scope, has_scope_name});
+    if (proto->n_placements || scope->annotated_call)
+        PUSH(im->scratch, &im->annotated, (Annotated){node, proto, scope->annotated_call});
     return STATUS_OK;
 }
 
@@ -233,6 +236,7 @@ static Status enter_call(Importer *im, const Scope *caller, Loc loc, const Onnx_
                       f->n_inputs, f->n_outputs);
     *callee = (Scope){.call = callee,
                       .prefix = arena_printf(im->scratch, "%s/", loc.node),
+                      .annotated_call = proto->n_placements ? proto : caller->annotated_call,
                       .opset = onnx_opset(f->opsets, f->n_opsets, im->module->opset),
                       .depth = caller->depth + 1};
     TRY(spend_on_names(im, callee, f->inputs, f->n_inputs));
@@ -308,12 +312,11 @@ static Status declare_nodes(GraphReader *g, Scope *scope, Onnx__Node *const *nod
 static Status read_type(const Importer *im, const Onnx__ValueInfo *info, bool symbolic, Type *out) {
     const Onnx__TensorType *tensor = info->type ? info->type->tensor : NULL;
     *out = UNKNOWN_TYPE;
-    if (tensor) out->dtype = (DType)tensor->data_type;
+    if (tensor && dtype_is_valid(tensor->data_type)) out->dtype = (DType)tensor->data_type;
     if (!tensor || !tensor->shape) return STATUS_OK;
     if (tensor->shape->n_dims > MAX_RANK)
-        return REFUSE(im->cx, FILE_LOC(im->module->path),
-                      "the input \"%s\" has %zu axes; the limit is %d", info->name,
-                      tensor->shape->n_dims, MAX_RANK);
+        return REFUSE(im->cx, FILE_LOC(im->module->path), "\"%s\" has %zu axes; the limit is %d",
+                      info->name, tensor->shape->n_dims, MAX_RANK);
     out->rank = (int)tensor->shape->n_dims;
     for (int i = 0; i < out->rank; i++) {
         const Onnx__Dim *dim = tensor->shape->dims[i];
@@ -347,6 +350,11 @@ static Status declare_inputs(GraphReader *g, Scope *scope, const Onnx__Graph *gr
     return STATUS_OK;
 }
 
+static void note_type(Importer *im, const Value *v, const Type *type) {
+    *map_slot(im->scratch, &im->stated_types, &v->id, sizeof v->id) =
+        COPY_ARRAY(im->scratch, Type, type, 1);
+}
+
 static Status declare_initializer(GraphReader *g, Scope *scope, const Onnx__Tensor *proto) {
     Importer *im = g->im;
     Module *m = im->module;
@@ -369,6 +377,7 @@ static Status declare_initializer(GraphReader *g, Scope *scope, const Onnx__Tens
     Node *node = node_new(m, op_list_find(m->ops, "Constant"), origin, NO_VALUES,
                           ATTRS(TENSOR_ATTR("value", tensor)), 1);
     node->out[0]->name = name;
+    note_type(im, node->out[0], &tensor->type);
     node_insert(g->region, NULL, node);
     return bind_name(im, scope, origin->loc, proto->name,
                      (Binding){.value = node->out[0], .weight = origin});
@@ -424,12 +433,26 @@ static Status connect_node(Importer *im, const Pending *p) {
     return read_subgraphs(im, p);
 }
 
+static Status note_types(Importer *im, const Scope *scope, Onnx__ValueInfo *const *infos,
+                         size_t n) {
+    for (size_t i = 0; i < n && im->model->n_configurations; i++) {
+        const Binding *b = map_get_name(&scope->bindings, infos[i]->name);
+        Type type;
+        if (!b) continue;
+        TRY(read_type(im, infos[i], false, &type));
+        if (type.rank != RANK_UNKNOWN) note_type(im, b->value, &type);
+    }
+    return STATUS_OK;
+}
+
 static Status read_graph(Importer *im, Scope *scope, const Onnx__Graph *graph, Region *region) {
     GraphReader g = {.im = im, .region = region};
     TRY(declare_inputs(&g, scope, graph));
     TRY(declare_initializers(&g, scope, graph));
     TRY(declare_nodes(&g, scope, graph->nodes, graph->n_nodes));
     for (int i = 0; i < g.pending.n; i++) TRY(connect_node(im, &g.pending.at[i]));
+    TRY(note_types(im, scope, graph->values, graph->n_values));
+    TRY(note_types(im, scope, graph->outputs, graph->n_outputs));
 
     Loc loc = region->owner ? node_loc(region->owner) : FILE_LOC(im->module->path);
     for (size_t i = 0; i < graph->n_outputs; i++) {
@@ -458,7 +481,7 @@ static Status read_model(Importer *im) {
     return REFUSE(im->cx, FILE_LOC(path), "holds no graph, so it is truncated or is not %s", what);
 }
 
-Status onnx_import(Ctx *cx, const char *path, Module **out) {
+Status onnx_import(Ctx *cx, const char *path, int n_ranks, Module **out) {
     Module *m = module_new(cx, all_ops(), path);
     Importer im = {.cx = cx,
                    .module = m,
@@ -475,6 +498,7 @@ Status onnx_import(Ctx *cx, const char *path, Module **out) {
     TRY(read_graph(&im, &scope, graph, &func->body));
     for (size_t i = 0; i < graph->n_outputs; i++)
         PUSH(m->arena, &func->result_names, arena_strdup(m->arena, graph->outputs[i]->name));
+    TRY(onnx_apply_annotations(&im, n_ranks));
     arena_reset(im.scratch);
     *out = m;
     return verify_module(m);

@@ -4,5 +4,8 @@
 #include "ir/ir.h"
 
 /* Gives a verified FORM_SOURCE module in cx->arena, whose only function is @main. Whatever the
- * model holds that meshc does not support is refused in one message. Call under a ctx_guard. */
-Status onnx_import(Ctx *cx, const char *path, Module **out);
+ * model holds that meshc does not support is refused in one message. Call under a ctx_guard.
+ *
+ * Of the model's multi-device configurations it applies the largest that `n_ranks` can run, which
+ * may be none; with `n_ranks` 0, the first. */
+Status onnx_import(Ctx *cx, const char *path, int n_ranks, Module **out);

@@ -4,6 +4,12 @@
 #include "formats/onnx_tensor.h"
 #include "ir/ir.h"
 
+/* A node with multi-device annotations, of its own or on the call that it was inlined for. */
+typedef struct {
+    Node *node;
+    const Onnx__Node *proto, *call;
+} Annotated;
+
 typedef struct {
     Ctx *cx;
     Module *module;
@@ -13,6 +19,8 @@ typedef struct {
     Folder folder;
     Map functions;         /* See onnx_find_function. */
     int64_t inlined_bytes; /* Roughly the memory that copies of functions have taken. */
+    VEC(Annotated) annotated;
+    Map stated_types; /* By value id. Exports get these wrong, so only annotations rely on them. */
 } Importer;
 
 /* onnx_support.c */
@@ -38,3 +46,8 @@ void onnx_alias_sources(Module *m, Origin *origin, Onnx__Entry *const *metadata,
 
 /* Lets a node and a weight that it uses lend each other names, where one of them has none. */
 void onnx_alias_use(Module *m, Origin *node, bool has_scope, Origin *weight);
+
+/* onnx_devices.c */
+
+/* Places the annotated nodes as the configuration that suits `n_ranks` says (see onnx_import). */
+Status onnx_apply_annotations(Importer *im, int n_ranks);

@@ -54,6 +54,13 @@ foreach(layer ${layers})
 endforeach()
 set_source_files_properties(${launcher_sources} PROPERTIES COMPILE_OPTIONS -fopenmp)
 
+# Coverage guides the fuzzers through the readers. For a long search, adding fuzzer-no-link to
+# MESHC_SANITIZE extends it to everything.
+if(MESHC_SANITIZE MATCHES "address" AND CMAKE_C_COMPILER_ID MATCHES "Clang")
+  set(can_fuzz ON)
+  set_source_files_properties(${formats_sources} PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+endif()
+
 # Only a kernel's own file gets its instruction set; which one runs is chosen at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   file(GLOB avx2 CONFIGURE_DEPENDS kernels/*_avx2.c)

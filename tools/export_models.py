@@ -119,7 +119,14 @@ ARCHITECTURES = {
         "google-t5/t5-small",
         token_inputs,
         "last_hidden_state",
-        {"d_model": 64, "d_kv": 16, "d_ff": 160, "num_layers": 2, "num_heads": 4, "vocab_size": 211},
+        {
+            "d_model": 64,
+            "d_kv": 16,
+            "d_ff": 160,
+            "num_layers": 2,
+            "num_heads": 4,
+            "vocab_size": 211,
+        },
     ),
     "whisper": Architecture(
         "WhisperModel",
@@ -134,7 +141,8 @@ ARCHITECTURES = {
         "google/vit-base-patch16-224",
         image_inputs,
         "logits",
-        TRANSFORMER | {"intermediate_size": 160, "image_size": 32, "patch_size": 8, "num_labels": 10},
+        TRANSFORMER
+        | {"intermediate_size": 160, "image_size": 32, "patch_size": 8, "num_labels": 10},
         {"num_labels": 1000},
     ),
     "resnet": Architecture(

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -37,3 +38,17 @@ def minilm():
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+@pytest.fixture(scope="session")
+def exported():
+    """`exported("bert")` is the folder of a small PyTorch export, for tests marked `full`."""
+    root = Path(__file__).resolve().parents[2]
+    sys.path.append(str(root / "tools"))
+
+    def export(name, exporter="dynamo"):
+        from export_models import export_once
+
+        return export_once(name, "small", exporter, root / ".cache" / "models")
+
+    return export

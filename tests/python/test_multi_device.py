@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+
 from harness import SYNC_SENDS, Graph, assert_close, meshc, on_model, reference, refusal, run
 
 
@@ -121,7 +122,9 @@ def test_the_rank_count_picks_the_configuration(rng):
 
 
 def random_spec(rng, tensor, n_devices):
-    rows, columns, copies = rng.permutation([(2, 2, 1), (3, 1, 1), (1, 1, 1), (2, 1, 1)][rng.integers(4)])
+    rows, columns, copies = rng.permutation(
+        [(2, 2, 1), (3, 1, 1), (1, 1, 1), (2, 1, 1)][rng.integers(4)]
+    )
     devices = rng.permutation(n_devices)[: rows * columns * copies].reshape(-1, copies).tolist()
     axes = [(0, rows), (1, columns)]
     return spec(tensor, devices, *(axes if rng.integers(2) else axes[::-1]))
@@ -134,7 +137,9 @@ def test_random_annotations(seed):
     values = [g.input(random(rng, 5, 5)), g.weight(random(rng, 5, 5))]
     for _ in range(30):
         op = rng.choice(["Add", "Mul", "MatMul", "Tanh", "Softmax", "Transpose"])
-        operands = [str(rng.choice(values[-4:])) for _ in range(1 + (op in ("Add", "Mul", "MatMul")))]
+        operands = [
+            str(rng.choice(values[-4:])) for _ in range(1 + (op in ("Add", "Mul", "MatMul")))
+        ]
         values.append(g.output(g.op(str(op), *operands)))
         named = [name for name in dict.fromkeys([*operands, values[-1]]) if rng.integers(2)]
         annotate(g, *[random_spec(rng, name, 4) for name in named])

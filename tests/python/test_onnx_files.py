@@ -8,6 +8,8 @@ import struct
 import numpy as np
 import onnx
 import pytest
+from onnx import TensorProto, helper, numpy_helper
+
 from harness import (
     MESHC,
     Graph,
@@ -18,7 +20,6 @@ from harness import (
     refusal,
     run,
 )
-from onnx import TensorProto, helper, numpy_helper
 
 F32 = TensorProto.FLOAT
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -61,7 +62,7 @@ def add_weight_model(weight):
 @pytest.mark.parametrize("count", [5, 3000])
 def test_values_in_raw_data_and_typed_fields(rng, count):
     g, expected = Graph(), {}
-    for dtype in "f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8 ?".split():
+    for dtype in ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"]:
         array = rng.integers(0 if dtype[0] in "u?" else -100, 100, count).astype(dtype)
         if dtype in ("i8", "u8", "u4"):
             array[0] = np.iinfo(dtype).max

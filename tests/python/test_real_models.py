@@ -4,11 +4,23 @@ import json
 
 import numpy as np
 import pytest
+
 from harness import assert_close, meshc, reference, run
 
 pytestmark = pytest.mark.full
 
-NAMES = "bert distilbert gpt2 llama llama_past t5 whisper vit resnet mobilenet".split()
+NAMES = [
+    "bert",
+    "distilbert",
+    "gpt2",
+    "llama",
+    "llama_past",
+    "t5",
+    "whisper",
+    "vit",
+    "resnet",
+    "mobilenet",
+]
 EXPORTERS = ["dynamo", "torchscript"]
 
 # Ranks, split and sample. Sample 1 has one row and an empty past, and sample 2 one token.
@@ -39,12 +51,17 @@ def test_every_split(exported, subtests, name, exporter):
 @pytest.mark.parametrize("exporter", EXPORTERS)
 def test_rules_match_the_names_of_pytorch_modules(exported, tmp_path, exporter):
     folder = exported("bert", exporter)
-    model, inputs, mesh = folder / "model.onnx", folder / "inputs-0.npz", tmp_path / "mesh.textproto"
+    model, inputs, mesh = (
+        folder / "model.onnx",
+        folder / "inputs-0.npz",
+        tmp_path / "mesh.textproto",
+    )
 
     def weight_bytes(rules):
         mesh.write_text(f"""
             mesh {{ name: "front" global_device_ids: 0 }}
-            mesh {{ name: "back" mesh_dimensions {{ name: "x" size: 2 }} global_device_ids: [1, 2] }}
+            mesh {{ name: "back" mesh_dimensions {{ name: "x" size: 2 }}
+                    global_device_ids: [1, 2] }}
             place {{ nodes: "*embeddings*" mesh: "front" }}
             {rules}
             place {{ nodes: "*encoder.layer.*" mesh: "back" }}""")
@@ -56,4 +73,6 @@ def test_rules_match_the_names_of_pytorch_modules(exported, tmp_path, exporter):
     assert weight_bytes(two_in_front)[0] - weight_bytes("")[0] == pytest.approx(2 * layer, rel=0.01)
     columns = 'shard { tensor: "*2.intermediate.dense.weight" sharding_specs: ["unsharded", "x"] }'
     assert weight_bytes(two_in_front + columns)[1] < layer - 4 * 64 * 80 + 1024
-    assert_close(run(model, inputs=inputs, mesh=mesh), reference(model, dict(np.load(inputs))), atol=1e-4)
+    assert_close(
+        run(model, inputs=inputs, mesh=mesh), reference(model, dict(np.load(inputs))), atol=1e-4
+    )

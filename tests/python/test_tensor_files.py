@@ -1,4 +1,4 @@
-"""Inputs in every format and element type, against what NumPy and the formats' own libraries save."""
+"""Inputs in every format and element type, as the formats' own libraries save them."""
 
 import io
 import json
@@ -9,10 +9,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from harness import Graph, assert_close, load_outputs, on_model, refusal, run
 from onnx import numpy_helper
 
-DTYPES = "f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8 ?".split()
+from harness import Graph, assert_close, load_outputs, on_model, refusal, run
+
+DTYPES = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"]
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
@@ -42,7 +43,9 @@ def zip_bytes(entries):
 def arrays(rng):
     shapes = [(), (0, 3), (7,), (2, 3, 4), (40, 70)]
     return {
-        f"{np.dtype(dtype)}.{index}": np.asarray(rng.integers(0, 3 if dtype == "?" else 120, shape), dtype)
+        f"{np.dtype(dtype)}.{index}": np.asarray(
+            rng.integers(0, 3 if dtype == "?" else 120, shape), dtype
+        )
         for dtype in DTYPES
         for index, shape in enumerate(shapes)
     }
@@ -69,7 +72,9 @@ def test_single_files(arrays, tmp_path, encode):
     "save",
     [
         lambda path, arrays: np.savez(path, **arrays),
-        lambda path, arrays: np.savez_compressed(path, **{k: a.copy("F") for k, a in arrays.items()}),
+        lambda path, arrays: np.savez_compressed(
+            path, **{k: a.copy("F") for k, a in arrays.items()}
+        ),
         lambda path, arrays: safetensors.numpy.save_file(arrays, path, {"format": "np"}),
     ],
     ids=["npz", "npz-compressed", "safetensors"],

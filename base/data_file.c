@@ -80,7 +80,7 @@ static Status verify_chunks(DataFile *f, int64_t offset, int64_t bytes, const ch
     return status;
 }
 
-Status data_file_read(DataFile *f, int64_t offset, int64_t bytes, void *to) {
+static Status open_and_read(DataFile *f, int64_t offset, int64_t bytes, void *to) {
     Ctx *cx = f->arena->cx;
     if (f->fd < 0) {
         int64_t size = 0;
@@ -98,6 +98,14 @@ Status data_file_read(DataFile *f, int64_t offset, int64_t bytes, void *to) {
                       f->size, bytes, offset);
     TRY(read_exactly(f, offset, bytes, to));
     return f->checksums && bytes ? verify_chunks(f, offset, bytes, to) : STATUS_OK;
+}
+
+Status data_file_read(DataFile *f, int64_t offset, int64_t bytes, void *to) {
+    if (!f->reopens) return open_and_read(f, offset, bytes, to);
+    DataFile once = *f;
+    Status status = open_and_read(&once, offset, bytes, to);
+    close_file(&once);
+    return status;
 }
 
 Status read_whole_file(Arena *a, const char *path, int64_t limit, char **data, size_t *length) {

@@ -10,6 +10,7 @@ typedef struct DataFile {
      * verifies the chunks that it touches, each once. */
     const uint64_t *checksums;
     int64_t checked_from, chunk_bytes;
+    bool reopens; /* For each read, since a model may have more files than may be open at once. */
 
     bool *verified;
     Arena *arena;

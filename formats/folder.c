@@ -8,6 +8,8 @@
 #include "base/text.h"
 #include "formats/sniff.h"
 
+enum { MAX_KEPT_OPEN = 32 };
+
 static bool climbs_out(const char *path) {
     int depth = 0;
     while (*path && depth >= 0) {
@@ -39,7 +41,6 @@ static bool is_allowed(const Folder *f, const char *real) {
     return realpath(f->model, root) && lies_below(real, root, folder_length(root));
 }
 
-/* Closes the file again, since a model may have more of them than a process may keep open. */
 static Status measure(Arena *a, const char *path, int64_t *size) {
     Arena *brief = arena_child(a);
     DataFile *file = NULL;
@@ -75,6 +76,7 @@ Status folder_find(Folder *f, Loc loc, const char *relative, DataFile **out) {
     int64_t size = 0;
     TRY(measure(f->arena, path, &size));
     *out = data_file_refer(f->arena, path, size);
+    (*out)->reopens = f->files.n >= MAX_KEPT_OPEN;
     *map_slot_name(f->arena, &f->files, relative) = *out;
     return STATUS_OK;
 }

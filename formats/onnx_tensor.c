@@ -87,14 +87,7 @@ static Status read_external(const Reader *r, Folder *folder) {
     DataFile *file = NULL;
     TRY(folder_find(folder, r->loc, location, &file));
     TRY(tensor_refer(r->loc, subject(r), file, offset, r->out));
-    if (bytes > SMALL_TENSOR_BYTES) return STATUS_OK;
-
-    /* Through a handle of its own, so that thousands of small files do not all stay open. */
-    Arena *brief = arena_child(r->arena);
-    r->out->file = data_file_refer(brief, file->path, file->size);
-    TRY(tensor_load(r->arena, r->out, r->out));
-    arena_reset(brief);
-    return STATUS_OK;
+    return bytes > SMALL_TENSOR_BYTES ? STATUS_OK : tensor_load(r->arena, r->out, r->out);
 }
 
 static Status read_extent(const Reader *r, DataFile *file) {

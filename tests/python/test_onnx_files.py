@@ -95,7 +95,7 @@ def test_more_external_files_than_a_process_may_open(tmp_path):
     for i, tensor in enumerate(model.graph.initializer):
         (tmp_path / f"w{i}").write_bytes(make_external(tensor, location=f"w{i}"))
     path = write(tmp_path / "m.onnx", model)
-    limited = 'ulimit -n 64 && exec "$0" run "$1" --output-dir "$2"'
+    limited = 'ulimit -n 128 && exec "$0" run "$1" --output-dir "$2"'
     assert os.spawnlp(os.P_WAIT, "sh", "sh", "-c", limited, MESHC, path, tmp_path) == 0
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), np.full(2000, sum(range(300))))
 

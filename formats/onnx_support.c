@@ -104,6 +104,17 @@ static bool is_unchanged_since(Arena *a, const char *op, int64_t opset) {
     return false;
 }
 
+/* For ops that are left out by design. */
+static const char *why_unsupported(const char *op) {
+    if (strstr(op, "Random") || same_text(op, "Bernoulli") || same_text(op, "Multinomial"))
+        return ", whose result is random: pass its values in as an input";
+    if (strstr(op, "Sequence")) return ", which works on sequences of tensors";
+    if (strstr(op, "Optional")) return ", which works on optional values";
+    if (strstr(op, "String") || strstr(op, "Regex")) return ", which works on strings";
+    if (same_text(op, "ImageDecoder")) return ", whose result's shape depends on the data";
+    return "";
+}
+
 static void survey_graph(Survey *s, const Onnx__Graph *graph);
 
 static void survey_op(Survey *s, const Onnx__Node *node) {
@@ -119,7 +130,7 @@ static void survey_op(Survey *s, const Onnx__Node *node) {
     } else if (!is_default_domain(node->domain)) {
         lack = arena_printf(a, "op %.200s of domain %.200s", node->op_type, node->domain);
     } else if (!op) {
-        lack = arena_printf(a, "op %.200s", node->op_type);
+        lack = arena_printf(a, "op %.200s%s", node->op_type, why_unsupported(node->op_type));
     } else if (s->opset < OPSET_OLDEST && !is_unchanged_since(a, op->name, s->opset)) {
         lack = arena_printf(a, "op %s of opset %" PRId64 ", which needs opset %d or later",
                             op->name, s->opset, OPSET_OLDEST);

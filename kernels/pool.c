@@ -1,0 +1,153 @@
+#include "kernels/pool.h"
+
+#include <math.h>
+
+typedef struct {
+    Pool pool;
+    int64_t plane_size, rows_per_plane;
+    Blocks rows; /* Of the result: all windows along the last spatial axis. */
+} PoolJob;
+
+/* Visits the taps of one window that are not padding, over the first `rank` spatial axes. */
+typedef struct {
+    int rank;
+    int64_t offset; /* Of the tap, row-major over those axes. */
+    int64_t left;   /* Taps to go, this one included. */
+    int64_t index[MAX_RANK], count[MAX_RANK], step[MAX_RANK];
+} Taps;
+
+static void taps_start(Taps *t, const Window *w, int rank, int64_t window) {
+    t->rank = rank, t->offset = 0, t->left = 1;
+    int64_t pitch = 1;
+    for (int i = rank - 1; i >= 0 && t->left; i--) {
+        const WindowAxis *a = &w->axes[i];
+        Span taps = window_taps(a, window % a->out);
+        t->index[i] = 0;
+        t->count[i] = taps.count;
+        t->step[i] = taps.count > 1 ? a->dilation * pitch : 0;
+        t->left *= taps.count;
+        if (taps.count)
+            t->offset += (window_start(a, window % a->out) + taps.first * a->dilation) * pitch;
+        window /= a->out;
+        pitch *= a->in;
+    }
+}
+
+static void taps_next(Taps *t) {
+    t->left--;
+    for (int i = t->rank - 1; i >= 0; i--) {
+        t->offset += t->step[i];
+        if (++t->index[i] < t->count[i]) return;
+        t->offset -= t->step[i] * t->count[i];
+        t->index[i] = 0;
+    }
+}
+
+static void start_floats(PoolKind kind, float *to, int64_t n) {
+    float start = kind == POOL_MAX ? -INFINITY : 0;
+    for (int64_t i = 0; i < n; i++) to[i] = start;
+}
+
+static inline void merge_strided(PoolKind kind, float *restrict to, const float *restrict from,
+                                 int64_t n, int64_t stride) {
+    if (kind == POOL_SUM) {
+        for (int64_t i = 0; i < n; i++) to[i] += from[i * stride];
+        return;
+    }
+    for (int64_t i = 0; i < n; i++) {
+        float next = from[i * stride], larger = next > to[i] ? next : to[i];
+        to[i] = next != next ? next : larger;
+    }
+}
+
+/* The usual strides are spelt out so that the compiler vectorises them. */
+static void merge_floats(PoolKind kind, float *to, const float *from, int64_t n, int64_t stride) {
+    if (stride == 1)
+        merge_strided(kind, to, from, n, 1);
+    else if (stride == 2)
+        merge_strided(kind, to, from, n, 2);
+    else
+        merge_strided(kind, to, from, n, stride);
+}
+
+static void pool_along_row(const Pool *p, const WindowAxis *a, const float *row, float *out) {
+    start_floats(p->kind, out, a->out * p->inner);
+    for (int64_t k = 0; k < a->kernel; k++) {
+        int64_t start = k * a->dilation - a->before;
+        Span windows = span_inside(start, a->stride, a->out, a->in);
+        if (windows.count == 0) continue;
+        const float *from = row + (start + windows.first * a->stride) * p->inner;
+        float *to = out + windows.first * p->inner;
+        if (p->inner == 1)
+            merge_floats(p->kind, to, from, windows.count, a->stride);
+        else
+            for (int64_t o = 0; o < windows.count; o++)
+                merge_floats(p->kind, to + o * p->inner, from + o * a->stride * p->inner, p->inner,
+                             1);
+    }
+}
+
+/* Both kinds are separable: whole rows are merged first, which needs no strides or edges. */
+static bool run_separably(const void *params, const Work *work) {
+    const PoolJob *job = params;
+    const Pool *p = &job->pool;
+    const WindowAxis *last = &p->window.axes[p->window.rank - 1];
+    int64_t width = last->in * p->inner;
+    float *merged = work->scratch, *out = work->data[1];
+    for (int64_t r = block_begin(job->rows, work); r < block_end(job->rows, work); r++) {
+        const float *plane =
+            (const float *)work->data[0] + r / job->rows_per_plane * job->plane_size * p->inner;
+        start_floats(p->kind, merged, width);
+        Taps t;
+        for (taps_start(&t, &p->window, p->window.rank - 1, r); t.left; taps_next(&t))
+            merge_floats(p->kind, merged, plane + t.offset * width, width, 1);
+        pool_along_row(p, last, merged, out + r * last->out * p->inner);
+    }
+    return true;
+}
+
+static void pool_one(const PoolJob *job, const Work *work, int64_t window, int64_t plane,
+                     int64_t lane) {
+    const Pool *p = &job->pool;
+    double sum = 0, best = -INFINITY;
+    int64_t where = -1;
+    Taps t;
+    for (taps_start(&t, &p->window, p->window.rank, window); t.left; taps_next(&t)) {
+        int64_t index = (plane * job->plane_size + t.offset) * p->inner + lane;
+        double x = element_as_double(p->dtype, work->data[0], index);
+        sum += x;
+        if (where < 0 || x > best || (isnan(x) && !isnan(best))) best = x, where = t.offset;
+    }
+    int64_t to = window * p->inner + lane;
+    if (p->kind == POOL_ARGMAX)
+        ((int64_t *)work->data[1])[to] = where;
+    else
+        element_set_double(p->dtype, work->data[1], to, p->kind == POOL_SUM ? sum : best);
+}
+
+static bool run_by_window(const void *params, const Work *work) {
+    const PoolJob *job = params;
+    int64_t per_row = job->pool.window.axes[job->pool.window.rank - 1].out;
+    for (int64_t r = block_begin(job->rows, work); r < block_end(job->rows, work); r++)
+        for (int64_t o = 0; o < per_row; o++)
+            for (int64_t lane = 0; lane < job->pool.inner; lane++)
+                pool_one(job, work, r * per_row + o, r / job->rows_per_plane, lane);
+    return true;
+}
+
+Job pool_job(Arena *a, const Pool *pool) {
+    PoolJob *job = NEW(a, PoolJob);
+    *job = (PoolJob){*pool, .plane_size = 1, .rows_per_plane = 1};
+    const WindowAxis *last = &pool->window.axes[pool->window.rank - 1];
+    int64_t width = last->in * pool->inner, cost = width;
+    for (const WindowAxis *axis = pool->window.axes; axis < last; axis++) {
+        job->plane_size *= axis->in;
+        job->rows_per_plane *= axis->out;
+        cost *= min_i64(axis->kernel, axis->in);
+    }
+    job->plane_size *= last->in;
+    job->rows = blocks_of(pool->planes * job->rows_per_plane, cost);
+    if (pool->dtype != DTYPE_F32 || pool->kind == POOL_ARGMAX)
+        return (Job){run_by_window, job, blocks_count(job->rows)};
+    return (Job){run_separably, job, blocks_count(job->rows), (size_t)width * sizeof(float)};
+}

@@ -1,0 +1,22 @@
+/* The maximum or sum of each window of an image. Padding takes no part, and NaN wins. */
+#pragma once
+
+#include "kernels/job.h"
+#include "kernels/window.h"
+
+typedef enum {
+    POOL_MAX,
+    POOL_SUM,
+    POOL_ARGMAX, /* As i64: the row-major offset in its plane of the first maximum. */
+} PoolKind;
+
+/* The image is [planes, spatial axes, inner], so that channels may come first or last. */
+typedef struct {
+    PoolKind kind;
+    DType dtype; /* f32 or f64. */
+    Window window;
+    int64_t planes, inner;
+} Pool;
+
+/* Operands: image, result; both dense. */
+Job pool_job(Arena *a, const Pool *pool);

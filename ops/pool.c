@@ -1,0 +1,264 @@
+/* Pooling. MaxPool, sum_pool and argmax_pool are core ops on f32 and f64; the rest is built on
+ * them and on reductions. */
+#include "kernels/pool.h"
+#include "ops/call.h"
+#include "ops/compose.h"
+#include "ops/factors.h"
+#include "ops/registry.h"
+#include "ops/window.h"
+
+#define POOL_ATTRS WINDOW_ATTRS "ceil_mode:i kernel_shape:I! "
+
+/* ---- Core ops */
+
+static Status pool_window(Ctx *cx, const Node *n, Window *w) {
+    TRY(check_rank(cx, n, 0, 3, MAX_RANK));
+    return window_over(cx, n, spatial_dims(&n->in[0]->type), (Ints){0}, w);
+}
+
+static PoolKind pool_kind(const Node *n) {
+    if (node_is(n, "MaxPool")) return POOL_MAX;
+    return node_is(n, "sum_pool") ? POOL_SUM : POOL_ARGMAX;
+}
+
+static Status infer_pool(Ctx *cx, const Node *n, Type *out) {
+    const Type *x = &n->in[0]->type;
+    Window w;
+    REQUIRE(cx, n, n->n_out == 1, "has one result once shapes are bound");
+    TRY(check_dtype(cx, n, 0, DTYPE_BIT(DTYPE_F32) | DTYPE_BIT(DTYPE_F64)));
+    TRY(pool_window(cx, n, &w));
+    DType dtype = pool_kind(n) == POOL_ARGMAX ? DTYPE_I64 : x->dtype;
+    return window_result(cx, n, &w, dtype, x->dims[0], x->dims[1], out);
+}
+
+static void factors_pool(const Node *n, Factors *f) {
+    factor_broadcast_axis(n, f, 0);
+    factor_broadcast_axis(n, f, 1);
+}
+
+static void make_channels_last(View *v) {
+    int64_t stride = v->type.dims[1];
+    v->strides[1] = 1;
+    for (int i = v->type.rank - 1; i >= 2; i--) {
+        v->strides[i] = stride;
+        stride *= v->type.dims[i];
+    }
+    v->strides[0] = stride;
+}
+
+static bool is_channels_last(const View *v) {
+    View wanted = *v;
+    make_channels_last(&wanted);
+    for (int i = 0; i < v->type.rank; i++)
+        if (v->type.dims[i] != 1 && v->strides[i] != wanted.strides[i]) return false;
+    return true;
+}
+
+static Status prepare_pool(Call *c) {
+    const Operand *x = c->in[0];
+    const Type *type = &x->view.type;
+    Pool pool = {pool_kind(c->node), type->dtype, .planes = type->dims[0], .inner = 1};
+    TRY(pool_window(c->cx, c->node, &pool.window));
+    if (is_channels_last(&x->view)) {
+        pool.inner = type->dims[1];
+        make_channels_last(&c->out[0]->view);
+    } else {
+        pool.planes *= type->dims[1];
+        x = call_dense(c, x);
+    }
+    call_job(c, pool_job(c->arena, &pool), OPERANDS(x), OPERANDS(c->out[0]));
+    return STATUS_OK;
+}
+
+/* ---- Windows */
+
+/* A core op with the windows of `n`. */
+static Value *build_pool(Builder *b, const Node *n, const char *op, Value *x) {
+    const OpDef *core = op_list_find(b->module->ops, "sum_pool");
+    VEC(Attr) attrs = {0};
+    for (int i = 0; i < n->n_attrs; i++)
+        if (op_attr_kind(core, n->attrs[i].name)) PUSH(&b->cx->scratch, &attrs, n->attrs[i]);
+    return build(b, op, VALUES(x), (Attrs){attrs.at, attrs.n});
+}
+
+static Value *build_column_major(Builder *b, Value *offsets, Ints image) {
+    Value *turned = NULL;
+    for (int i = image.n - 1; i >= 0; i--) {
+        double length = (double)image.at[i];
+        Value *index = build_with(b, "Mod", offsets, length);
+        turned = turned ? build2(b, "Add", build_with(b, "Mul", turned, length), index) : index;
+        offsets = build_with(b, "Div", offsets, length);
+    }
+    return turned;
+}
+
+static Value *build_max_indices(Builder *b, const Node *n, Value *x) {
+    const Type *t = &x->type;
+    Value *offsets = build_pool(b, n, "argmax_pool", x);
+    if (node_int(n, "storage_order", 0)) offsets = build_column_major(b, offsets, spatial_dims(t));
+    for (int axis = 0; axis < 2; axis++) {
+        Value *index = build_iota(b, DTYPE_I64, t->dims[axis], axis, t->rank);
+        double pitch = (double)dims_product(t->dims, axis + 1, t->rank);
+        offsets = build2(b, "Add", offsets, build_with(b, "Mul", index, pitch));
+    }
+    return offsets;
+}
+
+static Status expand_max_pool(Builder *b, const Node *n, Value **out) {
+    DType dtype = n->in[0]->type.dtype;
+    TRY(check_dtype(b->cx, n, 0, FLOAT_TYPES | DTYPE_BIT(DTYPE_I8) | DTYPE_BIT(DTYPE_U8)));
+    if (n->n_out == 1 && dtype == working_dtype(dtype)) return STATUS_OK;
+    Value *x = build_working_input(b, n, 0), *y = build_pool(b, n, "MaxPool", x);
+    /* A window that holds only padding gives the type's lowest value. */
+    out[0] = dtype_is_int(dtype) ? build_round_to(b, y, dtype) : build_cast(b, y, dtype);
+    if (n->n_out > 1) out[1] = build_max_indices(b, n, x);
+    return STATUS_OK;
+}
+
+/* How many taps each window averages over. What ceil_mode adds beyond the pads never counts. */
+static Value *build_tap_counts(Builder *b, const Window *w, DType dtype, bool count_pads) {
+    Value *counts = NULL;
+    for (int i = 0; i < w->rank; i++) {
+        WindowAxis a = w->axes[i];
+        if (count_pads) a.in += a.before + a.after, a.before = 0;
+        Tensor *table = table_new(b, dtype, INTS(a.out));
+        for (int64_t o = 0; o < a.out; o++)
+            table_set(table, o, (double)max_i64(1, window_taps(&a, o).count));
+        counts = build_either(b, "Mul", counts, build_along(b, build_tensor(b, table), i, w->rank));
+    }
+    return counts;
+}
+
+static Status expand_average_pool(Builder *b, const Node *n, Value **out) {
+    Window w;
+    TRY(check_dtype(b->cx, n, 0, FLOAT_TYPES));
+    TRY(pool_window(b->cx, n, &w));
+    Value *sums = build_pool(b, n, "sum_pool", build_working_input(b, n, 0));
+    Value *counts = build_tap_counts(b, &w, sums->type.dtype, node_int(n, "count_include_pad", 0));
+    out[0] = build_cast(b, build2(b, "Div", sums, counts), n->in[0]->type.dtype);
+    return STATUS_OK;
+}
+
+static Status expand_lp_pool(Builder *b, const Node *n, Value **out) {
+    int64_t p;
+    TRY(check_dtype(b->cx, n, 0, FLOAT_TYPES));
+    TRY(check_rank(b->cx, n, 0, 3, MAX_RANK));
+    TRY(node_bounded(b->cx, n, "p", 2, 1, INT32_MAX, &p));
+    Value *powers = build_with(b, "Pow", build1(b, "Abs", build_working_input(b, n, 0)), (double)p);
+    unsigned image = axes_range(2, powers->type.rank).mask;
+    Value *sums = node_is(n, "LpPool") ? build_pool(b, n, "sum_pool", powers)
+                                       : build_reduce(b, "sum", powers, image, true);
+    out[0] = build_cast(b, build_with(b, "Pow", sums, 1 / (double)p), n->in[0]->type.dtype);
+    return STATUS_OK;
+}
+
+static Status expand_global_pool(Builder *b, const Node *n, Value **out) {
+    TRY(check_dtype(b->cx, n, 0, FLOAT_TYPES));
+    TRY(check_rank(b->cx, n, 0, 3, MAX_RANK));
+    Value *x = build_working_input(b, n, 0);
+    unsigned image = axes_range(2, x->type.rank).mask;
+    Value *y = node_is(n, "GlobalMaxPool") ? build_reduce(b, "max", x, image, true)
+                                           : build_mean(b, x, image, true);
+    out[0] = build_cast(b, y, n->in[0]->type.dtype);
+    return STATUS_OK;
+}
+
+/* ---- From windows back to an image */
+
+static Status unpooled_type(Builder *b, const Node *n, Type *out) {
+    const Type *x = &n->in[0]->type;
+    Window w;
+    Ints stated;
+    TRY(window_read(b->cx, n, x->rank - 2, (Ints){0}, &w));
+    TRY(check_dims(b->cx, n, 2, INTS(x->rank)));
+    TRY(require_ints(b, n, "output_shape", 2, &stated));
+    if (stated.at) return make_type(b->cx, n, x->dtype, stated, out);
+    for (int i = 0; i < w.rank; i++) {
+        WindowAxis *a = &w.axes[i];
+        REQUIRE(b->cx, n, x->dims[2 + i] <= MAX_ELEMENTS / a->stride,
+                "its result is too large; the limit is 2^48 elements");
+        a->out = (x->dims[2 + i] - 1) * a->stride + a->kernel - a->before - a->after;
+    }
+    return window_result(b->cx, n, &w, x->dtype, x->dims[0], x->dims[1], out);
+}
+
+static Status expand_max_unpool(Builder *b, const Node *n, Value **out) {
+    Value *x = n->in[0];
+    Type type;
+    TRY(check_dtype(b->cx, n, 0, FLOAT_TYPES));
+    TRY(check_rank(b->cx, n, 0, 3, MAX_RANK));
+    TRY(check_dtype(b->cx, n, 1, INDEX_TYPES));
+    TRY(check_dims(b->cx, n, 1, DIMS_OF(&x->type)));
+    TRY(unpooled_type(b, n, &type));
+    Value *zeros = build_full(b, type.dtype, INTS(type_elements(&type)), 0);
+    Value *indices = build_merge_axes(b, n->in[1], 0, type.rank);
+    Value *flat = build_merge_axes(b, x, 0, type.rank);
+    Value *image = build(b, "ScatterElements", VALUES(zeros, indices, flat), NO_ATTRS);
+    out[0] = build_reshape(b, image, DIMS_OF(&type));
+    return STATUS_OK;
+}
+
+static Status col2im_window(Builder *b, const Node *n, Window *w, Type *taps) {
+    Ctx *cx = b->cx;
+    const Type *x = &n->in[0]->type;
+    Ints image, block;
+    Type checked, windows;
+    TRY(check_dtype(cx, n, 0, NUMBER_TYPES));
+    TRY(check_rank(cx, n, 0, 3, 3));
+    TRY(require_ints(b, n, "image_shape", 1, &image));
+    TRY(require_ints(b, n, "block_shape", 2, &block));
+    REQUIRE(cx, n, image.n > 0, "image_shape is empty");
+    TRY(make_type(cx, n, x->dtype, image, &checked));
+    TRY(window_over(cx, n, image, block, w));
+    TRY(make_type(cx, n, x->dtype, block, taps));
+    TRY(window_result(cx, n, w, x->dtype, 1, 1, &windows));
+    REQUIRE(cx, n, x->dims[1] % type_elements(taps) == 0 && x->dims[2] == type_elements(&windows),
+            "input 0 is %s, but the image has %" PRId64 " blocks of %" PRId64 " elements",
+            type_text(&cx->scratch, x), type_elements(&windows), type_elements(taps));
+    return STATUS_OK;
+}
+
+static Status expand_col2im(Builder *b, const Node *n, Value **out) {
+    const Type *x = &n->in[0]->type;
+    Window w;
+    Type taps, padded;
+    TRY(col2im_window(b, n, &w, &taps));
+    int64_t batch = x->dims[0], channels = x->dims[1] / type_elements(&taps);
+    int64_t dims[MAX_RANK] = {batch, channels};
+    for (int i = 0; i < w.rank; i++)
+        dims[2 + i] = w.axes[i].before + w.axes[i].in + w.axes[i].after;
+    TRY(make_type(b->cx, n, x->dtype, (Ints){dims, w.rank + 2}, &padded));
+
+    Value *offsets = build_merge_axes(b, build_window_offsets(b, &w), 0, 2);
+    Value *terms = build_reshape(b, n->in[0], INTS(batch, channels, offsets->type.dims[0]));
+    Value *zeros =
+        build_full(b, x->dtype, INTS(batch, channels, dims_product(dims, 2, padded.rank)), 0);
+    Value *image = build(b, "ScatterElements",
+                         VALUES(zeros, build_expand(b, offsets, DIMS_OF(&terms->type)), terms),
+                         ATTRS(INT_ATTR("axis", 2), STRING_ATTR("reduction", "add")));
+    out[0] = build_reshape(b, image, DIMS_OF(&padded));
+    for (int i = 0; i < w.rank; i++)
+        out[0] = build_slice(b, out[0], 2 + i, w.axes[i].before, w.axes[i].in);
+    return STATUS_OK;
+}
+
+#define CORE_POOL                                                                                  \
+    .infer = infer_pool, .factors = factors_pool, .prepare = prepare_pool, .strided = 1
+
+const OpDef pool_ops[] = {
+    {"MaxPool", 0, 1, 1, 2, .attrs = POOL_ATTRS "storage_order:i", .expand = expand_max_pool,
+     CORE_POOL},
+    {"sum_pool", 0, 1, 1, .attrs = POOL_ATTRS, CORE_POOL},
+    {"argmax_pool", 0, 1, 1, .attrs = POOL_ATTRS, CORE_POOL},
+    {"AveragePool", 0, 1, 1, .attrs = POOL_ATTRS "count_include_pad:i",
+     .expand = expand_average_pool},
+    {"LpPool", 0, 1, 1, .attrs = POOL_ATTRS "p:i", .expand = expand_lp_pool},
+    {"GlobalAveragePool", 0, 1, 1, .expand = expand_global_pool},
+    {"GlobalMaxPool", 0, 1, 1, .expand = expand_global_pool},
+    {"GlobalLpPool", 0, 1, 1, .attrs = "p:i", .expand = expand_lp_pool},
+    {"MaxUnpool", 9, 2, 3, .attrs = "kernel_shape:I! pads:I strides:I",
+     .expand = expand_max_unpool},
+    {"Col2Im", 18, 3, 3, .attrs = "dilations:I pads:I strides:I", .limits = "Not for bool",
+     .expand = expand_col2im},
+    {0},
+};

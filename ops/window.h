@@ -1,0 +1,41 @@
+/* The attributes that ops with sliding windows share, and index tables for such windows. */
+#pragma once
+
+#include "kernels/window.h"
+#include "ops/shape.h"
+
+#define WINDOW_ATTRS "auto_pad:s dilations:I pads:I strides:I "
+
+/* Reads the window's size, strides, dilations and pads, and leaves each `in` and `out` zero.
+ * `kernel` gives the size if the op has it from an input; kernel_shape must then agree. */
+Status window_read(Ctx *cx, const Node *n, int rank, Ints kernel, Window *w);
+
+/* The same, then lays the windows over `image` as auto_pad and ceil_mode say. */
+Status window_over(Ctx *cx, const Node *n, Ints image, Ints kernel, Window *w);
+
+/* The lengths of [batch, channels, ...] after the first two. */
+static inline Ints spatial_dims(const Type *t) { return (Ints){t->dims + 2, t->rank - 2}; }
+
+/* [batch, channels, the number of windows along each axis]. */
+Status window_result(Ctx *cx, const Node *n, const Window *w, DType dtype, int64_t batch,
+                     int64_t channels, Type *out);
+
+/* i64[taps, windows]: where along `axis` of the padded image each tap of each window lies. */
+Value *build_window_positions(Builder *b, const Window *w, int axis);
+
+/* i64[taps, windows]: the same as row-major offsets into the padded image. */
+Value *build_window_offsets(Builder *b, const Window *w);
+
+/* A convolution as a matrix product. */
+typedef struct {
+    Window window;
+    int64_t groups;
+    Type result; /* With the element type of the image. */
+} ConvShape;
+
+/* Checks the shapes of the inputs `image` and `weights` against each other and the attributes. */
+Status conv_shape(Ctx *cx, const Node *n, int image, int weights, ConvShape *out);
+
+/* Applies weights to patches [batch, channels, taps, windows], with `product` as MatMul. */
+Value *build_patch_product(Builder *b, const ConvShape *shape, Value *patches, Value *weights,
+                           Value *(*product)(Builder *, Value *, Value *));

@@ -169,3 +169,8 @@ void world_stop(void) {
 void world_abort(const World *w, Status status) {
     if (w->size > 1) MPI_Abort(MPI_COMM_WORLD, (int)status);
 }
+
+/* LeakSanitizer asks this, in builds that have it. Open MPI leaks, so only lone ranks are checked.
+ */
+int __lsan_is_turned_off(void); // NOLINT(bugprone-reserved-identifier)
+int __lsan_is_turned_off(void) { return launcher_task().size > 1; }

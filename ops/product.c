@@ -1,5 +1,7 @@
 #include "ops/product.h"
 
+#include <math.h>
+
 #include "kernels/loops.h"
 #include "ops/shape.h"
 
@@ -69,9 +71,9 @@ void product_run(Call *c, Product *p, int channel_axis) {
         g->residual_row = g->c_row;
     }
     const char *activation = node_string(n, "activation", NULL);
-    g->activation = (Activation){node_attr(n, "low") != NULL, (float)node_float(n, "low", 0),
-                                 (float)node_float(n, "high", 0),
-                                 activation ? activation_loop(activation) : NULL};
+    g->activation = (Activation){
+        node_attr(n, "low") || node_attr(n, "high"), (float)node_float(n, "low", -INFINITY),
+        (float)node_float(n, "high", INFINITY), activation ? activation_loop(activation) : NULL};
     call_job(c, gemm_job(c->arena, c->target, g, NULL), (Operands){p->operands, GEMM_C},
              OPERANDS(c->out[0]));
 }

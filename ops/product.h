@@ -8,7 +8,7 @@
 #include "kernels/gemm.h"
 #include "ops/call.h"
 
-/* "low" and "high" come together. "activation" names a function of kernels/loops.h. */
+/* "low" and "high" bound the clamp. "activation" names a function of kernels/loops.h. */
 #define EPILOGUE_ATTRS "low:f high:f activation:s"
 
 /* Whether `t`, broadcast against `result`, varies along `axis` alone. */

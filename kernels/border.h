@@ -1,0 +1,9 @@
+/* The padding round an image. */
+#pragma once
+
+#include "kernels/job.h"
+#include "kernels/window.h"
+
+/* Operand: a dense f32 [batch, before + in + after of each axis, channels], of which it zeroes
+ * all but the image. */
+Job zero_border_job(Arena *a, const Window *w, const Type *padded);

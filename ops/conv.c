@@ -1,0 +1,154 @@
+/* Convolution, as a matrix product whose left side is the image itself.
+ *
+ * Images are kept with their channels adjacent. Each output pixel is then a row of A, whose
+ * elements the micro-kernel finds through tables of offsets, and the weights are B. A result has
+ * that order of strides too, so nothing is rearranged between convolutions.
+ *
+ * The core op `conv(x, w)` has no bias, and takes its number of groups from its inputs' shapes. */
+#include "kernels/border.h"
+#include "ops/elementwise.h"
+#include "ops/factors.h"
+#include "ops/product.h"
+#include "ops/registry.h"
+#include "ops/window.h"
+
+#define CONV_ATTRS "dilations:I pads:I strides:I"
+
+/* Without input channels the result is zeros, however they are grouped. */
+static int64_t count_groups(const Type *x, const Type *w) {
+    return w->dims[1] ? x->dims[1] / w->dims[1] : 1;
+}
+
+static Status read_window(Ctx *cx, const Node *n, Window *w) {
+    return window_over(cx, n, spatial_dims(&n->in[0]->type), spatial_dims(&n->in[1]->type), w);
+}
+
+static Status padded_type(Ctx *cx, const Node *n, const Window *w, const Type *x, Type *out) {
+    int64_t dims[MAX_RANK] = {x->dims[0]};
+    for (int i = 0; i < w->rank; i++)
+        dims[1 + i] = w->axes[i].before + w->axes[i].in + w->axes[i].after;
+    dims[1 + w->rank] = x->dims[1];
+    return make_type(cx, n, DTYPE_F32, (Ints){dims, x->rank}, out);
+}
+
+static Status infer_conv(Ctx *cx, const Node *n, Type *out) {
+    const Type *x = &n->in[0]->type, *w = &n->in[1]->type;
+    TRY(check_rank(cx, n, 0, 3, MAX_RANK - 1));
+    TRY(check_rank(cx, n, 1, x->rank, x->rank));
+    int64_t groups = count_groups(x, w);
+    if (groups == 0 || groups * w->dims[1] != x->dims[1] || w->dims[0] % groups)
+        return REFUSE_NODE(cx, n, "the weights %s do not fit %" PRId64 " channels",
+                           type_text(&cx->scratch, w), x->dims[1]);
+    Window window;
+    Type padded;
+    TRY(read_window(cx, n, &window));
+    TRY(padded_type(cx, n, &window, x, &padded));
+    TRY(window_result(cx, n, &window, DTYPE_F32, x->dims[0], w->dims[0], out));
+    return check_epilogue(cx, n, out, 1);
+}
+
+static void factors_conv(const Node *n, Factors *f) {
+    const Type *x = &n->in[0]->type, *w = &n->in[1]->type;
+    int64_t groups = count_groups(x, w);
+    int batch = factor_new(f, x->dims[0], FACTOR_FREE);
+    factor_input(f, 0, 0, batch);
+    factor_result(f, 0, 0, batch);
+    if (groups > 1) {
+        int group = factor_new(f, groups, FACTOR_FREE);
+        factor_input(f, 0, 1, group);
+        factor_input(f, 1, 0, group);
+        factor_result(f, 0, 1, group);
+    }
+    if (w->dims[0] != groups) {
+        int outputs = factor_new(f, w->dims[0] / groups, FACTOR_FREE);
+        factor_input(f, 1, 0, outputs);
+        factor_result(f, 0, 1, outputs);
+    }
+    if (w->dims[1] != 1) {
+        int inputs = factor_new(f, w->dims[1], FACTOR_SUM);
+        factor_input(f, 0, 1, inputs);
+        factor_input(f, 1, 1, inputs);
+    }
+}
+
+static double flops_conv(const Node *n) {
+    const Type *w = &n->in[1]->type;
+    return 2 * (double)type_elements(&n->out[0]->type) * (double)dims_product(w->dims, 1, w->rank);
+}
+
+/* The image as [batch, ..., channels] with its padding in place and its channels adjacent. */
+static const Operand *padded_image(Call *c, const Window *w, const Type *type) {
+    View image = view_move_axis(&c->in[0]->view, 1, type->rank - 1);
+    const Operand *given = call_view(c, c->in[0], &image);
+    if (same_shape(&image.type, type))
+        return image.strides[type->rank - 1] == 1 ? given : call_dense(c, given);
+    const Operand *padded = call_temporary(c, type);
+    View inside = padded->view;
+    inside.type = image.type;
+    for (int i = 0; i < w->rank; i++) inside.offset += w->axes[i].before * inside.strides[1 + i];
+    call_job(c, zero_border_job(c->arena, w, type), NO_OPERANDS, OPERANDS(padded));
+    if (type_elements(&image.type)) call_copy(c, given, call_view(c, padded, &inside));
+    return padded;
+}
+
+/* [outputs, inputs, taps...] as [groups, taps..., inputs, outputs of a group]. */
+static View weights_by_group(const View *w, int64_t groups) {
+    int rank = w->type.rank;
+    View moved = view_move_axis(w, 1, rank - 1), out = moved;
+    out.type.rank++;
+    out.type.dims[0] = groups;
+    out.type.dims[rank] = w->type.dims[0] / groups;
+    out.strides[rank] = w->strides[0];
+    out.strides[0] *= out.type.dims[rank];
+    return out;
+}
+
+static Status prepare_conv(Call *c) {
+    const Type *x = &c->in[0]->view.type, *w = &c->in[1]->view.type;
+    const int last = x->rank - 1;
+    Window window;
+    Type padded;
+    TRY(read_window(c->cx, c->node, &window));
+    TRY(padded_type(c->cx, c->node, &window, x, &padded));
+    int order[MAX_RANK] = {0};
+    for (int i = 1; i <= last; i++) order[i] = i == last ? 1 : i + 1;
+    operand_lay_out(c->out[0], order);
+
+    const Operand *image = padded_image(c, &window, &padded);
+    Product p = {{.a_rows = view_axes(&image->view, 0, last),
+                  .a_depth = view_axes(&image->view, 1, last + 1),
+                  .c_row = w->dims[0]},
+                 {image}};
+    Gemm *g = &p.gemm;
+    for (int i = 0; i < window.rank; i++) {
+        const WindowAxis *a = &window.axes[i];
+        g->a_rows.type.dims[1 + i] = a->out;
+        g->a_rows.strides[1 + i] *= a->out > 1 ? a->stride : 0;
+        g->a_depth.type.dims[i] = a->kernel;
+        g->a_depth.strides[i] *= a->kernel > 1 ? a->dilation : 0;
+    }
+    g->a_depth.type.dims[window.rank] = w->dims[1];
+
+    /* Groups of one channel are the columns of a single product. */
+    int64_t groups = count_groups(x, w);
+    g->depthwise =
+        groups > 1 && groups == w->dims[0] && w->dims[1] == 1 && image->view.strides[last] == 1;
+    if (g->depthwise) groups = 1;
+    g->n = w->dims[0] / groups;
+    g->batch = (Type){DTYPE_F32, 1, {groups}};
+    g->batch_strides[GEMM_A][0] = w->dims[1] * image->view.strides[last];
+    g->batch_strides[GEMM_C][0] = g->n;
+    View weights = weights_by_group(&c->in[1]->view, groups);
+    product_pack(c, &p, call_view(c, c->in[1], &weights), 1);
+    product_run(c, &p, 1);
+    return STATUS_OK;
+}
+
+const OpDef conv_ops[] = {
+    {"conv", .min_in = 2, .max_in = 2, .attrs = CONV_ATTRS, .infer = infer_conv,
+     .factors = factors_conv, .flops = flops_conv, .prepare = prepare_conv, .strided = ALL_STRIDED},
+    {"fused_conv", .min_in = 2, .max_in = 5, .attrs = CONV_ATTRS " " EPILOGUE_ATTRS,
+     .flags = OP_LOWERED, .infer = infer_conv, .flops = flops_conv, .prepare = prepare_conv,
+     .strided = ALL_STRIDED},
+    {0},
+};

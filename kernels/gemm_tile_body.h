@@ -16,12 +16,17 @@
 
 #include "kernels/gemm_tile.h"
 
-#define SPECIALISED static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
-#ifdef __clang__
-#pragma clang diagnostic ignored "-Wpass-failed" /* Sanitizers keep some loops from unrolling. */
+
+/* Specialising would take minutes to compile where every vector operation is a loop or a check. */
+#if defined(EMULATED_INTRINSICS) || defined(__SANITIZE_ADDRESS__)
+#define SPECIALISED OUT_OF_LINE
+#define UNROLLED
+#elif defined(__clang__)
+#define SPECIALISED static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
+#define SPECIALISED static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 

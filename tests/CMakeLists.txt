@@ -22,3 +22,7 @@ if(can_fuzz)
     add_dependencies(fuzzers ${name})
   endforeach()
 endif()
+
+# Emulated intrinsics take long to optimise, and the tests are small.
+target_compile_options(test_gemm_avx512 PRIVATE -O1 -Wno-psabi)
+target_compile_options(test_gemm_neon PRIVATE -O1)

@@ -69,6 +69,17 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(${avx512} PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma;-mf16c")
 endif()
 
+# `meshc tune --object-dir` writes these sources out again, so the program carries their text.
+foreach(path base/arena.h kernels/gemm_tile.h kernels/gemm_tile_body.h kernels/gemm_nest.h
+        kernels/gemm_nest.c kernels/gemm_portable.c kernels/gemm_neon.c kernels/gemm_avx2.c
+        kernels/gemm_avx512.c)
+  file(READ ${path} bytes HEX)
+  string(REGEX REPLACE "(..)" "0x\\1," bytes ${bytes})
+  string(APPEND kernel_sources "{\"${path}\", (const unsigned char[]){${bytes}0}},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+endforeach()
+file(CONFIGURE OUTPUT ${generated_dir}/kernel_sources.inc CONTENT "${kernel_sources}")
+
 add_library(meshc_core STATIC ${sources} ${generated})
 target_include_directories(meshc_core PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(meshc_core SYSTEM PUBLIC ${generated_dir})
@@ -79,6 +90,9 @@ if(cli_sources)
   add_executable(meshc ${cli_sources})
   target_link_libraries(meshc PRIVATE meshc_core)
 endif()
+
+add_executable(matmul_timer EXCLUDE_FROM_ALL bench/matmul_timer.c)
+target_link_libraries(matmul_timer PRIVATE meshc_core ${CMAKE_DL_LIBS})
 
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 if(CMOCKA_FOUND)

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "kernels/gemm_tuning.h"
+
 /* Of one block: enough to hide the cost of starting it, and about a millisecond at most. */
 #define MIN_BLOCK_FLOPS 1e6
 #define MAX_BLOCK_FLOPS 1.5e8
@@ -189,8 +191,8 @@ Job gemm_job(Arena *a, const Target *target, const Gemm *g, const GemmConfig *co
     GemmPlan *plan = NEW(a, GemmPlan);
     const GemmKernel *kernel = plan->kernel = gemm_kernel();
     GemmShape shape = gemm_shape(g);
-    GemmConfig chosen =
-        config ? *config : gemm_config(kernel, gemm_default_strategy(kernel, &shape), &shape);
+    if (!config) config = gemm_tuned_config(target->tuning, type_elements(&g->batch), &shape);
+    GemmConfig chosen = config ? *config : gemm_default_config(kernel, &shape);
     plan->schedule = gemm_schedule(kernel, &chosen, &shape);
     plan->product = product_of(a, kernel, g);
     plan->a_rows = coalesced(g->a_rows);

@@ -63,11 +63,15 @@ static void size_for_streaming(const GemmShape *shape, int64_t *sizes) {
     sizes[GEMM_N] = 1024;
 }
 
+GemmConfig gemm_strategy_settings(GemmStrategy strategy) {
+    return (GemmConfig){strategy,
+                        strategies[strategy].n_levels,
+                        {strategies[strategy].levels[0], strategies[strategy].levels[1]},
+                        {strategies[strategy].hoist[0], strategies[strategy].hoist[1]}};
+}
+
 GemmConfig gemm_config(const GemmKernel *kernel, GemmStrategy strategy, const GemmShape *shape) {
-    GemmConfig config = {strategy,
-                         strategies[strategy].n_levels,
-                         {strategies[strategy].levels[0], strategies[strategy].levels[1]},
-                         {strategies[strategy].hoist[0], strategies[strategy].hoist[1]}};
+    GemmConfig config = gemm_strategy_settings(strategy);
     int64_t *sizes = config.levels[0].sizes;
     if (strategy == GEMM_BLOCKED) size_for_caches(kernel, shape, sizes);
     if (strategy == GEMM_DIRECT) size_for_streaming(shape, sizes);
@@ -76,13 +80,17 @@ GemmConfig gemm_config(const GemmKernel *kernel, GemmStrategy strategy, const Ge
     return config;
 }
 
-GemmStrategy gemm_default_strategy(const GemmKernel *kernel, const GemmShape *shape) {
+static GemmStrategy default_strategy(const GemmKernel *kernel, const GemmShape *shape) {
     const int64_t m = shape->sizes[GEMM_M], n = shape->sizes[GEMM_N], k = shape->sizes[GEMM_K];
     if (suits_dots(shape) && min_i64(m, n) <= GEMM_FEW_VECTORS && k >= kernel->nr) return GEMM_DOTS;
     if (shape->b_packed || !shape->b_along_n) return GEMM_BLOCKED;
     /* Packing pays only if B is read often, and is too large to stay in L1 as it lies. */
     bool small = k * n * (int64_t)sizeof(float) <= cpu()->l1_bytes;
     return m <= THIN_ROWS || (small && m <= 16 * (int64_t)GEMM_MR) ? GEMM_DIRECT : GEMM_BLOCKED;
+}
+
+GemmConfig gemm_default_config(const GemmKernel *kernel, const GemmShape *shape) {
+    return gemm_config(kernel, default_strategy(kernel, shape), shape);
 }
 
 static void add_level(GemmSchedule *s, const GemmLevel *level, bool last, const int64_t *units) {

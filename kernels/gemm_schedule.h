@@ -43,11 +43,14 @@ typedef struct {
 
 const char *gemm_strategy_name(GemmStrategy strategy);
 
-/* A strategy as it is before tuning: mmperf's settings, or ours from the cache sizes. */
+/* The settings that a strategy has for every shape: for mmperf's strategies, all of them. */
+GemmConfig gemm_strategy_settings(GemmStrategy strategy);
+
+/* A strategy as it is before tuning. Our own take their tiles from the cache sizes. */
 GemmConfig gemm_config(const GemmKernel *kernel, GemmStrategy strategy, const GemmShape *shape);
 
-/* The strategy that we expect to be best. */
-GemmStrategy gemm_default_strategy(const GemmKernel *kernel, const GemmShape *shape);
+/* That of the strategy that we expect to be best. */
+GemmConfig gemm_default_config(const GemmKernel *kernel, const GemmShape *shape);
 
 /* Any configuration gives a valid schedule for any shape: tiles are rounded up to the
  * micro-kernel's, and an operand that it cannot read in place is packed tile by tile. */

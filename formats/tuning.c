@@ -1,0 +1,300 @@
+/* A configuration is one JSON object:
+ *   "options"     one {"tile_sizes", "tile_interchange"} per level of loops, over (m, n, k); the
+ *                 first may have "hoist_padding", for A, B and C
+ *   "identifier"  "matmul", or "batch_matmul" with "b"
+ *   "expert", "spec", "compile", "m", "n", "k"
+ *   "gflops", "packed"  ours, and optional
+ * Other keys are ignored. A results file is three parallel arrays: sizes, GFLOP/s, and
+ * [expert, spec, compile]. */
+#include "formats/tuning.h"
+
+#include <ctype.h>
+#include <dirent.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/data_file.h"
+#include "base/out_file.h"
+#include "base/text.h"
+
+enum { MAX_TUNING_FILE_BYTES = 1 << 20, MAX_LISTED_SIZES = 10000 };
+
+static const char *const spec_names[N_SPECS] = {"mk,kn", "km,kn", "mk,nk"};
+static const char *const mode_names[N_MODES] = {"static", "partially dynamic", "fully dynamic"};
+static const char *const size_keys[GEMM_AXES] = {"m", "n", "k"};
+
+const char *spec_name(GemmSpec spec) { return spec_names[spec]; }
+const char *mode_name(GemmMode mode) { return mode_names[mode]; }
+
+static bool same_letters(const char *a, const char *b) {
+    for (;; a++, b++) {
+        a += strspn(a, ", -_");
+        b += strspn(b, ", -_");
+        if (*a != *b || !*a) return *a == *b;
+    }
+}
+
+static int find_name(const char *const *names, int n, const char *name) {
+    while (--n >= 0 && !same_letters(names[n], name)) continue;
+    return n;
+}
+
+int spec_from_name(const char *name) { return find_name(spec_names, N_SPECS, name); }
+int mode_from_name(const char *name) { return find_name(mode_names, N_MODES, name); }
+
+const char *problem_sizes_text(Arena *a, const GemmProblem *p) {
+    return arena_printf(a, "%s%" PRId64 "x%" PRId64 "x%" PRId64,
+                        p->batch > 1 ? arena_printf(a, "%" PRId64 "x", p->batch) : "",
+                        p->sizes[GEMM_M], p->sizes[GEMM_N], p->sizes[GEMM_K]);
+}
+
+const char *problem_stem(Arena *a, const GemmProblem *p, const char *strategy) {
+    Text stem = {.arena = a};
+    const char *parts[] = {strategy, spec_name(p->spec), mode_name(p->mode),
+                           p->packed ? "packed" : NULL};
+    text_put(&stem, problem_sizes_text(a, p));
+    for (int i = 0; i < COUNT_OF(parts); i++) {
+        if (parts[i]) text_put(&stem, "_");
+        for (const char *c = parts[i]; c && *c; c++)
+            if (isalnum((unsigned char)*c)) text_append(&stem, c, 1);
+    }
+    return text_string(&stem);
+}
+
+static Status check_problem(Ctx *cx, Loc loc, const GemmProblem *p) {
+    if (problem_is_tunable(p)) return STATUS_OK;
+    return REFUSE(cx, loc,
+                  "each size must be from 1 to %d, and no operand may have over %d elements",
+                  MAX_TUNED_SIZE, MAX_TUNED_ELEMENTS);
+}
+
+static Status parse_size(Ctx *cx, Loc loc, const char *line, GemmProblem *p) {
+    int64_t numbers[GEMM_AXES + 1];
+    int n = 0;
+    char *rest = (char *)line;
+    while (n < COUNT_OF(numbers) && (n == 0 || *rest == 'x') &&
+           isdigit((unsigned char)rest[n > 0])) {
+        numbers[n] = strtoll(rest + (n > 0), &rest, 10);
+        n++;
+    }
+    rest += strspn(rest, " \t\r");
+    if (n < GEMM_AXES || (*rest && *rest != '#'))
+        return REFUSE(cx, loc, "\"%.40s\" is not a size; write MxNxK or BxMxNxK", line);
+    p->batch = n > GEMM_AXES ? numbers[0] : 1;
+    memcpy(p->sizes, numbers + n - GEMM_AXES, sizeof p->sizes);
+    return check_problem(cx, loc, p);
+}
+
+Status sizes_read(Arena *a, const char *path, const GemmProblem *like, GemmProblems *out) {
+    char *text;
+    size_t length;
+    TRY(read_whole_file(a, path, MAX_TUNING_FILE_BYTES, &text, &length));
+    if (strlen(text) != length) return REFUSE(a->cx, FILE_LOC(path), "is not a text file");
+    int n_sizes = 0;
+    for (Loc loc = {path, 1}; text; loc.line++) {
+        const char *line = strsep(&text, "\n");
+        line += strspn(line, " \t\r");
+        if (!*line || *line == '#') continue;
+        if (++n_sizes > MAX_LISTED_SIZES)
+            return REFUSE(a->cx, loc, "a list may have at most %d sizes", MAX_LISTED_SIZES);
+        GemmProblem p = *like;
+        TRY(parse_size(a->cx, loc, line, &p));
+        problems_add(a, out, &p);
+    }
+    if (n_sizes) return STATUS_OK;
+    return REFUSE(a->cx, FILE_LOC(path), "lists no size; write one MxNxK or BxMxNxK per line");
+}
+
+/* ---- Reading configurations */
+
+static void release_json(void *json) { json_decref(json); }
+
+/* Of an optional list of numbers from 0 to `most`. Leaves what it does not reach as it is. */
+static Status read_numbers(Ctx *cx, Loc loc, const json_t *object, const char *key, int64_t most,
+                           int64_t numbers[GEMM_AXES]) {
+    const json_t *list = json_object_get(object, key);
+    bool valid = !list || (json_is_array(list) && json_array_size(list) <= GEMM_AXES);
+    for (size_t i = 0; valid && i < json_array_size(list); i++) {
+        const json_t *number = json_array_get(list, i);
+        numbers[i] = json_integer_value(number);
+        valid = json_is_integer(number) && numbers[i] >= 0 && numbers[i] <= most;
+    }
+    if (valid) return STATUS_OK;
+    return REFUSE(cx, loc, "\"%s\" must list at most 3 integers from 0 to %" PRId64, key, most);
+}
+
+static Status read_level(Ctx *cx, Loc loc, const json_t *object, GemmLevel *level) {
+    int64_t order[GEMM_AXES] = {GEMM_M, GEMM_N, GEMM_K};
+    if (!json_object_get(object, "tile_sizes"))
+        return REFUSE(cx, loc, "each entry of \"options\" needs \"tile_sizes\"");
+    *level = (GemmLevel){0};
+    TRY(read_numbers(cx, loc, object, "tile_sizes", MAX_TUNED_SIZE, level->sizes));
+    TRY(read_numbers(cx, loc, object, "tile_interchange", GEMM_K, order));
+    if (order[0] == order[1] || order[1] == order[2] || order[0] == order[2])
+        return REFUSE(cx, loc, "\"tile_interchange\" must be an order of 0, 1 and 2");
+    for (int i = 0; i < GEMM_AXES; i++) level->order[i] = (GemmAxis)order[i];
+    return STATUS_OK;
+}
+
+static Status read_config(Arena *a, Loc loc, const json_t *root, const char *expert,
+                          GemmConfig *config) {
+    Nearest nearest = {.typed = expert};
+    GemmStrategy strategy = 0;
+    for (; strategy < GEMM_STRATEGIES; strategy++) {
+        if (same_text(gemm_strategy_name(strategy), expert)) break;
+        nearest_offer(&nearest, gemm_strategy_name(strategy));
+    }
+    if (strategy == GEMM_STRATEGIES)
+        return REFUSE(a->cx, loc, "unknown expert \"%s\"%s", expert, nearest_hint(a, &nearest));
+    *config = gemm_strategy_settings(strategy);
+    const json_t *levels = json_object_get(root, "options");
+    if (json_array_size(levels) != (size_t)config->n_levels)
+        return REFUSE(a->cx, loc, "\"options\" must list %d level%s of tiles for %s",
+                      config->n_levels, config->n_levels > 1 ? "s" : "", expert);
+    for (int i = 0; i < config->n_levels; i++)
+        TRY(read_level(a->cx, loc, json_array_get(levels, (size_t)i), &config->levels[i]));
+    int64_t hoist[GEMM_AXES] = {config->hoist[0], config->hoist[1]};
+    TRY(read_numbers(a->cx, loc, json_array_get(levels, 0), "hoist_padding", MAX_TUNED_SIZE,
+                     hoist));
+    for (int i = 0; i < 2; i++) config->hoist[i] = (int)hoist[i];
+    return STATUS_OK;
+}
+
+static Status read_tuned(Arena *a, Loc loc, json_t *root, TunedGemm *out) {
+    const char *expert, *spec = spec_names[0], *mode = mode_names[0];
+    json_int_t batch = 1, m, n, k;
+    int packed = false;
+    json_error_t error;
+    *out = (TunedGemm){0};
+    if (json_unpack_ex(root, &error, 0, "{s:s s?s s?s s?I s:I s:I s:I s?b s?F}", "expert", &expert,
+                       "spec", &spec, "compile", &mode, "b", &batch, "m", &m, "n", &n, "k", &k,
+                       "packed", &packed, "gflops", &out->gflops))
+        return REFUSE(a->cx, loc, "is not a matmul configuration: %s", error.text);
+    if (spec_from_name(spec) < 0)
+        return REFUSE(a->cx, loc, "\"spec\" must be \"mk,kn\", \"km,kn\" or \"mk,nk\"");
+    if (mode_from_name(mode) < 0)
+        return REFUSE(a->cx, loc,
+                      "\"compile\" must be \"static\", \"partially dynamic\" or \"fully dynamic\"");
+    out->problem = (GemmProblem){
+        batch, {m, n, k}, (GemmSpec)spec_from_name(spec), (GemmMode)mode_from_name(mode), packed};
+    TRY(check_problem(a->cx, loc, &out->problem));
+    return read_config(a, loc, root, expert, &out->config);
+}
+
+/* Leaves `out` as it is for a results file. */
+static Status read_file(Arena *a, const char *path, GemmTuning *out) {
+    DataFile *regular;
+    char *text;
+    size_t length;
+    Arena *brief = arena_child(a);
+    TRY(data_file_open(brief, path, &regular));
+    TRY(read_whole_file(brief, path, MAX_TUNING_FILE_BYTES, &text, &length));
+    json_error_t error;
+    json_t *root = json_loadb(text, length, 0, &error);
+    if (!root) return REFUSE(a->cx, ((Loc){path, error.line, error.column}), "%s", error.text);
+    arena_defer(brief, release_json, root);
+    if (!json_is_array(root)) {
+        TunedGemm tuned;
+        TRY(read_tuned(a, FILE_LOC(path), root, &tuned));
+        PUSH(a, &out->configs, tuned);
+    }
+    arena_reset(brief);
+    return STATUS_OK;
+}
+
+static void close_folder(void *folder) { closedir(folder); }
+
+static int compare_paths(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+Status tuning_read(Arena *a, const char *folder, GemmTuning *out) {
+    DIR *listing = opendir(folder);
+    if (!listing) return REFUSE(a->cx, FILE_LOC(folder), "cannot be listed: %s", strerror(errno));
+    arena_defer(a, close_folder, listing);
+    StringVec paths = {0};
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        if (entry->d_name[0] != '.' && glob_matches("*.json", entry->d_name))
+            PUSH(a, &paths, arena_printf(a, "%s/%s", folder, entry->d_name));
+    if (paths.n) qsort((void *)paths.at, (size_t)paths.n, sizeof *paths.at, compare_paths);
+    for (int i = 0; i < paths.n; i++) TRY(read_file(a, paths.at[i], out));
+    if (out->configs.n) return STATUS_OK;
+    return REFUSE(a->cx, FILE_LOC(folder),
+                  "holds no configuration; \"meshc tune --save-dir\" writes them");
+}
+
+/* ---- Writing */
+
+/* Takes the document, which is NULL if Jansson had no memory. */
+static Status write_json(Arena *a, const char *path, json_t *document) {
+    arena_defer(a, release_json, document);
+    char *text = json_dumps(document, JSON_REAL_PRECISION(5));
+    if (!text) return FAIL(a->cx, STATUS_FAILED, FILE_LOC(path), "out of memory");
+    arena_defer(a, free, text);
+    const char *line = arena_printf(a, "%s\n", text);
+    return write_whole_file(a, path, line, strlen(line));
+}
+
+static json_t *config_json(const TunedGemm *tuned) {
+    const GemmProblem *p = &tuned->problem;
+    const GemmConfig *c = &tuned->config;
+    json_t *levels = json_array();
+    for (const GemmLevel *l = c->levels; l < c->levels + c->n_levels; l++)
+        json_array_append_new(levels,
+                              json_pack("{s:[iii] s:[iii]}", "tile_sizes", (int)l->sizes[0],
+                                        (int)l->sizes[1], (int)l->sizes[2], "tile_interchange",
+                                        l->order[0], l->order[1], l->order[2]));
+    json_object_set_new(json_array_get(levels, 0), "hoist_padding",
+                        json_pack("[iii]", c->hoist[0], c->hoist[1], 0));
+    json_t *root = json_pack("{s:o s:s s:s s:s s:s}", "options", levels, "identifier",
+                             p->batch > 1 ? "batch_matmul" : "matmul", "expert",
+                             gemm_strategy_name(c->strategy), "compile", mode_name(p->mode), "spec",
+                             spec_name(p->spec));
+    if (p->batch > 1) json_object_set_new(root, "b", json_integer(p->batch));
+    for (int i = 0; i < GEMM_AXES; i++)
+        json_object_set_new(root, size_keys[i], json_integer(p->sizes[i]));
+    if (p->packed) json_object_set_new(root, "packed", json_true());
+    json_object_set_new(root, "gflops", json_real(tuned->gflops));
+    return root;
+}
+
+static const char *config_path(Arena *a, const char *folder, const GemmProblem *p,
+                               GemmStrategy strategy) {
+    return arena_printf(a, "%s/%s.json", folder, problem_stem(a, p, gemm_strategy_name(strategy)));
+}
+
+Status tuning_save(Arena *a, const char *folder, const TunedGemm *tuned, bool replace) {
+    const GemmProblem *p = &tuned->problem;
+    TRY(write_json(a, config_path(a, folder, p, tuned->config.strategy), config_json(tuned)));
+    for (GemmStrategy other = 0; replace && other < GEMM_STRATEGIES; other++) {
+        const char *path = config_path(a, folder, p, other);
+        if (other == tuned->config.strategy || access(path, F_OK) != 0) continue;
+        /* Only our own files have a score. Anything else of that name is the user's. */
+        GemmTuning old = {0};
+        if (read_file(a, path, &old) == STATUS_OK && old.configs.n && old.configs.at[0].gflops > 0)
+            unlink(path);
+        a->cx->message[0] = '\0';
+    }
+    return STATUS_OK;
+}
+
+Status tuning_save_results(Arena *a, const char *folder, const GemmTuning *t, bool replayed) {
+    json_t *sizes = json_array(), *speeds = json_array(), *winners = json_array();
+    for (int i = 0; i < t->configs.n; i++) {
+        const TunedGemm *tuned = &t->configs.at[i];
+        const GemmProblem *p = &tuned->problem;
+        json_t *size = json_pack("[iii]", (int)p->sizes[0], (int)p->sizes[1], (int)p->sizes[2]);
+        if (p->batch > 1) json_array_insert_new(size, 0, json_integer(p->batch));
+        json_array_append_new(sizes, size);
+        json_array_append_new(speeds, json_real(tuned->gflops));
+        json_array_append_new(winners,
+                              json_pack("[sss]", gemm_strategy_name(tuned->config.strategy),
+                                        spec_name(p->spec), mode_name(p->mode)));
+    }
+    const char *path =
+        arena_printf(a, "%s/%ssandbox_matmul_results.json", folder, replayed ? "nodai_" : "");
+    return write_json(a, path, json_pack("[ooo]", sizes, speeds, winners));
+}

@@ -80,9 +80,8 @@ static bool run_gemm(const void *params, const Work *work) {
         t->finish.bias = operand_at(plan, work, GEMM_BIAS, i, column);
         t->finish.residual =
             operand_at(plan, work, GEMM_RESIDUAL, i, row * t->finish.residual_row + column);
-        /* Weights come from far away. The next block is likely to be this thread's too. */
-        if (p.b_packed && t->k > 0)
-            t->b_next = across + 1 < plan->columns.count ? t->b + t->n * p.b_column : t->b;
+        /* The next block is likely to be this thread's too. */
+        t->next = across + 1 < plan->columns.count ? t->b + t->n * p.b_column : NULL;
         gemm_nest(plan->kernel, &plan->schedule, &p, work->scratch);
     }
     return true;

@@ -4,6 +4,7 @@ typedef struct {
     const GemmKernel *kernel;
     const GemmSchedule *schedule;
     float *packed_a, *packed_b;
+    bool fetches; /* B lies in panels, so a micro-kernel can fetch the next piece. */
 } Nest;
 
 static int64_t product_size(const GemmProduct *p, GemmAxis axis) {
@@ -132,8 +133,10 @@ static void run_loops(const Nest *nest, int depth, GemmProduct *p) {
         int64_t count = min_i64(loop.step, size - from);
         GemmProduct part = *p;
         part.tile.b = right_from(nest, p, loop.axis, from);
-        if (p->tile.b_next && from + count < size)
-            part.tile.b_next = right_from(nest, p, loop.axis, from + count);
+        /* Once this nest has packed B, it is near; what is next is then still its source. */
+        bool copied = s->pack_b != GEMM_IN_PLACE && s->pack_b <= depth;
+        if (nest->fetches && !copied && from + count < size)
+            part.tile.next = right_from(nest, p, loop.axis, from + count);
         if (loop.axis == GEMM_M) narrow_rows(&part.tile, from, count);
         if (loop.axis == GEMM_N) narrow_columns(&part.tile, from, count);
         if (loop.axis == GEMM_K) narrow_depth(&part, from, count);
@@ -150,5 +153,9 @@ void gemm_nest(const GemmKernel *kernel, const GemmSchedule *s, const GemmProduc
         nest.packed_a += packed_floats(s, sizes, s->pack_b, GEMM_N, kernel->nr);
     if (!p.b_packed) p.tile.b_panel = kernel->nr;
     p.tile.padded = s->pad;
+    p.tile.next_step = p.tile.b_step;
+    p.tile.next_panel = p.tile.b_panel;
+    nest.fetches = p.b_packed || p.b_column == 1;
+    if (!nest.fetches) p.tile.next = NULL;
     run_loops(&nest, 0, &p);
 }

@@ -44,22 +44,27 @@ static int64_t even_part(int64_t size, int64_t limit, int64_t unit) {
     return ceil_div(units, ceil_div(units, max_i64(1, limit / unit))) * unit;
 }
 
-enum { DEPTHS_IN_L1 = 16, BLOCKS_IN_L2 = 4, STREAMED_DEPTH = 16, THIN_ROWS = 12 };
+enum {
+    THIN_ROWS = 2 * GEMM_MR, /* Up to here, packing B costs more than it saves. */
+    FEW_ROWS = 16 * GEMM_MR, /* Up to here too if B is narrow, so that it is nearly in panels. */
+    NARROW_COLUMNS = 64,
+};
 
-/* A strip of A stays in L1 while a block of B passes by from L2, where it leaves room for the
- * next block and for the lines of A and C. */
+/* A strip of A takes 3/8 of L1. A block of B passes by it from L2, of which it takes a quarter: the
+ * rest is for the next block, and for the lines of A and C. */
 static void size_for_caches(const GemmKernel *kernel, const GemmShape *shape, int64_t *sizes) {
-    int64_t l1 = cpu()->l1_bytes / (int64_t)sizeof(float);
-    int64_t l2 = cpu()->l2_bytes / (int64_t)sizeof(float);
-    sizes[GEMM_K] = even_part(shape->sizes[GEMM_K], l1 / DEPTHS_IN_L1, shape->run ? shape->run : 4);
-    sizes[GEMM_N] = even_part(shape->sizes[GEMM_N], l2 / BLOCKS_IN_L2 / sizes[GEMM_K], kernel->nr);
+    int64_t depth = cpu()->l1_bytes / (int64_t)sizeof(float) / 16;
+    int64_t block = cpu()->l2_bytes / (int64_t)sizeof(float) / 4;
+    /* Where packing is much of the time, the source is read in fewer and longer rows. */
+    if (!shape->b_packed && shape->sizes[GEMM_M] <= FEW_ROWS) depth /= 2;
+    sizes[GEMM_K] = even_part(shape->sizes[GEMM_K], depth, shape->run ? shape->run : 4);
+    sizes[GEMM_N] = even_part(shape->sizes[GEMM_N], block / sizes[GEMM_K], kernel->nr);
 }
 
-/* A B that is too large for L1 is read a few whole rows at a time, which the hardware foresees. */
+/* A wide B is read a few rows at a time, which the hardware foresees. */
 static void size_for_streaming(const GemmShape *shape, int64_t *sizes) {
-    int64_t b_bytes = shape->sizes[GEMM_K] * shape->sizes[GEMM_N] * (int64_t)sizeof(float);
-    if (b_bytes <= cpu()->l1_bytes || shape->sizes[GEMM_M] > THIN_ROWS) return;
-    sizes[GEMM_K] = STREAMED_DEPTH;
+    bool narrow = shape->sizes[GEMM_N] <= NARROW_COLUMNS;
+    sizes[GEMM_K] = narrow ? 512 : shape->sizes[GEMM_M] < 4 ? 16 : 32;
     sizes[GEMM_N] = 1024;
 }
 
@@ -84,9 +89,7 @@ static GemmStrategy default_strategy(const GemmKernel *kernel, const GemmShape *
     const int64_t m = shape->sizes[GEMM_M], n = shape->sizes[GEMM_N], k = shape->sizes[GEMM_K];
     if (suits_dots(shape) && min_i64(m, n) <= GEMM_FEW_VECTORS && k >= kernel->nr) return GEMM_DOTS;
     if (shape->b_packed || !shape->b_along_n) return GEMM_BLOCKED;
-    /* Packing pays only if B is read often, and is too large to stay in L1 as it lies. */
-    bool small = k * n * (int64_t)sizeof(float) <= cpu()->l1_bytes;
-    return m <= THIN_ROWS || (small && m <= 16 * (int64_t)GEMM_MR) ? GEMM_DIRECT : GEMM_BLOCKED;
+    return m <= (n <= NARROW_COLUMNS ? FEW_ROWS : THIN_ROWS) ? GEMM_DIRECT : GEMM_BLOCKED;
 }
 
 GemmConfig gemm_default_config(const GemmKernel *kernel, const GemmShape *shape) {

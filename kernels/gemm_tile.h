@@ -37,8 +37,9 @@ typedef struct {
      * b_panel = nr, and a packed one has b_step = nr. */
     const float *b;
     int64_t b_step, b_panel;
-    /* Optional: packed panels like b's that come next, to be fetched into the cache meanwhile. */
-    const float *b_next;
+    /* Optional: the piece of B that comes next, to be fetched into the cache meanwhile. */
+    const float *next;
+    int64_t next_step, next_panel;
 
     float *c;
     int64_t c_row;

@@ -36,13 +36,17 @@
 
 enum { NR = VECS * LANES, LINE_FLOATS = 16, STEPS_PER_FETCH = 4 };
 
+/* What is fetched into the L2 cache while a strip runs: one line every STEPS_PER_FETCH steps.
+ * Addresses are integers, since they may pass the end of their operand. */
+typedef struct {
+    uintptr_t start, per_panel, pace;
+} Fetch;
+
 /* Up to GEMM_MR rows of a tile. */
 typedef struct {
     const float *a[GEMM_MR];
     int64_t first, n_rows;
-    /* The part of each of the next panels that this strip fetches, and its pace in bytes. */
-    const float *fetch;
-    int64_t fetch_pace;
+    Fetch fetch;
 } Strip;
 
 typedef Vec Sums[GEMM_MR][VECS];
@@ -64,7 +68,7 @@ SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t
                            int vecs, int last) {
     static const int64_t one_run = 0;
     const float *a[GEMM_MR], *b = t->b + panel * t->b_panel;
-    const char *fetch = (const char *)(s->fetch + panel * t->b_panel);
+    uintptr_t fetch = s->fetch.start + (uintptr_t)panel * s->fetch.per_panel;
     const int64_t *run = t->runs ? t->runs : &one_run, length = t->runs ? t->run : t->k;
     const int64_t a_step = t->a_step, b_step = t->b_step;
     UNROLLED for (int i = 0; i < rows; i++) {
@@ -74,8 +78,8 @@ SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t
     for (int64_t k = t->k; k > 0; k -= length) {
         int64_t at = *run++, left = length;
         for (; !last && left >= STEPS_PER_FETCH; left -= STEPS_PER_FETCH) {
-            __builtin_prefetch(fetch, 0, 2);
-            fetch += s->fetch_pace;
+            __builtin_prefetch((const void *)fetch, 0, 2); // NOLINT(performance-no-int-to-ptr)
+            fetch += s->fetch.pace;
             UNROLLED for (int p = 0; p < STEPS_PER_FETCH; p++, at += a_step, b += b_step) {
                 PIN(at);
                 PIN(b);
@@ -88,9 +92,10 @@ SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t
 }
 
 #define EACH_SUM(i, v)                                                                             \
-    UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int64_t v = 0; v < VECS; v++)
+    UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int64_t v = 0; v < vecs; v++)
 
-SPECIALISED void store_whole(Sums sums, const GemmTile *t, int64_t row, int64_t column, int rows) {
+SPECIALISED void store_whole(Sums sums, const GemmTile *t, int64_t row, int64_t column, int rows,
+                             int vecs) {
     const GemmFinish *f = &t->finish;
     const int64_t c_row = t->c_row;
     float *c = t->c + row * c_row + column;
@@ -158,6 +163,14 @@ OUT_OF_LINE void multiply_peeled_short(const GemmTile *t, const Strip *s) {
     multiply_peeled(t, s, GEMM_MR / 2);
 }
 OUT_OF_LINE void multiply_peeled_tall(const GemmTile *t, const Strip *s) {
+    /* Whole vectors need no masks, and go straight from the registers. */
+    UNROLLED for (int vecs = 1; vecs < VECS; vecs++) {
+        if (t->n % NR != (int64_t)vecs * LANES || s->n_rows < GEMM_MR) continue;
+        Sums sums;
+        sum_panel(sums, t, s, t->n / NR, GEMM_MR, vecs, 0);
+        store_whole(sums, t, s->first, t->n / NR * NR, GEMM_MR, vecs);
+        return;
+    }
     multiply_peeled(t, s, GEMM_MR);
 }
 
@@ -165,7 +178,7 @@ SPECIALISED void multiply_panels(const GemmTile *t, const Strip *s, int rows) {
     for (int64_t panel = 0; panel < t->n / NR; panel++) {
         Sums sums;
         sum_panel(sums, t, s, panel, rows, VECS, 0);
-        store_whole(sums, t, s->first, panel * NR, rows);
+        store_whole(sums, t, s->first, panel * NR, rows, VECS);
     }
 }
 
@@ -200,7 +213,7 @@ OUT_OF_LINE void multiply_depthwise(const GemmTile *t, const Strip *s) {
     for (; s->n_rows == GEMM_MR && panel < t->n / NR; panel++) {
         Sums sums;
         UNROLLED for (int v = 0; v < VECS; v++) sum_depthwise(sums, t, s, panel, v, LANES);
-        store_whole(sums, t, s->first, panel * NR, GEMM_MR);
+        store_whole(sums, t, s->first, panel * NR, GEMM_MR, VECS);
     }
     for (; panel * NR < t->n; panel++) {
         Sums sums;
@@ -235,23 +248,57 @@ static int64_t strip_rows(const GemmTile *t, int64_t left) {
     return left < GEMM_MR + 4 && !t->a_panel ? 4 : GEMM_MR;
 }
 
-static void multiply(const GemmTile *t) {
-    Strip s = {.fetch = t->b};
-    int64_t fetched_per_strip = 0;
-    if (t->b_next && t->m > 0) {
-        /* The strips share the fetching evenly, at up to a cache line at a time. */
-        int64_t pace = ceil_div((int64_t)STEPS_PER_FETCH * NR, ceil_div(t->m, GEMM_MR));
-        pace = min_i64(pace, LINE_FLOATS);
-        s = (Strip){.fetch = t->b_next, .fetch_pace = pace * (int64_t)sizeof(float)};
-        fetched_per_strip = t->k / STEPS_PER_FETCH * pace;
+static void find_rows(const GemmTile *t, Strip *s) {
+    const int64_t last = t->padded ? GEMM_MR - 1 : s->n_rows - 1;
+    if (t->rows) {
+        UNROLLED for (int i = 0; i < GEMM_MR; i++) s->a[i] =
+            t->a + t->rows[s->first + min_i64(i, last)];
+        return;
     }
-    for (; s.first < t->m; s.first += s.n_rows, s.fetch += fetched_per_strip) {
+    const float *a = t->a + (t->a_panel ? s->first / GEMM_MR * t->a_panel : s->first * t->a_row);
+    UNROLLED for (int i = 0; i < GEMM_MR; i++) {
+        s->a[i] = a;
+        PIN(a); /* Vectorising these sums would be slower. */
+        a += i < last ? t->a_row : 0;
+    }
+}
+
+static uintptr_t in_bytes(int64_t floats) { return (uintptr_t)floats * sizeof(float); }
+
+/* One of the parts in which the next piece of B is fetched: some of its steps, and of each panel
+ * one line's worth of columns. */
+static Fetch fetch_of_next(const GemmTile *t, int64_t part) {
+    int64_t step = part % STEPS_PER_FETCH * (t->k / STEPS_PER_FETCH);
+    int64_t offset = step * t->next_step + part / STEPS_PER_FETCH * LINE_FLOATS;
+    return (Fetch){(uintptr_t)t->next + in_bytes(offset), in_bytes(t->next_panel),
+                   in_bytes(t->next_step)};
+}
+
+/* The next strip of A, relative to this one's last row: a row in each panel, or where the rows
+ * follow one another and the panels are few, several. */
+static Fetch fetch_of_rows(const GemmTile *t) {
+    if (t->rows || t->a_step != 1) return (Fetch){0};
+    int64_t rows = t->a_row != t->k || t->n >= (int64_t)GEMM_MR * NR ? 1
+                   : t->n >= 3 * (int64_t)NR                         ? 2
+                                                                     : 3;
+    return (Fetch){in_bytes(t->a_row), in_bytes(rows * t->a_row), in_bytes(rows * STEPS_PER_FETCH)};
+}
+
+static void multiply(const GemmTile *t) {
+    enum { PARTS = STEPS_PER_FETCH * ((NR + LINE_FLOATS - 1) / LINE_FLOATS) };
+    const Fetch rows = fetch_of_rows(t);
+    /* The strips that fetch B are spread out, so that memory is busy all the time. */
+    const int64_t spacing = max_i64(1, t->m / GEMM_MR / PARTS);
+    int64_t part = t->next ? 0 : PARTS;
+    Strip s;
+    s.first = 0;
+    for (int64_t strip = 0; s.first < t->m; strip++, s.first += s.n_rows) {
         s.n_rows = strip_rows(t, t->m - s.first);
-        const float *a = t->a + (t->a_panel ? s.first / GEMM_MR * t->a_panel : s.first * t->a_row);
-        UNROLLED for (int64_t i = 0; i < GEMM_MR; i++) {
-            int64_t row = t->padded ? i : min_i64(i, s.n_rows - 1);
-            s.a[i] = t->rows ? t->a + t->rows[s.first + row] : a + row * t->a_row;
-        }
+        find_rows(t, &s);
+        if (part < PARTS && strip == part * spacing)
+            s.fetch = fetch_of_next(t, part++);
+        else
+            s.fetch = (Fetch){(uintptr_t)s.a[GEMM_MR - 1] + rows.start, rows.per_panel, rows.pace};
         (t->depthwise ? multiply_depthwise : multiply_strip)(t, &s);
     }
 }

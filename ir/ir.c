@@ -49,7 +49,7 @@ const Origin *origin_new(Module *m, Loc loc) {
     return origin;
 }
 
-static Value *value_new(Module *m, int index) {
+Value *value_new(Module *m, int index) {
     Value *v = NEW(m->arena, Value);
     v->type.rank = RANK_UNKNOWN;
     v->index = index;

@@ -143,6 +143,9 @@ void node_insert(Region *r, Node *before, Node *n);
 void node_unlink(Node *n);
 void node_insert_operand(Module *m, Node *n, int index, Value *v);
 
+/* Of unknown type, and yet to be given to a node or region as its value number `index`. */
+Value *value_new(Module *m, int index);
+
 Value *region_add_arg(Module *m, Region *r, const Type *type, const char *name);
 
 static inline bool node_is(const Node *n, const char *op) {

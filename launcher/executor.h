@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bind/bind.h"
-#include "launcher/world.h"
+#include "launcher/record.h"
 
 typedef struct Executor Executor;
 
@@ -21,6 +21,10 @@ Status executor_load(Arena *a, const World *w, const RankProgram *program,
  * On rank 0, `inputs` has one in-memory tensor per argument of the lowered @main, of its type, and
  * `outputs` gets one per result, valid until the next run. Other ranks pass NULL. */
 Status executor_run(Executor *e, const Tensor *inputs, Tensor *outputs);
+
+/* The same, and rank 0 also gets what happened on every rank, in `a`. */
+Status executor_run_recorded(Executor *e, const Tensor *inputs, Tensor *outputs, Arena *a,
+                             Record *record);
 
 /* After a failure: MPI itself failed, so the ranks could not agree. The job must be aborted. */
 bool executor_lost_peer(const Executor *e);

@@ -46,3 +46,9 @@ typedef struct {
 
 /* The fewest ranks that the program's and the options' meshes, assignment and split need. */
 int ranks_needed(const Module *source, const LowerOptions *options);
+
+/* The product of the factors that have a number. */
+int strategy_ranks(Strategy s);
+
+/* Whether the program or the configuration has meshes, so that `split` makes none. */
+bool has_given_meshes(const Module *source, const LowerOptions *options);

@@ -14,6 +14,8 @@ typedef struct Lowering {
     void *user;
     bool verify_each; /* Else only the last result is verified. */
 
+    int next_pass; /* The first row of the pipeline that has not had its turn. */
+
     /* What the passes found. */
     StringVec shape_inputs; /* Inputs whose values decided a shape. */
     Strategy strategy;
@@ -33,6 +35,9 @@ extern const int pipeline_length;
 
 /* Runs the passes that are left until the module has the form `goal`. */
 Status lower_to(Lowering *l, Form goal);
+
+/* Runs the passes that are left before the named one. */
+Status lower_before(Lowering *l, const char *name);
 
 /* Runs one pass, after those that bring the module to the form that it needs. An unknown name
  * is wrong usage. */

@@ -119,6 +119,14 @@ bool same_shape(const Type *a, const Type *b) {
 
 bool same_type(const Type *a, const Type *b) { return a->dtype == b->dtype && same_shape(a, b); }
 
+bool type_fits(const Type *t, const Type *declared) {
+    if (declared->dtype != DTYPE_UNKNOWN && declared->dtype != t->dtype) return false;
+    if (declared->rank != RANK_UNKNOWN && declared->rank != t->rank) return false;
+    for (int i = 0; i < declared->rank; i++)
+        if (declared->dims[i] >= 0 && declared->dims[i] != t->dims[i]) return false;
+    return true;
+}
+
 int64_t dims_product(const int64_t *dims, int from, int to) {
     int64_t product = 1;
     for (int i = from; i < to; i++) product *= dims[i];

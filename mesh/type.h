@@ -64,6 +64,9 @@ bool type_is_static(const Type *t);
 bool same_shape(const Type *a, const Type *b);
 bool same_type(const Type *a, const Type *b);
 
+/* Whether a static type agrees with all that is known of a declared one. */
+bool type_fits(const Type *t, const Type *declared);
+
 /* Of a static type. */
 int64_t type_elements(const Type *t);
 int64_t type_bytes(const Type *t);

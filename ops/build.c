@@ -136,19 +136,11 @@ const Tensor *build_require(Builder *b, Value *v, const char *what) {
     return t;
 }
 
-static bool fits_declared(const Type *t, const Type *declared) {
-    if (declared->dtype != DTYPE_UNKNOWN && declared->dtype != t->dtype) return false;
-    if (declared->rank != RANK_UNKNOWN && declared->rank != t->rank) return false;
-    for (int i = 0; i < declared->rank; i++)
-        if (declared->dims[i] >= 0 && declared->dims[i] != t->dims[i]) return false;
-    return true;
-}
-
 /* Gives `v` what the source said of `declared`. A value older than `first_new_id` belongs to
  * another op, so a layout then takes a transfer. */
 static Value *adopt(Builder *b, Value *v, const Value *declared, int first_new_id) {
     Arena *scratch = &b->cx->scratch;
-    if (!fits_declared(&v->type, &declared->type))
+    if (!type_fits(&v->type, &declared->type))
         ESCAPE(b, "its result is %s, but is declared as %s", type_text(scratch, &v->type),
                type_text(scratch, &declared->type));
     if (declared->layout) {

@@ -32,8 +32,18 @@ static Status expand_while(Builder *b, const Node *n, Value **out) {
 
 static Status infer_same(Ctx *cx, const Node *n, Type *out) {
     (void)cx;
-    out[0] = n->in[n->n_in - 1]->type;
+    out[0] = n->in[0]->type;
     return STATUS_OK;
+}
+
+static Status infer_transfer(Ctx *cx, const Node *n, Type *out) {
+    const Type *sent = &n->in[0]->type;
+    if (node_attr(n, "sent_at") && !type_fits(sent, out))
+        return REFUSE_NODE(cx, n,
+                           "the ends of \"%s\" disagree: this recv expects %s, but %s gives %s",
+                           node_string(n, "key", ""), type_text(&cx->scratch, out),
+                           node_string(n, "sent_at", ""), type_text(&cx->scratch, sent));
+    return infer_same(cx, n, out);
 }
 
 /* Where the whole tensor is at hand, as at compile time, a transfer changes nothing. */
@@ -75,8 +85,9 @@ const OpDef structure_ops[] = {
     {"send", .min_in = 1, .max_in = 1, .resultless = true, .attrs = "key:s!", .flags = OP_EFFECT},
     {"recv", .attrs = "key:s!", .flags = OP_EFFECT},
     /* Its input on the node's mesh, in the result's layout. `sender` is the fork that sends. */
-    {"transfer", .min_in = 1, .max_in = 1, .attrs = "key:s kind:s sender:i", .infer = infer_same,
-     .factors = factors_elementwise, .prepare = prepare_same, .strided = ALL_STRIDED},
+    {"transfer", .min_in = 1, .max_in = 1, .attrs = "key:s kind:s sender:i sent_at:s",
+     .infer = infer_transfer, .factors = factors_elementwise, .prepare = prepare_same,
+     .strided = ALL_STRIDED},
     /* Shows partial sums as a tensor with one leading axis per mesh dimension that holds them. */
     {"terms", .min_in = 1, .max_in = 1, .flags = OP_VIEW | OP_LOWERED, .infer = infer_terms,
      .prepare = prepare_terms, .strided = ALL_STRIDED},

@@ -1,0 +1,334 @@
+/* Gives a rank's steps their kernels, and its values their buffers.
+ *
+ * An op on constants alone runs once, at load, and so does the packing of a weight. A view or a
+ * tile that the device already holds costs no step at all. */
+#include <stdlib.h>
+
+#include "bind/steps.h"
+#include "lowering/graph.h"
+#include "ops/build.h"
+#include "ops/call.h"
+
+typedef struct {
+    Arena *arena;
+    const Target *target;
+    RankProgram *program;
+    const Operand **operands; /* By value id. A send's result holds what it sends. */
+    Map derived;              /* A recipe and its source to the Buffer that they gave. */
+} KernelBinder;
+
+static Call call_for(const KernelBinder *b, const Node *n) {
+    return (Call){.cx = b->arena->cx, .arena = b->arena, .target = b->target, .node = n};
+}
+
+static Buffer *buffer_of(KernelBinder *b, Storage *storage) {
+    if (storage->owner) return storage->owner;
+    Buffer *buffer = storage->owner = NEW(b->arena, Buffer);
+    *buffer = (Buffer){storage->constant ? BUFFER_CONSTANT : BUFFER_WORK, b->program->buffers.n,
+                       storage->bytes, .last_use = -1};
+    PUSH(b->arena, &b->program->buffers, buffer);
+    return buffer;
+}
+
+static Ref ref_to(KernelBinder *b, const Operand *operand) {
+    if (!operand) return (Ref){0};
+    return (Ref){buffer_of(b, operand->storage),
+                 operand->view.offset * dtype_size(operand->view.type.dtype)};
+}
+
+static int position_in(const KernelBinder *b, const Value *v) {
+    return mesh_position(v->layout->mesh, b->program->device);
+}
+
+static Operand *new_tile(KernelBinder *b, Call *c, const Value *v) {
+    Tile tile = layout_tile(v->layout, &v->type, position_in(b, v));
+    Operand *operand = call_temporary(c, &tile.type);
+    memcpy(operand->origin, tile.origin, sizeof tile.origin);
+    b->operands[v->id] = operand;
+    return operand;
+}
+
+/* Whether an earlier job has made the same constant, which this one's result then shares. */
+static bool reuse_derived(KernelBinder *b, const CallJob *job) {
+    const Operand *source = job->operands.at[0];
+    Storage *result = job->operands.at[1]->storage;
+    const int64_t facts[] = {buffer_of(b, source->storage)->id, source->view.offset,
+                             source->view.type.rank, result->bytes};
+    size_t axes_bytes = (size_t)source->view.type.rank * sizeof(int64_t);
+    Text key = {.arena = b->arena};
+    text_append(&key, (const char *)facts, sizeof facts);
+    text_append(&key, (const char *)source->view.type.dims, axes_bytes);
+    text_append(&key, (const char *)source->view.strides, axes_bytes);
+    text_put(&key, job->recipe);
+    void **slot = map_slot(b->arena, &b->derived, key.data, key.length);
+    bool known = *slot != NULL;
+    result->owner = *slot = known ? *slot : buffer_of(b, result);
+    return known;
+}
+
+/* Moves a call's jobs to the step, or to the setup if `at_load`. */
+static void take_jobs(KernelBinder *b, const Call *c, Step *step, bool at_load) {
+    RankProgram *p = b->program;
+    for (int j = 0; j < c->jobs.n; j++) {
+        const CallJob *job = &c->jobs.at[j];
+        for (int i = job->n_read; at_load && i < job->operands.n; i++)
+            if (job->operands.at[i]) job->operands.at[i]->storage->constant = true;
+        bool derives_constant = job->recipe && job->operands.at[1]->storage->constant;
+        if (job->job.n_blocks == 0 || (derives_constant && reuse_derived(b, job))) continue;
+        Kernel kernel = {job->job, c->node, NEW_ARRAY(b->arena, Ref, job->operands.n),
+                         job->operands.n};
+        for (int i = 0; i < kernel.n_operands; i++)
+            kernel.operands[i] = ref_to(b, job->operands.at[i]);
+        PUSH(b->arena, at_load || derives_constant ? &p->setup : &step->kernels, kernel);
+        p->max_operands = (int)max_i64(p->max_operands, kernel.n_operands);
+        p->scratch_bytes =
+            max_i64(p->scratch_bytes, round_up((int64_t)kernel.job.scratch_bytes, 64));
+    }
+}
+
+static Status bind_compute(KernelBinder *b, Step *step) {
+    const Node *n = step->node;
+    Call c = call_for(b, n);
+    c.in = NEW_ARRAY(b->arena, const Operand *, n->n_in);
+    c.out = NEW_ARRAY(b->arena, Operand *, n->n_out);
+    /* In a branch or loop an op waits its turn, since it might fail and never be reached. */
+    bool at_load = step->scope == 0;
+    for (int i = 0; i < n->n_in; i++) {
+        c.in[i] = n->in[i] ? b->operands[n->in[i]->id] : NULL;
+        at_load &= !c.in[i] || c.in[i]->storage->constant;
+    }
+    for (int i = 0; i < n->n_out; i++) c.out[i] = new_tile(b, &c, n->out[i]);
+    TRY(call_prepare(&c));
+    take_jobs(b, &c, step, at_load);
+    for (int i = 0; at_load && i < n->n_out; i++) c.out[i]->storage->constant = true;
+    if (value_constant(n->out[0])) {
+        Buffer *buffer = buffer_of(b, c.out[0]->storage);
+        buffer->source = n->out[0];
+        buffer->position = position_in(b, n->out[0]);
+    }
+    return STATUS_OK;
+}
+
+typedef struct {
+    KernelBinder *binder;
+    Call *call;
+    Step *step;
+    Side side;
+    const Operand *tile, *own_source;
+    int n_seen;
+    Box only_box;
+} BoxBinder;
+
+/* MPI walks a strided message run by run. Runs shorter than this are faster gathered first. */
+enum { SHORTEST_RUN_BYTES = 32 };
+
+static void bind_message(void *user, int peer, const Box *box) {
+    BoxBinder *x = user;
+    if (peer == x->binder->program->device) return;
+    View view = box_view(box, x->side, &x->tile->view);
+    views_coalesce(&view, 1);
+    const Operand *part = call_view(x->call, x->tile, &view);
+    int last = view.type.rank - 1;
+    int64_t run = view.strides[last] == 1 ? view.type.dims[last] : 1;
+    if (x->side == SIDE_SOURCE && run < box->elements &&
+        run * dtype_size(view.type.dtype) < SHORTEST_RUN_BYTES)
+        part = call_dense(x->call, part);
+    Message *message = &x->step->messages.at[x->n_seen++];
+    message->start = ref_to(x->binder, part);
+    message->view = &part->view;
+}
+
+static void bind_end(KernelBinder *b, Step *step) {
+    const Node *n = step->node;
+    Call c = call_for(b, n);
+    Side side = step->kind == STEP_SEND ? SIDE_SOURCE : SIDE_TARGET;
+    const Operand *tile =
+        side == SIDE_SOURCE ? b->operands[n->in[0]->id] : new_tile(b, &c, n->out[0]);
+    b->operands[n->out[0]->id] = tile;
+    Route route = route_of(n);
+    if (step->messages.n)
+        route_visit(&route, side, b->program->device, bind_message,
+                    &(BoxBinder){b, &c, step, side, tile});
+    take_jobs(b, &c, step, false);
+}
+
+static void copy_own_box(void *user, int peer, const Box *box) {
+    BoxBinder *x = user;
+    if (peer != x->binder->program->device) return;
+    View from = box_view(box, SIDE_SOURCE, &x->own_source->view);
+    View to = box_view(box, SIDE_TARGET, &x->tile->view);
+    call_copy(x->call, call_view(x->call, x->own_source, &from), call_view(x->call, x->tile, &to));
+    if (x->n_seen++ == 0) x->only_box = *box;
+}
+
+/* The device's own part is copied while the rest arrives. If it is all, it stays where it is. */
+static void bind_own_part(KernelBinder *b, Step *wait) {
+    const Value *received = wait->request->node->out[0];
+    Call c = call_for(b, wait->request->node);
+    BoxBinder x = {b,
+                   &c,
+                   wait,
+                   SIDE_TARGET,
+                   b->operands[received->id],
+                   b->operands[wait->own_send->node->out[0]->id]};
+    Route route = route_of(c.node);
+    route_visit(&route, SIDE_TARGET, b->program->device, copy_own_box, &x);
+    bool all_own = wait->request->messages.n == 0;
+    View in_place = x.own_source->view, box = box_view(&x.only_box, SIDE_SOURCE, &in_place);
+    bool same_tile = same_shape(&in_place.type, &x.tile->view.type);
+    /* A part of a constant is copied at load instead, so that the rest can be freed. */
+    bool at_load = all_own && x.own_source->storage->constant;
+    if (all_own && (same_tile || (x.n_seen == 1 && !at_load &&
+                                  view_reshape(&box, &x.tile->view.type, &in_place)))) {
+        Operand *alias = call_view(&c, x.tile, &in_place);
+        alias->storage = x.own_source->storage;
+        b->operands[received->id] = alias;
+        return;
+    }
+    take_jobs(b, &c, wait, at_load);
+}
+
+/* The results get buffers of their own, which a loop's body also sees as its arguments. */
+static void bind_control(KernelBinder *b, Step *step) {
+    Call c = call_for(b, step->node);
+    step->condition = ref_to(b, b->operands[step->node->in[0]->id]);
+    for (int k = 0; k < step->parts.n; k++) {
+        const Node *n = step->parts.at[k];
+        for (int i = 0; i < n->n_out; i++) {
+            const Operand *result = new_tile(b, &c, n->out[i]);
+            if (step->kind != STEP_WHILE) continue;
+            b->operands[n->regions[0]->args.at[i]->id] = result;
+            call_copy(&c, b->operands[n->in[n_conditions(n) + i]->id], result);
+        }
+    }
+    take_jobs(b, &c, step, false);
+}
+
+static bool is_carried(const KernelBinder *b, const Step *loop, const Storage *storage) {
+    for (int k = 0; k < loop->parts.n; k++)
+        for (int i = 0; i < loop->parts.at[k]->n_out; i++)
+            if (b->operands[loop->parts.at[k]->out[i]->id]->storage == storage) return true;
+    return false;
+}
+
+/* All values are handed on at once, so one that lies in another's buffer is first set aside. */
+static void bind_yield(KernelBinder *b, Step *yield, int region) {
+    const Step *owner = yield->owner;
+    Call aside = call_for(b, owner->node), hand_on = aside;
+    for (int k = 0; k < owner->parts.n; k++) {
+        const Node *n = owner->parts.at[k];
+        for (int i = 0; i < n->n_out; i++) {
+            const Operand *from = b->operands[(*yield_slot(n->regions[region], i))->id];
+            const Operand *to = b->operands[n->out[i]->id];
+            if (from == to) continue;
+            if (owner->kind == STEP_WHILE && is_carried(b, owner, from->storage)) {
+                const Operand *spare = call_temporary(&aside, &from->view.type);
+                call_copy(&aside, from, spare);
+                from = spare;
+            }
+            call_copy(&hand_on, from, to);
+        }
+    }
+    take_jobs(b, &aside, yield, false);
+    take_jobs(b, &hand_on, yield, false);
+    if (owner->kind == STEP_WHILE)
+        yield->condition = ref_to(b, b->operands[owner->node->regions[0]->results.at[0]->id]);
+}
+
+static void bind_decide(KernelBinder *b, Step *step) {
+    Call c = call_for(b, step->node);
+    step->condition = ref_to(b, b->operands[step->node->in[0]->id]);
+    step->decision = ref_to(b, new_tile(b, &c, step->node->out[0]));
+}
+
+static int compare_ids(const void *a, const void *b) {
+    return (*(Step *const *)a)->id - (*(Step *const *)b)->id;
+}
+
+/* The steps of one region, from all its strands. */
+static void collect(Arena *a, Step *first, StepVec *out) {
+    for (Step *step = first; step; step = step->next) {
+        for (int i = 0; step->kind == STEP_PARALLEL && i < step->children.n; i++)
+            collect(a, step->children.at[i], out);
+        if (step->kind != STEP_PARALLEL) PUSH(a, out, step);
+    }
+}
+
+/* Ids follow the global order, in which values are made before they are used. */
+static Status bind_region(KernelBinder *b, Step *first, int region) {
+    StepVec steps = {0};
+    collect(b->arena, first, &steps);
+    Step *yield = steps.n && steps.at[steps.n - 1]->kind == STEP_YIELD ? steps.at[--steps.n] : NULL;
+    if (steps.n) qsort(steps.at, (size_t)steps.n, sizeof(Step *), compare_ids);
+    for (int i = 0; i < steps.n; i++) {
+        Step *step = steps.at[i];
+        if (step->kind == STEP_COMPUTE) TRY(bind_compute(b, step));
+        if (step->kind == STEP_SEND || step->kind == STEP_RECV) bind_end(b, step);
+        if (step->own_send) bind_own_part(b, step);
+        if (step->kind == STEP_DECIDE) bind_decide(b, step);
+        if (step->parts.n) bind_control(b, step);
+        for (int r = 0; r < step->children.n; r++) TRY(bind_region(b, step->children.at[r], r));
+    }
+    if (yield) bind_yield(b, yield, region);
+    return STATUS_OK;
+}
+
+static void bind_inputs(KernelBinder *b, const ModuleIndex *index, const Node *call,
+                        const Region *body) {
+    Call c = call_for(b, call);
+    for (int i = 0; i < body->args.n; i++) {
+        const Value *actual = index->actuals[body->args.at[i]->id];
+        if (actual->def) continue;
+        Buffer *buffer = buffer_of(b, new_tile(b, &c, body->args.at[i])->storage);
+        buffer->kind = BUFFER_INPUT;
+        buffer->input = actual->index;
+    }
+}
+
+static void bind_outputs(KernelBinder *b, const Node *call, const Region *body) {
+    RankProgram *p = b->program;
+    Call c = call_for(b, call);
+    Step *last = step_new(b->arena, p, STEP_COMPUTE, call), **link = &p->first;
+    while (*link) link = &(*link)->next;
+    *link = last;
+    for (int i = 0; i < body->results.n; i++) {
+        const Value *v = body->results.at[i];
+        PUSH(b->arena, &p->outputs,
+             (Output){v->type, ref_to(b, call_dense(&c, b->operands[v->id]))});
+    }
+    take_jobs(b, &c, last, false);
+}
+
+static bool is_idle(const Step *step) {
+    const Step *request = step->kind == STEP_WAIT ? step->request : step;
+    bool only_kernels =
+        step->kind == STEP_COMPUTE || (step->kind <= STEP_WAIT && !request->messages.n);
+    return only_kernels && !step->kernels.n && !step->awaited && !step->awaits.n;
+}
+
+static void skip_idle_steps(Step **link) {
+    while (*link) {
+        Step *step = *link;
+        for (int i = 0; i < step->children.n; i++) skip_idle_steps(&step->children.at[i]);
+        if (is_idle(step))
+            *link = step->next;
+        else
+            link = &step->next;
+    }
+}
+
+Status bind_kernels(Arena *a, const ModuleIndex *index, const Target *target, RankProgram *p) {
+    const Module *m = index->module;
+    KernelBinder b = {a, target, p, NEW_ARRAY(a, const Operand *, m->n_values)};
+    const Node *host_call = NULL;
+    for (int i = 0; i < index->calls[p->device].n; i++)
+        if (index->calls[p->device].at[i]->mesh == host_mesh(m))
+            host_call = index->calls[p->device].at[i];
+    const Region *host =
+        host_call ? &module_find_func(m, node_string(host_call, "callee", ""))->body : NULL;
+    if (host) bind_inputs(&b, index, host_call, host);
+    TRY(bind_region(&b, p->first, 0));
+    if (host) bind_outputs(&b, host_call, host);
+    skip_idle_steps(&p->first);
+    return STATUS_OK;
+}

@@ -1,0 +1,251 @@
+/* Plans a rank's memory: buffers that are never alive together share their bytes.
+ *
+ * Steps are numbered in order, and a buffer lives from its first use to its last. One that is used
+ * both inside a loop and outside it lives through the whole loop. Each strand of a STEP_PARALLEL
+ * has a pool of its own for the buffers that only it uses; the others, and the pools, live through
+ * the whole step. So two strands that can run together never get the same bytes. */
+#include <stdlib.h>
+
+#include "bind/steps.h"
+
+enum { ALIGNMENT = 64 };
+
+typedef struct {
+    int first, last;
+} Span;
+
+typedef struct Pool Pool;
+
+typedef struct {
+    int64_t bytes, offset;
+    Span span;
+    int serial;
+} Item;
+
+struct Pool {
+    VEC(Item *) items;
+    Pool *parent;
+    Item in_parent;
+    const Span *span;
+    int64_t base;
+};
+
+/* A loop or a strand. */
+typedef struct Scope {
+    const struct Scope *parent;
+    int depth;
+    const Span *span;
+    Pool *pool;
+} Scope;
+
+typedef struct {
+    const Buffer *buffer;
+    const Scope *scope;
+    int time;
+} Use;
+
+typedef struct {
+    Arena *arena;
+    VEC(Use) uses;
+    VEC(Pool *) pools; /* Parents first. */
+    int now;
+} Planner;
+
+static void note_use(Planner *p, const Scope *scope, Ref ref) {
+    if (!ref.buffer) return;
+    ref.buffer->resident = ref.buffer->kind == BUFFER_CONSTANT;
+    if (ref.buffer->kind == BUFFER_WORK) PUSH(p->arena, &p->uses, (Use){ref.buffer, scope, p->now});
+}
+
+static const Scope *new_scope(Planner *p, const Scope *parent, const Span *span, bool own_pool) {
+    Scope *scope = NEW(p->arena, Scope);
+    *scope = (Scope){parent, parent ? parent->depth + 1 : 0, span, parent ? parent->pool : NULL};
+    if (!own_pool) return scope;
+    scope->pool = COPY_ARRAY(p->arena, Pool, (&(Pool){.parent = scope->pool, .span = span}), 1);
+    PUSH(p->arena, &p->pools, scope->pool);
+    return scope;
+}
+
+static void note_steps(Planner *p, const Scope *scope, const Step *step) {
+    for (; step; step = step->next) {
+        for (int k = 0; k < step->kernels.n; k++, p->now++)
+            for (int i = 0; i < step->kernels.at[k].n_operands; i++)
+                note_use(p, scope, step->kernels.at[k].operands[i]);
+        const Step *request = step->request ? step->request : step;
+        for (int i = 0; i < request->messages.n; i++)
+            note_use(p, scope, request->messages.at[i].start);
+        note_use(p, scope, step->condition);
+        note_use(p, scope, step->decision);
+        Span *span = step->children.n ? NEW(p->arena, Span) : NULL;
+        if (span) span->first = p->now;
+        p->now++;
+        for (int i = 0; i < step->children.n; i++) {
+            bool is_strand = step->kind == STEP_PARALLEL;
+            note_steps(p, step->kind == STEP_IF ? scope : new_scope(p, scope, span, is_strand),
+                       step->children.at[i]);
+        }
+        if (span) span->last = p->now++;
+    }
+}
+
+typedef struct {
+    const Scope *scope; /* The innermost around all its uses. */
+    Item item;
+} Life;
+
+static void widen(Span *span, Span other) {
+    *span = (Span){(int)min_i64(span->first, other.first), (int)max_i64(span->last, other.last)};
+}
+
+static void add_use(Life *life, Use use) {
+    Span at = {use.time, use.time};
+    if (!life->scope) *life = (Life){use.scope, {.span = at}};
+    widen(&life->item.span, at);
+    while (life->scope != use.scope) {
+        const Scope **deeper = life->scope->depth > use.scope->depth ? &life->scope : &use.scope;
+        widen(&life->item.span, *(*deeper)->span);
+        *deeper = (*deeper)->parent;
+    }
+}
+
+typedef struct {
+    int64_t start, end;
+} Gap;
+
+typedef struct {
+    Arena *arena;
+    VEC(Gap) gaps; /* Ascending, and none touches the next. */
+    int64_t top;
+} Space;
+
+/* The smallest gap that fits; failing that the top, with the gap just below it. */
+static int64_t take(Space *s, int64_t bytes) {
+    int best = -1;
+    for (int i = 0; i < s->gaps.n; i++) {
+        int64_t size = s->gaps.at[i].end - s->gaps.at[i].start;
+        if (size >= bytes && (best < 0 || size < s->gaps.at[best].end - s->gaps.at[best].start))
+            best = i;
+    }
+    if (best < 0) {
+        bool at_top = s->gaps.n && s->gaps.at[s->gaps.n - 1].end == s->top;
+        int64_t start = at_top ? s->gaps.at[--s->gaps.n].start : s->top;
+        s->top = start + bytes;
+        return start;
+    }
+    Gap *gap = &s->gaps.at[best];
+    int64_t start = gap->start;
+    gap->start += bytes;
+    if (gap->start == gap->end) memmove(gap, gap + 1, (size_t)(--s->gaps.n - best) * sizeof *gap);
+    return start;
+}
+
+static void give_back(Space *s, Gap freed) {
+    int at = s->gaps.n;
+    while (at > 0 && s->gaps.at[at - 1].start > freed.start) at--;
+    PUSH(s->arena, &s->gaps, freed);
+    Gap *gaps = s->gaps.at;
+    memmove(gaps + at + 1, gaps + at, (size_t)(s->gaps.n - 1 - at) * sizeof *gaps);
+    gaps[at] = freed;
+    for (int i = at; i >= at - 1 && i >= 0; i--) {
+        if (i + 1 == s->gaps.n || gaps[i].end != gaps[i + 1].start) continue;
+        gaps[i].end = gaps[i + 1].end;
+        memmove(gaps + i + 1, gaps + i + 2, (size_t)(--s->gaps.n - i - 1) * sizeof *gaps);
+    }
+}
+
+static int by_first_use(const void *a, const void *b) {
+    const Item *x = *(Item *const *)a, *y = *(Item *const *)b;
+    return x->span.first != y->span.first ? x->span.first - y->span.first : x->serial - y->serial;
+}
+
+static int by_last_use(const void *a, const void *b) {
+    const Item *x = *(Item *const *)a, *y = *(Item *const *)b;
+    return x->span.last != y->span.last ? x->span.last - y->span.last : x->serial - y->serial;
+}
+
+/* Returns the pool's size. */
+static int64_t pack(Arena *a, const Pool *pool) {
+    int n = pool->items.n;
+    Item **starting = COPY_ARRAY(a, Item *, pool->items.at, n),
+         **ending = COPY_ARRAY(a, Item *, starting, n);
+    qsort(starting, (size_t)n, sizeof(Item *), by_first_use);
+    qsort(ending, (size_t)n, sizeof(Item *), by_last_use);
+    Space space = {a};
+    for (int i = 0, done = 0; i < n; i++) {
+        for (; ending[done]->span.last < starting[i]->span.first; done++)
+            give_back(&space,
+                      (Gap){ending[done]->offset, ending[done]->offset + ending[done]->bytes});
+        starting[i]->offset = take(&space, starting[i]->bytes);
+    }
+    return space.top;
+}
+
+static void add_item(Arena *a, Pool *pool, Item *item, int64_t bytes) {
+    item->bytes = round_up(max_i64(bytes, 1), ALIGNMENT);
+    item->serial = pool->items.n;
+    PUSH(a, &pool->items, item);
+}
+
+static void plan_work(Arena *a, RankProgram *program) {
+    Planner p = {a};
+    const Scope *root = new_scope(&p, NULL, NULL, true);
+    note_steps(&p, root, program->first);
+    for (int i = 0; i < program->outputs.n; i++) note_use(&p, root, program->outputs.at[i].at);
+
+    Life *lives = NEW_ARRAY(a, Life, program->buffers.n);
+    for (int i = 0; i < p.uses.n; i++) add_use(&lives[p.uses.at[i].buffer->id], p.uses.at[i]);
+    for (int id = 0; id < program->buffers.n; id++)
+        if (lives[id].scope)
+            add_item(a, lives[id].scope->pool, &lives[id].item, program->buffers.at[id]->bytes);
+    for (int i = p.pools.n - 1; i > 0; i--) {
+        Pool *pool = p.pools.at[i];
+        pool->in_parent.span = *pool->span;
+        add_item(a, pool->parent, &pool->in_parent, pack(a, pool));
+    }
+    program->work_bytes = pack(a, root->pool);
+    for (int i = 1; i < p.pools.n; i++) {
+        Pool *pool = p.pools.at[i];
+        pool->base = pool->parent->base + pool->in_parent.offset;
+    }
+    for (int id = 0; id < program->buffers.n; id++)
+        if (lives[id].scope)
+            program->buffers.at[id]->offset = lives[id].scope->pool->base + lives[id].item.offset;
+}
+
+/* A constant is read or made when the setup first needs it. Returns the most that is held then. */
+static int64_t plan_constants(Arena *a, RankProgram *p) {
+    for (int k = 0; k < p->setup.n; k++)
+        for (int i = 0; i < p->setup.at[k].n_operands; i++)
+            if (p->setup.at[k].operands[i].buffer) p->setup.at[k].operands[i].buffer->last_use = k;
+    for (int id = 0; id < p->buffers.n; id++) {
+        Buffer *b = p->buffers.at[id];
+        if (b->source && (b->resident || b->last_use >= 0)) p->weight_bytes += b->bytes;
+        if (!b->resident) continue;
+        b->offset = p->resident_bytes;
+        p->resident_bytes += round_up(b->bytes, ALIGNMENT);
+    }
+    int64_t *held = NEW_ARRAY(a, int64_t, p->buffers.n), now = 0, peak = 0;
+    for (int k = 0; k < p->setup.n; k++) {
+        const Kernel *kernel = &p->setup.at[k];
+        for (int i = 0; i < 2 * kernel->n_operands; i++) {
+            const Buffer *b = kernel->operands[i % kernel->n_operands].buffer;
+            if (!b) continue;
+            bool freed = i >= kernel->n_operands && !b->resident && b->last_use == k;
+            now += (freed ? 0 : b->bytes) - held[b->id];
+            held[b->id] = freed ? 0 : b->bytes;
+            peak = max_i64(peak, now);
+        }
+    }
+    return peak;
+}
+
+void plan_memory(Arena *a, const Target *target, RankProgram *p) {
+    Arena *temporary = arena_child(a);
+    plan_work(temporary, p);
+    int64_t loading = plan_constants(temporary, p);
+    arena_reset(temporary);
+    p->peak_bytes =
+        max_i64(loading, p->resident_bytes + p->work_bytes) + p->scratch_bytes * target->threads;
+    for (int id = 0; id < p->buffers.n; id++)
+        if (p->buffers.at[id]->kind == BUFFER_INPUT) p->peak_bytes += p->buffers.at[id]->bytes;
+}

@@ -1,0 +1,114 @@
+/* What one rank runs: linked steps, with every tile, peer, kernel and buffer resolved. */
+#pragma once
+
+#include "bind/bind.h"
+#include "mesh/view.h"
+
+typedef enum {
+    BUFFER_WORK,     /* At `offset` in the rank's working memory, which buffers share over time. */
+    BUFFER_INPUT,    /* The caller's input number `input`. */
+    BUFFER_CONSTANT, /* Made at load. If `resident`, at `offset` in the rank's weights. */
+} BufferKind;
+
+typedef struct {
+    BufferKind kind;
+    int id;
+    int64_t bytes, offset;
+    int input;
+    /* A constant is the tile of `source` at `position`, or else is written by a setup kernel. */
+    const Value *source;
+    int position;
+    bool resident; /* Runs use it. Otherwise it is freed after setup kernel `last_use`. */
+    int last_use;
+} Buffer;
+
+/* A place in a buffer. `buffer` is NULL for an omitted operand. */
+typedef struct {
+    Buffer *buffer;
+    int64_t offset; /* In bytes. */
+} Ref;
+
+typedef struct {
+    Job job;
+    const Node *node;
+    Ref *operands;
+    int n_operands;
+} Kernel;
+
+typedef VEC(Kernel) KernelVec;
+
+typedef struct {
+    int peer; /* An MPI rank. */
+    int64_t bytes;
+    Ref start;
+    const View *view; /* How the elements lie from `start` on. Its last stride is 1. */
+} Message;
+
+/* A step first waits for `awaits`, then runs its kernels, and then does what its kind says. */
+typedef enum {
+    STEP_COMPUTE,
+    STEP_SEND,   /* Starts its messages. */
+    STEP_RECV,   /* Likewise. */
+    STEP_WAIT,   /* Until the messages of `request` are done. */
+    STEP_DECIDE, /* Copies `condition` to `decision`, or writes false if the run has failed. */
+    STEP_IF,     /* Goes to children[0] if `condition` holds, else to children[1]. */
+    STEP_WHILE,  /* Goes to children[0] if `condition` holds. */
+    /* Ends a child of `owner`. In a loop whose `condition` holds it goes back to children[0]. */
+    STEP_YIELD,
+    STEP_PARALLEL, /* Runs its children as strands, and waits for them all. */
+} StepKind;
+
+typedef struct Step Step;
+typedef VEC(Step *) StepVec;
+
+struct Step {
+    StepKind kind;
+    int id;
+    Step *next; /* NULL ends the strand. */
+    const Node *node;
+    NodeVec parts; /* Of an `if` or `while`: one node for each of the rank's meshes in it. */
+    StepVec children;
+    Step *owner;
+
+    StepVec awaits; /* Steps of other strands of the same STEP_PARALLEL. */
+    bool awaited;
+    const Step *section; /* The STEP_PARALLEL that it stands directly in, if any. */
+    int strand;          /* Its strand there. In a STEP_PARALLEL, the id of its first strand. */
+
+    KernelVec kernels;
+    Ref condition, decision;
+    int decided_at; /* The order of the `decide` that `condition` comes from. */
+
+    int transfer, tag;
+    int scope; /* Names the branch or loop body around it, alike on all ranks; 0 outside any. */
+    VEC(Message) messages;
+    bool has_own_part; /* The device is also at the transfer's other end. */
+    Step *request;
+    Step *own_send; /* Of the wait for a receive that has its own part. */
+};
+
+typedef struct {
+    Type type;
+    Ref at; /* Dense. */
+} Output;
+
+struct RankProgram {
+    int rank, device;
+    Step *first;
+    StepVec steps; /* By id. */
+    int n_strands; /* The first is the rank's own. */
+
+    VEC(Buffer *) buffers; /* By id. */
+    KernelVec setup;       /* Run once, at load. */
+    VEC(Output) outputs;   /* On rank 0. */
+    int max_operands;
+
+    /* In bytes: */
+    int64_t work_bytes, resident_bytes;
+    int64_t scratch_bytes; /* For each thread. */
+    int64_t weight_bytes;  /* The rank's tiles of the constants, as they are read. */
+    int64_t peak_bytes;    /* All that it holds at once, in loading or running. */
+};
+
+/* Reads a constant buffer's tile from its source. */
+Status read_tile(const Buffer *buffer, void *to);

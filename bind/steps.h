@@ -1,0 +1,35 @@
+/* The stages of binding. The first gives all that decides whether ranks can hang: steps, strands
+ * and messages. The checker runs it for every rank; the later stages only add kernels and
+ * addresses. */
+#pragma once
+
+#include "bind/program.h"
+#include "mesh/route.h"
+
+/* What binding needs to know of a module, for any number of its ranks. */
+typedef struct {
+    const Module *module;
+    Map sends;             /* Transfer id to its mpi.isend. */
+    const Value **actuals; /* By the id of a function's argument: what @main passes. */
+    NodeVec *calls;        /* By device: @main's calls that it runs. */
+    int *device_of_rank;
+    Step **made_by; /* By value id, for the rank being bound. */
+} ModuleIndex;
+
+Status index_module(Arena *a, const Module *lowered, ModuleIndex *out);
+
+Status bind_steps(Arena *a, const ModuleIndex *index, int rank, RankProgram **out);
+
+/* Links steps that are in the global order, putting those of forks other than `own_fork` into
+ * STEP_PARALLELs, and sets `tail` after them. Returns the first. */
+Step *link_strands(Arena *a, const ModuleIndex *index, RankProgram *p, StepVec steps, int own_fork,
+                   Step *tail);
+
+Step *step_new(Arena *a, RankProgram *p, StepKind kind, const Node *n);
+
+/* The route of an mpi.isend or mpi.irecv. */
+Route route_of(const Node *end);
+
+Status bind_kernels(Arena *a, const ModuleIndex *index, const Target *target, RankProgram *p);
+
+void plan_memory(Arena *a, const Target *target, RankProgram *p);

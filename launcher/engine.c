@@ -1,0 +1,403 @@
+/* A strand is a place in the program. It is not tied to a thread: where it cannot go on, it is set
+ * aside, and whichever thread removes the obstacle moves it on.
+ *
+ * One OpenMP region lasts for the whole run. Its threads take blocks of whatever kernels the
+ * strands stand at, so forks and the ops inside them share the threads, however many there are of
+ * each. Thread 0 alone calls MPI, and does so between blocks too, which keeps transfers moving
+ * during computation. One lock guards the strands; kernels and MPI run outside it. */
+#include "launcher/engine.h"
+
+#include <omp.h>
+#include <stdatomic.h>
+
+#include "launcher/backoff.h"
+
+enum { CACHE_LINE = 64 };
+
+/* An MPI call that found nothing to do returns sooner than this. */
+static const double IDLE_CALL_SECONDS = 4e-6;
+
+typedef enum { STRAND_PARKED, STRAND_AWAITING, STRAND_COMPUTING } StrandState;
+
+typedef struct Strand {
+    atomic_llong next_block;
+    char padding[CACHE_LINE];
+
+    const Step *step;
+    int next_kernel;
+    StrandState state;
+    const Kernel *kernel;
+    void **data;
+    int n_workers;
+    struct Strand *parent;
+    int children_left;
+    double blocked_since;
+} Strand;
+
+typedef struct {
+    Strand **at;
+    int n;
+} StrandList;
+
+struct Engine {
+    const World *world;
+    const RankProgram *program;
+    const Memory *memory;
+    Messenger *messenger;
+    int threads;
+    Strand *strands;
+    Record *record;
+    double start;
+    StrandList served; /* Thread 0's own: strands at a step that needs MPI. */
+
+    /* Idle threads watch these. */
+    char padding_before[CACHE_LINE];
+    atomic_bool beckoning; /* A block is free, or the run is over. */
+    atomic_bool calling;   /* `callers` is not empty. */
+    atomic_bool failed, own_failure;
+    char padding_after[CACHE_LINE];
+
+    atomic_bool locked;
+    StrandList live, callers;
+    int64_t *done_in; /* By step id: the round of its STEP_PARALLEL in which it last ended. */
+    int64_t *round;   /* By the id of a STEP_PARALLEL. */
+    bool may_resume;  /* An awaited step has ended. */
+    bool finished;
+    Failure failure;
+    atomic_int n_events;
+};
+
+static void lock(Engine *e) {
+    if (e->threads == 1) return;
+    Backoff patience = {.shares_core = e->world->oversubscribed};
+    while (atomic_load_explicit(&e->locked, memory_order_relaxed) ||
+           atomic_exchange_explicit(&e->locked, true, memory_order_acquire))
+        backoff(&patience);
+}
+
+static bool has_free_block(Strand *s) {
+    return s->state == STRAND_COMPUTING &&
+           atomic_load_explicit(&s->next_block, memory_order_relaxed) < s->kernel->job.n_blocks;
+}
+
+static bool is_set(atomic_bool *flag) { return atomic_load_explicit(flag, memory_order_relaxed); }
+
+static void set_flag(atomic_bool *flag, bool value) {
+    if (is_set(flag) != value) atomic_store_explicit(flag, value, memory_order_relaxed);
+}
+
+static void unlock(Engine *e) {
+    bool beckon = e->finished;
+    for (int i = 0; !beckon && i < e->live.n; i++) beckon = has_free_block(e->live.at[i]);
+    set_flag(&e->beckoning, beckon);
+    set_flag(&e->calling, e->callers.n > 0);
+    atomic_store_explicit(&e->locked, false, memory_order_release);
+}
+
+static double clock_if_recording(const Engine *e) {
+    return e->record ? now_seconds() - e->start : 0;
+}
+
+static void record_event(Engine *e, Event event) {
+    int index = atomic_fetch_add(&e->n_events, 1);
+    event.rank = e->program->rank;
+    if (index < MAX_EVENTS_PER_RANK)
+        e->record->events[index] = event;
+    else
+        atomic_store(&e->n_events, MAX_EVENTS_PER_RANK + 1);
+}
+
+/* ---- Moving strands on. All under the lock. ---- */
+
+static void go_to(Strand *s, const Step *step) {
+    s->step = step;
+    s->next_kernel = 0;
+}
+
+static void complete(Engine *e, Strand *s, const Step *step) {
+    if (step->awaited) {
+        e->done_in[step->id] = e->round[step->section->id];
+        e->may_resume = true;
+    }
+    go_to(s, step->next);
+}
+
+static bool must_await(const Engine *e, const Step *step) {
+    for (int i = 0; i < step->awaits.n; i++)
+        if (e->done_in[step->awaits.at[i]->id] != e->round[step->section->id]) return true;
+    return false;
+}
+
+static void start_kernel(Engine *e, Strand *s) {
+    s->kernel = &s->step->kernels.at[s->next_kernel++];
+    for (int i = 0; i < s->kernel->n_operands; i++)
+        s->data[i] = memory_at(e->memory, s->kernel->operands[i]);
+    atomic_store_explicit(&s->next_block, 0, memory_order_relaxed);
+    s->state = STRAND_COMPUTING;
+}
+
+static void start_strands(Engine *e, Strand *parent) {
+    const Step *step = parent->step;
+    e->round[step->id]++;
+    e->may_resume = true;
+    parent->children_left = step->children.n;
+    for (int i = 0; i < step->children.n; i++) {
+        Strand *child = e->live.at[e->live.n++] = &e->strands[step->strand + i];
+        child->parent = parent;
+        child->state = STRAND_AWAITING;
+        go_to(child, step->children.at[i]);
+    }
+}
+
+static void end_strand(Engine *e, Strand *s) {
+    int at = 0;
+    while (e->live.at[at] != s) at++;
+    e->live.at[at] = e->live.at[--e->live.n];
+    e->may_resume = true;
+    if (!s->parent) e->finished = true;
+    if (!s->parent || --s->parent->children_left) return;
+    complete(e, s->parent, s->parent->step);
+    s->parent->state = STRAND_AWAITING;
+}
+
+static bool holds(const Engine *e, const Step *step) {
+    return *memory_at(e->memory, step->condition) != 0;
+}
+
+static void decide(Engine *e, const Step *step) {
+    *memory_at(e->memory, step->decision) = (char)(!is_set(&e->failed) && holds(e, step));
+}
+
+static bool needs_mpi(const Engine *e, const Step *step) {
+    if (step->kind == STEP_DECIDE) return e->world->size > 1;
+    return (step->request ? step->request : step)->messages.n > 0;
+}
+
+/* Does what the step's kind says, once its kernels have run. */
+static void act(Engine *e, Strand *s) {
+    const Step *step = s->step, *control = step->kind == STEP_YIELD ? step->owner : step;
+    if (step->kind == STEP_DECIDE) decide(e, step);
+    if (step->kind == STEP_IF)
+        go_to(s, step->children.at[!holds(e, step)]);
+    else if (control->kind == STEP_WHILE && holds(e, step))
+        go_to(s, control->children.at[0]);
+    else
+        complete(e, s, control);
+}
+
+/* Until it has a kernel to run, or must wait. A loop without kernels runs here to its end. */
+static void advance_one(Engine *e, Strand *s) {
+    for (s->state = STRAND_PARKED; s->step; act(e, s)) {
+        if (s->next_kernel == 0 && must_await(e, s->step))
+            s->state = STRAND_AWAITING;
+        else if (s->next_kernel < s->step->kernels.n && !is_set(&e->failed))
+            start_kernel(e, s);
+        else if (needs_mpi(e, s->step))
+            e->callers.at[e->callers.n++] = s;
+        else if (s->step->kind == STEP_PARALLEL)
+            start_strands(e, s);
+        else
+            continue;
+        return;
+    }
+    end_strand(e, s);
+}
+
+static void advance(Engine *e, Strand *s) {
+    advance_one(e, s);
+    while (e->may_resume) {
+        e->may_resume = false;
+        for (int i = 0; i < e->live.n; i++)
+            if (e->live.at[i]->state == STRAND_AWAITING) advance_one(e, e->live.at[i]);
+    }
+}
+
+/* ---- Thread 0's calls to MPI. All outside the lock. ---- */
+
+static void hear_failures(Engine *e) {
+    bool heard = messenger_poll(e->messenger);
+    if (heard) atomic_store(&e->failed, true);
+}
+
+static void announce_own_failure(Engine *e) {
+    if (!is_set(&e->own_failure) || !atomic_exchange(&e->own_failure, false)) return;
+    e->failure.secondary = messenger_poll(e->messenger);
+    messenger_announce_failure(e->messenger);
+}
+
+static void record_messages(Engine *e, const Strand *s, double start) {
+    const Step *step = s->step, *request = step->request ? step->request : step;
+    EventKind kind = step->request ? EVENT_WAIT : step->kind == STEP_SEND ? EVENT_SEND : EVENT_RECV;
+    for (int i = 0; i < request->messages.n; i++)
+        record_event(e, (Event){kind, .order = request->node->order, request->messages.at[i].peer,
+                                step->request ? s->blocked_since : start, clock_if_recording(e)});
+}
+
+/* Returns whether the strand's step is done. */
+static bool call_mpi(Engine *e, Strand *s) {
+    double start = clock_if_recording(e);
+    const Step *step = s->step;
+    bool done = step->kind != STEP_WAIT || messenger_test(e->messenger, step->request);
+    if (step->kind == STEP_DECIDE) hear_failures(e);
+    if (step->messages.n) messenger_start(e->messenger, step);
+    if (!e->record) return done;
+    double took = clock_if_recording(e) - start;
+    if (done || took > IDLE_CALL_SECONDS) e->record->times->transfer += took;
+    if (done) record_messages(e, s, start);
+    return done;
+}
+
+static void take_callers(Engine *e) {
+    for (; e->callers.n; e->callers.n--) {
+        Strand *s = e->served.at[e->served.n++] = e->callers.at[e->callers.n - 1];
+        s->blocked_since = clock_if_recording(e);
+    }
+}
+
+/* Takes each strand that needs MPI as far as it goes. Returns whether any moved. */
+static bool serve(Engine *e) {
+    announce_own_failure(e);
+    if (is_set(&e->calling)) {
+        lock(e);
+        take_callers(e);
+        unlock(e);
+    }
+    if (e->served.n == 0 && messenger_is_busy(e->messenger)) {
+        double start = clock_if_recording(e);
+        hear_failures(e);
+        if (e->record) e->record->times->transfer += clock_if_recording(e) - start;
+    }
+    bool moved = false;
+    for (int i = 0; i < e->served.n;) {
+        Strand *s = e->served.at[i];
+        bool done = call_mpi(e, s), broken = messenger_is_broken(e->messenger);
+        if (!done && !broken) {
+            i++;
+            continue;
+        }
+        e->served.at[i] = e->served.at[--e->served.n];
+        lock(e);
+        e->finished |= broken;
+        if (!broken) act(e, s), advance(e, s), take_callers(e);
+        unlock(e);
+        moved = true;
+    }
+    return moved;
+}
+
+/* ---- The threads. ---- */
+
+/* A thread stays with its strand, whose data is in its cache; else it takes an unattended one. */
+static Strand *pick(const Engine *e, Strand *previous) {
+    if (previous && has_free_block(previous)) return previous;
+    Strand *best = NULL;
+    for (int i = 0; i < e->live.n && !(best && best->n_workers == 0); i++)
+        if (has_free_block(e->live.at[i]) && (!best || e->live.at[i]->n_workers < best->n_workers))
+            best = e->live.at[i];
+    return best;
+}
+
+static void fail(Engine *e, const Node *node, const char *cause) {
+    lock(e);
+    if (!e->failure.node) {
+        e->failure.node = node;
+        memcpy(e->failure.cause, cause, JOB_ERROR_BYTES);
+        atomic_store(&e->failed, true);
+        atomic_store(&e->own_failure, true);
+    }
+    unlock(e);
+}
+
+static int64_t claim_block(Strand *s) {
+    return atomic_fetch_add_explicit(&s->next_block, 1, memory_order_relaxed);
+}
+
+static void run_blocks(Engine *e, Strand *s, int64_t block, int thread) {
+    const Job *job = &s->kernel->job;
+    char error[JOB_ERROR_BYTES];
+    Work work = {s->data, block, memory_scratch(e->memory, thread), error};
+    double start = clock_if_recording(e);
+    for (; work.block < job->n_blocks; work.block = claim_block(s)) {
+        double block_start = clock_if_recording(e);
+        if (!is_set(&e->failed) && !job->run(job->params, &work)) fail(e, s->kernel->node, error);
+        if (thread != 0) continue;
+        if (e->record) e->record->times->compute += clock_if_recording(e) - block_start;
+        serve(e);
+    }
+    if (e->record)
+        record_event(e, (Event){EVENT_KERNEL, 0, thread, s->kernel->node->order, -1, start,
+                                clock_if_recording(e)});
+}
+
+static void idle(Engine *e, int thread) {
+    Backoff patience = {.shares_core = e->world->oversubscribed};
+    while (!(thread == 0 && serve(e)) && !is_set(&e->beckoning)) backoff(&patience);
+}
+
+static void work(Engine *e, int thread) {
+    Strand *s = NULL;
+    lock(e);
+    while (!e->finished) {
+        Strand *next = pick(e, s);
+        if (!next) {
+            unlock(e);
+            idle(e, thread);
+            lock(e);
+            continue;
+        }
+        s = next;
+        s->n_workers++;
+        int64_t block = claim_block(s);
+        unlock(e);
+        run_blocks(e, s, block, thread);
+        lock(e);
+        if (--s->n_workers == 0) advance(e, s);
+    }
+    unlock(e);
+}
+
+Engine *engine_new(Arena *a, const World *w, const RankProgram *program, const Memory *memory,
+                   Messenger *messenger, int threads) {
+    Engine *e = NEW(a, Engine);
+    int n = program->n_strands;
+    *e = (Engine){w,
+                  program,
+                  memory,
+                  messenger,
+                  threads,
+                  NEW_ARRAY(a, Strand, n),
+                  .served = {NEW_ARRAY(a, Strand *, n)},
+                  .live = {NEW_ARRAY(a, Strand *, n)},
+                  .callers = {NEW_ARRAY(a, Strand *, n)},
+                  .done_in = NEW_ARRAY(a, int64_t, program->steps.n),
+                  .round = NEW_ARRAY(a, int64_t, program->steps.n)};
+    for (int i = 0; i < n; i++)
+        e->strands[i].data = NEW_ARRAY(a, void *, program->max_operands + CACHE_LINE / 8);
+    return e;
+}
+
+const Failure *engine_run(Engine *e, Record *record) {
+    e->record = record;
+    e->start = record ? now_seconds() : 0;
+    e->finished = false;
+    e->failure.node = NULL;
+    atomic_store(&e->failed, false);
+    atomic_store(&e->n_events, 0);
+    e->live.at[e->live.n++] = &e->strands[0];
+    go_to(&e->strands[0], e->program->first);
+    lock(e);
+    advance(e, &e->strands[0]);
+    unlock(e);
+    if (e->threads == 1) {
+        work(e, 0);
+    } else {
+#pragma omp parallel num_threads(e->threads)
+        work(e, omp_get_thread_num());
+    }
+    announce_own_failure(e);
+    if (record) {
+        record->truncated = e->n_events > MAX_EVENTS_PER_RANK;
+        record->n_events = (int)min_i64(e->n_events, MAX_EVENTS_PER_RANK);
+    }
+    return &e->failure;
+}

@@ -1,0 +1,117 @@
+/* apply-rules: adds the mesh configuration's meshes, and marks the ops and values that its rules
+ * name. It runs before any op is rewritten, while the user's names still exist. What the program
+ * itself states wins over a rule, and an earlier rule over a later one. */
+#include "lowering/graph.h"
+#include "lowering/names.h"
+#include "lowering/passes.h"
+
+static void add_aliases(Arena *a, const Node *n, StringVec *out) {
+    for (int i = 0; i < n->origin->aliases.n; i++) PUSH(a, out, n->origin->aliases.at[i]);
+}
+
+void node_names(Arena *a, const Node *n, StringVec *out) {
+    out->n = 0;
+    if (n->origin->loc.node) PUSH(a, out, n->origin->loc.node);
+    for (int i = 0; !n->origin->loc.node && i < n->n_out; i++)
+        if (n->out[i]->name) PUSH(a, out, n->out[i]->name);
+    add_aliases(a, n, out);
+}
+
+void value_names(Arena *a, const Value *v, StringVec *out) {
+    out->n = 0;
+    if (v->name) PUSH(a, out, v->name);
+    if (node_is(v->def, "Constant")) add_aliases(a, v->def, out);
+}
+
+typedef struct {
+    const char *glob;
+    bool matched;
+} Search;
+
+static bool matches_any(Search *s, StringVec names) {
+    bool matches = false;
+    for (int i = 0; !matches && i < names.n; i++) matches = glob_matches(s->glob, names.at[i]);
+    s->matched |= matches;
+    return matches;
+}
+
+static Status refuse_unless_matched(Ctx *cx, Loc loc, const Search *s, const char *what) {
+    if (s->matched) return STATUS_OK;
+    return REFUSE(cx, loc, "\"%s\" matches no %s; `meshc explain --names` lists their names",
+                  s->glob, what);
+}
+
+static Status apply_place(Module *m, const PlaceRule *rule, const Mesh *mesh) {
+    Search search = {rule->nodes};
+    StringVec names = {0};
+    EACH_NESTED_NODE(n, main_body(m)) {
+        node_names(&m->cx->scratch, n, &names);
+        if (matches_any(&search, names) && !n->mesh) n->mesh = mesh;
+    }
+    return refuse_unless_matched(m->cx, rule->loc, &search, "node");
+}
+
+static bool rule_layout(const ShardRule *rule, const Mesh *mesh, Layout *out) {
+    *out = (Layout){.mesh = mesh, .stated_rank = rule->specs.n};
+    for (int axis = 0; axis < rule->specs.n; axis++) {
+        if (!rule->specs.at[axis]) continue;
+        int dim = mesh_find_dim(mesh, rule->specs.at[axis]);
+        if (dim < 0 || out->splits[dim].kind != SPLIT_WHOLE) return false;
+        out->splits[dim] = (Split){SPLIT_AXIS, axis, 1, 1};
+    }
+    return true;
+}
+
+/* A rule names dimensions and no mesh. Until ops are placed, the first mesh that has them all
+ * stands for whichever the value comes to be on. */
+static Status shard_value(Module *m, const ShardRule *rule, Value *v) {
+    Layout layout;
+    bool found = v->def && v->def->mesh && rule_layout(rule, v->def->mesh, &layout);
+    for (int i = 0; !found && i < m->meshes.n; i++)
+        found = rule_layout(rule, m->meshes.at[i], &layout);
+    if (!found)
+        return REFUSE(m->cx, rule->loc,
+                      "no mesh has all the dimensions that this rule names, each once");
+    const Attr *weight = node_is(v->def, "Constant") ? node_attr(v->def, "value") : NULL;
+    int rank = weight ? weight->tensor->type.rank : v->type.rank;
+    if (rank != RANK_UNKNOWN && rank != rule->specs.n)
+        return REFUSE(m->cx, rule->loc, "the rule lists %d axes, but \"%s\" has %d", rule->specs.n,
+                      v->name, rank);
+    v->layout = COPY_ARRAY(m->arena, Layout, &layout, 1);
+    return STATUS_OK;
+}
+
+static Status shard_values(Module *m, const ShardRule *rule, Search *search, Values values,
+                           StringVec *names) {
+    for (int i = 0; i < values.n; i++) {
+        value_names(&m->cx->scratch, values.at[i], names);
+        if (matches_any(search, *names) && !values.at[i]->layout)
+            TRY(shard_value(m, rule, values.at[i]));
+    }
+    return STATUS_OK;
+}
+
+static Status apply_shard(Module *m, const ShardRule *rule) {
+    Search search = {rule->tensor};
+    StringVec names = {0};
+    TRY(shard_values(m, rule, &search, VALUES_OF(main_body(m)->args), &names));
+    EACH_NESTED_NODE(n, main_body(m))
+        TRY(shard_values(m, rule, &search, (Values){n->out, n->n_out}, &names));
+    return refuse_unless_matched(m->cx, rule->loc, &search, "tensor");
+}
+
+Status pass_apply_rules(Lowering *l) {
+    Module *m = l->module;
+    const MeshConfig *config = l->options->config;
+    if (!config) return STATUS_OK;
+    int first = m->meshes.n;
+    for (int i = 0; i < config->meshes.n; i++)
+        TRY(module_add_mesh(m, COPY_ARRAY(m->arena, Mesh, config->meshes.at[i], 1)));
+    if (config->assignment.n) m->assignment.n = 0;
+    for (int i = 0; i < config->assignment.n; i++)
+        PUSH(m->arena, &m->assignment, config->assignment.at[i]);
+    for (int i = 0; i < config->place.n; i++)
+        TRY(apply_place(m, &config->place.at[i], m->meshes.at[first + config->place.at[i].mesh]));
+    for (int i = 0; i < config->shard.n; i++) TRY(apply_shard(m, &config->shard.at[i]));
+    return STATUS_OK;
+}

@@ -1,0 +1,176 @@
+/* bind-shapes: gives the inputs static types, and builds @main anew from them.
+ *
+ * The builder does the work: it rewrites composite ops into core ones, infers types, and folds
+ * shape arithmetic. What is left of the source's Shape, Gather and Concat chains is constants. */
+#include <inttypes.h>
+
+#include "lowering/graph.h"
+#include "lowering/passes.h"
+#include "ops/evaluate.h"
+
+/* Sizes for dimensions that nothing binds: one row, of a length that most models take. */
+enum { GUESSED_BATCH = 1, GUESSED_LENGTH = 128 };
+
+typedef struct {
+    Lowering *lowering;
+    int64_t *sizes;        /* By symbol; DIM_UNKNOWN while unbound. */
+    const char **bound_by; /* By symbol. */
+    Text guesses;
+} Binder;
+
+static Status bind_symbol(Binder *b, int symbol, int64_t size, const char *by) {
+    const Module *m = b->lowering->module;
+    if (b->sizes[symbol] != DIM_UNKNOWN && b->sizes[symbol] != size)
+        return REFUSE(m->cx, FILE_LOC(m->path),
+                      "the dimension %s is %" PRId64 " in %s, but %" PRId64 " in %s",
+                      m->symbols.at[symbol], b->sizes[symbol], b->bound_by[symbol], size, by);
+    b->sizes[symbol] = size;
+    b->bound_by[symbol] = by;
+    return STATUS_OK;
+}
+
+static Status bind_dim(Binder *b, DimBinding dim) {
+    const Module *m = b->lowering->module;
+    Nearest nearest = {.typed = dim.name};
+    Text all = {.arena = &m->cx->scratch};
+    for (int s = 0; s < m->symbols.n; s++) {
+        if (same_text(m->symbols.at[s], dim.name)) return bind_symbol(b, s, dim.size, "--dim");
+        nearest_offer(&nearest, m->symbols.at[s]);
+        text_printf(&all, "%s%s", s ? ", " : "", m->symbols.at[s]);
+    }
+    return REFUSE(m->cx, FILE_LOC(m->path), "--dim %s: there is no such dimension; it has %s%s",
+                  dim.name, all.length ? all.data : "none", nearest_hint(all.arena, &nearest));
+}
+
+static const char *declared_text(const Module *m, const Type *t) {
+    Text text = {.arena = &m->cx->scratch};
+    if (t->rank == RANK_UNKNOWN) return type_text(text.arena, t);
+    text_printf(&text, "%s[", dtype_name(t->dtype));
+    for (int i = 0; i < t->rank; i++) {
+        int symbol = symbol_of_dim(t->dims[i]);
+        if (i) text_put(&text, ",");
+        if (t->dims[i] >= 0)
+            text_printf(&text, "%" PRId64, t->dims[i]);
+        else
+            text_put(&text, symbol >= 0 ? m->symbols.at[symbol] : "?");
+    }
+    text_put(&text, "]");
+    return text.data;
+}
+
+static Status bind_input(Binder *b, Value *arg, const Type *given) {
+    const Module *m = b->lowering->module;
+    Arena *scratch = &m->cx->scratch;
+    if (!type_fits(given, &arg->type))
+        return REFUSE(m->cx, FILE_LOC(m->path), "the input \"%s\" must be %s, but is %s", arg->name,
+                      declared_text(m, &arg->type), type_text(scratch, given));
+    for (int i = 0; i < arg->type.rank; i++) {
+        int symbol = symbol_of_dim(arg->type.dims[i]);
+        if (symbol < 0) continue;
+        TRY(bind_symbol(b, symbol, given->dims[i],
+                        arena_printf(scratch, "the input \"%s\"", arg->name)));
+    }
+    arg->type = *given;
+    return STATUS_OK;
+}
+
+static void substitute(const Binder *b, Values values) {
+    for (int v = 0; v < values.n; v++) {
+        Type *t = &values.at[v]->type;
+        for (int i = 0; i < t->rank; i++)
+            if (symbol_of_dim(t->dims[i]) >= 0) t->dims[i] = b->sizes[symbol_of_dim(t->dims[i])];
+    }
+}
+
+/* For an input that was not given. */
+static Status complete_type(Binder *b, Value *arg) {
+    const Module *m = b->lowering->module;
+    const char *declared = declared_text(m, &arg->type);
+    for (int i = 0; b->lowering->options->guess_dims && i < arg->type.rank; i++) {
+        int64_t *dim = &arg->type.dims[i];
+        int symbol = symbol_of_dim(*dim);
+        if (*dim >= 0 || (symbol >= 0 && b->sizes[symbol] != DIM_UNKNOWN)) continue;
+        *dim = i == 0 ? GUESSED_BATCH : GUESSED_LENGTH;
+        if (symbol >= 0) b->sizes[symbol] = *dim;
+        text_printf(&b->guesses, "%s%s=%" PRId64, b->guesses.length ? ", " : "",
+                    symbol >= 0 ? m->symbols.at[symbol]
+                                : arena_printf(b->guesses.arena, "%s[%d]", arg->name, i),
+                    *dim);
+    }
+    substitute(b, VALUES(arg));
+    if (type_is_static(&arg->type)) return STATUS_OK;
+    return REFUSE(m->cx, FILE_LOC(m->path),
+                  "the input \"%s\", %s, has no static shape of at most 2^48 elements; give it "
+                  "with --input, or its dimensions with --dim NAME=N",
+                  arg->name, declared);
+}
+
+static const NamedTensor *default_for(const Lowering *l, const Value *arg) {
+    if (named_tensor_find(&l->options->inputs, arg->name)) return NULL;
+    return named_tensor_find(&l->module->defaults, arg->name);
+}
+
+static Status bind_arguments(Binder *b) {
+    const Lowering *l = b->lowering;
+    const ValueVec args = main_body(l->module)->args;
+    for (int i = 0; i < l->options->dims.n; i++) TRY(bind_dim(b, l->options->dims.at[i]));
+    for (int i = 0; i < args.n; i++) {
+        const NamedTensor *given = named_tensor_find(&l->options->inputs, args.at[i]->name);
+        if (given) TRY(bind_input(b, args.at[i], &given->tensor.type));
+    }
+    for (int i = 0; i < args.n; i++)
+        if (!default_for(l, args.at[i])) TRY(complete_type(b, args.at[i]));
+    EACH_NESTED_NODE(n, main_body(l->module)) substitute(b, (Values){n->out, n->n_out});
+    if (b->guesses.length)
+        ctx_notice(l->cx, "assuming %s; --dim NAME=N sets another size", b->guesses.data);
+    return STATUS_OK;
+}
+
+/* Sets what the body sees of one argument. */
+static Status build_argument(const Lowering *l, Builder *b, const Value *source, Value **out) {
+    const NamedTensor *fallback = default_for(l, source);
+    if (fallback) {
+        *out = build_tensor(b, &fallback->tensor);
+    } else {
+        const NamedTensor *given = named_tensor_find(&l->options->inputs, source->name);
+        *out = region_add_arg(l->module, b->region, &source->type, source->name);
+        evaluator_offer_input(b->evaluator, *out,
+                              given ? &given->tensor : NEW(&l->cx->scratch, Tensor));
+        if (source->layout) *out = build1(b, "transfer", *out);
+    }
+    (*out)->name = source->name;
+    (*out)->layout = source->layout;
+    if (!source->layout) return STATUS_OK;
+    if (layout_check(l->cx, NO_LOC, source->layout, &(*out)->type) == STATUS_OK) return STATUS_OK;
+    return REFUSE(l->cx, b->origin->loc, "the input \"%s\": %s", source->name, l->cx->message);
+}
+
+static Status rebuild_main(Lowering *l) {
+    Ctx *cx = l->cx;
+    Func *entry = module_main(l->module);
+    Region source = entry->body;
+    entry->body = (Region){0};
+    Builder b = {cx, l->module, &entry->body, .origin = origin_new(l->module, entry->loc),
+                 .evaluator = evaluator_new(l->module)};
+    Value **args = NEW_ARRAY(&cx->scratch, Value *, source.args.n);
+    for (int i = 0; i < source.args.n; i++) TRY(build_argument(l, &b, source.args.at[i], &args[i]));
+    build_inline(&b, &source, (Values){args, source.args.n}, source.results.at);
+    entry->body.results = source.results;
+    l->shape_inputs = evaluator_inputs_used(b.evaluator);
+    return STATUS_OK;
+}
+
+Status pass_bind_shapes(Lowering *l) {
+    Module *m = l->module;
+    Arena *scratch = &l->cx->scratch;
+    Binder b = {l,
+                NEW_ARRAY(scratch, int64_t, m->symbols.n),
+                NEW_ARRAY(scratch, const char *, m->symbols.n),
+                {.arena = scratch}};
+    for (int s = 0; s < m->symbols.n; s++) b.sizes[s] = DIM_UNKNOWN;
+    TRY(bind_arguments(&b));
+    TRY(rebuild_main(l));
+    m->opset = OPSET_NEWEST;
+    m->defaults.n = 0;
+    return STATUS_OK;
+}

@@ -1,0 +1,122 @@
+#include "lowering/cost.h"
+
+#include <math.h>
+
+/* One current x86 core with AVX2, shared memory within a host, and 10 Gbit Ethernet. */
+static const Costs default_costs = {.gflops = 88,
+                                    .memory_gbps = 16,
+                                    .host_latency_us = 1,
+                                    .host_gbps = 6,
+                                    .network_latency_us = 25,
+                                    .network_gbps = 1.1};
+
+static const double START_SECONDS = 0.2e-6;   /* Of any kernel. */
+static const double BLOCK_SECONDS = 15e-6;    /* The least work that is worth another thread. */
+static const double BARRIER_SECONDS = 1.5e-6; /* After an op that several threads share. */
+/* A matrix kernel fetches its next weights while it computes, and so hides part of that. */
+static const double EXPOSED_WEIGHT_SHARE = 0.5;
+
+static double or_default(double given, double fallback) { return given > 0 ? given : fallback; }
+
+CostModel cost_model(const Module *m, const LowerOptions *options) {
+    const MeshConfig *config = options->config ? options->config : &(MeshConfig){0};
+    const Costs *c = &config->costs, *d = &default_costs;
+    Costs costs = {or_default(c->gflops, d->gflops),
+                   or_default(c->memory_gbps, d->memory_gbps),
+                   or_default(c->host_latency_us, d->host_latency_us),
+                   or_default(c->host_gbps, d->host_gbps),
+                   or_default(c->network_latency_us, d->network_latency_us),
+                   or_default(c->network_gbps, d->network_gbps)};
+    return (CostModel){costs, (int)max_i64(options->threads, 1), config->host_of_rank,
+                       m->assignment};
+}
+
+/* The bytes of the largest tile. Lowers `share` to the part of the tensor that this is. */
+static double tile_bytes(const Value *v, double *share) {
+    double whole = (double)type_bytes(&v->type);
+    if (!v->layout || v->layout->mesh->n_devices == 1 || whole == 0) return whole;
+    Tile tile = layout_tile(v->layout, &v->type, 0);
+    *share = fmin(*share, (double)type_bytes(&tile.type) / whole);
+    return (double)type_bytes(&tile.type);
+}
+
+OpCost op_cost(const CostModel *model, const bool *constants, const Node *n) {
+    OpCost cost = {0};
+    for (int r = 0; r < n->n_regions; r++)
+        EACH_NODE(inner, n->regions[r]) {
+            OpCost part = op_cost(model, constants, inner);
+            cost.scaling += part.scaling;
+            cost.fixed += part.fixed;
+        }
+    if (!n->op->prepare || (n->op->flags & OP_VIEW) || node_is(n, "transfer") ||
+        constants[n->out[0]->id])
+        return cost;
+
+    double share = 1, written = 0, read = 0, weights = 0;
+    for (int i = 0; i < n->n_out; i++) written += tile_bytes(n->out[i], &share);
+    for (int i = 0; i < n->n_in; i++)
+        if (n->in[i]) *(constants[n->in[i]->id] ? &weights : &read) += tile_bytes(n->in[i], &share);
+    double bandwidth = model->costs.memory_gbps * 1e9;
+    if (!n->op->flops) /* Such an op reads no more of a table than it writes. */
+        return (OpCost){(read + fmin(weights, written) + written) / bandwidth, START_SECONDS};
+    double arithmetic = n->op->flops(n) * share / (model->costs.gflops * 1e9);
+    double streaming = weights / bandwidth;
+    double exposed = fmax(streaming * EXPOSED_WEIGHT_SHARE, streaming - arithmetic);
+    return (OpCost){fmax(arithmetic, (read + written) / bandwidth), START_SECONDS + exposed};
+}
+
+double op_seconds(OpCost cost, int threads) {
+    double serial = cost.scaling + cost.fixed;
+    double busy = fmin(threads, floor(serial / BLOCK_SECONDS));
+    return busy > 1 ? serial / busy + BARRIER_SECONDS : serial;
+}
+
+double network_seconds(const CostModel *model, double bytes) {
+    return model->costs.network_latency_us * 1e-6 + bytes / (model->costs.network_gbps * 1e9);
+}
+
+static int host_of(const CostModel *model, int device) {
+    int rank = model->assignment.at[device];
+    return rank < model->host_of_rank.n ? model->host_of_rank.at[rank] : 0;
+}
+
+typedef struct {
+    const CostModel *model;
+    int device, element_bytes;
+    double latency, seconds;
+    int64_t own_elements, other_elements;
+} Link;
+
+/* Messages overlap in flight, so each after the first adds only a part of the latency. */
+static const double MESSAGE_GAP_SHARE = 0.25;
+
+static void add_box(void *user, int peer, const Box *box) {
+    Link *link = user;
+    *(peer == link->device ? &link->own_elements : &link->other_elements) += box->elements;
+    if (peer == link->device) return;
+    const Costs *c = &link->model->costs;
+    bool near = host_of(link->model, peer) == host_of(link->model, link->device);
+    double latency = (near ? c->host_latency_us : c->network_latency_us) * 1e-6;
+    link->latency = fmax(link->latency, latency * (1 - MESSAGE_GAP_SHARE));
+    link->seconds +=
+        latency * MESSAGE_GAP_SHARE + (double)(box->elements * link->element_bytes) /
+                                          ((near ? c->host_gbps : c->network_gbps) * 1e9);
+}
+
+double route_seconds(const CostModel *model, const Route *route) {
+    double slowest = 0;
+    for (Side side = SIDE_SOURCE; side <= SIDE_TARGET; side++) {
+        const Mesh *mesh = (side == SIDE_SOURCE ? route->from : route->to)->mesh;
+        for (int end = 0; end < min_i64(2, mesh->n_devices); end++) {
+            Link link = {model, mesh->devices[end ? mesh->n_devices - 1 : 0],
+                         dtype_size(route->type->dtype)};
+            route_visit(route, side, link.device, add_box, &link);
+            /* A tile that is all one's own is used where it lies; otherwise that part is copied. */
+            double copied = link.other_elements ? 2.0 * (double)link.own_elements : 0;
+            slowest =
+                fmax(slowest, link.latency + link.seconds +
+                                  copied * link.element_bytes / (model->costs.memory_gbps * 1e9));
+        }
+    }
+    return slowest;
+}

@@ -1,0 +1,89 @@
+/* decompose-control: gives an `if` or `while` one condition for each mesh that takes part in it.
+ *
+ * One device decides, and sends its decision to all the others, even to those that computed the
+ * same condition themselves. So ranks cannot part ways over a difference in rounding, and a
+ * failed run can end every loop. A loop's decision is sent again after each trip. */
+#include "lowering/graph.h"
+#include "lowering/passes.h"
+
+static void note_values(bool *takes_part, Values values) {
+    for (int i = 0; i < values.n; i++)
+        if (values.at[i]) takes_part[values.at[i]->layout->mesh->index] = true;
+}
+
+/* The mesh itself if it has one device, else a mesh of its first one. */
+static Status decider_of(Module *m, const Mesh *mesh, const Mesh **out) {
+    *out = mesh;
+    if (mesh->n_devices == 1) return STATUS_OK;
+    const char *name = arena_printf(m->arena, "meshc.first.%s", mesh->name);
+    Mesh *first = module_find_mesh(m, name);
+    if (!first) {
+        TRY(mesh_new(m->arena, mesh->loc, name, NULL, 0, &(int64_t){mesh->devices[0]}, 1, &first));
+        TRY(module_add_mesh(m, first));
+    }
+    *out = first;
+    return STATUS_OK;
+}
+
+static Value *replicated_on(Module *m, Site site, Value *v, const Mesh *mesh) {
+    if (v->layout->mesh == mesh) return v;
+    Value *moved =
+        add_transfer(m, site, v, layout_keep(m, (Layout){.mesh = mesh}), "condition", v->name);
+    if (site.fork) node_set_attr(m->arena, moved->def, INT_ATTR("sender", site.fork));
+    return moved;
+}
+
+static Status decide(Module *m, Site site, Value **condition) {
+    const Mesh *decider = NULL;
+    TRY(decider_of(m, (*condition)->layout->mesh, &decider));
+    Value *held = replicated_on(m, site, *condition, decider);
+    *condition = add_value(m, site, "decide", VALUES(held), NO_ATTRS, &held->type, held->layout);
+    (*condition)->name = held->name;
+    return STATUS_OK;
+}
+
+/* `values` with its first one replaced by a copy on each of the meshes. */
+static ValueVec hand_out(Module *m, Site site, Values values, const bool *takes_part,
+                         int n_meshes) {
+    ValueVec all = {0};
+    for (int i = 0; i < n_meshes; i++) {
+        Value *copy = takes_part[i] ? replicated_on(m, site, values.at[0], m->meshes.at[i]) : NULL;
+        if (copy) PUSH(m->arena, &all, copy);
+    }
+    for (int i = 1; i < values.n; i++) PUSH(m->arena, &all, values.at[i]);
+    return all;
+}
+
+static Status decompose_region(Module *m, const Region *r);
+
+static Status decompose(Module *m, Node *n) {
+    for (int r = 0; r < n->n_regions; r++) TRY(decompose_region(m, n->regions[r]));
+    Region *body = n->op->syntax == SYNTAX_WHILE ? n->regions[0] : NULL;
+    Site before = {n->parent, n, n->origin, n->fork}, at_end = {body, NULL, n->origin, n->fork};
+    TRY(decide(m, before, &n->in[0]));
+    if (body) TRY(decide(m, at_end, &body->results.at[0]));
+
+    bool *takes_part = NEW_ARRAY(&m->cx->scratch, bool, m->meshes.n);
+    note_values(takes_part, (Values){n->out, n->n_out});
+    for (int r = 0; r < n->n_regions; r++)
+        EACH_NESTED_NODE(inner, n->regions[r]) {
+            note_values(takes_part, node_inputs(inner));
+            note_values(takes_part, (Values){inner->out, inner->n_out});
+        }
+    ValueVec operands = hand_out(m, before, node_inputs(n), takes_part, m->meshes.n);
+    n->in = operands.at;
+    n->n_in = operands.n;
+    if (body)
+        body->results = hand_out(m, at_end, VALUES_OF(body->results), takes_part, m->meshes.n);
+    return STATUS_OK;
+}
+
+static Status decompose_region(Module *m, const Region *r) {
+    EACH_NODE(n, r)
+        if (n->n_regions) TRY(decompose(m, n));
+    return STATUS_OK;
+}
+
+Status pass_decompose_control(Lowering *l) {
+    return decompose_region(l->module, main_body(l->module));
+}

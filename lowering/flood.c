@@ -1,0 +1,98 @@
+#include "lowering/flood.h"
+
+Flood *flood_new(Module *m, bool backwards) {
+    Arena *scratch = &m->cx->scratch;
+    Flood *f = NEW(scratch, Flood);
+    *f = (Flood){m,
+                 find_constants(m, ALL_CONSTANTS),
+                 index_users(m),
+                 backwards,
+                 NEW_ARRAY(scratch, Split, m->n_values),
+                 NEW_ARRAY(scratch, FactorSplit, m->n_nodes),
+                 .rule = {.arena = scratch}};
+    for (int id = 0; id < m->n_nodes; id++) f->works[id] = UNSPLIT;
+    return f;
+}
+
+FloodPoint flood_begin(Flood *f) {
+    f->stopped_bytes = 0;
+    f->blocker = NULL;
+    f->n_refinements = 0;
+    return (FloodPoint){f->marked.n, f->entered.n};
+}
+
+void flood_undo(Flood *f, FloodPoint point) {
+    while (f->marked.n > point.n_marked) f->marks[f->marked.at[--f->marked.n]->id] = (Split){0};
+    while (f->entered.n > point.n_entered) f->works[f->entered.at[--f->entered.n]->id] = UNSPLIT;
+    f->next = f->marked.n;
+}
+
+void flood_mark(Flood *f, Value *v, Split s) {
+    if (s.kind == SPLIT_WHOLE || f->constants[v->id] || f->marks[v->id].kind != SPLIT_WHOLE) return;
+    f->marks[v->id] = s;
+    PUSH(f->rule.arena, &f->marked, v);
+}
+
+static void stop_at(Flood *f, const Node *n, const Value *v) {
+    f->stopped_bytes += (double)type_bytes(&v->type);
+    if (!f->blocker) f->blocker = n;
+}
+
+void flood_enter(Flood *f, Node *n, FactorSplit work) {
+    load_rule(&f->rule, n);
+    f->works[n->id] = work;
+    PUSH(f->rule.arena, &f->entered, n);
+    for (int i = f->backwards ? 0 : n->n_in; i < n->n_in + n->n_out; i++) {
+        Value *v = port_value(n, port_at(n, i));
+        if (v) flood_mark(f, v, split_of_port(&f->rule, port_at(n, i), work));
+    }
+    if (f->rule.kinds[work.factor] == FACTOR_SUM) stop_at(f, n, n->out[0]);
+}
+
+/* Each factor that lies across a part of the units offers that part. */
+static void find_refinements(Flood *f, Port port, const Value *v) {
+    Split s = f->marks[v->id];
+    int64_t start = s.outer, end = v->type.dims[s.axis] / s.inner;
+    for (int factor = 0; factor < f->rule.n && f->n_refinements < MAX_REFINEMENTS; factor++) {
+        FactorPlace place = factor_place(&f->rule, port, factor);
+        if (place.axis != s.axis || f->rule.kinds[factor] == FACTOR_WHOLE) continue;
+        int64_t factor_end = place.before * f->rule.sizes[factor];
+        int64_t low = max_i64(start, place.before), high = min_i64(end, factor_end);
+        if (high <= low || (low == start && high == end)) continue;
+        if (low % start || low % place.before || high % low || end % high || factor_end % high)
+            continue;
+        f->refinements[f->n_refinements++] = (Refinement){low / start, end / high};
+    }
+}
+
+static bool same_work(FactorSplit a, FactorSplit b) {
+    return a.factor == b.factor && a.outer == b.outer && a.inner == b.inner;
+}
+
+static void visit(Flood *f, Node *n, Port port) {
+    const Value *v = port_value(n, port);
+    load_rule(&f->rule, n);
+    FactorSplit work = split_of_work(&f->rule, n, port, f->marks[v->id]);
+    if (work.factor >= 0 && f->works[n->id].factor < 0) {
+        flood_enter(f, n, work);
+        return;
+    }
+    if (work.factor >= 0 && same_work(work, f->works[n->id])) return;
+    if (work.factor < 0 && f->n_refinements == 0) find_refinements(f, port, v);
+    /* Cutting a whole result down to a tile moves nothing, but repeats the op on every device. */
+    if (!port.result || n->op->factors) stop_at(f, n, v);
+}
+
+void flood_spread(Flood *f) {
+    while (f->next < f->marked.n) {
+        Value *v = f->marked.at[f->next++];
+        if (f->marks[v->id].kind != SPLIT_AXIS) continue;
+        if (f->backwards && v->def) visit(f, v->def, RESULT_PORT(v->index));
+        for (int u = f->users.first[v->id]; u < f->users.first[v->id + 1]; u++) {
+            Node *user = f->users.users[u];
+            if (u > f->users.first[v->id] && user == f->users.users[u - 1]) continue;
+            for (int i = 0; i < user->n_in; i++)
+                if (user->in[i] == v) visit(f, user, INPUT_PORT(i));
+        }
+    }
+}

@@ -1,0 +1,93 @@
+/* Finds a tensor split from the structure of the graph alone.
+ *
+ * Each product with a weight that no earlier flood has reached is split by the weight's own axis.
+ * In a feed-forward block that flood ends at the second product, as a partial sum. In attention it
+ * meets a reshape into heads that it cannot pass, so it is tried again with whole heads as its
+ * units, runs back into the other two projections, and ends at the output projection. Of the
+ * splits tried, the one that leaves the fewest bytes to gather or sum is kept. */
+#include <math.h>
+
+#include "lowering/flood.h"
+
+enum { MAX_TRIALS = 24 }; /* Per seed. */
+
+/* A looked-up table is worth the sum that its split costs if it is this much of the model. */
+static const double LARGE_TABLE_SHARE = 0.02;
+
+typedef struct {
+    Flood *flood;
+    Node *seed;
+    FactorSplit best;
+    double least_stopped;
+    int trials;
+} Search;
+
+static void try_split(Search *s, FactorSplit work) {
+    if (s->trials++ >= MAX_TRIALS) return;
+    Flood *f = s->flood;
+    FloodPoint start = flood_begin(f);
+    flood_enter(f, s->seed, work);
+    flood_spread(f);
+    flood_undo(f, start);
+    if (f->stopped_bytes < s->least_stopped) s->best = work, s->least_stopped = f->stopped_bytes;
+    Refinement options[MAX_REFINEMENTS];
+    int n_options = f->n_refinements;
+    memcpy(options, f->refinements, sizeof options);
+    for (int i = 0; i < n_options; i++)
+        try_split(s, (FactorSplit){work.factor, work.outer * options[i].outer,
+                                   work.inner * options[i].inner});
+}
+
+/* The largest constant operand, or else a last operand that is an input of the model. */
+static int weight_operand(const Flood *f, const Node *n) {
+    int weight = -1;
+    for (int i = 0; i < n->n_in; i++)
+        if (n->in[i] && f->constants[n->in[i]->id] &&
+            (weight < 0 || type_bytes(&n->in[i]->type) > type_bytes(&n->in[weight]->type)))
+            weight = i;
+    if (weight < 0 && n->op->flops && n->n_in > 1 && n->in[1] && !n->in[1]->def) weight = 1;
+    return weight;
+}
+
+/* The largest factor of that kind which the weight has. Of the computed operands, a grouped
+ * convolution's shares it, so one that none of them has comes first. */
+static int own_factor(const Flood *f, const Node *n, int weight, FactorKind kind) {
+    int best = -1;
+    int64_t best_rank = 0;
+    for (int factor = 0; factor < f->rule.n; factor++) {
+        if (f->rule.kinds[factor] != kind || f->rule.sizes[factor] < 2) continue;
+        bool shared = false;
+        for (int i = 0; i < n->n_in; i++)
+            shared |= i != weight && n->in[i] && !f->constants[n->in[i]->id] &&
+                      factor_place(&f->rule, INPUT_PORT(i), factor).axis >= 0;
+        int64_t rank = f->rule.sizes[factor] + (shared ? 0 : MAX_ELEMENTS);
+        if (factor_place(&f->rule, INPUT_PORT(weight), factor).axis >= 0 && rank > best_rank)
+            best = factor, best_rank = rank;
+    }
+    return best;
+}
+
+static void seed_at(Flood *f, Node *n, double model_bytes) {
+    int weight = weight_operand(f, n);
+    if (weight < 0) return;
+    bool is_table = (double)type_bytes(&n->in[weight]->type) >= LARGE_TABLE_SHARE * model_bytes;
+    if (!n->op->flops && !is_table) return;
+    load_rule(&f->rule, n);
+    int factor = own_factor(f, n, weight, n->op->flops ? FACTOR_FREE : FACTOR_SUM);
+    if (factor < 0) return;
+    Search search = {f, n, UNSPLIT, INFINITY};
+    try_split(&search, (FactorSplit){factor, 1, 1});
+    flood_enter(f, n, search.best);
+    flood_spread(f);
+}
+
+Flood *flood_weights(Module *m) {
+    Flood *f = flood_new(m, true);
+    double model_bytes = 0;
+    EACH_NESTED_NODE(n, main_body(m))
+        if (node_is(n, "Constant")) model_bytes += (double)type_bytes(&n->out[0]->type);
+    EACH_NESTED_NODE(n, main_body(m))
+        if (n->op->factors && f->works[n->id].factor < 0 && !is_constant_node(f->constants, n))
+            seed_at(f, n, model_bytes);
+    return f;
+}

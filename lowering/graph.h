@@ -1,0 +1,82 @@
+/* Questions and edits that several passes share. Tables are in the scratch arena. */
+#pragma once
+
+#include "ir/ir.h"
+
+/* The device that is rank 0, where inputs start and outputs end. */
+#define HOST_MESH "meshc.host"
+
+static inline Region *main_body(const Module *m) { return &module_main(m)->body; }
+static inline const Mesh *host_mesh(const Module *m) { return module_find_mesh(m, HOST_MESH); }
+
+/* Of an `if` or `while`: how many of its first operands are conditions. */
+static inline int n_conditions(const Node *n) {
+    return n->op->syntax == SYNTAX_WHILE ? n->n_in - n->n_out : n->n_in;
+}
+
+/* Of an `if` or `while`: what a region yields for result `index`. */
+static inline Value **yield_slot(const Region *r, int index) {
+    return &r->results.at[r->results.n - r->owner->n_out + index];
+}
+
+/* Sets `out` to the values that `n` reads: its operands, and what its regions use of the
+ * regions around it. A value may appear more than once. */
+void node_dependencies(Arena *a, const Node *n, ValueVec *out);
+
+/* `n` or the node around it that stands directly in `r`; NULL if `n` is not within `r`. */
+Node *ancestor_in(const Region *r, Node *n);
+
+/* Expressions deeper than this count as computed, which bounds recursion over them. */
+enum { MAX_CONSTANT_DEPTH = 64 };
+
+typedef enum {
+    /* Constant expressions with no layout anywhere. They have no mesh of their own: each user
+     * gets a copy in the layout that it needs. */
+    FLOATING_CONSTANTS,
+    ALL_CONSTANTS,
+} ConstantKind;
+
+/* By value id. */
+bool *find_constants(const Module *m, ConstantKind kind);
+
+static inline bool is_constant_node(const bool *constants, const Node *n) {
+    return n->n_out && constants[n->out[0]->id];
+}
+
+/* Where a value lives once ops are placed; NULL for a floating constant. */
+const Mesh *value_mesh(const Module *m, const Value *v);
+
+/* The nodes that read a value as an operand: users[first[id]] up to users[first[id + 1]]. */
+typedef struct {
+    Node **users;
+    int *first;
+} UserIndex;
+
+UserIndex index_users(const Module *m);
+
+const Layout *layout_keep(Module *m, Layout layout);
+
+/* Where new nodes go, and what they inherit. */
+typedef struct {
+    Region *region;
+    Node *before; /* NULL appends. */
+    const Origin *origin;
+    int fork;
+} Site;
+
+/* Adds a node as it is, with no expansion or folding. */
+Node *add_node(Module *m, Site site, const char *op, Values in, Attrs attrs, int n_out);
+
+/* The same with one result, on the layout's mesh. */
+Value *add_value(Module *m, Site site, const char *op, Values in, Attrs attrs, const Type *type,
+                 const Layout *layout);
+
+/* A transfer whose key is `kind`:`name`. */
+Value *add_transfer(Module *m, Site site, Value *v, const Layout *to, const char *kind,
+                    const char *name);
+
+/* Makes an existing value the next result of `n`, so that its uses stay as they are. */
+void node_adopt_result(Module *m, Node *n, Value *v);
+
+/* Moves every node of `from` into `to`. */
+void splice_region(Region *from, Region *to, Node *before);

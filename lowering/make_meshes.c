@@ -1,0 +1,90 @@
+/* make-meshes: completes the assignment, so that every rank is exactly one device; adds the host
+ * mesh; and, unless the user gave meshes, makes one per pipeline stage of the strategy.
+ *
+ * A stage is [data, tensor]. The tensor dimension talks most, so it is innermost, and devices are
+ * dealt to ranks host by host: its groups then share a host wherever they can. */
+#include <stdlib.h>
+
+#include "lowering/graph.h"
+#include "lowering/passes.h"
+
+static int compare_by_host(const void *a, const void *b, void *host_of_rank) {
+    const IntVec *hosts = host_of_rank;
+    int x = *(const int *)a, y = *(const int *)b;
+    int host_x = x < hosts->n ? hosts->at[x] : 0, host_y = y < hosts->n ? hosts->at[y] : 0;
+    return host_x != host_y ? (host_x > host_y) - (host_x < host_y) : x - y;
+}
+
+static Status complete_assignment(Lowering *l, int n_ranks, bool by_host) {
+    Module *m = l->module;
+    int given = m->assignment.n;
+    for (int i = 0; given && i < m->meshes.n; i++)
+        if (m->meshes.at[i]->highest >= given)
+            return REFUSE(l->cx, m->meshes.at[i]->loc,
+                          "the mesh \"%s\" has device %d, but the assignment lists only %d devices",
+                          m->meshes.at[i]->name, m->meshes.at[i]->highest, given);
+    bool *taken = NEW_ARRAY(&l->cx->scratch, bool, n_ranks);
+    for (int i = 0; i < given; i++) {
+        int rank = m->assignment.at[i];
+        if (rank < 0 || taken[rank])
+            return REFUSE(l->cx, FILE_LOC(m->path),
+                          "the assignment cannot give rank %d to device %d", rank, i);
+        taken[rank] = true;
+    }
+    for (int rank = 0; rank < n_ranks; rank++)
+        if (!taken[rank]) PUSH(m->arena, &m->assignment, rank);
+    if (by_host && l->options->config)
+        qsort_r(m->assignment.at + given, (size_t)(n_ranks - given), sizeof(int), compare_by_host,
+                (void *)&l->options->config->host_of_rank);
+    return STATUS_OK;
+}
+
+static Status add_mesh(Module *m, const char *name, const MeshDim *dims, int n_dims, int first) {
+    int n_devices = 1;
+    for (int i = 0; i < n_dims; i++) n_devices *= dims[i].size;
+    int64_t *devices = NEW_ARRAY(&m->cx->scratch, int64_t, n_devices);
+    for (int i = 0; i < n_devices; i++) devices[i] = first + i;
+    Mesh *mesh = NULL;
+    TRY(mesh_new(m->arena, FILE_LOC(m->path), name, dims, n_dims, devices, n_devices, &mesh));
+    return module_add_mesh(m, mesh);
+}
+
+static Status add_stages(Lowering *l, int n_ranks) {
+    Strategy s = l->options->split;
+    if (strategy_is_auto(s)) s = (Strategy){STRATEGY_REST, 1, 1};
+    int *rest = s.pipeline < 0 ? &s.pipeline : s.tensor < 0 ? &s.tensor : &s.data;
+    if (*rest == STRATEGY_REST) *rest = (int)max_i64(1, n_ranks / strategy_ranks(s));
+    if (strategy_ranks(s) != n_ranks)
+        return FAIL(l->cx, STATUS_USAGE, NO_LOC,
+                    "--split %s does not fit %d ranks: the product of its factors must be -n",
+                    strategy_text(&l->cx->scratch, l->options->split), n_ranks);
+    l->strategy = s;
+    MeshDim dims[2];
+    int n_dims = 0;
+    if (s.data > 1) dims[n_dims++] = (MeshDim){"data", s.data};
+    if (s.tensor > 1) dims[n_dims++] = (MeshDim){"tensor", s.tensor};
+    for (int stage = 0; stage < s.pipeline; stage++)
+        TRY(add_mesh(l->module, arena_printf(&l->cx->scratch, "stage%d", stage), dims, n_dims,
+                     stage * s.data * s.tensor));
+    return STATUS_OK;
+}
+
+Status pass_make_meshes(Lowering *l) {
+    Module *m = l->module;
+    if (host_mesh(m)) return STATUS_OK;
+    bool given = m->meshes.n > 0;
+    int needed = ranks_needed(m, l->options);
+    int n_ranks = l->options->n_ranks ? l->options->n_ranks : needed;
+    if (n_ranks > MAX_DEVICES)
+        return REFUSE(l->cx, NO_LOC, "%d ranks are more than the limit of %d", n_ranks,
+                      MAX_DEVICES);
+    if (n_ranks < needed && (given || m->assignment.n))
+        return REFUSE(l->cx, FILE_LOC(l->options->config ? l->options->config->path : m->path),
+                      "needs %d ranks, but has %d; start it with -n %d", needed, n_ranks, needed);
+    TRY(complete_assignment(l, n_ranks, !given));
+    l->strategy = l->options->split;
+    if (!given) TRY(add_stages(l, n_ranks));
+    int host = 0;
+    while (m->assignment.at[host] != 0) host++;
+    return add_mesh(m, HOST_MESH, NULL, 0, host);
+}

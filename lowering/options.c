@@ -1,0 +1,87 @@
+#include "lowering/options.h"
+
+#include <stdlib.h>
+
+static const char *const factor_names[] = {"pipeline", "tensor", "data"};
+
+static Status parse_factor(Ctx *cx, char *item, int factors[3]) {
+    char *count = strchr(item, '=');
+    if (count) *count++ = '\0';
+    Nearest nearest = {.typed = item};
+    for (int i = 0; i < COUNT_OF(factor_names); i++) {
+        nearest_offer(&nearest, factor_names[i]);
+        if (!same_text(item, factor_names[i])) continue;
+        if (factors[i]) return FAIL(cx, STATUS_USAGE, NO_LOC, "--split names %s twice", item);
+        char *end = NULL;
+        long ways = count ? strtol(count, &end, 10) : STRATEGY_REST;
+        if (count && (*end || ways < 1 || ways > MAX_DEVICES))
+            return FAIL(cx, STATUS_USAGE, NO_LOC, "--split %s=%s: give a number from 1 to %d", item,
+                        count, MAX_DEVICES);
+        factors[i] = (int)ways;
+        return STATUS_OK;
+    }
+    nearest_offer(&nearest, "auto");
+    return FAIL(cx, STATUS_USAGE, NO_LOC,
+                "--split \"%s\": give auto, pipeline, tensor, data, or a product such as "
+                "pipeline=2,tensor=3%s",
+                item, nearest_hint(&cx->scratch, &nearest));
+}
+
+Status strategy_parse(Ctx *cx, const char *text, Strategy *out) {
+    *out = (Strategy){0};
+    if (same_text(text, "auto")) return STATUS_OK;
+    int factors[3] = {0}, n_open = 0;
+    int64_t product = 1;
+    for (char *rest = arena_strdup(&cx->scratch, text); rest;)
+        TRY(parse_factor(cx, strsep(&rest, ","), factors));
+    for (int i = 0; i < COUNT_OF(factors); i++) {
+        if (!factors[i]) factors[i] = 1;
+        n_open += factors[i] == STRATEGY_REST;
+        product *= abs(factors[i]);
+    }
+    if (n_open > 1)
+        return FAIL(cx, STATUS_USAGE, NO_LOC,
+                    "--split %s: only one factor may lack a number, as in pipeline=2,tensor", text);
+    if (product > MAX_DEVICES)
+        return FAIL(cx, STATUS_USAGE, NO_LOC, "--split %s needs more than the limit of %d ranks",
+                    text, MAX_DEVICES);
+    *out = (Strategy){factors[0], factors[1], factors[2]};
+    return STATUS_OK;
+}
+
+const char *strategy_text(Arena *a, Strategy s) {
+    if (strategy_is_auto(s)) return "auto";
+    const int factors[] = {s.pipeline, s.tensor, s.data};
+    Text text = {.arena = a};
+    for (int i = 0; i < COUNT_OF(factors); i++) {
+        if (factors[i] == 1) continue;
+        text_printf(&text, "%s%s", text.length ? "," : "", factor_names[i]);
+        if (factors[i] != STRATEGY_REST) text_printf(&text, "=%d", factors[i]);
+    }
+    return text.length ? text.data : "pipeline=1";
+}
+
+int strategy_ranks(Strategy s) {
+    return strategy_is_auto(s) ? 1 : abs(s.pipeline * s.tensor * s.data);
+}
+
+bool has_given_meshes(const Module *source, const LowerOptions *options) {
+    return source->meshes.n || (options->config && options->config->meshes.n);
+}
+
+static int highest_rank(IntVec assignment, Mesh *const *meshes, int n_meshes) {
+    int64_t highest = 0;
+    for (int i = 0; i < assignment.n; i++) highest = max_i64(highest, assignment.at[i]);
+    for (int i = 0; i < n_meshes; i++) highest = max_i64(highest, meshes[i]->highest);
+    return (int)highest;
+}
+
+int ranks_needed(const Module *source, const LowerOptions *options) {
+    const MeshConfig *config = options->config;
+    int64_t highest = highest_rank(source->assignment, source->meshes.at, source->meshes.n);
+    if (config)
+        highest =
+            max_i64(highest, highest_rank(config->assignment, config->meshes.at, config->meshes.n));
+    if (has_given_meshes(source, options)) return (int)highest + 1;
+    return (int)max_i64(highest + 1, strategy_ranks(options->split));
+}

@@ -1,0 +1,297 @@
+/* partition: makes every op able to run on tiles.
+ *
+ * Each op's work is split as its operands suggest. An operand in another layout, or on another
+ * mesh, gets a transfer; a floating constant is instead made anew in the layout that is needed.
+ * Partial sums are gathered as terms and added in the order of the devices, so a plan gives the
+ * same bits on every run. Each version of a value is made once, in the value's own region, so a
+ * loop does not fetch what it only reads. */
+#include "lowering/graph.h"
+#include "lowering/passes.h"
+#include "lowering/sharding.h"
+#include "ops/build.h"
+
+/* Above this, with more than two terms, adding each part once and then gathering the parts moves
+ * less than sending every term to every device. */
+enum { SCATTER_ABOVE_BYTES = 16 << 10 };
+
+typedef struct {
+    Module *module;
+    Arena *scratch;
+    const bool *floating; /* By value id, below n_known. */
+    int n_known;
+    Map versions; /* Value id to a ValueVec: the same tensor in other layouts. */
+    Node *user;   /* The node being served; NULL at the end of `region`. */
+    Region *region;
+    const Origin *origin;
+    Factors rule;
+} Partitioner;
+
+static bool is_floating(const Partitioner *p, const Value *v) {
+    return v->id < p->n_known && p->floating[v->id];
+}
+
+static ValueVec *versions_of(Partitioner *p, const Value *v) {
+    void **slot = map_slot(p->scratch, &p->versions, &v->id, sizeof v->id);
+    if (!*slot) *slot = NEW(p->scratch, ValueVec);
+    return *slot;
+}
+
+/* In the region of `v`, just before what needs it. */
+static Site site_for(const Partitioner *p, const Value *v) {
+    Region *home = value_region(v);
+    Node *user = p->user || home == p->region ? p->user : p->region->owner;
+    Node *before = ancestor_in(home, user);
+    const Node *company = before ? before : home->owner;
+    return (Site){home, before, v->def ? v->def->origin : p->origin, company ? company->fork : 0};
+}
+
+static Value *move_to(Partitioner *p, Site site, Value *v, const Layout *to, const char *kind) {
+    if (layout_equal(v->layout, to, &v->type)) return v;
+    const Mesh *host = host_mesh(p->module);
+    if (!kind)
+        kind = v->layout->mesh == to->mesh ? "reshard"
+               : v->layout->mesh == host   ? "input"
+               : to->mesh == host          ? "output"
+                                           : "stage";
+    Value *moved = add_transfer(p->module, site, v, layout_keep(p->module, *to), kind, v->name);
+    if (v->def && v->def->fork)
+        node_set_attr(p->module->arena, moved->def, INT_ATTR("sender", v->def->fork));
+    return moved;
+}
+
+static bool try_split(Partitioner *p, Layout *layout, const Type *type, int dim, Split split) {
+    layout->splits[dim] = split;
+    if (layout_check(p->module->cx, NO_LOC, layout, type) == STATUS_OK) return true;
+    layout->splits[dim] = (Split){SPLIT_WHOLE};
+    return false;
+}
+
+/* Who adds which part: as the target wants if it is on this mesh, else the outermost free axis. */
+static Layout layout_of_sum(Partitioner *p, const Value *v, const Layout *target) {
+    const Mesh *mesh = v->layout->mesh;
+    Layout sum = {.mesh = mesh};
+    for (int d = 0; d < mesh->n_dims; d++)
+        if (v->layout->splits[d].kind == SPLIT_AXIS) sum.splits[d] = v->layout->splits[d];
+    for (int d = 0; d < mesh->n_dims; d++) {
+        if (v->layout->splits[d].kind != SPLIT_PARTIAL) continue;
+        if (target->mesh == mesh && target->splits[d].kind == SPLIT_AXIS &&
+            try_split(p, &sum, &v->type, d, target->splits[d]))
+            continue;
+        bool scatter = type_bytes(&v->type) > SCATTER_ABOVE_BYTES &&
+                       (mesh->dims[d].size > 2 || target->mesh != mesh);
+        for (int axis = 0; scatter && axis < v->type.rank; axis++)
+            if (v->type.dims[axis] >= mesh->dims[d].size)
+                scatter = !try_split(p, &sum, &v->type, d, (Split){SPLIT_AXIS, axis, 1, 1});
+    }
+    return sum;
+}
+
+static Layout behind_axes(Layout layout, int n_axes) {
+    for (int d = 0; d < layout.mesh->n_dims; d++)
+        if (layout.splits[d].kind == SPLIT_AXIS) layout.splits[d].axis += n_axes;
+    return layout;
+}
+
+static Value *add_up(Partitioner *p, Site site, Value *v, const Layout *target) {
+    Module *m = p->module;
+    const Mesh *mesh = v->layout->mesh;
+    int64_t axes[MAX_MESH_DIMS];
+    int n = 0;
+    for (int d = 0; d < mesh->n_dims; d++) n += v->layout->splits[d].kind == SPLIT_PARTIAL;
+    if (v->type.rank + n > MAX_RANK)
+        ctx_escape(m->cx, REFUSE(m->cx, site.origin->loc,
+                                 "summing its split result needs more than %d axes", MAX_RANK));
+    Type type = {v->type.dtype, v->type.rank + n};
+    memcpy(type.dims + n, v->type.dims, (size_t)v->type.rank * sizeof *type.dims);
+    Layout apart = behind_axes(*v->layout, n);
+    for (int d = 0, axis = 0; d < mesh->n_dims; d++) {
+        if (apart.splits[d].kind != SPLIT_PARTIAL) continue;
+        apart.splits[d] = (Split){SPLIT_AXIS, axis, 1, 1};
+        type.dims[axis] = mesh->dims[d].size;
+        axes[axis] = axis;
+        axis++;
+    }
+    Layout sum = layout_of_sum(p, v, target), together = behind_axes(sum, n);
+    Value *terms = add_value(m, site, "terms", VALUES(v), NO_ATTRS, &type, layout_keep(m, apart));
+    terms->name = v->name;
+    Value *result = add_value(
+        m, site, "reduce", VALUES(move_to(p, site, terms, &together, "reduce")),
+        ATTRS(STRING_ATTR("kind", "sum"), INTS_ATTR("axes", axes, n), INT_ATTR("keepdims", 0)),
+        &v->type, layout_keep(m, sum));
+    result->name = v->name;
+    return result;
+}
+
+static Value *require(Partitioner *p, Value *v, const Layout *layout);
+
+static Value *copy_constant(Partitioner *p, Value *v, const Layout *layout) {
+    const Node *n = v->def;
+    Factors rule = {.arena = p->scratch};
+    load_rule(&rule, n);
+    Sharding sharding = choose_sharding(&rule, n, layout->mesh, layout, v->index);
+    Node *copy = clone_node(&(Cloner){.module = p->module, .arena = p->scratch}, n);
+    for (int i = 0; i < n->n_in; i++) {
+        Layout needed = layout_of_port(&rule, &sharding, INPUT_PORT(i));
+        if (n->in[i]) copy->in[i] = require(p, n->in[i], &needed);
+    }
+    for (int i = 0; i < n->n_out; i++)
+        copy->out[i]->layout = layout_keep(
+            p->module,
+            value_constant(v) ? *layout : layout_of_port(&rule, &sharding, RESULT_PORT(i)));
+    Site site = site_for(p, v);
+    copy->mesh = layout->mesh;
+    copy->fork = site.fork;
+    node_insert(site.region, site.before, copy);
+    return move_to(p, site, copy->out[v->index], layout, NULL);
+}
+
+/* A version without partial sums to start from: one that holds everything on the target's mesh,
+ * so that nothing moves, or else the value itself. */
+static Value *source_for(Partitioner *p, Value *v, const Layout *layout) {
+    ValueVec *versions = versions_of(p, v);
+    Value *source = layout_has_partial(v->layout) ? NULL : v;
+    for (int i = 0; i < versions->n; i++) {
+        Value *other = versions->at[i];
+        if (layout_has_partial(other->layout)) continue;
+        if (!source ||
+            (other->layout->mesh == layout->mesh && layout_is_replicated(other->layout, &v->type)))
+            source = other;
+    }
+    if (source) return source;
+    source = add_up(p, site_for(p, v), v, layout);
+    PUSH(p->scratch, versions, source);
+    return source;
+}
+
+/* The value in a layout without partial sums. */
+static Value *require(Partitioner *p, Value *v, const Layout *layout) {
+    if (v->layout && layout_equal(v->layout, layout, &v->type)) return v;
+    ValueVec *versions = versions_of(p, v);
+    for (int i = 0; i < versions->n; i++)
+        if (layout_equal(versions->at[i]->layout, layout, &v->type)) return versions->at[i];
+    Value *made = is_floating(p, v)
+                      ? copy_constant(p, v, layout)
+                      : move_to(p, site_for(p, v), source_for(p, v, layout), layout, NULL);
+    PUSH(p->scratch, versions, made);
+    return made;
+}
+
+static Layout without_partial(Layout layout) {
+    for (int d = 0; d < layout.mesh->n_dims; d++)
+        if (layout.splits[d].kind == SPLIT_PARTIAL) layout.splits[d] = (Split){SPLIT_WHOLE};
+    return layout;
+}
+
+/* Result `index` of `n` comes out as `made`; its users get it as it was declared. A declared
+ * partial sum is only a hint. */
+static void deliver(Partitioner *p, Node *n, int index, Layout made) {
+    Value *declared = n->out[index];
+    if (layout_equal(declared->layout, &made, &declared->type) ||
+        layout_has_partial(declared->layout)) {
+        declared->layout = layout_keep(p->module, made);
+        return;
+    }
+    Layout wanted = *declared->layout;
+    Value *own = value_new(p->module, index);
+    *own = (Value){declared->type, layout_keep(p->module, made), declared->name, n, NULL, index,
+                   own->id};
+    n->out[index] = own;
+    p->user = n->next;
+    p->region = n->parent;
+    Value *converted = require(p, own, &wanted);
+    value_replace(declared, converted);
+    ValueVec *versions = versions_of(p, converted);
+    if (!layout_has_partial(&made)) PUSH(p->scratch, versions, own);
+}
+
+static void partition_op(Partitioner *p, Node *n) {
+    p->rule.n = p->rule.uses.n = 0;
+    if (n->mesh->n_devices > 1) load_rule(&p->rule, n);
+    Sharding sharding = choose_sharding(&p->rule, n, n->mesh, NULL, 0);
+    for (int i = 0; i < n->n_in; i++) {
+        Layout needed = layout_of_port(&p->rule, &sharding, INPUT_PORT(i));
+        if (n->in[i]) n->in[i] = require(p, n->in[i], &needed);
+    }
+    for (int i = 0; i < n->n_out; i++)
+        deliver(p, n, i,
+                value_constant(n->out[i]) ? without_partial(*n->out[i]->layout)
+                                          : layout_of_port(&p->rule, &sharding, RESULT_PORT(i)));
+}
+
+/* One that the program asks for. With a key it stays, so that it is listed under that key. */
+static void partition_transfer(Partitioner *p, Node *n) {
+    Value *source = n->in[0], *result = n->out[0];
+    Layout target = without_partial(*result->layout);
+    if (!node_attr(n, "key") || is_floating(p, source)) {
+        value_replace(result, require(p, source, &target));
+        return;
+    }
+    if (layout_has_partial(source->layout)) n->in[0] = source_for(p, source, &target);
+    result->layout = layout_keep(p->module, target);
+    n->mesh = target.mesh;
+}
+
+/* A condition stays where it is computed, until decompose-control hands it out. */
+static Value *require_condition(Partitioner *p, const Node *control, Value *v) {
+    Layout layout = v->layout ? without_partial(*v->layout) : (Layout){.mesh = control->mesh};
+    return require(p, v, &layout);
+}
+
+static void partition_region(Partitioner *p, Region *r);
+
+static void partition_control(Partitioner *p, Node *n) {
+    bool is_loop = n->op->syntax == SYNTAX_WHILE;
+    Layout *carried = NEW_ARRAY(p->scratch, Layout, n->n_out);
+    n->in[0] = require_condition(p, n, n->in[0]);
+    for (int i = 0; i < n->n_out; i++) {
+        Value *holder = is_loop ? n->regions[0]->args.at[i] : n->out[i];
+        carried[i] = without_partial(*holder->layout);
+        holder->layout = layout_keep(p->module, carried[i]);
+        if (is_loop) n->in[1 + i] = require(p, n->in[1 + i], &carried[i]);
+    }
+    for (int k = 0; k < n->n_regions; k++) {
+        Region *r = n->regions[k];
+        partition_region(p, r);
+        p->origin = n->origin;
+        if (is_loop) r->results.at[0] = require_condition(p, n, r->results.at[0]);
+        for (int i = 0; i < n->n_out; i++)
+            *yield_slot(r, i) = require(p, *yield_slot(r, i), &carried[i]);
+    }
+    for (int i = 0; i < n->n_out; i++) deliver(p, n, i, carried[i]);
+}
+
+/* Leaves the partitioner at the region's end. */
+static void partition_region(Partitioner *p, Region *r) {
+    EACH_NODE_SAFE(n, r) {
+        if (n->n_out && is_floating(p, n->out[0])) continue;
+        for (int i = 0; i < n->n_in; i++) n->in[i] = value_resolve(n->in[i]);
+        p->user = n;
+        p->region = r;
+        p->origin = n->origin;
+        if (n->n_regions)
+            partition_control(p, n);
+        else if (node_is(n, "transfer"))
+            partition_transfer(p, n);
+        else
+            partition_op(p, n);
+    }
+    for (int i = 0; i < r->results.n; i++) r->results.at[i] = value_resolve(r->results.at[i]);
+    p->user = NULL;
+    p->region = r;
+}
+
+Status pass_partition(Lowering *l) {
+    Module *m = l->module;
+    Func *entry = module_main(m);
+    Arena *scratch = &l->cx->scratch;
+    Partitioner p = {m, scratch, find_constants(m, FLOATING_CONSTANTS), m->n_values,
+                     .rule = {.arena = scratch}};
+    partition_region(&p, &entry->body);
+    p.origin = origin_new(m, entry->loc);
+    for (int i = 0; i < entry->body.results.n; i++) {
+        Value **result = &entry->body.results.at[i];
+        if ((*result)->def) (*result)->name = entry->result_names.at[i];
+        *result = require(&p, *result, &(Layout){.mesh = host_mesh(m)});
+    }
+    return pass_dce(l);
+}

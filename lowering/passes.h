@@ -1,0 +1,25 @@
+/* The passes' entry points. Each file says what its pass does; pipeline.c orders them. */
+#pragma once
+
+#include "lowering/pipeline.h"
+
+Status pass_flatten(Lowering *l);
+Status pass_select_outputs(Lowering *l);
+Status pass_apply_rules(Lowering *l);
+Status pass_pair(Lowering *l);
+Status pass_bind_shapes(Lowering *l);
+Status pass_dce(Lowering *l);
+Status pass_make_meshes(Lowering *l);
+Status pass_place(Lowering *l);
+Status pass_propagate(Lowering *l);
+Status pass_microbatch(Lowering *l);
+Status pass_partition(Lowering *l);
+Status pass_fork(Lowering *l);
+Status pass_decompose_control(Lowering *l);
+Status pass_schedule(Lowering *l);
+Status pass_split_transfers(Lowering *l);
+Status pass_merge_clusters(Lowering *l);
+Status pass_lower_to_mpi(Lowering *l);
+Status pass_propagate_device_id(Lowering *l);
+Status pass_logical_to_physical(Lowering *l);
+Status pass_outline(Lowering *l);

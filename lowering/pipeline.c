@@ -1,0 +1,94 @@
+#include "lowering/pipeline.h"
+
+#include "base/clock.h"
+#include "ir/verify.h"
+#include "lowering/passes.h"
+
+/* clang-format off */
+const Pass pipeline[] = {
+    {"flatten",             pass_flatten,             FORM_SOURCE,    FORM_FLAT,      "inline calls; turn clusters and forks into marks on ops"},
+    {"select-outputs",      pass_select_outputs,      FORM_FLAT,      FORM_FLAT,      "return the values that --output names"},
+    {"apply-rules",         pass_apply_rules,         FORM_FLAT,      FORM_FLAT,      "apply the mesh configuration's place and shard rules"},
+    {"pair",                pass_pair,                FORM_FLAT,      FORM_SORTED,    "pair sends with recvs into transfers; sort; refuse cycles"},
+    {"bind-shapes",         pass_bind_shapes,         FORM_SORTED,    FORM_TYPED,     "bind dimensions, rewrite into core ops, fold shape arithmetic"},
+    {"dce",                 pass_dce,                 FORM_TYPED,     FORM_TYPED,     "remove ops whose results are not used"},
+    {"make-meshes",         pass_make_meshes,         FORM_TYPED,     FORM_TYPED,     "make the meshes of --split, and give every rank a device"},
+    {"place",               pass_place,               FORM_TYPED,     FORM_PLACED,    "cut the graph into stages, and give every op a mesh"},
+    {"propagate",           pass_propagate,           FORM_PLACED,    FORM_SHARDED,   "give every value a layout"},
+    {"microbatch",          pass_microbatch,          FORM_SHARDED,   FORM_SHARDED,   "repeat the graph for each group of independent rows"},
+    {"partition",           pass_partition,           FORM_SHARDED,   FORM_LOCAL,     "insert transfers and reductions; clone constants where they are used"},
+    {"fork",                pass_fork,                FORM_LOCAL,     FORM_LOCAL,     "fork independent branches of ops too small to split"},
+    {"decompose-control",   pass_decompose_control,   FORM_LOCAL,     FORM_DECIDED,   "send each condition to the meshes that follow it"},
+    {"schedule",            pass_schedule,            FORM_DECIDED,   FORM_SCHEDULED, "choose the one order that all ranks follow"},
+    {"split-transfers",     pass_split_transfers,     FORM_SCHEDULED, FORM_SPLIT,     "turn transfers into early receives, sends and late waits"},
+    {"merge-clusters",      pass_merge_clusters,      FORM_SPLIT,     FORM_MERGED,    "gather each mesh's ops into one cluster"},
+    {"lower-to-mpi",        pass_lower_to_mpi,        FORM_MERGED,    FORM_MPI,       "turn the ends of transfers into tagged MPI calls"},
+    {"propagate-device-id", pass_propagate_device_id, FORM_MPI,       FORM_DEVICE,    "hand the device id to every cluster and MPI call"},
+    {"logical-to-physical", pass_logical_to_physical, FORM_DEVICE,    FORM_PHYSICAL,  "hand the table of ranks to every MPI call"},
+    {"outline",             pass_outline,             FORM_PHYSICAL,  FORM_LOWERED,   "turn each cluster into a function of the device id"},
+};
+/* clang-format on */
+
+const int pipeline_length = COUNT_OF(pipeline);
+
+static Status run_row(Ctx *cx, void *lowering) {
+    Lowering *l = lowering;
+    const Pass *pass = &pipeline[l->next_pass++];
+    double start = clock_ms();
+    TRY(pass->run(l));
+    module_resolve(l->module);
+    if (l->module->form < pass->leaves) l->module->form = pass->leaves;
+    double milliseconds = clock_ms() - start;
+    if (l->verify_each || pass->leaves == FORM_LOWERED) TRY(verify_module(l->module));
+    arena_reset(&cx->scratch);
+    if (l->after_pass) l->after_pass(l->user, pass->name, l->module, milliseconds);
+    return STATUS_OK;
+}
+
+/* Runs the rows before `end` that are still to run, until the module has the form `goal`. */
+static Status run_rows(Lowering *l, int end, Form goal) {
+    while (l->next_pass < end && l->module->form < goal) {
+        if (pipeline[l->next_pass].needs < l->module->form)
+            l->next_pass++;
+        else
+            TRY(ctx_guard(l->cx, run_row, l));
+    }
+    return STATUS_OK;
+}
+
+Status lower_to(Lowering *l, Form goal) { return run_rows(l, pipeline_length, goal); }
+
+static Status find_row(Ctx *cx, const char *name, int *row) {
+    Nearest nearest = {.typed = name};
+    for (*row = 0; *row < pipeline_length; ++*row) {
+        if (same_text(pipeline[*row].name, name)) return STATUS_OK;
+        nearest_offer(&nearest, pipeline[*row].name);
+    }
+    return FAIL(cx, STATUS_USAGE, NO_LOC, "there is no pass \"%s\"%s", name,
+                nearest_hint(&cx->scratch, &nearest));
+}
+
+Status lower_before(Lowering *l, const char *name) {
+    int row = 0;
+    TRY(find_row(l->cx, name, &row));
+    return run_rows(l, row, FORM_LOWERED);
+}
+
+Status lower_pass(Lowering *l, const char *name) {
+    int row = 0;
+    TRY(find_row(l->cx, name, &row));
+    /* Rows that keep the form can be tried alone; one that ends a form needs them all. */
+    bool keeps_form = pipeline[row].needs == pipeline[row].leaves;
+    TRY(run_rows(l, row, keeps_form ? pipeline[row].needs : FORM_LOWERED));
+    if (l->module->form > pipeline[row].needs && pipeline[row].run != pass_dce)
+        return FAIL(l->cx, STATUS_USAGE, NO_LOC,
+                    "the program is past the pass \"%s\"; passes run in the order that "
+                    "`meshc opt --help` lists",
+                    name);
+    /* A pass run ahead of its turn leaves the rows that it skipped to be run later. */
+    int resume = l->next_pass == row ? row + 1 : l->next_pass;
+    l->next_pass = row;
+    TRY(ctx_guard(l->cx, run_row, l));
+    l->next_pass = resume;
+    return STATUS_OK;
+}

@@ -1,0 +1,247 @@
+/* schedule: orders each region by when its ops would start, in a simulation under the cost model.
+ *
+ * All ranks follow this one order, each skipping what is not its own. Any order that respects
+ * dependence is safe (see split_transfers.c); this one also keeps pipeline stages busy, and fills
+ * the time of a transfer with other work. Among the ops that a mesh could start, the earliest in
+ * the program goes first, which keeps few values alive. */
+#include <math.h>
+
+#include "lowering/cost.h"
+#include "lowering/graph.h"
+#include "lowering/passes.h"
+
+typedef struct {
+    double key;
+    int item; /* Breaks ties. */
+} Entry;
+
+typedef VEC(Entry) Heap;
+
+static bool precedes(Entry a, Entry b) { return a.key != b.key ? a.key < b.key : a.item < b.item; }
+
+static void heap_push(Arena *a, Heap *h, Entry e) {
+    PUSH(a, h, e);
+    int i = h->n - 1;
+    for (; i > 0 && precedes(e, h->at[(i - 1) / 2]); i = (i - 1) / 2) h->at[i] = h->at[(i - 1) / 2];
+    h->at[i] = e;
+}
+
+static Entry heap_pop(Heap *h) {
+    Entry top = h->at[0], last = h->at[--h->n];
+    int i = 0;
+    for (int child = 1; child < h->n; i = child, child = 2 * i + 1) {
+        if (child + 1 < h->n && precedes(h->at[child + 1], h->at[child])) child++;
+        if (!precedes(h->at[child], last)) break;
+        h->at[i] = h->at[child];
+    }
+    h->at[i] = last;
+    return top;
+}
+
+typedef struct {
+    Node *node;
+    IntVec successors;
+    int n_waiting; /* Predecessors that have not finished. */
+    int first_user;
+    int busies; /* The group that it occupies, or -1. */
+    bool emitted;
+} Task;
+
+/* Meshes that share a device form one group, which runs one op at a time. */
+typedef struct {
+    Heap ready;
+    bool busy;
+} Group;
+
+typedef struct {
+    Module *module;
+    Arena *scratch;
+    CostModel model;
+    const bool *constants; /* By value id. */
+    int *group_of;         /* By mesh index. */
+    int *task_of;          /* By node id, within its region. */
+    double *seconds;       /* By node id. */
+    Group *groups;
+    ValueVec uses;
+} Scheduler;
+
+typedef struct {
+    Scheduler *s;
+    Task *tasks;
+    int n_tasks;
+    Heap finishing;
+    IntVec woken; /* Groups that may have something to start. */
+    NodeVec order;
+    double now;
+} Simulation;
+
+static int find_group(int *group_of, int mesh) {
+    while (group_of[mesh] != mesh) mesh = group_of[mesh] = group_of[group_of[mesh]];
+    return mesh;
+}
+
+static int *group_meshes(const Module *m) {
+    int *group_of = NEW_ARRAY(&m->cx->scratch, int, m->meshes.n);
+    int *mesh_of_device = NEW_ARRAY(&m->cx->scratch, int, m->assignment.n);
+    for (int i = 0; i < m->meshes.n; i++) {
+        group_of[i] = i;
+        for (int k = 0; k < m->meshes.at[i]->n_devices; k++) {
+            int *earlier = &mesh_of_device[m->meshes.at[i]->devices[k]];
+            if (*earlier) group_of[find_group(group_of, *earlier - 1)] = i;
+            *earlier = i + 1;
+        }
+    }
+    for (int i = 0; i < m->meshes.n; i++) group_of[i] = find_group(group_of, i);
+    return group_of;
+}
+
+static void add_edge(Simulation *sim, int from, int to) {
+    PUSH(sim->s->scratch, &sim->tasks[from].successors, to);
+    sim->tasks[to].n_waiting++;
+}
+
+/* The task in this region that makes `v`; -1 for constants, which never hold an op back. */
+static int task_making(const Simulation *sim, const Node *user, const Value *v) {
+    if (!v->def || v->def->parent != user->parent || sim->s->constants[v->id]) return -1;
+    return sim->s->task_of[v->def->id];
+}
+
+/* Bounds the micro-batches in flight: an op waits until what it sent that many times before is
+ * being used. Such an edge always runs forwards in the program, so it closes no cycle. */
+static void limit_in_flight(Simulation *sim) {
+    Scheduler *s = sim->s;
+    Map earlier_by_edge = {0};
+    for (int i = 0; i < sim->n_tasks; i++) {
+        const Node *n = sim->tasks[i].node;
+        if (!node_is(n, "transfer") || n->in[0]->layout->mesh == n->mesh) continue;
+        const void *edge[] = {n->origin, n->in[0]->layout->mesh, n->mesh};
+        void **slot = map_slot(s->scratch, &earlier_by_edge, edge, sizeof edge);
+        if (!*slot) *slot = NEW(s->scratch, IntVec);
+        IntVec *earlier = *slot;
+        int producer = task_making(sim, n, n->in[0]), window = s->module->meshes.n;
+        int user =
+            earlier->n >= window ? sim->tasks[earlier->at[earlier->n - window]].first_user : 0;
+        if (user && user < producer) add_edge(sim, user, producer);
+        PUSH(s->scratch, earlier, i);
+    }
+}
+
+static void emit(Simulation *sim, int index) {
+    Task *task = &sim->tasks[index];
+    if (task->emitted) return;
+    task->emitted = true;
+    ValueVec nested = {0};
+    if (task->node->n_regions) node_dependencies(sim->s->scratch, task->node, &nested);
+    Values uses = task->node->n_regions ? VALUES_OF(nested) : node_inputs(task->node);
+    for (int i = 0; i < uses.n; i++) {
+        const Node *def = uses.at[i] ? uses.at[i]->def : NULL;
+        if (def && def->parent == task->node->parent) emit(sim, sim->s->task_of[def->id]);
+    }
+    PUSH(sim->s->scratch, &sim->order, task->node);
+}
+
+static void start(Simulation *sim, int index) {
+    emit(sim, index);
+    double end = sim->now + sim->s->seconds[sim->tasks[index].node->id];
+    heap_push(sim->s->scratch, &sim->finishing, (Entry){end, index});
+}
+
+static void make_ready(Simulation *sim, int index) {
+    int group = sim->tasks[index].busies;
+    if (group < 0) {
+        start(sim, index);
+        return;
+    }
+    heap_push(sim->s->scratch, &sim->s->groups[group].ready, (Entry){0, index});
+    PUSH(sim->s->scratch, &sim->woken, group);
+}
+
+static void finish(Simulation *sim, const Task *task) {
+    if (task->busies >= 0) {
+        sim->s->groups[task->busies].busy = false;
+        PUSH(sim->s->scratch, &sim->woken, task->busies);
+    }
+    for (int i = 0; i < task->successors.n; i++)
+        if (--sim->tasks[task->successors.at[i]].n_waiting == 0)
+            make_ready(sim, task->successors.at[i]);
+}
+
+static void simulate(Simulation *sim) {
+    for (int i = 0; i < sim->n_tasks; i++)
+        if (!sim->tasks[i].n_waiting && !is_constant_node(sim->s->constants, sim->tasks[i].node))
+            make_ready(sim, i);
+    while (sim->finishing.n || sim->woken.n) {
+        if (!sim->woken.n) sim->now = sim->finishing.at[0].key;
+        while (sim->finishing.n && sim->finishing.at[0].key <= sim->now)
+            finish(sim, &sim->tasks[heap_pop(&sim->finishing).item]);
+        for (int i = 0; i < sim->woken.n; i++) {
+            Group *group = &sim->s->groups[sim->woken.at[i]];
+            if (group->busy || !group->ready.n) continue;
+            group->busy = true;
+            start(sim, heap_pop(&group->ready).item);
+        }
+        sim->woken.n = 0;
+    }
+    for (int i = 0; i < sim->n_tasks; i++) emit(sim, i);
+}
+
+static double schedule_region(Scheduler *s, Region *r);
+
+static double node_seconds(Scheduler *s, const Node *n) {
+    if (node_is(n, "transfer"))
+        return route_seconds(&s->model,
+                             &(Route){&n->out[0]->type, n->in[0]->layout, n->out[0]->layout});
+    if (!n->n_regions) return op_seconds(op_cost(&s->model, s->constants, n), s->model.threads);
+    double longest = 0; /* A loop counts as one trip. */
+    for (int r = 0; r < n->n_regions; r++)
+        longest = fmax(longest, schedule_region(s, n->regions[r]));
+    return longest;
+}
+
+static double schedule_region(Scheduler *s, Region *r) {
+    Simulation sim = {.s = s};
+    EACH_NODE(n, r) {
+        s->seconds[n->id] = node_seconds(s, n);
+        s->task_of[n->id] = sim.n_tasks++;
+    }
+    sim.tasks = NEW_ARRAY(s->scratch, Task, sim.n_tasks);
+    EACH_NODE(n, r) {
+        int index = s->task_of[n->id];
+        /* A view takes its turn too: started at once, it would pull the wait for its input up.
+         * Only those of an input are free, so that later stages get their slices early. */
+        bool of_input = (n->op->flags & OP_VIEW) &&
+                        n->in[0]->layout->mesh == host_mesh(s->module) &&
+                        !node_is(n->in[0]->def, "transfer");
+        bool takes_turn = !node_is(n, "transfer") && !of_input;
+        sim.tasks[index] = (Task){n, .busies = takes_turn ? s->group_of[n->mesh->index] : -1};
+        node_dependencies(s->scratch, n, &s->uses);
+        for (int i = 0; i < s->uses.n; i++) {
+            int from = task_making(&sim, n, s->uses.at[i]);
+            if (from < 0) continue;
+            add_edge(&sim, from, index);
+            if (!sim.tasks[from].first_user) sim.tasks[from].first_user = index;
+        }
+    }
+    limit_in_flight(&sim);
+    simulate(&sim);
+    for (int i = 0; i < sim.order.n; i++) {
+        node_unlink(sim.order.at[i]);
+        node_insert(r, NULL, sim.order.at[i]);
+    }
+    return sim.now;
+}
+
+Status pass_schedule(Lowering *l) {
+    Module *m = l->module;
+    Arena *scratch = &l->cx->scratch;
+    Scheduler s = {m,
+                   scratch,
+                   cost_model(m, l->options),
+                   find_constants(m, ALL_CONSTANTS),
+                   group_meshes(m),
+                   NEW_ARRAY(scratch, int, m->n_nodes),
+                   NEW_ARRAY(scratch, double, m->n_nodes),
+                   NEW_ARRAY(scratch, Group, m->meshes.n)};
+    l->predicted_ms = 1e3 * schedule_region(&s, main_body(m));
+    return STATUS_OK;
+}

@@ -1,0 +1,69 @@
+/* select-outputs: makes @main return the values whose names match the options' globs, in the
+ * program's order. A wildcard leaves out constants, which would gather the whole model. */
+#include "lowering/graph.h"
+#include "lowering/passes.h"
+
+typedef struct {
+    Module *module;
+    StringVec globs;
+    bool *matched;    /* By glob. */
+    bool *selected;   /* By value id. */
+    Nearest *nearest; /* By glob. */
+    ValueVec values;
+    StringVec names;
+} Selection;
+
+static void consider(Selection *s, Value *v, const char *name, bool exact_only) {
+    bool wanted = false;
+    for (int g = 0; name && g < s->globs.n; g++) {
+        const char *glob = s->globs.at[g];
+        bool matches = exact_only ? same_text(glob, name) : glob_matches(glob, name);
+        if (!matches && !s->matched[g]) nearest_offer(&s->nearest[g], name);
+        s->matched[g] |= matches;
+        wanted |= matches;
+    }
+    bool own_name = wanted && v->name && same_text(v->name, name);
+    if (!wanted || (own_name && s->selected[v->id])) return;
+    s->selected[v->id] |= own_name;
+    PUSH(s->module->arena, &s->values, v);
+    PUSH(s->module->arena, &s->names, name);
+}
+
+static Status refuse_unmatched(const Selection *s, int g) {
+    Module *m = s->module;
+    const char *glob = s->globs.at[g];
+    EACH_NESTED_NODE(n, main_body(m))
+        for (int i = 0; n->parent->owner && i < n->n_out; i++)
+            if (n->out[i]->name && glob_matches(glob, n->out[i]->name))
+                return REFUSE_NODE(m->cx, n,
+                                   "--output %s matches only values inside a branch or loop; "
+                                   "yield one to see it",
+                                   glob);
+    return REFUSE(m->cx, FILE_LOC(m->path), "--output %s matches no value%s", glob,
+                  nearest_hint(&m->cx->scratch, &s->nearest[g]));
+}
+
+Status pass_select_outputs(Lowering *l) {
+    Arena *scratch = &l->cx->scratch;
+    Func *entry = module_main(l->module);
+    Selection s = {.module = l->module, .globs = l->options->outputs};
+    if (s.globs.n == 0) return STATUS_OK;
+    s.matched = NEW_ARRAY(scratch, bool, s.globs.n);
+    s.selected = NEW_ARRAY(scratch, bool, l->module->n_values);
+    s.nearest = NEW_ARRAY(scratch, Nearest, s.globs.n);
+    for (int g = 0; g < s.globs.n; g++) s.nearest[g].typed = s.globs.at[g];
+
+    Region *body = &entry->body;
+    for (int i = 0; i < body->args.n; i++)
+        consider(&s, body->args.at[i], body->args.at[i]->name, false);
+    EACH_NODE(n, body)
+        for (int i = 0; i < n->n_out; i++)
+            consider(&s, n->out[i], n->out[i]->name, node_is(n, "Constant"));
+    for (int i = 0; i < body->results.n; i++)
+        consider(&s, body->results.at[i], entry->result_names.at[i], false);
+    for (int g = 0; g < s.globs.n; g++)
+        if (!s.matched[g]) return refuse_unmatched(&s, g);
+    body->results = s.values;
+    entry->result_names = s.names;
+    return STATUS_OK;
+}

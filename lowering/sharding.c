@@ -1,0 +1,104 @@
+#include "lowering/sharding.h"
+
+void load_rule(Factors *f, const Node *n) {
+    f->n = f->uses.n = 0;
+    if (n->op->factors) n->op->factors(n, f);
+}
+
+static bool is_use_by(const FactorUse *use, Port port) {
+    return use->result == port.result && use->operand == port.index;
+}
+
+FactorPlace factor_place(const Factors *f, Port port, int factor) {
+    FactorPlace place = {-1, 1, 1, false};
+    int own = 0;
+    while (own < f->uses.n &&
+           !(is_use_by(&f->uses.at[own], port) && f->uses.at[own].factor == factor))
+        own++;
+    if (own == f->uses.n) return place;
+    place.axis = f->uses.at[own].axis;
+    for (int i = 0; i < f->uses.n; i++) {
+        const FactorUse *use = &f->uses.at[i];
+        if (i == own || !is_use_by(use, port) || use->axis != place.axis) continue;
+        *(i < own ? &place.before : &place.after) *= f->sizes[use->factor];
+        place.beside_whole |= f->kinds[use->factor] == FACTOR_WHOLE;
+    }
+    return place;
+}
+
+FactorSplit split_of_work(const Factors *f, const Node *n, Port port, Split s) {
+    for (int factor = 0; s.kind == SPLIT_AXIS && factor < f->n; factor++) {
+        FactorPlace place = factor_place(f, port, factor);
+        if (place.axis != s.axis || f->kinds[factor] == FACTOR_WHOLE) continue;
+        if (place.before * place.after * f->sizes[factor] == 0) break;
+        if (s.outer % place.before != 0 || s.inner % place.after != 0) continue;
+        FactorSplit work = {factor, s.outer / place.before, s.inner / place.after};
+        if (f->sizes[factor] % (work.outer * work.inner) != 0) continue;
+        bool needs_plain = f->kinds[factor] == FACTOR_SUM && (n->op->flags & OP_PLAIN_SUM);
+        if (!needs_plain || work.outer == 1) return work;
+    }
+    return UNSPLIT;
+}
+
+Split split_of_port(const Factors *f, Port port, FactorSplit work) {
+    if (work.factor < 0) return (Split){SPLIT_WHOLE};
+    if (port.result && f->kinds[work.factor] == FACTOR_SUM) return (Split){SPLIT_PARTIAL};
+    FactorPlace place = factor_place(f, port, work.factor);
+    if (place.axis < 0) return (Split){SPLIT_WHOLE};
+    return (Split){SPLIT_AXIS, place.axis, place.before * work.outer, work.inner * place.after};
+}
+
+/* Whether `work` leaves alone what the earlier mesh dimensions split. */
+static bool is_available(const Factors *f, const Sharding *s, int dim, FactorSplit work) {
+    for (int d = 0; work.factor >= 0 && d < dim; d++) {
+        FactorSplit other = s->dims[d];
+        if (other.factor != work.factor) continue;
+        int64_t size = f->sizes[work.factor];
+        if (work.outer % (size / other.inner) != 0 && other.outer % (size / work.inner) != 0)
+            return false;
+    }
+    return work.factor >= 0;
+}
+
+static FactorSplit follow(const Factors *f, const Node *n, const Sharding *s, int dim, Port port,
+                          const Layout *layout) {
+    if (!layout || layout->mesh != s->mesh) return UNSPLIT;
+    Split split = layout->splits[dim];
+    for (int factor = 0; split.kind == SPLIT_PARTIAL && port.result && factor < f->n; factor++) {
+        FactorSplit work = {factor, 1, 1};
+        if (f->kinds[factor] == FACTOR_SUM && f->sizes[factor] && is_available(f, s, dim, work))
+            return work;
+    }
+    /* The normal form is the coarsest, and so passes through the most reshapes. */
+    split = split_normalise(split, &port_value(n, port)->type, s->mesh->dims[dim].size);
+    FactorSplit work = split_of_work(f, n, port, split);
+    return is_available(f, s, dim, work) ? work : UNSPLIT;
+}
+
+static FactorSplit follow_ports(const Factors *f, const Node *n, const Sharding *s, int dim) {
+    FactorSplit best = UNSPLIT;
+    int64_t largest = -1;
+    for (int i = 0; i < n->n_in + n->n_out && (i < n->n_in || best.factor < 0); i++) {
+        const Value *v = port_value(n, port_at(n, i));
+        if (!v || type_bytes(&v->type) <= largest) continue;
+        FactorSplit work = follow(f, n, s, dim, port_at(n, i), v->layout);
+        if (work.factor >= 0) best = work, largest = type_bytes(&v->type);
+    }
+    return best;
+}
+
+Sharding choose_sharding(const Factors *f, const Node *n, const Mesh *mesh, const Layout *wanted,
+                         int wanted_index) {
+    Sharding s = {mesh};
+    for (int d = 0; d < mesh->n_dims; d++)
+        s.dims[d] = mesh->dims[d].size == 1 ? UNSPLIT
+                    : wanted                ? follow(f, n, &s, d, RESULT_PORT(wanted_index), wanted)
+                                            : follow_ports(f, n, &s, d);
+    return s;
+}
+
+Layout layout_of_port(const Factors *f, const Sharding *s, Port port) {
+    Layout layout = {.mesh = s->mesh};
+    for (int d = 0; d < s->mesh->n_dims; d++) layout.splits[d] = split_of_port(f, port, s->dims[d]);
+    return layout;
+}

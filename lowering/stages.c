@@ -1,0 +1,107 @@
+#include "lowering/stages.h"
+
+#include <math.h>
+
+#include "lowering/cost.h"
+#include "lowering/graph.h"
+
+/* How far a stage may be from its fair share for the sake of a narrower cut. */
+static const double BALANCE_SLACK = 0.25;
+/* Of the memory limit, what weights may take before stages are balanced by memory instead. */
+static const double WEIGHT_SHARE_OF_LIMIT = 0.7;
+
+/* Each array has an entry for every cut: entry i is about the cut before node i. */
+typedef struct {
+    int n;
+    double *seconds;  /* Of the nodes before the cut. */
+    double *weights;  /* Their weights' bytes. */
+    double *crossing; /* Seconds to send what lives across it. */
+} Profile;
+
+static double unseen_weight_bytes(const Value *v, bool *seen) {
+    if (seen[v->id]) return 0;
+    seen[v->id] = true;
+    double bytes = v->def->n_in ? 0 : (double)type_bytes(&v->type);
+    for (int i = 0; i < v->def->n_in; i++)
+        if (v->def->in[i]) bytes += unseen_weight_bytes(v->def->in[i], seen);
+    return bytes;
+}
+
+static Profile profile(const Lowering *l, const bool *constants, NodeVec nodes) {
+    Arena *scratch = &l->cx->scratch;
+    CostModel model = cost_model(l->module, l->options);
+    Profile p = {nodes.n, NEW_ARRAY(scratch, double, nodes.n + 1),
+                 NEW_ARRAY(scratch, double, nodes.n + 1), NEW_ARRAY(scratch, double, nodes.n + 2)};
+    bool *seen = NEW_ARRAY(scratch, bool, l->module->n_values);
+    int *last_use = NEW_ARRAY(scratch, int, l->module->n_values);
+    ValueVec uses = {0};
+    for (int i = 0; i < nodes.n; i++) {
+        p.seconds[i + 1] = p.seconds[i] + op_seconds(op_cost(&model, constants, nodes.at[i]), 1);
+        p.weights[i + 1] = p.weights[i];
+        node_dependencies(scratch, nodes.at[i], &uses);
+        for (int k = 0; k < uses.n; k++) {
+            last_use[uses.at[k]->id] = i;
+            if (constants[uses.at[k]->id])
+                p.weights[i + 1] += unseen_weight_bytes(uses.at[k], seen);
+        }
+    }
+    for (int i = 0; i < nodes.n; i++)
+        for (int k = 0; k < nodes.at[i]->n_out; k++) {
+            const Value *v = nodes.at[i]->out[k];
+            if (last_use[v->id] <= i) continue;
+            double seconds = network_seconds(&model, (double)type_bytes(&v->type));
+            p.crossing[i + 1] += seconds;
+            p.crossing[last_use[v->id] + 1] -= seconds;
+        }
+    for (int i = 0; i < nodes.n; i++) p.crossing[i + 1] += p.crossing[i];
+    return p;
+}
+
+/* The best cut from `lowest` to `highest` for a stage that starts at `start` and should take
+ * `share` of `load`. */
+static int choose_cut(const Profile *p, const double *load, int start, int lowest, int highest,
+                      double share) {
+    double seconds_per_load = load[p->n] > 0 ? p->seconds[p->n] / load[p->n] : 0;
+    int nearest = lowest, best = -1;
+    double nearest_miss = INFINITY, best_score = INFINITY;
+    for (int cut = lowest; cut <= highest; cut++) {
+        double excess = load[cut] - load[start] - share, miss = fabs(excess);
+        if (miss < nearest_miss) nearest = cut, nearest_miss = miss;
+        if (excess > BALANCE_SLACK * share && miss > nearest_miss) break;
+        double score = miss * seconds_per_load + p->crossing[cut];
+        if (miss <= BALANCE_SLACK * share && score <= best_score) best = cut, best_score = score;
+    }
+    if (best >= 0) return best;
+    /* No cut is near. Of those that are equally far, take the narrowest. */
+    best = nearest;
+    for (int cut = nearest; cut <= highest && load[cut] - load[nearest] <= 0.05 * share; cut++)
+        if (p->crossing[cut] <= p->crossing[best]) best = cut;
+    for (int cut = nearest; cut >= lowest && load[nearest] - load[cut] <= 0.05 * share; cut--)
+        if (p->crossing[cut] < p->crossing[best]) best = cut;
+    return best;
+}
+
+/* Returns the most weight bytes that a device gets. */
+static double cut_by(const Profile *p, const double *load, NodeVec nodes, MeshVec meshes) {
+    int n_stages = (int)min_i64(meshes.n, nodes.n), devices_left = 0, start = 0;
+    for (int s = 0; s < n_stages; s++) devices_left += meshes.at[s]->n_devices;
+    double heaviest = 0;
+    for (int s = 0; s < n_stages; s++) {
+        int devices = meshes.at[s]->n_devices, stages_after = n_stages - s - 1;
+        double share = (load[p->n] - load[start]) * devices / devices_left;
+        int end =
+            stages_after ? choose_cut(p, load, start, start + 1, p->n - stages_after, share) : p->n;
+        heaviest = fmax(heaviest, (p->weights[end] - p->weights[start]) / devices);
+        for (; start < end; start++) nodes.at[start]->mesh = meshes.at[s];
+        devices_left -= devices;
+    }
+    return heaviest;
+}
+
+void cut_into_stages(const Lowering *l, const bool *constants, NodeVec nodes, MeshVec meshes) {
+    Profile p = profile(l, constants, nodes);
+    double heaviest = cut_by(&p, p.seconds, nodes, meshes);
+    double room = WEIGHT_SHARE_OF_LIMIT * (double)l->options->memory_limit;
+    if (room > 0 && heaviest > room && cut_by(&p, p.weights, nodes, meshes) >= heaviest)
+        cut_by(&p, p.seconds, nodes, meshes);
+}

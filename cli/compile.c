@@ -1,0 +1,28 @@
+#include <stdio.h>
+#include <sys/stat.h>
+
+#include "cli/report.h"
+#include "cli/start.h"
+
+static bool same_file(const char *a, const char *b) {
+    struct stat x, y;
+    return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+}
+
+static Status run(Ctx *cx, const Args *args) {
+    if (!args->plan) return USAGE(cx, "missing -o PLAN, the file to write");
+    Model model;
+    NamedTensors inputs;
+    TRY(start_alone(cx, args, &model, &inputs));
+    if (!model.plan.description && same_file(args->plan, args->operand))
+        return USAGE(cx, "-o %s would overwrite the model; name another file", args->plan);
+    Compiled compiled;
+    TRY(model_lower(cx, &model, &inputs, &compiled));
+    TRY(model_save_plan(&cx->arena, &model, &compiled, args->plan));
+    printf("%s: %s\n", printable(&cx->arena, args->plan), distribution_text(&cx->arena, &compiled));
+    return STATUS_OK;
+}
+
+const Command compile_command = {"compile", "MODEL",
+                                 "Lower and check a model, and write one self-contained plan",
+                                 LOWERING_OPTIONS "-o ", run};

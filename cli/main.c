@@ -1,0 +1,81 @@
+/* Finds the command, runs it, and turns its status into the exit status. */
+#include <signal.h>
+#include <stdio.h>
+
+#include "cli/options.h"
+#include "cli/report.h"
+#include "launcher/startup.h"
+
+#define COMMAND(name) extern const Command name##_command;
+#include "cli/commands.def"
+#undef COMMAND
+
+static const Command *const commands[] = {
+#define COMMAND(name) &name##_command,
+#include "cli/commands.def"
+#undef COMMAND
+};
+
+static void print_help(void) {
+    puts("Usage: meshc COMMAND [MODEL] [OPTIONS]\n\n"
+         "Runs one tensor graph across MPI ranks. MODEL is an .onnx, .meshir or .plan file.\n\n"
+         "Commands:");
+    for (int i = 0; i < COUNT_OF(commands); i++)
+        printf("  %-8s %s\n", commands[i]->name, commands[i]->summary);
+    puts(
+        "\nFor example:\n"
+        "  meshc run model.onnx -n 4 --inputs batch.npz --output-dir out\n\n"
+        "\"meshc COMMAND --help\" lists a command's options, and \"meshc --version\" the version.\n"
+        "Exit status: 0 done, 1 input refused, 2 wrong usage, 3 failed while running,\n"
+        "4 \"check\" found a difference.");
+}
+
+static Status find_command(Ctx *cx, const char *name, const Command **out) {
+    Nearest nearest = {.typed = name};
+    for (int i = 0; i < COUNT_OF(commands); i++) {
+        *out = commands[i];
+        if (same_text(commands[i]->name, name)) return STATUS_OK;
+        nearest_offer(&nearest, commands[i]->name);
+    }
+    nearest_offer(&nearest, "--help");
+    nearest_offer(&nearest, "--version");
+    return USAGE(cx, "unknown command \"%s\"%s", name,
+                 nearest.best ? nearest_hint(&cx->arena, &nearest) : "; see \"meshc --help\"");
+}
+
+static Status dispatch(Ctx *cx, void *argument) {
+    char **words = argument;
+    if (!words[0]) return USAGE(cx, "missing command; see \"meshc --help\"");
+    if (same_text(words[0], "--version")) {
+        puts("meshc " MESHC_VERSION);
+        return STATUS_OK;
+    }
+    bool help =
+        same_text(words[0], "--help") || same_text(words[0], "-h") || same_text(words[0], "help");
+    if (help && !words[1]) {
+        print_help();
+        return STATUS_OK;
+    }
+    const Command *command;
+    TRY(find_command(cx, words[help ? 1 : 0], &command));
+    Args args = {.help = help};
+    if (!help) TRY(parse_args(cx, command, words + 1, &args));
+    if (!args.help) return command->run(cx, &args);
+    print_command_help(command);
+    return STATUS_OK;
+}
+
+int main(int argc, char **argv) {
+    signal(SIGXFSZ, SIG_IGN); /* A file past the user's limit is an error like a full disk. */
+    static Ctx cx;
+    ctx_init(&cx);
+    cx.on_notice = report_notice;
+    Status status = ctx_guard(&cx, dispatch, argv + (argc > 0));
+    if (status == STATUS_OK) status = flush_output(&cx);
+    /* Every task of a job meets the same wrong usage. The others leave the word to the first,
+     * and succeed so that the launcher does not end it before it has spoken. */
+    if (status == STATUS_USAGE && launcher_task().rank > 0) status = STATUS_OK;
+    if (status != STATUS_OK) report_error(&cx);
+    ctx_destroy(&cx);
+    return (int)status;
+}

@@ -1,0 +1,138 @@
+#include "cli/options.h"
+
+#include <stdio.h>
+
+#include "cli/values.h"
+
+typedef struct {
+    const char *name;
+    const char *value; /* How the help names it; NULL for a flag. */
+    ValueReader *read;
+    size_t field;
+    const char *help;
+} Option;
+
+#define FIELD(member) offsetof(Args, member)
+
+static const Option options[] = {
+    {"-o", "PLAN", read_text, FIELD(plan), "the file to write"},
+    {"--output-dir", "DIR", read_text, FIELD(output_dir),
+     "write DIR/NAME.npy per output, instead of a summary"},
+    {"--iterations", "N", read_count, FIELD(iterations), "timed runs (default: 20)"},
+    {"--json", NULL, read_flag, FIELD(json), "print JSON"},
+    {"--expect", "FILE", read_text, FIELD(expect), "compare with the outputs in FILE instead"},
+    {"--rtol", "X", read_tolerance, FIELD(tolerance.rtol), "relative tolerance (default: 1e-4)"},
+    {"--atol", "X", read_tolerance, FIELD(tolerance.atol), "absolute tolerance (default: 1e-4)"},
+    {"--pass", "A,B", read_list, FIELD(passes), "the passes to run"},
+    {"--print-after-all", NULL, read_flag, FIELD(print_after_all), "print the IR after each pass"},
+    {"--time-passes", NULL, read_flag, FIELD(time_passes), "report each pass's time"},
+
+    {"--input", "NAME=FILE", read_input, FIELD(inputs.files), "one input, as .npy or ONNX .pb"},
+    {"--inputs", "FILE", read_each_text, FIELD(inputs.archives),
+     "named inputs, as .npz or .safetensors"},
+    {"--random-inputs", NULL, read_flag, FIELD(inputs.random), "make up the other inputs, seeded"},
+    {"--dim", "NAME=N", read_dim, FIELD(lowering), "the size of a symbolic dimension"},
+    {"--output", "GLOB", read_each_text, FIELD(lowering.outputs),
+     "values to give instead of the model's outputs"},
+
+    {"-n", "N", read_ranks, FIELD(lowering.n_ranks), "ranks (default: what the model needs, or 1)"},
+    {"--threads", "T", read_threads, FIELD(lowering.threads),
+     "threads per rank (default: its share of the cores)"},
+    {"--split", "S", read_split, FIELD(lowering.split),
+     "auto, pipeline, tensor, data, or as pipeline=2,tensor=3"},
+    {"--mesh", "FILE", read_text, FIELD(mesh), "a mesh configuration, protobuf text or binary"},
+    {"--microbatches", "M", read_count, FIELD(lowering.microbatches),
+     "pieces of the batch in a pipeline (default: chosen)"},
+    {"--fork", "auto|off", read_fork, FIELD(lowering.no_auto_fork),
+     "run independent branches at once (default: auto)"},
+    {"--memory-limit", "SIZE", read_size, FIELD(lowering.memory_limit),
+     "per rank, such as 512M or 4G"},
+
+    {"--hostfile", "FILE", read_text, FIELD(hostfile), "the hosts, for mpirun"},
+    {"--ranks-per-host", "N", read_ranks, FIELD(ranks_per_host), "ranks on each host"},
+    {"--mpirun-args", "WORDS", read_text, FIELD(mpirun_args), "further arguments for mpirun"},
+};
+
+static bool takes(const Command *command, const Option *option) {
+    size_t length = strlen(option->name);
+    for (const char *name = command->options; *name; name = strchr(name, ' ') + 1)
+        if (strncmp(name, option->name, length) == 0 && name[length] == ' ') return true;
+    return false;
+}
+
+static Status find_option(Ctx *cx, const Command *command, const char *name, const Option **out) {
+    Nearest nearest = {.typed = name + strspn(name, "-")};
+    for (*out = options; *out < options + COUNT_OF(options); (*out)++) {
+        const char *known = (*out)->name;
+        if (same_text(known, name) && takes(command, *out)) return STATUS_OK;
+        if (same_text(known, name))
+            return USAGE(cx, "%s is not an option of \"%s\"; see \"meshc %s --help\"", name,
+                         command->name, command->name);
+        /* The dashes would make any two options seem alike. */
+        if (takes(command, *out)) nearest_offer(&nearest, known + strspn(known, "-"));
+    }
+    if (!nearest.best)
+        return USAGE(cx, "unknown option \"%s\"; see \"meshc %s --help\"", name, command->name);
+    nearest.best -= nearest.best[1] ? 2 : 1;
+    return USAGE(cx, "unknown option \"%s\"%s", name, nearest_hint(&cx->arena, &nearest));
+}
+
+/* Takes `--name`, `--name=value`, `--name value` or `-n4` from the front of `*rest`. */
+static Status parse_option(Ctx *cx, const Command *command, char ***rest, Args *args) {
+    const char *word = *(*rest)++;
+    bool glued = word[1] != '-' && word[2] >= '0' && word[2] <= '9';
+    size_t length = glued ? 2 : strcspn(word, "=");
+    const char *value = word[length] ? word + length + !glued : NULL;
+    const Option *option;
+    TRY(find_option(cx, command, arena_strndup(&cx->arena, word, length), &option));
+    if (!option->value && value) return USAGE(cx, "%s takes no value", option->name);
+    if (option->value && !value && **rest) value = *(*rest)++;
+    if (option->value && (!value || !*value))
+        return USAGE(cx, "%s needs a value: %s %s", option->name, option->name, option->value);
+    const char *wanted = option->read(cx, value, (char *)args + option->field);
+    if (wanted) return USAGE(cx, "%s %s: %s", option->name, value, wanted);
+    PUSH(&cx->arena, &args->words,
+         value ? arena_printf(&cx->arena, "%s=%s", option->name, value) : option->name);
+    return STATUS_OK;
+}
+
+static Status parse_operand(Ctx *cx, const Command *command, const char *word, Args *args) {
+    if (!command->operand || args->operand)
+        return USAGE(cx, "unexpected argument \"%s\"; see \"meshc %s --help\"", word,
+                     command->name);
+    args->operand = word;
+    bool looks_special = *word == '-' || same_text(word, ":");
+    PUSH(&cx->arena, &args->words, looks_special ? arena_printf(&cx->arena, "./%s", word) : word);
+    return STATUS_OK;
+}
+
+Status parse_args(Ctx *cx, const Command *command, char **words, Args *out) {
+    *out = (Args){.tolerance = {-1, -1}};
+    PUSH(&cx->arena, &out->words, command->name);
+    for (bool only_operands = false; *words && !out->help;) {
+        const char *word = *words;
+        if (only_operands || word[0] != '-' || !word[1])
+            TRY(parse_operand(cx, command, *words++, out));
+        else if (same_text(word, "--help") || same_text(word, "-h"))
+            out->help = true;
+        else if (same_text(word, "--"))
+            only_operands = true, words++;
+        else
+            TRY(parse_option(cx, command, &words, out));
+    }
+    if (command->operand && !out->operand && !out->help)
+        return USAGE(cx, "missing %s; see \"meshc %s --help\"", command->operand, command->name);
+    return STATUS_OK;
+}
+
+void print_command_help(const Command *command) {
+    enum { HELP_COLUMN = 24 };
+    printf("Usage: meshc %s%s%s [OPTIONS]\n\n%s.\n\nOptions:\n", command->name,
+           command->operand ? " " : "", command->operand ? command->operand : "", command->summary);
+    for (const Option *o = options; o < options + COUNT_OF(options); o++) {
+        if (!takes(command, o)) continue;
+        int used = printf("  %s %s", o->name, o->value ? o->value : "");
+        printf("%*s %s\n", (int)max_i64(HELP_COLUMN - used, 0), "", o->help);
+    }
+    if (command->more_help) command->more_help();
+}

@@ -1,0 +1,50 @@
+/* The command line: one table of options, from which each command takes those that it names. */
+#pragma once
+
+#include "driver/compare.h"
+#include "driver/inputs.h"
+
+/* What the user asked for. Zero stands for an option that was left out. */
+typedef struct {
+    const char *operand;
+    bool help;
+
+    LowerOptions lowering;
+    const char *mesh;
+    InputSources inputs;
+
+    const char *hostfile, *mpirun_args;
+    int ranks_per_host;
+
+    const char *output_dir, *plan;
+    int iterations;
+    bool json;
+    const char *expect;
+    Tolerance tolerance; /* Negative if left out. */
+    StringVec passes;
+    bool print_after_all, time_passes;
+
+    /* The same command in a form that mpirun cannot take for arguments of its own. */
+    StringVec words;
+} Args;
+
+typedef struct {
+    const char *name;
+    const char *operand; /* How the help names it; NULL if there is none. */
+    const char *summary;
+    const char *options; /* Their names, each followed by a space. */
+    Status (*run)(Ctx *cx, const Args *args);
+    void (*more_help)(void); /* Optional. */
+} Command;
+
+#define LOWERING_OPTIONS                                                                           \
+    "-n --threads --split --mesh --dim --microbatches --fork --memory-limit --output "             \
+    "--input --inputs --random-inputs "
+#define JOB_OPTIONS LOWERING_OPTIONS "--hostfile --ranks-per-host --mpirun-args "
+
+#define USAGE(cx, ...) FAIL(cx, STATUS_USAGE, NO_LOC, __VA_ARGS__)
+
+/* `words` follow the command's name, and end with NULL. */
+Status parse_args(Ctx *cx, const Command *command, char **words, Args *out);
+
+void print_command_help(const Command *command);

@@ -1,0 +1,44 @@
+#include "cli/report.h"
+
+#include <errno.h>
+#include <stdio.h>
+
+void report_error(Ctx *cx) {
+    if (cx->message[0]) fprintf(stderr, ERROR_PREFIX "%s\n", cx->message);
+    cx->message[0] = '\0';
+}
+
+void report_notice(void *user, const char *text) {
+    (void)user;
+    fprintf(stderr, "meshc: note: %s\n", text);
+}
+
+Status flush_output(Ctx *cx) {
+    if (fflush(stdout) == 0 && !ferror(stdout)) return STATUS_OK;
+    return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot write to standard output: %s", strerror(errno));
+}
+
+Status print_json(Ctx *cx, json_t *document) {
+    if (!document) return FAIL(cx, STATUS_FAILED, NO_LOC, "out of memory");
+    json_dumpf(document, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(9));
+    json_decref(document);
+    putchar('\n');
+    return STATUS_OK;
+}
+
+const char *printable(Arena *a, const char *name) {
+    Text t = {.arena = a};
+    for (const unsigned char *c = (const unsigned char *)name; *c; c++)
+        text_printf(&t, *c < ' ' || *c == 0x7f ? "\\x%02x" : "%c", *c);
+    return text_string(&t);
+}
+
+const char *distribution_text(Arena *a, const Compiled *compiled) {
+    int n_ranks = compiled->lowered->assignment.n;
+    Text t = {.arena = a};
+    text_printf(&t, "%d rank%s", n_ranks, n_ranks == 1 ? "" : "s");
+    if (n_ranks > 1 && !strategy_is_auto(compiled->strategy))
+        text_printf(&t, ", split %s", strategy_text(a, compiled->strategy));
+    if (compiled->microbatches > 1) text_printf(&t, ", %d micro-batches", compiled->microbatches);
+    return text_string(&t);
+}

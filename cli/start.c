@@ -1,0 +1,95 @@
+#include "cli/start.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cli/report.h"
+#include "driver/outputs.h"
+#include "launcher/mpirun.h"
+
+Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs) {
+    TRY(model_open(cx, args->operand, args->mesh, &args->lowering, model));
+    LowerOptions *options = &model->options;
+    if (!options->threads) options->threads = default_threads(&cx->arena, model_ranks(model));
+    options->guess_dims = true;
+    return inputs_gather(&cx->arena, model, &args->inputs, inputs);
+}
+
+Status on_rank_0(Ctx *cx, const Rank *rank, Status (*step)(Ctx *, void *), void *argument) {
+    Status status = rank->world.rank == 0 ? ctx_guard(cx, step, argument) : STATUS_OK;
+    return world_agree(cx, &rank->world, status);
+}
+
+typedef struct {
+    Rank rank;
+    Status (*body)(Ctx *, Rank *);
+    bool agreed; /* No jump has taken this rank out of step with the others. */
+} Start;
+
+static Status read_model_and_inputs(Ctx *cx, void *rank) {
+    Rank *r = rank;
+    const Args *args = r->args;
+    LowerOptions requested = args->lowering;
+    if (requested.n_ranks && requested.n_ranks != r->world.size)
+        return REFUSE(cx, NO_LOC, "-n asks for %d ranks, but the job has %d; leave -n out",
+                      requested.n_ranks, r->world.size);
+    requested.n_ranks = r->world.size;
+    if (args->output_dir) TRY(outputs_check_folder(&cx->arena, args->output_dir));
+    if (!r->model.source) TRY(model_open(cx, args->operand, args->mesh, &requested, &r->model));
+    LowerOptions *options = &r->model.options;
+    options->threads = r->share.threads;
+    if (!options->memory_limit) options->memory_limit = r->share.memory;
+    return inputs_gather(&cx->arena, &r->model, &args->inputs, &r->inputs);
+}
+
+static Status take_steps(Ctx *cx, Start *s) {
+    Rank *r = &s->rank;
+    TRY(world_start(cx, r->args->lowering.threads, &r->world, &r->share));
+    if (r->world.rank != 0) cx->on_notice = NULL;
+    const char *sync = getenv("MESHC_SYNC_SENDS");
+    r->options.threads = r->share.threads;
+    r->options.synchronous_sends = sync && same_text(sync, "1");
+    TRY(on_rank_0(cx, r, read_model_and_inputs, r));
+    r->session = session_new(&cx->arena, &r->world, &r->model, &r->options);
+    TRY(session_prepare(r->session, &r->inputs));
+    return s->body(cx, r);
+}
+
+static Status take_part(Ctx *cx, void *start) {
+    Start *s = start;
+    Status status = take_steps(cx, s);
+    s->agreed = !s->rank.session || !session_lost_peer(s->rank.session);
+    return status;
+}
+
+static Status be_a_rank(Ctx *cx, Start *s) {
+    Status status = ctx_guard(cx, take_part, s);
+    if (status == STATUS_OK) status = flush_output(cx);
+    /* Before MPI ends: once any rank has exited with a failure, the launcher kills the rest. */
+    if (status != STATUS_OK && (launcher_task().rank == 0 || !s->agreed)) report_error(cx);
+    if (!s->agreed) world_abort(&s->rank.world, status);
+    cx->message[0] = '\0';
+    arena_reset(&cx->arena); /* Sessions end before MPI does. */
+    world_stop();
+    return status;
+}
+
+static void relay(const char *text, size_t length) { fwrite(text, 1, length, stderr); }
+
+Status start_job(Ctx *cx, const Args *args, Status (*body)(Ctx *, Rank *)) {
+    Start start = {.rank = {.args = args, .world = {.size = 1}}, .body = body};
+    if (launcher_task().size) return be_a_rank(cx, &start);
+    int n_ranks = args->lowering.n_ranks;
+    if (!n_ranks) {
+        TRY(model_open(cx, args->operand, args->mesh, &args->lowering, &start.rank.model));
+        n_ranks = model_ranks(&start.rank.model);
+    }
+    if (n_ranks == 1 && !args->hostfile && !args->mpirun_args) return be_a_rank(cx, &start);
+    return mpirun_launch(cx, &(Launch){.n_ranks = n_ranks,
+                                       .ranks_per_host = args->ranks_per_host,
+                                       .hostfile = args->hostfile,
+                                       .extra = args->mpirun_args,
+                                       .arguments = args->words,
+                                       .error_prefix = ERROR_PREFIX,
+                                       .relay = relay});
+}

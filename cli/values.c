@@ -1,0 +1,117 @@
+#include "cli/values.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "launcher/startup.h"
+#include "lowering/options.h"
+
+enum { MAX_COUNT = 100000000 };
+
+const char *read_flag(Ctx *cx, const char *text, void *field) {
+    (void)cx, (void)text;
+    *(bool *)field = true;
+    return NULL;
+}
+
+const char *read_text(Ctx *cx, const char *text, void *field) {
+    (void)cx;
+    *(const char **)field = text;
+    return NULL;
+}
+
+const char *read_each_text(Ctx *cx, const char *text, void *field) {
+    PUSH(&cx->arena, (StringVec *)field, text);
+    return NULL;
+}
+
+const char *read_list(Ctx *cx, const char *text, void *field) {
+    char *rest = arena_strdup(&cx->arena, text);
+    for (const char *entry; (entry = strsep(&rest, ","));) {
+        if (!*entry) return "expected names with commas between them";
+        PUSH(&cx->arena, (StringVec *)field, entry);
+    }
+    return NULL;
+}
+
+static bool parse_whole(const char *text, int64_t least, int64_t most, int64_t *out) {
+    char *end;
+    errno = 0;
+    *out = strtoll(text, &end, 10);
+    return isdigit((unsigned char)*text) && !*end && !errno && *out >= least && *out <= most;
+}
+
+static const char *read_up_to(Ctx *cx, const char *text, int most, int *out) {
+    int64_t number;
+    if (!parse_whole(text, 1, most, &number))
+        return arena_printf(&cx->arena, "expected a whole number from 1 to %d", most);
+    *out = (int)number;
+    return NULL;
+}
+
+const char *read_count(Ctx *cx, const char *text, void *field) {
+    return read_up_to(cx, text, MAX_COUNT, field);
+}
+
+const char *read_ranks(Ctx *cx, const char *text, void *field) {
+    return read_up_to(cx, text, MAX_DEVICES, field);
+}
+
+const char *read_threads(Ctx *cx, const char *text, void *field) {
+    return read_up_to(cx, text, MAX_THREADS, field);
+}
+
+const char *read_tolerance(Ctx *cx, const char *text, void *field) {
+    (void)cx;
+    char *end;
+    double number = *(double *)field = strtod(text, &end);
+    return !*end && isfinite(number) && number >= 0 ? NULL : "expected a number such as 0 or 1e-4";
+}
+
+const char *read_size(Ctx *cx, const char *text, void *field) {
+    (void)cx;
+    static const char units[] = "KMGT";
+    char *end;
+    double bytes = strtod(text, &end);
+    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
+    if (unit) {
+        bytes = ldexp(bytes, 10 * (int)(unit - units + 1));
+        end += end[1] == 'i' ? 2 : 1;
+    }
+    if (toupper((unsigned char)*end) == 'B') end++;
+    if (*end || !(bytes >= 1 && bytes < 0x1p62)) return "expected a size such as 512M or 4G";
+    *(int64_t *)field = (int64_t)bytes;
+    return NULL;
+}
+
+const char *read_split(Ctx *cx, const char *text, void *field) {
+    return strategy_parse(cx, text, field) == STATUS_OK ? NULL : cx->message;
+}
+
+const char *read_fork(Ctx *cx, const char *text, void *field) {
+    (void)cx;
+    *(bool *)field = same_text(text, "off");
+    return same_text(text, "off") || same_text(text, "auto") ? NULL : "expected auto or off";
+}
+
+const char *read_dim(Ctx *cx, const char *text, void *field) {
+    LowerOptions *options = field;
+    const char *sign = strrchr(text, '=');
+    DimBinding dim;
+    if (!sign || sign == text || !parse_whole(sign + 1, 0, MAX_ELEMENTS, &dim.size))
+        return "expected a name and a size, such as batch=8";
+    dim.name = arena_strndup(&cx->arena, text, (size_t)(sign - text));
+    for (int i = 0; i < options->dims.n; i++)
+        if (same_text(options->dims.at[i].name, dim.name))
+            return options->dims.at[i].size == dim.size ? NULL : "it was given another size before";
+    PUSH(&cx->arena, &options->dims, dim);
+    return NULL;
+}
+
+const char *read_input(Ctx *cx, const char *text, void *field) {
+    const char *sign = strchr(text, '=');
+    if (!sign || !sign[1]) return "expected NAME=FILE; for a file of named tensors, use --inputs";
+    return read_each_text(cx, text, field);
+}

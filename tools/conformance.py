@@ -217,6 +217,8 @@ def main() -> int:
         for model in sorted(options.folder.glob("*/model.onnx"))
         if any(fnmatch.fnmatchcase(model.parent.name, glob) for glob in options.globs)
     ]
+    if not os.access(options.meshc, os.X_OK):
+        sys.exit(f"{options.meshc} is not a program; build it, or name it with --meshc")
     if not cases:
         sys.exit(f"no case in {options.folder} matches")
     counts: Counter[Verdict] = Counter()

@@ -1,0 +1,63 @@
+"""The conformance runner tells passes, refusals and faults apart, and ONNX's cases pass."""
+
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+from harness import MESHC, ROOT, Graph, finish, start
+
+CASES = Path(os.environ.get("MESHC_ONNX_CASES", ROOT.parent / "shared" / "onnx-cases.tar.xz"))
+
+
+def conformance(folder, *words, deadline=120):
+    command = [sys.executable, ROOT / "tools" / "conformance.py", folder, "--meshc", MESHC, *words]
+    return finish(start(command), deadline)
+
+
+def write_case(folder, op, inputs, expected):
+    g = Graph()
+    g.output(g.op(op, *map(g.input, inputs)))
+    data = folder / "test_data_set_0"
+    data.mkdir(parents=True)
+    (folder / "model.onnx").write_bytes(g.model().SerializeToString())
+    files = {f"input_{i}.pb": x for i, x in enumerate(inputs)} | {"output_0.pb": expected}
+    for name, array in files.items():
+        (data / name).write_bytes(numpy_helper.from_array(array).SerializeToString())
+
+
+def test_runner_tells_outcomes_apart(tmp_path):
+    x = np.arange(1, 11, dtype=np.float32).reshape(2, 5)
+    write_case(tmp_path / "right", "Neg", [x], -x)
+    write_case(tmp_path / "unknown_op", "Frobnicate", [x], x)
+    write_case(tmp_path / "wrong_value", "Neg", [x], -x * 1.01)
+    write_case(tmp_path / "wrong_shape", "Neg", [x], -x[None])
+    write_case(tmp_path / "wrong_type", "Neg", [x], -x.astype(np.float64))
+    write_case(tmp_path / "wrong_status", "Gather", [x, np.array([2])], x[:1])
+
+    result = conformance(tmp_path, "--onnxruntime")
+    assert result.returncode == 1, result.stderr
+    assert "6 cases: 1 pass (16.7%), 1 refused, 4 faults\nONNX Runtime passes 1" in result.stdout
+    assert "refused unknown_op: " in result.stdout
+    for kind in ["value", "shape", "type", "status"]:
+        assert f"fault wrong_{kind}: " in result.stdout
+
+    sound = [tmp_path, "right", "unknown_op", "--ranks", 1, "--floor"]
+    assert conformance(*sound, 50).returncode == 0
+    assert conformance(*sound, 51).returncode == 1
+
+
+# The cases are not ours to distribute, so this test exists only where they do.
+if CASES.exists():
+
+    @pytest.mark.full
+    def test_onnx_backend_cases(tmp_path):
+        with tarfile.open(CASES) as archive:
+            archive.extractall(tmp_path, filter="data")
+        folder = next(tmp_path.rglob("model.onnx")).parents[1]
+        result = conformance(folder, "--floor", 85, deadline=1200)
+        assert result.returncode == 0, result.stdout + result.stderr

@@ -207,7 +207,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)) + 1)
     parser.add_argument("--floor", type=float, default=0, help="fail under this percentage")
     parser.add_argument("--onnxruntime", action="store_true", help="count its passes too")
-    return parser.parse_args()
+    return parser.parse_intermixed_args()
 
 
 def main() -> int:

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+
 from harness import MESHC, ROOT
 
 LAYERS = "proto base mesh ir kernels ops formats lowering bind launcher driver cli".split()  # noqa: SIM905

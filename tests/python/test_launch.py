@@ -1,0 +1,224 @@
+"""Starting and ending jobs: mpirun, threads and cores, failures and signals."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import (
+    MESHC,
+    Graph,
+    assert_close,
+    error_of,
+    finish,
+    live_processes,
+    load_outputs,
+    meshc,
+    on_model,
+    refusal,
+    run,
+    save_feeds,
+    save_model,
+    start,
+)
+
+RELAY = """
+mesh @a [x=1] devices [0]
+mesh @b [x=1] devices [1]
+func @main(%table: f32[4], %index: i64[2]) {
+  %doubled = cluster @a {
+    %d = Add(%table, %table)
+    yield %d
+  }
+  %y = cluster @b {
+    %picked = Gather(%doubled, %index)
+    yield %picked
+  }
+  return %y
+}
+"""
+FEEDS = {"table": np.float32([1, 2, 3, 4]), "index": np.array([3, 0])}
+EXPECTED = {"y": np.float32([8, 2])}
+NEGATE = "func @main(%x: f32[65536]) {\n %y = Neg(%x)\n return %y\n}"
+CPUS = os.sched_getaffinity(0)
+
+
+def physical_cores():
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({Path(topology.format(cpu)).read_text() for cpu in CPUS})
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def test_the_program_says_how_many_ranks_to_start():
+    assert_close(run(RELAY, FEEDS), EXPECTED)
+    assert_close(run(RELAY, FEEDS, mpirun=3), EXPECTED)
+    assert "2" in refusal(RELAY, FEEDS, n=1)
+
+
+def test_one_rank_needs_no_mpirun():
+    nowhere = {"PATH": "/nonexistent"}
+    assert on_model("run", NEGATE, random_inputs=True, env=nowhere).stdout.startswith("y: ")
+    assert "cannot start mpirun" in refusal(RELAY, FEEDS, env=nowhere, status=3)
+
+
+def test_a_job_is_silent_but_for_one_error(tmp_path):
+    assert on_model("run", RELAY, FEEDS, n=3).stderr == ""
+    missing = on_model("run", RELAY, n=3, status=1)
+    assert missing.stderr == "meshc: error: " + error_of(missing)
+    assert missing.stderr.count("\n") == 1
+
+    feeds = {**FEEDS, "index": np.array([0, 9])}
+    failed = on_model("run", RELAY, feeds, output_dir=tmp_path / "out", status=3)
+    assert "rank 1" in error_of(failed)
+    assert failed.stderr.count("\n") == 1
+    assert not (tmp_path / "out").exists()
+
+
+def test_errors_under_plain_mpirun_come_once():
+    assert "the job has 2" in refusal(RELAY, FEEDS, n=3, mpirun=2)
+    assert "--threads" in refusal(RELAY, FEEDS, "--thraeds", mpirun=2, status=2)
+
+
+def test_a_launcher_that_mpi_does_not_know():
+    step = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    alone = {**step, "OMPI_MCA_ess": "singleton", "OMPI_MCA_ess_singleton_isolated": "1"}
+    assert "started 2 tasks, but MPI sees 1" in refusal(RELAY, FEEDS, env=alone)
+
+
+def test_a_batch_script_is_no_launcher():
+    assert_close(run(RELAY, FEEDS, env={"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}), EXPECTED)
+
+
+def test_what_mpirun_is_given(tmp_path):
+    fake = tmp_path / "mpirun"
+    fake.write_text('#!/bin/sh\nprintf "%s\\n" "$@" "$OMPI_MCA_rmaps_base_oversubscribe"\n')
+    fake.chmod(0o755)
+    env = {"PATH": tmp_path, "OMPI_MCA_rmaps_base_oversubscribe": "0"}
+    options = {"hostfile": fake, "ranks_per_host": 2, "mpirun_args": "--a 'b c' \"$(d)\"\\ e"}
+    words = meshc("run", ":", "--output", ":", n=4, env=env, **options).stdout.splitlines()
+    assert words[:6] == ["-np", "4", "-hostfile", str(fake), "-N", "2"]
+    program = words.index(str(MESHC))
+    assert words[program - 3 : program] == ["--a", "b c", "$(d) e"]
+    assert words[program + 1 : program + 4] == ["run", "./:", "--output=:"]
+    assert words[-1] == "0"
+
+
+def test_mpiruns_own_complaint_is_shown(tmp_path):
+    result = on_model("run", RELAY, FEEDS, mpirun_args="--map-by nonsense", status=3)
+    assert "nonsense" in result.stderr
+    assert "mpirun failed" in error_of(result)
+    assert "No such file" in refusal(RELAY, FEEDS, hostfile=tmp_path / "absent")
+
+
+def test_paths_stay_text(tmp_path):
+    folder = tmp_path / "a b;$(c)'\"é"
+    folder.mkdir()
+    meshc("run", save_model(RELAY, folder), *save_feeds(FEEDS, folder), output_dir=folder / "out")
+    assert_close(load_outputs(folder / "out"), EXPECTED)
+
+
+def threads_of(**options):
+    result = on_model("bench", NEGATE, random_inputs=True, iterations=1, json=True, **options)
+    return json.loads(result.stdout)["threads"]
+
+
+def test_default_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    cores = threads_of()
+    assert 1 <= cores <= physical_cores()  # Fewer under a cgroup's quota.
+    assert threads_of(mpirun=1) == cores
+    assert threads_of(mpirun=["-np", 2, "--bind-to", "none"]) == max(cores // 2, 1)
+    assert threads_of(mpirun=["-np", 1, "--bind-to", "core"]) == 1
+    assert threads_of(env={"OMP_NUM_THREADS": "3,1"}) == 3
+    assert threads_of(env={"OMP_NUM_THREADS": "3"}, threads=5) == 5
+
+
+@pytest.fixture
+def endless(tmp_path):
+    """Starts a job that never ends by itself. Gives it, and its ranks' pids once they run."""
+    (tmp_path / "tmp").mkdir()
+    started = []
+
+    def ranks_of(job):
+        """The processes that have started OpenMP, which each does last."""
+        pids = []
+        for pid in live_processes(job):
+            try:
+                tasks = Path(f"/proc/{pid}/task").glob("*/comm")
+                n_threads = [task.read_text() for task in tasks].count("meshc\n")
+            except OSError:
+                continue
+            pids += [pid] if n_threads >= 5 else []
+        return pids
+
+    def begin(launcher, n):
+        g = Graph()
+        g.output(g.Exp(g.Exp(g.input(np.zeros((n, 1 << 18), np.float32)))))
+        options = ["--random-inputs", "--iterations=1000000", "--threads=5", "--split=data"]
+        words = [*launcher, MESHC, "bench", save_model(g.model(), tmp_path), "-n", n, *options]
+        job = start(words, env={"TMPDIR": tmp_path / "tmp"})
+        started.append(job)
+        wait_until(lambda: len(ranks_of(job)) == n)
+        return job, ranks_of(job)
+
+    yield begin
+    for job in started:
+        if job.returncode is None:
+            job.terminate()
+            finish(job)
+
+
+def cpus_of_threads(pid):
+    return {frozenset(os.sched_getaffinity(int(t))) for t in os.listdir(f"/proc/{pid}/task")}
+
+
+def test_mpiruns_default_binding_is_widened(endless):
+    _, (rank,) = endless(["mpirun", "--allow-run-as-root", "-np", 1], 1)
+    assert cpus_of_threads(rank) == {frozenset(CPUS)}
+
+
+def test_the_users_binding_is_kept(endless):
+    _, (rank,) = endless(["mpirun", "--allow-run-as-root", "-np", 1, "--bind-to", "hwthread"], 1)
+    assert [len(cpus) for cpus in cpus_of_threads(rank)] == [1]
+
+
+def assert_nothing_left(job, tmp_path):
+    wait_until(lambda: not live_processes(job), 10)
+    assert os.listdir(tmp_path / "tmp") == []
+
+
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)]
+)
+def test_a_signal_ends_the_job(endless, tmp_path, send, number):
+    job, _ = endless(["env", "--default-signal"], 2)
+    send(job.pid, number)
+    assert finish(job).returncode == -number
+    assert_nothing_left(job, tmp_path)
+
+
+def test_a_killed_rank_ends_the_job(endless, tmp_path):
+    job, ranks = endless([], 2)
+    os.kill(max(ranks), signal.SIGKILL)
+    result = finish(job)
+    assert result.returncode == 3
+    assert "signal 9" in error_of(result)
+    assert_nothing_left(job, tmp_path)
+
+
+def test_the_ranks_do_not_outlive_a_killed_meshc(endless):
+    job, _ = endless([], 2)
+    job.kill()
+    finish(job)
+    wait_until(lambda: not live_processes(job), 10)

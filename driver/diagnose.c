@@ -8,10 +8,8 @@
 #include "base/random.h"
 #include "driver/parcel.h"
 
-enum { SHAKES = 8 };
-
-/* A long sum rounds at every step, and shaking its terms shows the effect of one. */
-static const double rounding_margin = 64;
+/* A long sum rounds at every step, so its terms are shaken by more than one rounding. */
+enum { SHAKES = 8, SHAKEN_ULPS = 32 };
 
 static const World lone = {.size = 1};
 
@@ -69,13 +67,12 @@ static Status copy_tensor(Arena *a, const Tensor *from, Tensor *to) {
     return tensor_read(&original, 0, type_bytes(&original.type), to->data);
 }
 
-/* Moves each element by up to two units in its last place. */
 static Status shake(Arena *a, Tensor *t, uint64_t *seed) {
     TRY(copy_tensor(a, t, t));
-    double epsilon = dtype_epsilon(t->type.dtype);
+    double amplitude = SHAKEN_ULPS * dtype_epsilon(t->type.dtype);
     for (int64_t i = 0, n = type_elements(&t->type); i < n; i++) {
         double step = (double)(random_next(seed) % 3) - 1;
-        element_set_double(t->type.dtype, t->data, i, tensor_double(t, i) * (1 + step * epsilon));
+        element_set_double(t->type.dtype, t->data, i, tensor_double(t, i) * (1 + step * amplitude));
     }
     return STATUS_OK;
 }
@@ -127,7 +124,7 @@ static Status find_cause(Inquiry *q, Node *n, const NamedTensor *value, Cause *c
     }
     double noise;
     TRY(measure_noise(q, s, &inputs, q->inputs->n, &calm, &noise));
-    bool explained = !rest.other_shape && rest.largest <= rounding_margin * noise;
+    bool explained = !rest.other_shape && rest.largest <= 2 * noise;
     *cause = explained ? CAUSE_ROUNDING : CAUSE_FAULT;
     return STATUS_OK;
 }

@@ -1,5 +1,7 @@
 #include "driver/model.h"
 
+#include <sys/stat.h>
+
 #include "bind/bind.h"
 #include "driver/inputs.h"
 #include "driver/planned.h"
@@ -22,12 +24,13 @@ static Status read_mesh_file(Ctx *cx, const char *path, Model *m) {
     return STATUS_OK;
 }
 
-/* The name says which reader explains a damaged file; else the contents decide. */
+/* The name says which reader explains a damaged file; else the contents decide. Only a mesh
+ * program may come through a pipe. */
 static Status read_program(Ctx *cx, const char *path, Model *m) {
+    struct stat info;
+    if (stat(path, &info) == 0 && S_ISFIFO(info.st_mode)) return meshir_load(cx, path, &m->source);
     DataFile *file;
-    Status opened = data_file_open(&cx->arena, path, &file);
-    /* A mesh program may also come through a pipe. */
-    if (opened != STATUS_OK) return file->fd < 0 ? opened : meshir_load(cx, path, &m->source);
+    TRY(data_file_open(&cx->arena, path, &file));
     if (file_is_plan(file) || has_extension(path, ".plan")) {
         TRY(plan_open(file, &m->plan));
         TRY(plan_read_module(cx, &m->plan, m->plan.description->source, &m->source));

@@ -132,7 +132,8 @@ static int64_t live_with(int64_t allowed, const char *plan_path, Status *status)
     ctx_init(&cx);
     cx.allocations_left = allowed;
     *status = ctx_guard(&cx, whole_life, (void *)plan_path);
-    if (*status != STATUS_OK && !strstr(cx.message, "memory")) fail_msg("%s", cx.message);
+    bool explained = strstr(cx.message, "memory") || strstr(cx.message, "allocate");
+    if (*status != STATUS_OK && !explained) fail_msg("%s", cx.message);
     int64_t used = allowed - cx.allocations_left;
     ctx_destroy(&cx);
     return used;

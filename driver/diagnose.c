@@ -8,8 +8,9 @@
 #include "base/random.h"
 #include "driver/parcel.h"
 
-/* A long sum rounds at every step, so its terms are shaken by more than one rounding. */
-enum { SHAKES = 8, SHAKEN_ULPS = 32 };
+/* A long sum rounds at every step, so its terms are shaken by more than one rounding. Those of
+ * 16-bit floats are kept in f32, and round once. */
+enum { SHAKES = 8, SHAKEN_ULPS = 32, SHAKEN_HALF_ULPS = 2 };
 
 static const World lone = {.size = 1};
 
@@ -69,7 +70,8 @@ static Status copy_tensor(Arena *a, const Tensor *from, Tensor *to) {
 
 static Status shake(Arena *a, Tensor *t, uint64_t *seed) {
     TRY(copy_tensor(a, t, t));
-    double amplitude = SHAKEN_ULPS * dtype_epsilon(t->type.dtype);
+    int ulps = dtype_size(t->type.dtype) == 2 ? SHAKEN_HALF_ULPS : SHAKEN_ULPS;
+    double amplitude = ulps * dtype_epsilon(t->type.dtype);
     for (int64_t i = 0, n = type_elements(&t->type); i < n; i++) {
         double step = (double)(random_next(seed) % 3) - 1;
         element_set_double(t->type.dtype, t->data, i, tensor_double(t, i) * (1 + step * amplitude));

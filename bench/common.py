@@ -91,7 +91,9 @@ def interleave(contenders: Mapping[str, Callable[[], Timing]], rounds: int) -> d
         for name, contender in contenders.items():
             turns[name].append(contender())
     return {
-        name: Timing(min(t.best_ms for t in timings), statistics.median(t.median_ms for t in timings))
+        name: Timing(
+            min(t.best_ms for t in timings), statistics.median(t.median_ms for t in timings)
+        )
         for name, timings in turns.items()
     }
 

@@ -109,7 +109,7 @@ static const char *why_unsupported(const char *op) {
     if (strstr(op, "Random") || same_text(op, "Bernoulli") || same_text(op, "Multinomial"))
         return ", whose result is random: pass its values in as an input";
     if (strstr(op, "Sequence")) return ", which works on sequences of tensors";
-    if (strstr(op, "Optional")) return ", which works on optional values";
+    if (same_text(op, "Optional")) return ", which makes an optional value";
     if (strstr(op, "String") || strstr(op, "Regex")) return ", which works on strings";
     if (same_text(op, "ImageDecoder")) return ", whose result's shape depends on the data";
     return "";

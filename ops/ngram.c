@@ -36,8 +36,19 @@ static Value *build_matches(Builder *b, Value *rows, Value *grams, int64_t max_s
     return build_sum_along(b, build_cast(b, same, DTYPE_F32), 1);
 }
 
+/* `found` counts the n-grams of the pool from number `first` on. */
+static Value *build_weighted(Builder *b, const Node *n, Value *found, int mode, int64_t first) {
+    const Attr *weights = node_attr(n, "weights");
+    if (mode == IDF) found = build_with(b, "Min", found, 1);
+    if (mode == TF || !weights || weights->n == 0) return found;
+    Tensor *table = table_new(b, DTYPE_F32, INTS(found->type.dims[1]));
+    for (int64_t i = 0; i < found->type.dims[1]; i++)
+        table_set(table, i, weights->floats[first + i]);
+    return build2(b, "Mul", found, build_tensor(b, table));
+}
+
 /* Adds the counts of the pool's n-grams to their columns of `counts`. */
-static Status count_grams(Builder *b, const Node *n, Value *rows, Value **counts) {
+static Status count_grams(Builder *b, const Node *n, Value *rows, int mode, Value **counts) {
     Ctx *cx = b->cx;
     Ints pool = node_ints(n, "pool_int64s"), starts = node_ints(n, "ngram_counts");
     Ints columns = node_ints(n, "ngram_indexes");
@@ -55,7 +66,8 @@ static Status count_grams(Builder *b, const Node *n, Value *rows, Value **counts
         if (length >= shortest && n_grams > 0) {
             Value *grams = build_ints(b, pool.at + start, end - start);
             grams = build_reshape(b, grams, INTS(n_grams, length));
-            Value *found = build_matches(b, rows, grams, max_skip);
+            Value *found =
+                build_weighted(b, n, build_matches(b, rows, grams, max_skip), mode, done);
             Value *where = build_ints(b, columns.at + done, n_grams);
             *counts = build(b, "ScatterElements",
                             VALUES(*counts, build_expand(b, where, DIMS_OF(&found->type)), found),
@@ -76,6 +88,9 @@ static Status expand_tf_idf(Builder *b, const Node *n, Value **out) {
     TRY(check_rank(cx, n, 0, 1, 2));
     TRY(node_choice(cx, n, "mode", CHOICES("TF", "IDF", "TFIDF"), &mode));
     REQUIRE(cx, n, node_attr(n, "pool_int64s"), "needs pool_int64s; strings are not supported");
+    const Attr *weights = node_attr(n, "weights");
+    REQUIRE(cx, n, !weights || weights->n == 0 || weights->n == columns.n,
+            "weights and ngram_indexes differ in length");
     for (int i = 0; i < columns.n; i++) {
         REQUIRE(cx, n, columns.at[i] >= 0 && columns.at[i] < MAX_ELEMENTS,
                 "ngram_indexes holds %" PRId64 ", which is no column", columns.at[i]);
@@ -84,17 +99,7 @@ static Status expand_tf_idf(Builder *b, const Node *n, Value **out) {
     Value *rows = build_cast(b, n->in[0], DTYPE_I64);
     if (x->rank == 1) rows = build_unsqueeze(b, rows, 0);
     Value *counts = build_full(b, DTYPE_F32, INTS(rows->type.dims[0], width), 0);
-    TRY(count_grams(b, n, rows, &counts));
-    if (mode == IDF) counts = build_with(b, "Min", counts, 1);
-
-    /* Exporters and runtimes index the weights by the result's column. */
-    const Attr *weights = node_attr(n, "weights");
-    if (mode != TF && weights && weights->n > 0) {
-        REQUIRE(cx, n, weights->n >= width, "weights must have %" PRId64 " entries", width);
-        Tensor *table = table_new(b, DTYPE_F32, INTS(width));
-        for (int i = 0; i < width; i++) table_set(table, i, weights->floats[i]);
-        counts = build2(b, "Mul", counts, build_tensor(b, table));
-    }
+    TRY(count_grams(b, n, rows, mode, &counts));
     out[0] = x->rank == 1 ? build_squeeze(b, counts, 0) : counts;
     return STATUS_OK;
 }

@@ -83,7 +83,7 @@ def test_back_from_windows(rng):
         columns = g.input(floats(rng, 4, 2 * block.prod(), blocks.prod()))
         window = {"strides": strides, "dilations": dilations, "pads": pads.ravel()}
         g.output(g.Col2Im(columns, image, block, **window))
-    check(g)
+    check(g, by_evaluator(g))  # ONNX Runtime's Col2Im misplaces padded blocks in three dimensions.
 
 
 def test_resize(rng):

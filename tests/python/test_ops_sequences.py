@@ -162,6 +162,13 @@ def test_a_long_sequence_stays_a_small_program(rng, tmp_path):
     check_alone(g)
 
 
+def test_a_plain_tensor_as_an_optional_value(rng):
+    g = Graph(18)
+    x = g.input(floats(rng, 3))
+    g.output(g.OptionalHasElement(x), g.OptionalHasElement(), g.OptionalGetElement(x))
+    check_alone(g)
+
+
 HEADS, STEPS = (1, 2, 3, 4), (3, 1, 2)
 
 

@@ -21,26 +21,40 @@ static Status print_text(Ctx *cx, void *result) {
            threads == 1 ? "" : "s");
     printf("median %.4g ms, min %.4g ms, max %.4g ms over %d runs\n", r->timing.median_ms,
            r->timing.min_ms, r->timing.max_ms, r->iterations);
+    printf("\n%6s %12s %12s %12s\n", "rank", "compute ms", "transfer ms", "waiting ms");
+    for (int rank = 0; rank < r->rank->world.size; rank++) {
+        RankTimes t = r->timing.record.times[rank];
+        printf("%6d %12.3f %12.3f %12.3f\n", rank, t.compute * 1e3, t.transfer * 1e3,
+               t.waiting * 1e3);
+    }
     return STATUS_OK;
 }
 
 static Status print_as_json(Ctx *cx, void *result) {
     const Result *r = result;
     const Compiled *compiled = session_compiled(r->rank->session);
-    return print_json(cx, json_pack("{sf sf sf si si ss si}", "median_ms", r->timing.median_ms,
+    json_t *ranks = json_array();
+    for (int rank = 0; rank < r->rank->world.size; rank++) {
+        RankTimes t = r->timing.record.times[rank];
+        json_array_append_new(ranks, json_pack("{si sf sf sf}", "rank", rank, "compute_ms",
+                                               t.compute * 1e3, "transfer_ms", t.transfer * 1e3,
+                                               "waiting_ms", t.waiting * 1e3));
+    }
+    return print_json(cx, json_pack("{sf sf sf si si ss si so}", "median_ms", r->timing.median_ms,
                                     "min_ms", r->timing.min_ms, "max_ms", r->timing.max_ms,
                                     "iterations", r->iterations, "threads", r->rank->share.threads,
                                     "split", strategy_text(&cx->arena, compiled->strategy),
-                                    "microbatches", compiled->microbatches));
+                                    "microbatches", compiled->microbatches, "ranks", ranks));
 }
 
 static Status time_runs(Ctx *cx, Rank *rank) {
     Result r = {rank, rank->args->iterations ? rank->args->iterations : DEFAULT_ITERATIONS};
     TRY(bench_session(&cx->arena, rank->session, r.iterations, &r.timing));
-    return on_rank_0(cx, rank, rank->args->json ? print_as_json : print_text, &r);
+    TRY(on_rank_0(cx, rank, rank->args->json ? print_as_json : print_text, &r));
+    return write_trace_if_asked(cx, rank, &r.timing.record);
 }
 
 static Status run(Ctx *cx, const Args *args) { return start_job(cx, args, time_runs); }
 
 const Command bench_command = {"bench", "MODEL", "Time whole runs, after a warm-up",
-                               JOB_OPTIONS "--iterations --json ", run};
+                               JOB_OPTIONS "--iterations --json --trace ", run};

@@ -18,7 +18,8 @@ typedef struct {
 
     const char *output_dir, *plan;
     int iterations;
-    bool json;
+    bool json, names;
+    const char *trace;
     const char *expect;
     Tolerance tolerance; /* Negative if left out. */
     StringVec passes;

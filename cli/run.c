@@ -55,10 +55,13 @@ static Status deliver(Ctx *cx, void *rank) {
 }
 
 static Status run_once(Ctx *cx, Rank *r) {
-    TRY(session_run(r->session));
-    return on_rank_0(cx, r, deliver, r);
+    Record record;
+    TRY(r->args->trace ? session_run_recorded(r->session, &record) : session_run(r->session));
+    TRY(on_rank_0(cx, r, deliver, r));
+    return write_trace_if_asked(cx, r, &record);
 }
 
 static Status run(Ctx *cx, const Args *args) { return start_job(cx, args, run_once); }
 
-const Command run_command = {"run", "MODEL", "Run a model once", JOB_OPTIONS "--output-dir ", run};
+const Command run_command = {"run", "MODEL", "Run a model once",
+                             JOB_OPTIONS "--output-dir --trace ", run};

@@ -5,6 +5,7 @@
 
 #include "cli/report.h"
 #include "driver/outputs.h"
+#include "driver/trace.h"
 #include "launcher/mpirun.h"
 
 Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs) {
@@ -18,6 +19,22 @@ Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs
 Status on_rank_0(Ctx *cx, const Rank *rank, Status (*step)(Ctx *, void *), void *argument) {
     Status status = rank->world.rank == 0 ? ctx_guard(cx, step, argument) : STATUS_OK;
     return world_agree(cx, &rank->world, status);
+}
+
+typedef struct {
+    const Rank *rank;
+    const Record *record;
+} TraceJob;
+
+static Status write_trace(Ctx *cx, void *trace_job) {
+    const TraceJob *job = trace_job;
+    return trace_write(&cx->arena, job->rank->args->trace,
+                       session_compiled(job->rank->session)->lowered, job->record);
+}
+
+Status write_trace_if_asked(Ctx *cx, const Rank *rank, const Record *record) {
+    return rank->args->trace ? on_rank_0(cx, rank, write_trace, &(TraceJob){rank, record})
+                             : STATUS_OK;
 }
 
 typedef struct {

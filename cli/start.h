@@ -25,3 +25,6 @@ Status start_job(Ctx *cx, const Args *args, Status (*body)(Ctx *, Rank *));
 
 /* Collective. All ranks get the status of rank 0's `step`. */
 Status on_rank_0(Ctx *cx, const Rank *rank, Status (*step)(Ctx *, void *), void *argument);
+
+/* Collective. Writes the record to the file that --trace names, if it names one. */
+Status write_trace_if_asked(Ctx *cx, const Rank *rank, const Record *record);

@@ -24,5 +24,5 @@ Status bench_session(Arena *a, Session *s, int iterations, Timing *out) {
     *out = (Timing){.median_ms = (times[(iterations - 1) / 2] + times[iterations / 2]) / 2,
                     .min_ms = times[0],
                     .max_ms = times[iterations - 1]};
-    return STATUS_OK;
+    return session_run_recorded(s, &out->record);
 }

@@ -5,6 +5,7 @@
 
 typedef struct {
     double median_ms, min_ms, max_ms;
+    Record record; /* Of one more run, so that recording does not slow the timed ones. */
 } Timing;
 
 /* Collective. Warms the prepared session up first. */

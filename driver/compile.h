@@ -11,5 +11,6 @@ typedef struct {
     double predicted_ms;
 } Compiled;
 
-/* Leaves `source` as it is. The result lives in `cx`, and shares tensors with `source`. */
+/* Chooses the split if the options leave it open, and keeps to their memory limit.
+ * Leaves `source` as it is. The result lives in `cx`, and shares tensors with `source`. */
 Status compile(Ctx *cx, const Module *source, const LowerOptions *options, Compiled *out);

@@ -1,5 +1,7 @@
 #include "driver/planned.h"
 
+#include <math.h>
+
 #include "driver/inputs.h"
 #include "formats/mesh_config.h"
 
@@ -108,8 +110,11 @@ static bool asks_for_another_lowering(const Model *m) {
 
 static bool is_plausible(const PlanDescription *d) {
     Strategy s = strategy_of(d->chosen_split);
-    bool split_fits = strategy_is_auto(s) || (s.pipeline > 0 && s.tensor > 0 && s.data > 0 &&
-                                              (double)s.pipeline * s.tensor * s.data <= d->ranks);
+    /* With given meshes the split is kept as it was asked for, and only assigns roles. */
+    const int factors[] = {s.pipeline, s.tensor, s.data};
+    bool split_fits = fabs((double)s.pipeline * s.tensor * s.data) <= MAX_DEVICES;
+    for (int i = 0; i < COUNT_OF(factors) && !strategy_is_auto(s); i++)
+        split_fits &= factors[i] > 0 || factors[i] == STRATEGY_REST;
     return d->ranks >= 1 && d->ranks <= MAX_DEVICES && split_fits &&
            d->requested_microbatches >= 0 && d->memory_limit >= 0;
 }

@@ -12,6 +12,8 @@ typedef struct {
     Executor *executor; /* NULL until everything is loaded. */
     Tensor *arguments, *results;
     NamedTensors outputs;
+    Arena *recording;
+    Record *record; /* Set for the run that is to be recorded. */
 } Loaded;
 
 struct Session {
@@ -146,14 +148,23 @@ Status session_prepare(Session *s, const NamedTensors *inputs) {
 }
 
 static Status run(Ctx *cx, void *session) {
-    (void)cx;
     Loaded *l = &((Session *)session)->loaded;
-    TRY(executor_run(l->executor, l->arguments, l->results));
+    Record *record = l->record;
+    l->record = NULL;
+    if (record && !l->recording) l->recording = arena_child(&cx->arena);
+    if (record) arena_reset(l->recording);
+    TRY(record ? executor_run_recorded(l->executor, l->arguments, l->results, l->recording, record)
+               : executor_run(l->executor, l->arguments, l->results));
     for (int i = 0; i < l->outputs.n; i++) l->outputs.at[i].tensor = l->results[i];
     return STATUS_OK;
 }
 
 Status session_run(Session *s) { return inside(s, run); }
+
+Status session_run_recorded(Session *s, Record *record) {
+    s->loaded.record = record;
+    return session_run(s);
+}
 
 const NamedTensors *session_outputs(const Session *s) { return &s->loaded.outputs; }
 

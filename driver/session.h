@@ -22,6 +22,9 @@ Status session_prepare(Session *s, const NamedTensors *inputs);
 /* Collective, after session_prepare has succeeded. Allocates nothing. */
 Status session_run(Session *s);
 
+/* The same, and rank 0 also gets what happened on every rank, until the next call. */
+Status session_run_recorded(Session *s, Record *record);
+
 /* On rank 0: the last run's results, until the next call on the session. */
 const NamedTensors *session_outputs(const Session *s);
 

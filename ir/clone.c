@@ -68,10 +68,9 @@ void clone_region(Cloner *c, const Region *from, Region *to) {
     redirect_region(c, to, last ? last->next : to->first, n_results);
 }
 
-Module *module_clone(Ctx *cx, const Module *m) {
-    Module *copy = module_new(cx, m->ops, m->path);
-    copy->form = m->form;
-    copy->opset = m->opset;
+Module *module_clone(Arena *a, const Module *m) {
+    Module *copy = NEW(a, Module);
+    *copy = (Module){a->cx, a, m->ops, m->path, m->form, m->opset};
     for (int i = 0; i < m->meshes.n; i++) {
         Mesh *mesh = m->meshes.at[i];
         *map_slot_name(copy->arena, &copy->meshes_by_name, mesh->name) = mesh;

@@ -230,3 +230,10 @@ Node *node_walk_next(const Node *n, const Region *root) {
     }
     return next;
 }
+
+const char *node_label(Arena *a, const Node *n) {
+    Loc loc = node_loc(n);
+    if (loc.node) return loc.node;
+    return loc.line ? arena_printf(a, "%s (line %d)", loc.op ? loc.op : n->op->name, loc.line)
+                    : n->op->name;
+}

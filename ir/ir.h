@@ -117,8 +117,8 @@ struct Module {
 
 Module *module_new(Ctx *cx, const OpList *ops, const char *path);
 
-/* A copy in `cx` that passes may change. It shares origins, tensors and strings with `m`. */
-Module *module_clone(Ctx *cx, const Module *m);
+/* A copy in `a` that passes may change. It shares origins, tensors and strings with `m`. */
+Module *module_clone(Arena *a, const Module *m);
 
 /* Refuses a repeated name. */
 Status module_add_mesh(Module *m, Mesh *mesh);
@@ -154,6 +154,9 @@ static inline bool node_is(const Node *n, const char *op) {
 static inline Loc node_loc(const Node *n) { return n->origin->loc; }
 static inline Values node_inputs(const Node *n) { return (Values){n->in, n->n_in}; }
 static inline Attrs node_attrs(const Node *n) { return (Attrs){n->attrs, n->n_attrs}; }
+
+/* What the user knows it by: its ONNX name, or its op and line. */
+const char *node_label(Arena *a, const Node *n);
 
 /* NULL if omitted or past the end. */
 static inline Value *node_input(const Node *n, int i) { return i < n->n_in ? n->in[i] : NULL; }

@@ -228,9 +228,10 @@ static void announce_own_failure(Engine *e) {
 static void record_messages(Engine *e, const Strand *s, double start) {
     const Step *step = s->step, *request = step->request ? step->request : step;
     EventKind kind = step->request ? EVENT_WAIT : step->kind == STEP_SEND ? EVENT_SEND : EVENT_RECV;
+    double end = clock_if_recording(e);
     for (int i = 0; i < request->messages.n; i++)
         record_event(e, (Event){kind, .order = request->node->order, request->messages.at[i].peer,
-                                step->request ? s->blocked_since : start, clock_if_recording(e)});
+                                step->request ? s->blocked_since : start, end});
 }
 
 /* Returns whether the strand's step is done. */

@@ -15,7 +15,7 @@ static void note_values(bool *takes_part, Values values) {
 static Status decider_of(Module *m, const Mesh *mesh, const Mesh **out) {
     *out = mesh;
     if (mesh->n_devices == 1) return STATUS_OK;
-    const char *name = arena_printf(m->arena, "meshc.first.%s", mesh->name);
+    const char *name = arena_printf(m->arena, OWN_MESH_PREFIX "first.%s", mesh->name);
     Mesh *first = module_find_mesh(m, name);
     if (!first) {
         TRY(mesh_new(m->arena, mesh->loc, name, NULL, 0, &(int64_t){mesh->devices[0]}, 1, &first));

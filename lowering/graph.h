@@ -3,8 +3,15 @@
 
 #include "ir/ir.h"
 
+/* Meshes that the compiler makes for its own needs have names that begin so. */
+#define OWN_MESH_PREFIX "meshc."
+
 /* The device that is rank 0, where inputs start and outputs end. */
-#define HOST_MESH "meshc.host"
+#define HOST_MESH OWN_MESH_PREFIX "host"
+
+static inline bool is_own_mesh(const Mesh *mesh) {
+    return strncmp(mesh->name, OWN_MESH_PREFIX, strlen(OWN_MESH_PREFIX)) == 0;
+}
 
 static inline Region *main_body(const Module *m) { return &module_main(m)->body; }
 static inline const Mesh *host_mesh(const Module *m) { return module_find_mesh(m, HOST_MESH); }

@@ -71,7 +71,11 @@ static Status add_stages(Lowering *l, int n_ranks) {
 
 Status pass_make_meshes(Lowering *l) {
     Module *m = l->module;
-    if (host_mesh(m)) return STATUS_OK;
+    for (int i = 0; i < m->meshes.n; i++)
+        if (is_own_mesh(m->meshes.at[i]))
+            return REFUSE(l->cx, m->meshes.at[i]->loc,
+                          "mesh names that begin with \"%s\" are reserved; rename \"%s\"",
+                          OWN_MESH_PREFIX, m->meshes.at[i]->name);
     bool given = m->meshes.n > 0;
     int needed = ranks_needed(m, l->options);
     int n_ranks = l->options->n_ranks ? l->options->n_ranks : needed;

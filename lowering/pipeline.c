@@ -77,6 +77,8 @@ Status lower_before(Lowering *l, const char *name) {
     return run_rows(l, row, FORM_LOWERED);
 }
 
+Status lower_from(Lowering *l, const char *name) { return find_row(l->cx, name, &l->next_pass); }
+
 Status lower_pass(Lowering *l, const char *name) {
     int row = 0;
     TRY(find_row(l->cx, name, &row));

@@ -1,0 +1,197 @@
+#include "driver/explain.h"
+
+#include <stdio.h>
+
+#include "cli/report.h"
+#include "cli/start.h"
+#include "formats/json.h"
+#include "ir/text.h"
+#include "lowering/graph.h"
+#include "lowering/names.h"
+
+enum { MAX_SHOWN_ALTERNATIVES = 8 };
+
+static void print_name_list(Arena *a, const char *what, StringVec names) {
+    for (int i = 0; i < names.n; i++)
+        printf("%-7s %s\n", i ? "  or" : what, printable(a, names.at[i]));
+}
+
+static void print_names(Arena *a, const Module *m) {
+    StringVec names = {0};
+    for (int f = 0; f < m->funcs.n; f++) {
+        const Region *body = &m->funcs.at[f]->body;
+        for (int i = 0; body == main_body(m) && i < body->args.n; i++) {
+            value_names(a, body->args.at[i], &names);
+            print_name_list(a, "input", names);
+        }
+        EACH_NESTED_NODE(n, body) {
+            bool is_weight = node_is(n, "Constant");
+            node_names(a, n, &names);
+            if (!is_weight) print_name_list(a, "node", names);
+            for (int i = 0; i < n->n_out; i++) {
+                value_names(a, n->out[i], &names);
+                print_name_list(a, is_weight ? "weight" : "value", names);
+            }
+        }
+    }
+}
+
+/* "0-3, 7". */
+static const char *ranks_text(Arena *a, const Module *m, const Mesh *mesh) {
+    Text t = {.arena = a};
+    for (int i = 0, end; i < mesh->n_devices; i = end) {
+        int first = m->assignment.at[mesh->devices[i]];
+        for (end = i + 1;
+             end < mesh->n_devices && m->assignment.at[mesh->devices[end]] == first + end - i;)
+            end++;
+        text_printf(&t, "%s%d", i ? ", " : "", first);
+        if (end > i + 1) text_printf(&t, "-%d", first + end - i - 1);
+    }
+    return text_string(&t);
+}
+
+static void print_meshes(Arena *a, const Module *m, const Explanation *e) {
+    puts("\nMeshes");
+    for (int i = 0; i < e->meshes.n; i++) {
+        const MeshSummary *s = &e->meshes.at[i];
+        printf("  %s [", printable(a, s->mesh->name));
+        for (int d = 0; d < s->mesh->n_dims; d++)
+            printf("%s%s=%d", d ? ", " : "", printable(a, s->mesh->dims[d].name),
+                   s->mesh->dims[d].size);
+        printf("] on rank%s %s: %d op%s, %d of %d weights split\n",
+               s->mesh->n_devices == 1 ? "" : "s", ranks_text(a, m, s->mesh), s->n_ops,
+               s->n_ops == 1 ? "" : "s", s->n_split_weights, s->n_weights);
+        if (s->n_ops)
+            printf("    from %s\n    to   %s\n", printable(a, s->first_op),
+                   printable(a, s->last_op));
+    }
+}
+
+static void print_ranks(Arena *a, const Explanation *e) {
+    printf("\nMemory\n  %-11s %10s %10s\n", "rank", "weights", "peak");
+    for (int rank = 0, end; rank < e->ranks.n; rank = end) {
+        const RankSummary *r = &e->ranks.at[rank];
+        for (end = rank + 1; end < e->ranks.n && memcmp(r, &e->ranks.at[end], sizeof *r) == 0;)
+            end++;
+        printf("  %-11s %10s %10s\n",
+               end > rank + 1 ? arena_printf(a, "%d-%d", rank, end - 1)
+                              : arena_printf(a, "%d", rank),
+               bytes_text(a, (double)r->weight_bytes), bytes_text(a, (double)r->peak_bytes));
+    }
+}
+
+static const char *place_text(Arena *a, const Layout *layout, const Type *type) {
+    if (same_text(layout->mesh->name, HOST_MESH)) return "rank 0";
+    const char *name = printable(a, layout->mesh->name);
+    if (layout_is_replicated(layout, type)) return name;
+    return arena_printf(a, "%s %s", name, printable(a, layout_text(a, layout, type->rank, false)));
+}
+
+static void print_transfers(Arena *a, const Explanation *e) {
+    double total = 0;
+    for (int i = 0; i < e->transfers.n; i++) total += (double)e->transfers.at[i].bytes;
+    printf("\nTransfers: %s in all\n", bytes_text(a, total));
+    for (int i = 0; i < e->transfers.n; i++) {
+        const TransferSummary *t = &e->transfers.at[i];
+        const Type *type = &t->sent->type;
+        printf("  %10s  %s: %s%s, %s -> %s\n", bytes_text(a, (double)t->bytes),
+               printable(a, t->key), t->count > 1 ? arena_printf(a, "%d x ", t->count) : "",
+               type_text(a, type), place_text(a, t->sent->layout, type),
+               place_text(a, t->to, type));
+    }
+}
+
+static void print_alternatives(Arena *a, const Compiled *compiled, const Explanation *e) {
+    if (e->alternatives.n < 2) return;
+    printf("\nSplits\n    %-32s %13s %12s %12s\n", "", "micro-batches", "predicted ms",
+           "peak memory");
+    for (int i = 0; i < e->alternatives.n; i++) {
+        const Candidate *c = &e->alternatives.at[i];
+        bool chosen = memcmp(&c->split, &compiled->strategy, sizeof c->split) == 0;
+        if (i >= MAX_SHOWN_ALTERNATIVES && !chosen) continue;
+        printf("  %c %-32s %13d %12.4g %12s\n", chosen ? '*' : ' ', strategy_text(a, c->split),
+               c->chosen_microbatches, c->predicted_ms, bytes_text(a, (double)c->peak_bytes));
+    }
+}
+
+static void print_text(Arena *a, const Compiled *compiled, const Explanation *e) {
+    printf("%s: predicted %.4g ms\n", distribution_text(a, compiled), compiled->predicted_ms);
+    print_meshes(a, compiled->lowered, e);
+    print_ranks(a, e);
+    print_transfers(a, e);
+    print_alternatives(a, compiled, e);
+    if (e->advice) printf("\n%s\n", e->advice);
+}
+
+static void release(void *json) { json_decref(json); }
+
+/* It lives until the arena ends, so that a lack of memory while it is filled leaks nothing. */
+static json_t *new_list(Arena *a) {
+    json_t *list = json_array();
+    arena_defer(a, release, list);
+    return list;
+}
+
+static json_t *meshes_json(Arena *a, const Module *m, const Explanation *e) {
+    json_t *list = new_list(a);
+    for (int i = 0; i < e->meshes.n; i++) {
+        const MeshSummary *s = &e->meshes.at[i];
+        json_t *ranks = new_list(a);
+        for (int k = 0; k < s->mesh->n_devices; k++)
+            json_array_append_new(ranks, json_integer(m->assignment.at[s->mesh->devices[k]]));
+        json_array_append_new(list, json_pack("{ss sO si}", "name", json_safe(a, s->mesh->name),
+                                              "ranks", ranks, "ops", s->n_ops));
+    }
+    return list;
+}
+
+static json_t *as_json(Arena *a, const Compiled *compiled, const Explanation *e) {
+    json_t *ranks = new_list(a), *transfers = new_list(a), *alternatives = new_list(a);
+    for (int rank = 0; rank < e->ranks.n; rank++)
+        json_array_append_new(ranks,
+                              json_pack("{si sI sI}", "rank", rank, "weight_bytes",
+                                        (json_int_t)e->ranks.at[rank].weight_bytes, "peak_bytes",
+                                        (json_int_t)e->ranks.at[rank].peak_bytes));
+    for (int i = 0; i < e->transfers.n; i++) {
+        const TransferSummary *t = &e->transfers.at[i];
+        json_array_append_new(transfers, json_pack("{ss ss ss ss sI}", "key", json_safe(a, t->key),
+                                                   "kind", json_safe(a, t->kind), "from",
+                                                   json_safe(a, t->sent->layout->mesh->name), "to",
+                                                   json_safe(a, t->to->mesh->name), "bytes",
+                                                   (json_int_t)t->bytes));
+    }
+    for (int i = 0; i < e->alternatives.n; i++) {
+        const Candidate *c = &e->alternatives.at[i];
+        json_array_append_new(alternatives,
+                              json_pack("{ss si sf sI}", "split", strategy_text(a, c->split),
+                                        "microbatches", c->chosen_microbatches, "predicted_ms",
+                                        c->predicted_ms, "peak_bytes", (json_int_t)c->peak_bytes));
+    }
+    return json_pack("{ss si sf sO sO sO sO ss?}", "split", strategy_text(a, compiled->strategy),
+                     "microbatches", compiled->microbatches, "predicted_ms", compiled->predicted_ms,
+                     "meshes", meshes_json(a, compiled->lowered, e), "ranks", ranks, "transfers",
+                     transfers, "alternatives", alternatives, "advice", e->advice);
+}
+
+static Status run(Ctx *cx, const Args *args) {
+    Model model;
+    if (args->names) {
+        if (args->json) return USAGE(cx, "--names prints a plain list; leave out --json");
+        TRY(model_open(cx, args->operand, NULL, &args->lowering, &model));
+        print_names(&cx->arena, model.source);
+        return STATUS_OK;
+    }
+    NamedTensors inputs;
+    TRY(start_alone(cx, args, &model, &inputs));
+    Compiled compiled;
+    TRY(model_lower(cx, &model, &inputs, &compiled));
+    Explanation e;
+    TRY(explain(cx, &model, &inputs, &compiled, &e));
+    if (args->json) return print_json(cx, as_json(&cx->arena, &compiled, &e));
+    print_text(&cx->arena, &compiled, &e);
+    return STATUS_OK;
+}
+
+const Command explain_command = {
+    "explain", "MODEL", "Show placement, memory, traffic and predicted time, without running",
+    LOWERING_OPTIONS "--json --names ", run};

@@ -1,0 +1,147 @@
+#include "driver/explain.h"
+
+#include "bind/steps.h"
+#include "lowering/graph.h"
+#include "ops/build.h"
+
+/* Twice the ranks help if they are predicted to take less than this share of the time. */
+static const double HELPFUL_SHARE = 0.9;
+
+static void count_crossing(void *user, int peer, const Box *box) {
+    int64_t *device_and_count = user;
+    if (peer != device_and_count[0]) device_and_count[1] += box->elements;
+}
+
+static int64_t crossing_bytes(const Route *route) {
+    int64_t device_and_count[2] = {0};
+    for (int i = 0; i < route->to->mesh->n_devices; i++) {
+        device_and_count[0] = route->to->mesh->devices[i];
+        route_visit(route, SIDE_TARGET, (int)device_and_count[0], count_crossing, device_and_count);
+    }
+    return device_and_count[1] * dtype_size(route->type->dtype);
+}
+
+/* A transfer that the program does not ask for is listed only if something crosses. */
+static void add_transfer_summary(Arena *a, Map *seen, const Node *send, Explanation *out) {
+    Route route = route_of(send);
+    TransferSummary t = {node_string(send, "key", ""), node_string(send, "kind", ""), send->in[0],
+                         route.to};
+    int64_t bytes = crossing_bytes(&route);
+    if (bytes == 0 && !same_text(t.kind, "send")) return;
+    const char *edge =
+        arena_printf(a, "%d %d %s", route.from->mesh->index, route.to->mesh->index, t.key);
+    void **slot = map_slot_name(a, seen, edge);
+    if (!*slot) {
+        *slot = COPY_ARRAY(a, int, &out->transfers.n, 1);
+        PUSH(a, &out->transfers, t);
+    }
+    TransferSummary *sum = &out->transfers.at[*(const int *)*slot];
+    sum->count++;
+    sum->bytes += bytes;
+}
+
+static void summarise_transfers(Arena *a, const ModuleIndex *index, Explanation *out) {
+    Map seen = {0};
+    for (int64_t id = 0; id < (int64_t)index->sends.n; id++) {
+        const Node *send = map_get(&index->sends, &id, sizeof id);
+        if (send) add_transfer_summary(a, &seen, send, out);
+    }
+}
+
+static MeshSummary summarise_mesh(Arena *a, const Mesh *mesh, const Region *body,
+                                  int microbatches) {
+    MeshSummary s = {mesh};
+    EACH_NESTED_NODE(n, body) {
+        if (!n->op->prepare || (n->op->flags & OP_VIEW)) continue;
+        if (value_constant(n->out[0])) {
+            s.n_weights += n->out[0]->type.rank > 0;
+            s.n_split_weights += !layout_is_replicated(n->out[0]->layout, &n->out[0]->type);
+            continue;
+        }
+        s.n_ops++;
+        s.last_op = node_label(a, n);
+        if (!s.first_op) s.first_op = s.last_op;
+    }
+    s.n_ops = (int)ceil_div(s.n_ops, max_i64(microbatches, 1));
+    return s;
+}
+
+static Status summarise_ranks(Arena *a, const Module *lowered, int threads, Explanation *out) {
+    Arena *one_rank = arena_child(a);
+    for (int rank = 0; rank < lowered->assignment.n; rank++) {
+        RankProgram *p = NULL;
+        TRY(bind_rank(one_rank, lowered, rank, &(Target){.threads = threads}, &p));
+        PUSH(a, &out->ranks, (RankSummary){p->weight_bytes, p->peak_bytes});
+        arena_reset(one_rank);
+    }
+    return STATUS_OK;
+}
+
+static Status best_time_on(const Module *typed, LowerOptions options, int n_ranks, double *ms) {
+    Candidates list;
+    options.n_ranks = n_ranks;
+    TRY(rank_splits(typed, &options, &list));
+    *ms = list.at[0].predicted_ms;
+    return STATUS_OK;
+}
+
+static Status advise(const Module *typed, const LowerOptions *options, Explanation *out) {
+    int n = options->n_ranks, fewer = n / 2;
+    double now = out->alternatives.at[0].predicted_ms, other = 0;
+    if (fewer >= ranks_needed(typed, options)) {
+        TRY(best_time_on(typed, *options, fewer, &other));
+        if (now > HELPFUL_SHARE * other) {
+            out->advice = arena_printf(
+                typed->arena,
+                "More ranks will not help the time: with %d it is already predicted at %.3g ms.",
+                fewer, other);
+            return STATUS_OK;
+        }
+    }
+    if (2 * n > MAX_DEVICES) return STATUS_OK;
+    TRY(best_time_on(typed, *options, 2 * n, &other));
+    if (other > HELPFUL_SHARE * now)
+        out->advice = arena_printf(
+            typed->arena, "More ranks will not help the time: with %d it is predicted at %.3g ms.",
+            2 * n, other);
+    return STATUS_OK;
+}
+
+static Status compare_splits(Ctx *cx, const Model *model, const NamedTensors *inputs,
+                             const Module *lowered, Explanation *out) {
+    LowerOptions options = model_options(&cx->arena, model, inputs);
+    options.split = (Strategy){0};
+    options.n_ranks = lowered->assignment.n;
+    /* The same shapes as were compiled, so that none is guessed and announced again. */
+    options.inputs = (NamedTensors){0};
+    const ValueVec args = main_body(lowered)->args;
+    for (int i = 0; i < args.n; i++) {
+        const NamedTensor *given = named_tensor_find(inputs, args.at[i]->name);
+        PUSH(&cx->arena, &options.inputs,
+             given ? *given : (NamedTensor){args.at[i]->name, {args.at[i]->type}});
+    }
+    Lowering typed;
+    TRY(lower_until_split(cx, model->source, &options, &typed));
+    TRY(rank_splits(typed.module, &options, &out->alternatives));
+    for (int i = 0; i < out->alternatives.n; i++)
+        TRY(measure_memory(typed.module, &options, &out->alternatives.at[i]));
+    return advise(typed.module, &options, out);
+}
+
+Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Compiled *compiled,
+               Explanation *out) {
+    Arena *a = &cx->arena;
+    const Module *m = compiled->lowered;
+    *out = (Explanation){0};
+    ModuleIndex index;
+    TRY(index_module(a, m, &index));
+    summarise_transfers(a, &index, out);
+    EACH_NODE(call, main_body(m)) {
+        if (call->op->syntax != SYNTAX_CALL || is_own_mesh(call->mesh)) continue;
+        const Region *body = &module_find_func(m, node_string(call, "callee", ""))->body;
+        PUSH(a, &out->meshes, summarise_mesh(a, call->mesh, body, compiled->microbatches));
+    }
+    TRY(summarise_ranks(a, m, (int)max_i64(model->options.threads, 1), out));
+    if (has_given_meshes(model->source, &model->options)) return STATUS_OK;
+    return compare_splits(cx, model, inputs, m, out);
+}

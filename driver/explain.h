@@ -1,0 +1,36 @@
+/* What a lowered program does, and what other splits would. Needs no MPI job. */
+#pragma once
+
+#include "driver/model.h"
+#include "driver/search.h"
+
+typedef struct {
+    const Mesh *mesh;
+    int n_ops; /* That compute, not counting the copies for micro-batches. */
+    const char *first_op, *last_op;
+    int n_weights, n_split_weights;
+} MeshSummary;
+
+typedef struct {
+    int64_t weight_bytes, peak_bytes;
+} RankSummary;
+
+/* All the transfers of one value between two meshes: one for each micro-batch. */
+typedef struct {
+    const char *key, *kind;
+    const Value *sent; /* The first of them. */
+    const Layout *to;
+    int count;
+    int64_t bytes; /* That cross between ranks; in a loop, per trip. */
+} TransferSummary;
+
+typedef struct {
+    VEC(MeshSummary) meshes;
+    VEC(RankSummary) ranks;
+    VEC(TransferSummary) transfers;
+    Candidates alternatives; /* On as many ranks; none if meshes are given. */
+    const char *advice;      /* Set if more ranks will not help. */
+} Explanation;
+
+Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Compiled *compiled,
+               Explanation *out);

@@ -1,0 +1,199 @@
+#include "driver/search.h"
+
+#include "bind/program.h"
+#include "lowering/graph.h"
+
+/* When nothing fits otherwise: smaller pieces of the batch need less working memory. */
+enum { MICROBATCHES_TO_SAVE_MEMORY = 16 };
+
+/* Up to here, every rank's memory is worked out. Beyond, that of each mesh's first device, whose
+ * tiles are the largest. */
+enum { MAX_RANKS_ALL_MEASURED = 16 };
+
+enum { MAX_COUNTS_TRIED_IN_TURN = 64 }; /* Then the search for a rank count bisects. */
+
+Status lower_until_split(Ctx *cx, const Module *source, const LowerOptions *options,
+                         Lowering *out) {
+    if (source->form != FORM_SOURCE)
+        return REFUSE(cx, FILE_LOC(source->path),
+                      "is partly lowered, and such a program is only for `meshc opt`; give the "
+                      "program that it came from");
+    *out = (Lowering){cx, module_clone(&cx->arena, source), options};
+    return lower_before(out, "make-meshes");
+}
+
+LowerOptions options_for(const LowerOptions *options, const Candidate *c) {
+    LowerOptions chosen = *options;
+    chosen.split = c->split;
+    chosen.microbatches = c->microbatches;
+    return chosen;
+}
+
+static int rank_count(const Module *typed, const LowerOptions *options) {
+    return options->n_ranks ? options->n_ranks : ranks_needed(typed, options);
+}
+
+/* The copy lives in `a`. */
+static Status lower_copy(Arena *a, const Module *typed, const LowerOptions *options, Form goal,
+                         Candidate *c, const Module **out) {
+    LowerOptions chosen = options_for(options, c);
+    Lowering l = {typed->cx, module_clone(a, typed), &chosen};
+    TRY(lower_from(&l, "make-meshes"));
+    TRY(lower_to(&l, goal));
+    c->predicted_ms = l.predicted_ms;
+    c->chosen_microbatches = l.microbatches;
+    *out = l.module;
+    return STATUS_OK;
+}
+
+static Candidates list_splits(const Module *typed, const LowerOptions *options) {
+    Arena *a = typed->arena;
+    Candidates list = {0};
+    int n = rank_count(typed, options), n_ops = 0;
+    if (!strategy_is_auto(options->split) || has_given_meshes(typed, options) || n > MAX_DEVICES) {
+        PUSH(a, &list, (Candidate){options->split, options->microbatches});
+        /* Left to itself, a configured mesh splits the batch if it can. */
+        bool has_choice = false;
+        for (int i = 0; options->config && i < options->config->meshes.n; i++)
+            has_choice |= options->config->meshes.at[i]->n_devices > 1;
+        if (has_choice && strategy_is_auto(options->split) && !options->config->shard.n)
+            PUSH(a, &list, (Candidate){{1, STRATEGY_REST, 1}, options->microbatches});
+        return list;
+    }
+    EACH_NODE(node, main_body(typed)) n_ops += node->n_in > 0 && !(node->op->flags & OP_VIEW);
+    for (int stages = 1; stages <= min_i64(n, max_i64(n_ops, 1)); stages++)
+        for (int ways = 1; n % stages == 0 && ways <= n / stages; ways++)
+            if (n / stages % ways == 0)
+                PUSH(a, &list,
+                     (Candidate){{stages, ways, n / stages / ways}, options->microbatches});
+    return list;
+}
+
+static Status predict_times(const Module *typed, const LowerOptions *options, Candidates list) {
+    Arena *trial = arena_child(typed->arena);
+    for (int i = 0; i < list.n; i++) {
+        const Module *scheduled = NULL;
+        TRY(lower_copy(trial, typed, options, FORM_SCHEDULED, &list.at[i], &scheduled));
+        arena_reset(trial);
+        Candidate c = list.at[i];
+        int at = i;
+        for (; at > 0 && list.at[at - 1].predicted_ms > c.predicted_ms; at--)
+            list.at[at] = list.at[at - 1];
+        list.at[at] = c;
+    }
+    return STATUS_OK;
+}
+
+Status rank_splits(const Module *typed, const LowerOptions *options, Candidates *out) {
+    *out = list_splits(typed, options);
+    return predict_times(typed, options, *out);
+}
+
+static Status find_fullest(Arena *a, const Module *lowered, int threads, Candidate *c) {
+    int n_ranks = lowered->assignment.n;
+    bool *leads = NEW_ARRAY(a, bool, n_ranks);
+    for (int i = 0; i < lowered->meshes.n; i++)
+        leads[lowered->assignment.at[lowered->meshes.at[i]->devices[0]]] = true;
+    Arena *one_rank = arena_child(a);
+    c->peak_bytes = 0;
+    for (int rank = 0; rank < n_ranks; rank++) {
+        if (n_ranks > MAX_RANKS_ALL_MEASURED && !leads[rank]) continue;
+        RankProgram *program = NULL;
+        TRY(bind_rank(one_rank, lowered, rank, &(Target){.threads = threads}, &program));
+        if (program->peak_bytes > c->peak_bytes)
+            c->peak_bytes = program->peak_bytes, c->fullest_rank = rank;
+        arena_reset(one_rank);
+    }
+    return STATUS_OK;
+}
+
+Status measure_memory(const Module *typed, const LowerOptions *options, Candidate *c) {
+    Arena *trial = arena_child(typed->arena);
+    const Module *lowered = NULL;
+    Status status = lower_copy(trial, typed, options, FORM_LOWERED, c, &lowered);
+    if (status == STATUS_OK)
+        status = find_fullest(trial, lowered, (int)max_i64(options->threads, 1), c);
+    arena_reset(trial);
+    return status;
+}
+
+/* Far more than any rank can need: several copies of every value, with room for padding. */
+static double generous_bytes(const Module *typed, const LowerOptions *options) {
+    enum { COPIES = 4, PADDING_PER_OP = 16 << 10, SCRATCH_PER_THREAD = 16 << 20 };
+    const Region *body = main_body(typed);
+    double bytes = 0;
+    for (int i = 0; i < body->args.n; i++) bytes += (double)type_bytes(&body->args.at[i]->type);
+    EACH_NESTED_NODE(n, body)
+        for (int i = 0; i < n->n_out; i++)
+            bytes += (double)type_bytes(&n->out[i]->type) + PADDING_PER_OP;
+    return COPIES * bytes + (double)SCRATCH_PER_THREAD * (options->threads + 1);
+}
+
+Status choose_split(const Module *typed, const LowerOptions *options, Candidate *out, bool *fits) {
+    Candidates list = list_splits(typed, options);
+    if (list.n > 1) TRY(predict_times(typed, options, list));
+    int64_t limit = options->memory_limit;
+    *out = list.at[0];
+    *fits = true;
+    if (!limit || generous_bytes(typed, options) < (double)limit) return STATUS_OK;
+    for (int i = 0; i < (options->microbatches ? 1 : 2) * list.n; i++) {
+        Candidate c = list.at[i % list.n];
+        if (i >= list.n) c.microbatches = MICROBATCHES_TO_SAVE_MEMORY;
+        Status status = measure_memory(typed, options, &c);
+        if (status == STATUS_REFUSED && i >= list.n) break; /* Its rows are not independent. */
+        TRY(status);
+        if (i == 0 || c.peak_bytes < out->peak_bytes) *out = c;
+        if (c.peak_bytes <= limit) return STATUS_OK;
+    }
+    *fits = false;
+    return STATUS_OK;
+}
+
+static Status fits_on(const Module *typed, const LowerOptions *options, int n_ranks, bool *fits) {
+    LowerOptions other = *options;
+    other.n_ranks = n_ranks;
+    *fits = false;
+    if (n_ranks < ranks_needed(typed, options) || n_ranks % strategy_ranks(options->split))
+        return STATUS_OK;
+    return choose_split(typed, &other, &(Candidate){0}, fits);
+}
+
+/* Rank 0 holds the inputs and outputs whole, and some rank holds each weight. */
+static int fewest_conceivable(const Module *typed, int64_t limit) {
+    const Region *body = main_body(typed);
+    double inputs = 0, largest_output = 0, weights = 0;
+    for (int i = 0; i < body->args.n; i++) inputs += (double)type_bytes(&body->args.at[i]->type);
+    for (int i = 0; i < body->results.n; i++)
+        if ((double)type_bytes(&body->results.at[i]->type) > largest_output)
+            largest_output = (double)type_bytes(&body->results.at[i]->type);
+    EACH_NESTED_NODE(n, body)
+        if (node_is(n, "Constant")) weights += (double)type_bytes(&n->out[0]->type);
+    double ranks = weights / (double)limit;
+    bool hopeless =
+        inputs > (double)limit || largest_output > (double)limit || ranks > MAX_SUGGESTED_RANKS;
+    return hopeless ? MAX_SUGGESTED_RANKS + 1 : (int)max_i64((int)ranks, 1);
+}
+
+/* More ranks do not always need less each, since tiles are uneven. So doubling finds a count that
+ * fits, and the counts below it are then tried in turn. */
+Status fewest_ranks_that_fit(const Module *typed, const LowerOptions *options, int *out) {
+    int step = strategy_ranks(options->split);
+    int low = (int)round_up(fewest_conceivable(typed, options->memory_limit), step), high = low;
+    bool fits = false;
+    *out = 0;
+    for (; high <= MAX_SUGGESTED_RANKS; high *= 2) {
+        TRY(fits_on(typed, options, high, &fits));
+        if (fits) break;
+    }
+    if (!fits) return STATUS_OK;
+    for (int tried = 0; low < high; tried++) {
+        int count = tried < MAX_COUNTS_TRIED_IN_TURN ? low : (low + high) / 2 / step * step;
+        TRY(fits_on(typed, options, count, &fits));
+        if (fits)
+            high = count;
+        else
+            low = count + step;
+    }
+    *out = high;
+    return STATUS_OK;
+}

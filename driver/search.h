@@ -1,0 +1,35 @@
+/* Tries splits on a typed module, by lowering a copy under each. */
+#pragma once
+
+#include "lowering/pipeline.h"
+
+typedef struct {
+    Strategy split;
+    int microbatches; /* As asked for; 0 leaves it to the compiler. */
+    int chosen_microbatches;
+    double predicted_ms;
+    int64_t peak_bytes; /* Of the fullest rank; 0 if it was not worked out. */
+    int fullest_rank;
+} Candidate;
+
+typedef VEC(Candidate) Candidates;
+
+/* Lowers a copy of `source` as far as no split matters. */
+Status lower_until_split(Ctx *cx, const Module *source, const LowerOptions *options, Lowering *out);
+
+/* The splits that the options allow, with their predicted times, the fastest first. */
+Status rank_splits(const Module *typed, const LowerOptions *options, Candidates *out);
+
+/* Sets the candidate's peak_bytes. */
+Status measure_memory(const Module *typed, const LowerOptions *options, Candidate *c);
+
+/* The fastest candidate within the memory limit. If there is none, `*fits` is false, and `out` is
+ * the one that needs least. */
+Status choose_split(const Module *typed, const LowerOptions *options, Candidate *out, bool *fits);
+
+enum { MAX_SUGGESTED_RANKS = 1024 };
+
+/* The smallest rank count at which some split fits; 0 if none up to MAX_SUGGESTED_RANKS does. */
+Status fewest_ranks_that_fit(const Module *typed, const LowerOptions *options, int *out);
+
+LowerOptions options_for(const LowerOptions *options, const Candidate *c);

@@ -1,0 +1,18 @@
+#include "formats/json.h"
+
+#include "formats/unicode.h"
+
+const char *json_safe(Arena *a, const char *name) {
+    Text t = {.arena = a};
+    text_put_as_utf8(&t, name, strlen(name));
+    return text_string(&t);
+}
+
+const char *json_quoted(Arena *a, const char *name) {
+    Text t = {.arena = a};
+    text_put(&t, "\"");
+    for (const unsigned char *c = (const unsigned char *)json_safe(a, name); *c; c++)
+        text_printf(&t, *c < ' ' || *c == '"' || *c == '\\' ? "\\u%04x" : "%c", *c);
+    text_put(&t, "\"");
+    return t.data;
+}

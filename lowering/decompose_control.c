@@ -27,8 +27,7 @@ static Status decider_of(Module *m, const Mesh *mesh, const Mesh **out) {
 
 static Value *replicated_on(Module *m, Site site, Value *v, const Mesh *mesh) {
     if (v->layout->mesh == mesh) return v;
-    Value *moved =
-        add_transfer(m, site, v, layout_keep(m, (Layout){.mesh = mesh}), "condition", v->name);
+    Value *moved = add_transfer(m, site, v, layout_keep(m, (Layout){.mesh = mesh}), "condition");
     if (site.fork) node_set_attr(m->arena, moved->def, INT_ATTR("sender", site.fork));
     return moved;
 }

@@ -35,6 +35,7 @@ void flood_mark(Flood *f, Value *v, Split s) {
 
 static void stop_at(Flood *f, const Node *n, const Value *v) {
     f->stopped_bytes += (double)type_bytes(&v->type);
+    f->n_stops++;
     if (!f->blocker) f->blocker = n;
 }
 
@@ -69,10 +70,14 @@ static bool same_work(FactorSplit a, FactorSplit b) {
     return a.factor == b.factor && a.outer == b.outer && a.inner == b.inner;
 }
 
+static FactorSplit work_for(Flood *f, const Node *n, Port port) {
+    load_rule(&f->rule, n);
+    return split_of_work(&f->rule, n, port, f->marks[port_value(n, port)->id]);
+}
+
 static void visit(Flood *f, Node *n, Port port) {
     const Value *v = port_value(n, port);
-    load_rule(&f->rule, n);
-    FactorSplit work = split_of_work(&f->rule, n, port, f->marks[v->id]);
+    FactorSplit work = work_for(f, n, port);
     if (work.factor >= 0 && f->works[n->id].factor < 0) {
         flood_enter(f, n, work);
         return;
@@ -83,16 +88,40 @@ static void visit(Flood *f, Node *n, Port port) {
     if (!port.result || n->op->factors) stop_at(f, n, v);
 }
 
+static void visit_users(Flood *f, Value *v, bool only_blockers) {
+    for (int u = f->users.first[v->id]; u < f->users.first[v->id + 1]; u++) {
+        Node *user = f->users.users[u];
+        if (u > f->users.first[v->id] && user == f->users.users[u - 1]) continue;
+        for (int i = 0; i < user->n_in; i++)
+            if (user->in[i] == v &&
+                !(only_blockers && work_for(f, user, INPUT_PORT(i)).factor >= 0))
+                visit(f, user, INPUT_PORT(i));
+    }
+}
+
+/* Whether the op that makes `v` is split only because `v` is. */
+static bool is_seed(const Flood *f, const Value *v) {
+    bool follows = !v->def || f->works[v->def->id].factor < 0;
+    for (int i = 0; !follows && i < v->def->n_in; i++)
+        follows = v->def->in[i] && f->marks[v->def->in[i]->id].kind == SPLIT_AXIS;
+    return !follows;
+}
+
+/* What one user needs whole stays whole for all of them. Otherwise a split would run down a
+ * residual stream, to be gathered again at every normalisation. */
+static bool stays_whole(Flood *f, Value *v) {
+    if (is_seed(f, v)) return false;
+    int stops = f->n_stops;
+    visit_users(f, v, true);
+    if (f->n_stops > stops) f->marks[v->id] = (Split){SPLIT_WHOLE};
+    return f->n_stops > stops;
+}
+
 void flood_spread(Flood *f) {
     while (f->next < f->marked.n) {
         Value *v = f->marked.at[f->next++];
-        if (f->marks[v->id].kind != SPLIT_AXIS) continue;
+        if (f->marks[v->id].kind != SPLIT_AXIS || (f->backwards && stays_whole(f, v))) continue;
         if (f->backwards && v->def) visit(f, v->def, RESULT_PORT(v->index));
-        for (int u = f->users.first[v->id]; u < f->users.first[v->id + 1]; u++) {
-            Node *user = f->users.users[u];
-            if (u > f->users.first[v->id] && user == f->users.users[u - 1]) continue;
-            for (int i = 0; i < user->n_in; i++)
-                if (user->in[i] == v) visit(f, user, INPUT_PORT(i));
-        }
+        visit_users(f, v, false);
     }
 }

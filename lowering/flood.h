@@ -23,6 +23,7 @@ typedef struct {
     ValueVec marked;
     NodeVec entered;
     int next; /* In `marked`. */
+    int n_stops;
     Factors rule;
 
     /* Since flood_begin: */

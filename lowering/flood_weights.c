@@ -4,7 +4,8 @@
  * In a feed-forward block that flood ends at the second product, as a partial sum. In attention it
  * meets a reshape into heads that it cannot pass, so it is tried again with whole heads as its
  * units, runs back into the other two projections, and ends at the output projection. Of the
- * splits tried, the one that leaves the fewest bytes to gather or sum is kept. */
+ * splits tried, the one that leaves the fewest bytes to gather or sum for the work that it divides
+ * is kept. */
 #include <math.h>
 
 #include "lowering/flood.h"
@@ -18,7 +19,7 @@ typedef struct {
     Flood *flood;
     Node *seed;
     FactorSplit best;
-    double least_stopped;
+    double least_bytes_per_flop;
     int trials;
 } Search;
 
@@ -28,8 +29,13 @@ static void try_split(Search *s, FactorSplit work) {
     FloodPoint start = flood_begin(f);
     flood_enter(f, s->seed, work);
     flood_spread(f);
+    double flops = 1;
+    for (int i = start.n_entered; i < f->entered.n; i++)
+        if (f->entered.at[i]->op->flops) flops += f->entered.at[i]->op->flops(f->entered.at[i]);
     flood_undo(f, start);
-    if (f->stopped_bytes < s->least_stopped) s->best = work, s->least_stopped = f->stopped_bytes;
+    double bytes_per_flop = f->stopped_bytes / flops;
+    if (bytes_per_flop < s->least_bytes_per_flop)
+        s->best = work, s->least_bytes_per_flop = bytes_per_flop;
     Refinement options[MAX_REFINEMENTS];
     int n_options = f->n_refinements;
     memcpy(options, f->refinements, sizeof options);

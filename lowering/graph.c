@@ -105,9 +105,9 @@ Value *add_value(Module *m, Site site, const char *op, Values in, Attrs attrs, c
     return n->out[0];
 }
 
-Value *add_transfer(Module *m, Site site, Value *v, const Layout *to, const char *kind,
-                    const char *name) {
-    const char *key = arena_printf(m->arena, "%s:%s", kind, name ? name : "");
+Value *add_transfer(Module *m, Site site, Value *v, const Layout *to, const char *kind) {
+    const char *name = v->name ? v->name : v->def ? node_label(m->arena, v->def) : "";
+    const char *key = arena_printf(m->arena, "%s:%s", kind, name);
     Value *moved =
         add_value(m, site, "transfer", VALUES(v),
                   ATTRS(STRING_ATTR("key", key), STRING_ATTR("kind", kind)), &v->type, to);

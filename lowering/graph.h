@@ -78,9 +78,8 @@ Node *add_node(Module *m, Site site, const char *op, Values in, Attrs attrs, int
 Value *add_value(Module *m, Site site, const char *op, Values in, Attrs attrs, const Type *type,
                  const Layout *layout);
 
-/* A transfer whose key is `kind`:`name`. */
-Value *add_transfer(Module *m, Site site, Value *v, const Layout *to, const char *kind,
-                    const char *name);
+/* A transfer whose key is `kind`:NAME, after the value or else its op. */
+Value *add_transfer(Module *m, Site site, Value *v, const Layout *to, const char *kind);
 
 /* Makes an existing value the next result of `n`, so that its uses stay as they are. */
 void node_adopt_result(Module *m, Node *n, Value *v);

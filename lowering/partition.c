@@ -53,7 +53,7 @@ static Value *move_to(Partitioner *p, Site site, Value *v, const Layout *to, con
                : v->layout->mesh == host   ? "input"
                : to->mesh == host          ? "output"
                                            : "stage";
-    Value *moved = add_transfer(p->module, site, v, layout_keep(p->module, *to), kind, v->name);
+    Value *moved = add_transfer(p->module, site, v, layout_keep(p->module, *to), kind);
     if (v->def && v->def->fork)
         node_set_attr(p->module->arena, moved->def, INT_ATTR("sender", v->def->fork));
     return moved;

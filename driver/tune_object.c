@@ -90,7 +90,7 @@ static const char *source_text(Arena *a, const char *name, const TunedGemm *tune
     const char *isa = isa_name(cpu()->isa);
     Text t = {.arena = a};
     text_put(&t, "/* Made by meshc tune. The new names let one program link many such files. */\n");
-    const char *shared[] = {"gemm_nest", "gemm_nest_scratch_bytes",
+    const char *shared[] = {"gemm_nest", "gemm_finish", "gemm_nest_scratch_bytes",
                             arena_printf(a, "gemm_kernel_%s", isa)};
     for (int i = 0; i < COUNT_OF(shared); i++)
         text_printf(&t, "#define %s %s_%s\n", shared[i], name, shared[i]);

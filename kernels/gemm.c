@@ -10,21 +10,6 @@
 
 enum { BLOCK_ROWS = 192, PACKING_BLOCK_ROWS = 768, BLOCKS_PER_THREAD = 8 };
 
-/* `size` elements in `count` parts of whole units, which differ by one unit at most. */
-typedef struct {
-    int64_t size, unit, count;
-} Parts;
-
-static int64_t part_begin(Parts p, int64_t part) {
-    int64_t units = ceil_div(p.size, p.unit);
-    return min_i64(p.size, (units / p.count * part + min_i64(part, units % p.count)) * p.unit);
-}
-
-/* Of at most about `limit` elements each. */
-static Parts parts_of(int64_t size, int64_t unit, int64_t limit) {
-    return (Parts){size, unit, ceil_div(ceil_div(size, unit), max_i64(1, limit / unit))};
-}
-
 static bool parts_can_grow(Parts p) { return p.count < ceil_div(p.size, p.unit); }
 
 typedef struct {

@@ -5,6 +5,21 @@
 #include "kernels/job.h"
 #include "mesh/view.h"
 
+/* `size` elements in `count` parts of whole units, which differ by one unit at most. */
+typedef struct {
+    int64_t size, unit, count;
+} Parts;
+
+static inline int64_t part_begin(Parts p, int64_t part) {
+    int64_t units = ceil_div(p.size, p.unit);
+    return min_i64(p.size, (units / p.count * part + min_i64(part, units % p.count)) * p.unit);
+}
+
+/* Of at most about `limit` elements each. */
+static inline Parts parts_of(int64_t size, int64_t unit, int64_t limit) {
+    return (Parts){size, unit, ceil_div(ceil_div(size, unit), max_i64(1, limit / unit))};
+}
+
 /* A job's operands. The scale, bias and residual may be NULL. */
 enum { GEMM_A, GEMM_B, GEMM_SCALE, GEMM_BIAS, GEMM_RESIDUAL, GEMM_C, GEMM_OPERANDS };
 

@@ -87,31 +87,43 @@ static void narrow_depth(GemmProduct *p, int64_t from, int64_t count) {
     t->k = count;
 }
 
-/* Dot products along the longer side of the result; then a product of no depth finishes them. */
-static void multiply_by_dots(const GemmKernel *kernel, const GemmProduct *p) {
-    GemmTile t = p->tile;
-    if (t.m < t.n) {
-        for (int64_t i = 0; i < t.m; i++)
-            kernel->dots(t.b, p->b_column, t.a + i * t.a_row, t.n, t.k, t.c + i * t.c_row, 1);
-    } else {
-        for (int64_t j = 0; j < t.n; j++)
-            kernel->dots(t.a, t.a_row, t.b + j * p->b_column, t.m, t.k, t.c + j, t.c_row);
-    }
-    t.k = 0;
-    t.accumulate = true;
-    if (t.finish.scale || t.finish.bias || t.finish.residual || t.finish.clamp)
-        kernel->multiply(&t);
-}
-
-static void run_innermost(const Nest *nest, const GemmProduct *p) {
+static void activate(const GemmProduct *p) {
     const GemmTile *t = &p->tile;
-    if (nest->schedule->dots)
-        multiply_by_dots(nest->kernel, p);
-    else
-        nest->kernel->multiply(t);
     for (int64_t i = 0; p->activation && i < t->m; i++) {
         float *row = t->c + i * t->c_row;
         p->activation(t->n, row, &(const void *){row});
+    }
+}
+
+/* As a product of no depth, whose operands are never read. */
+void gemm_finish(const GemmKernel *kernel, const GemmProduct *p) {
+    const GemmTile *t = &p->tile;
+    if (t->finish.scale || t->finish.bias || t->finish.residual || t->finish.clamp)
+        kernel->multiply(&(GemmTile){t->m, t->n, .a = t->c, .b = t->c, .c = t->c, .c_row = t->c_row,
+                                     .accumulate = true, .finish = t->finish});
+    activate(p);
+}
+
+/* Along the longer side of the result. */
+static void multiply_by_dots(const GemmKernel *kernel, const GemmProduct *p) {
+    const GemmTile *t = &p->tile;
+    if (t->m < t->n) {
+        for (int64_t i = 0; i < t->m; i++)
+            kernel->dots(t->b, p->b_column, t->a + i * t->a_row, t->n, t->k, t->c + i * t->c_row,
+                         1);
+    } else {
+        for (int64_t j = 0; j < t->n; j++)
+            kernel->dots(t->a, t->a_row, t->b + j * p->b_column, t->m, t->k, t->c + j, t->c_row);
+    }
+}
+
+static void run_innermost(const Nest *nest, const GemmProduct *p) {
+    if (nest->schedule->dots) {
+        multiply_by_dots(nest->kernel, p);
+        gemm_finish(nest->kernel, p);
+    } else {
+        nest->kernel->multiply(&p->tile);
+        activate(p);
     }
 }
 

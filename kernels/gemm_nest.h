@@ -36,6 +36,9 @@ typedef struct {
     GemmActivation *activation; /* Optional: follows tile.finish. */
 } GemmProduct;
 
+/* Applies only the finish and the activation, to the sums that c holds already. */
+void gemm_finish(const GemmKernel *kernel, const GemmProduct *p);
+
 /* For a product of at most these sizes. */
 size_t gemm_nest_scratch_bytes(const GemmKernel *kernel, const GemmSchedule *s,
                                const int64_t sizes[GEMM_AXES]);

@@ -6,6 +6,7 @@
  *
  * The core op `conv(x, w)` has no bias, and takes its number of groups from its inputs' shapes. */
 #include "kernels/border.h"
+#include "kernels/winograd.h"
 #include "ops/elementwise.h"
 #include "ops/factors.h"
 #include "ops/product.h"
@@ -76,18 +77,24 @@ static double flops_conv(const Node *n) {
     return 2 * (double)type_elements(&n->out[0]->type) * (double)dims_product(w->dims, 1, w->rank);
 }
 
-/* The image as [batch, ..., channels] with its padding in place and its channels adjacent. */
+/* The image as [batch, ..., channels]; in any order of strides, unless `adjacent`. */
+static const Operand *channels_last(Call *c, bool adjacent) {
+    int last = c->in[0]->view.type.rank - 1;
+    View view = view_move_axis(&c->in[0]->view, 1, last);
+    const Operand *image = call_view(c, c->in[0], &view);
+    return adjacent && view.strides[last] != 1 ? call_dense(c, image) : image;
+}
+
+/* The same with its padding in place and its channels adjacent. */
 static const Operand *padded_image(Call *c, const Window *w, const Type *type) {
-    View image = view_move_axis(&c->in[0]->view, 1, type->rank - 1);
-    const Operand *given = call_view(c, c->in[0], &image);
-    if (same_shape(&image.type, type))
-        return image.strides[type->rank - 1] == 1 ? given : call_dense(c, given);
+    const Operand *given = channels_last(c, false);
+    if (same_shape(&given->view.type, type)) return channels_last(c, true);
     const Operand *padded = call_temporary(c, type);
     View inside = padded->view;
-    inside.type = image.type;
+    inside.type = given->view.type;
     for (int i = 0; i < w->rank; i++) inside.offset += w->axes[i].before * inside.strides[1 + i];
     call_job(c, zero_border_job(c->arena, w, type), NO_OPERANDS, OPERANDS(padded));
-    if (type_elements(&image.type)) call_copy(c, given, call_view(c, padded, &inside));
+    if (type_elements(&inside.type)) call_copy(c, given, call_view(c, padded, &inside));
     return padded;
 }
 
@@ -103,31 +110,22 @@ static View weights_by_group(const View *w, int64_t groups) {
     return out;
 }
 
-static Status prepare_conv(Call *c) {
+static void convolve_directly(Call *c, const Window *window, const Operand *image) {
     const Type *x = &c->in[0]->view.type, *w = &c->in[1]->view.type;
     const int last = x->rank - 1;
-    Window window;
-    Type padded;
-    TRY(read_window(c->cx, c->node, &window));
-    TRY(padded_type(c->cx, c->node, &window, x, &padded));
-    int order[MAX_RANK] = {0};
-    for (int i = 1; i <= last; i++) order[i] = i == last ? 1 : i + 1;
-    operand_lay_out(c->out[0], order);
-
-    const Operand *image = padded_image(c, &window, &padded);
     Product p = {{.a_rows = view_axes(&image->view, 0, last),
                   .a_depth = view_axes(&image->view, 1, last + 1),
                   .c_row = w->dims[0]},
                  {image}};
     Gemm *g = &p.gemm;
-    for (int i = 0; i < window.rank; i++) {
-        const WindowAxis *a = &window.axes[i];
+    for (int i = 0; i < window->rank; i++) {
+        const WindowAxis *a = &window->axes[i];
         g->a_rows.type.dims[1 + i] = a->out;
         g->a_rows.strides[1 + i] *= a->out > 1 ? a->stride : 0;
         g->a_depth.type.dims[i] = a->kernel;
         g->a_depth.strides[i] *= a->kernel > 1 ? a->dilation : 0;
     }
-    g->a_depth.type.dims[window.rank] = w->dims[1];
+    g->a_depth.type.dims[window->rank] = w->dims[1];
 
     /* Groups of one channel are the columns of a single product. */
     int64_t groups = count_groups(x, w);
@@ -140,7 +138,37 @@ static Status prepare_conv(Call *c) {
     g->batch_strides[GEMM_C][0] = g->n;
     View weights = weights_by_group(&c->in[1]->view, groups);
     product_pack(c, &p, call_view(c, c->in[1], &weights), 1);
-    product_run(c, &p, 1);
+    product_add_epilogue(c, &p, 1);
+    product_call(c, &p, gemm_job(c->arena, c->target, g, NULL));
+}
+
+static void convolve_by_winograd(Call *c, const Window *window) {
+    const int64_t outputs = c->in[1]->view.type.dims[0];
+    Type type;
+    Job transform = winograd_weights_job(c->arena, &c->in[1]->view, &type);
+    const char *recipe = arena_printf(c->arena, "winograd %d", gemm_kernel()->nr);
+    const Operand *weights = call_derive(c, recipe, transform, c->in[1], &type);
+    const Operand *image = channels_last(c, true);
+    Product p = {{.c_row = outputs}, {image, weights}};
+    product_add_epilogue(c, &p, 1);
+    product_call(
+        c, &p, winograd_job(c->arena, c->target, window, &image->view, outputs, p.gemm.activation));
+}
+
+static Status prepare_conv(Call *c) {
+    const Type *x = &c->in[0]->view.type, *w = &c->in[1]->view.type;
+    Window window;
+    Type padded;
+    TRY(read_window(c->cx, c->node, &window));
+    TRY(padded_type(c->cx, c->node, &window, x, &padded));
+    int order[MAX_RANK] = {0};
+    for (int i = 1; i < x->rank; i++) order[i] = i == x->rank - 1 ? 1 : i + 1;
+    operand_lay_out(c->out[0], order);
+    if (c->in[1]->storage->constant && count_groups(x, w) == 1 &&
+        winograd_suits(&window, w->dims[1], w->dims[0]))
+        convolve_by_winograd(c, &window);
+    else
+        convolve_directly(c, &window, padded_image(c, &window, &padded));
     return STATUS_OK;
 }
 

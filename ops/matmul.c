@@ -117,7 +117,8 @@ static void multiply_f32(Call *c, const Operand *a, const Operand *b) {
         for (int axis = kept; axis < own_batch; axis++) weights.type.dims[axis] = 1;
         product_pack(c, &p, call_view(c, b, &weights), kept);
     }
-    product_run(c, &p, c->out[0]->view.type.rank - 1);
+    product_add_epilogue(c, &p, c->out[0]->view.type.rank - 1);
+    product_call(c, &p, gemm_job(c->arena, c->target, &p.gemm, NULL));
 }
 
 static Status prepare_matmul(Call *c) {

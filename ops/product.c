@@ -54,7 +54,7 @@ static const Operand *channel_vector(Call *c, const Operand *operand, int64_t n_
     return call_dense(c, call_view(c, operand, &view));
 }
 
-void product_run(Call *c, Product *p, int channel_axis) {
+void product_add_epilogue(Call *c, Product *p, int channel_axis) {
     const Node *n = c->node;
     Gemm *g = &p->gemm;
     /* A convolution's groups lie side by side in the rows of its result. */
@@ -74,6 +74,8 @@ void product_run(Call *c, Product *p, int channel_axis) {
     g->activation = (Activation){
         node_attr(n, "low") || node_attr(n, "high"), (float)node_float(n, "low", -INFINITY),
         (float)node_float(n, "high", INFINITY), activation ? activation_loop(activation) : NULL};
-    call_job(c, gemm_job(c->arena, c->target, g, NULL), (Operands){p->operands, GEMM_C},
-             OPERANDS(c->out[0]));
+}
+
+void product_call(Call *c, const Product *p, Job job) {
+    call_job(c, job, (Operands){p->operands, GEMM_C}, OPERANDS(c->out[0]));
 }

@@ -27,6 +27,9 @@ typedef struct {
  * constant. Its batch broadcasts to the product's. */
 void product_pack(Call *c, Product *p, const Operand *b, int n_batch_axes);
 
-/* Adds the node's epilogue, if it has one, and the job. The caller has set all that concerns A, B
- * and C; the result's tile must be dense once its `channel_axis` is moved last. */
-void product_run(Call *c, Product *p, int channel_axis);
+/* Adds the node's epilogue, if it has one. The caller has set all that concerns C, whose tile must
+ * be dense once its `channel_axis` is moved last. */
+void product_add_epilogue(Call *c, Product *p, int channel_axis);
+
+/* Adds a job that takes the product's operands. */
+void product_call(Call *c, const Product *p, Job job);

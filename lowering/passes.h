@@ -15,6 +15,7 @@ Status pass_place(Lowering *l);
 Status pass_propagate(Lowering *l);
 Status pass_microbatch(Lowering *l);
 Status pass_partition(Lowering *l);
+Status pass_fuse_epilogues(Lowering *l);
 Status pass_fuse_elementwise(Lowering *l);
 Status pass_fork(Lowering *l);
 Status pass_decompose_control(Lowering *l);

@@ -19,6 +19,7 @@ const Pass pipeline[] = {
     {"propagate",           pass_propagate,           FORM_PLACED,    FORM_SHARDED,   "give every value a layout"},
     {"microbatch",          pass_microbatch,          FORM_SHARDED,   FORM_SHARDED,   "repeat the graph for each group of independent rows"},
     {"partition",           pass_partition,           FORM_SHARDED,   FORM_LOCAL,     "insert transfers and reductions; clone constants where they are used"},
+    {"fuse-epilogues",      pass_fuse_epilogues,      FORM_LOCAL,     FORM_LOCAL,     "give matrix products the bias, residual and activation that follow"},
     {"fuse-elementwise",    pass_fuse_elementwise,    FORM_LOCAL,     FORM_LOCAL,     "join connected elementwise ops into one"},
     {"fork",                pass_fork,                FORM_LOCAL,     FORM_LOCAL,     "fork independent branches of ops too small to split"},
     {"decompose-control",   pass_decompose_control,   FORM_LOCAL,     FORM_DECIDED,   "send each condition to the meshes that follow it"},

@@ -1,8 +1,7 @@
 #!/usr/bin/env python3
 """Times meshc's untuned f32 matrix product beside OpenBLAS, BLIS and oneDNN, packing included.
 
-Needs `cmake --build build --target matmul_timer`, and the Debian packages libopenblas0-pthread,
-libblis4-openmp and libdnnl2. Prints a Markdown table of GFLOP/s.
+Needs a configured build/ and the packages of tools/packages/bench.apt. Prints a table of GFLOP/s.
 """
 
 import argparse
@@ -12,7 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-TIMER = Path(__file__).resolve().parents[1] / "build" / "matmul_timer"
+SIZES = Path(__file__).resolve().with_name("matmul_sizes.txt")
+TIMER = SIZES.parents[1] / "build" / "matmul_timer"
 LIBRARIES = {
     "meshc": "meshc",
     "OpenBLAS": "libopenblas.so.0",
@@ -76,12 +76,11 @@ def print_table(table: dict[str, dict[str, float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", type=Path, help="one MxNxK or BxMxNxK per line, as mmperf's lists")
+    parser.add_argument("sizes", type=Path, nargs="?", default=SIZES, help="a list like mmperf's")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    if not TIMER.exists():
-        sys.exit("first run: cmake --build build --target matmul_timer")
+    output_of(["cmake", "--build", str(TIMER.parent), "--target", TIMER.name], arguments.threads)
     table = measure(arguments.sizes, arguments.threads, arguments.rounds)
     probe = KERNEL_PROBE.format(libraries=list(LIBRARIES.values())[1:])
     print(output_of([sys.executable, "-c", probe], arguments.threads))

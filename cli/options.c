@@ -28,6 +28,13 @@ static const Option options[] = {
     {"--pass", "A,B", read_list, FIELD(passes), "the passes to run"},
     {"--print-after-all", NULL, read_flag, FIELD(print_after_all), "print the IR after each pass"},
     {"--time-passes", NULL, read_flag, FIELD(time_passes), "report each pass's time"},
+    {"--sizes", "FILE", read_text, FIELD(sizes), "search for these: MxNxK or BxMxNxK on each line"},
+    {"--spec", "S", read_each_text, FIELD(specs), "their layout: mk,kn (default), km,kn or mk,nk"},
+    {"--compile", "MODE", read_text, FIELD(compile_mode),
+     "static (default), partially-dynamic or fully-dynamic"},
+    {"--configs", "DIR", read_text, FIELD(configs), "replay the configurations in DIR"},
+    {"--save-dir", "DIR", read_text, FIELD(save_dir), "save the winners and a results file"},
+    {"--object-dir", "DIR", read_text, FIELD(object_dir), "compile each winner with $CC"},
 
     {"--input", "NAME=FILE", read_input, FIELD(inputs.files), "one input, as .npy or ONNX .pb"},
     {"--inputs", "FILE", read_each_text, FIELD(inputs.archives),
@@ -49,6 +56,7 @@ static const Option options[] = {
      "run independent branches at once (default: auto)"},
     {"--memory-limit", "SIZE", read_size, FIELD(lowering.memory_limit),
      "per rank, such as 512M or 4G"},
+    {"--tuning", "DIR", read_text, FIELD(tuning), "use what \"meshc tune\" saved in DIR"},
 
     {"--hostfile", "FILE", read_text, FIELD(hostfile), "the hosts, for mpirun"},
     {"--ranks-per-host", "N", read_ranks, FIELD(ranks_per_host), "ranks on each host"},
@@ -122,7 +130,7 @@ Status parse_args(Ctx *cx, const Command *command, char **words, Args *out) {
         else
             TRY(parse_option(cx, command, &words, out));
     }
-    if (command->operand && !out->operand && !out->help)
+    if (command->operand && *command->operand != '[' && !out->operand && !out->help)
         return USAGE(cx, "missing %s; see \"meshc %s --help\"", command->operand, command->name);
     return STATUS_OK;
 }

@@ -24,6 +24,8 @@ typedef struct {
     Tolerance tolerance; /* Negative if left out. */
     StringVec passes;
     bool print_after_all, time_passes;
+    const char *tuning, *sizes, *configs, *save_dir, *object_dir, *compile_mode;
+    StringVec specs;
 
     /* The same command in a form that mpirun cannot take for arguments of its own. */
     StringVec words;
@@ -31,7 +33,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    const char *operand; /* How the help names it; NULL if there is none. */
+    const char *operand; /* How the help names it, in [] if optional; NULL if none. */
     const char *summary;
     const char *options; /* Their names, each followed by a space. */
     Status (*run)(Ctx *cx, const Args *args);
@@ -41,7 +43,7 @@ typedef struct {
 #define LOWERING_OPTIONS                                                                           \
     "-n --threads --split --mesh --dim --microbatches --fork --memory-limit --output "             \
     "--input --inputs --random-inputs "
-#define JOB_OPTIONS LOWERING_OPTIONS "--hostfile --ranks-per-host --mpirun-args "
+#define JOB_OPTIONS LOWERING_OPTIONS "--tuning --hostfile --ranks-per-host --mpirun-args "
 
 #define USAGE(cx, ...) FAIL(cx, STATUS_USAGE, NO_LOC, __VA_ARGS__)
 

@@ -6,6 +6,7 @@
 #include "cli/report.h"
 #include "driver/outputs.h"
 #include "driver/trace.h"
+#include "driver/tune.h"
 #include "launcher/mpirun.h"
 
 Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs) {
@@ -67,6 +68,7 @@ static Status take_steps(Ctx *cx, Start *s) {
     r->options.threads = r->share.threads;
     r->options.synchronous_sends = sync && same_text(sync, "1");
     TRY(on_rank_0(cx, r, read_model_and_inputs, r));
+    if (r->args->tuning) TRY(tune_share(cx, &r->world, r->args->tuning, &r->options.tuning));
     r->session = session_new(&cx->arena, &r->world, &r->model, &r->options);
     TRY(session_prepare(r->session, &r->inputs));
     return s->body(cx, r);

@@ -116,6 +116,7 @@ static Status bind_own_part(Ctx *cx, void *session) {
     if (s->world->size > 1) TRY(parcel_unpack(cx, l->parcel, &l->compiled.lowered));
     Target *target = NEW(&cx->arena, Target);
     target->threads = s->options.threads;
+    target->tuning = s->options.tuning;
     return bind_rank(&cx->arena, l->compiled.lowered, s->world->rank, target, &l->program);
 }
 

@@ -186,3 +186,27 @@ Status tune_model_problems(Ctx *cx, const Model *m, const NamedTensors *inputs, 
     }
     return STATUS_OK;
 }
+
+typedef struct {
+    const World *world;
+    const char *folder;
+    GemmTuning *tuning;
+} Sharing;
+
+static Status read_on_rank_0(Ctx *cx, void *sharing) {
+    Sharing *s = sharing;
+    s->tuning = NEW(&cx->arena, GemmTuning);
+    return s->world->rank == 0 ? tuning_read(&cx->arena, s->folder, s->tuning) : STATUS_OK;
+}
+
+Status tune_share(Ctx *cx, const World *w, const char *folder, const GemmTuning **out) {
+    Sharing s = {w, folder};
+    TRY(world_together(cx, w, read_on_rank_0, &s));
+    const void *configs = s.tuning->configs.at;
+    size_t bytes = (size_t)s.tuning->configs.n * sizeof(TunedGemm);
+    TRY(world_broadcast(&cx->arena, w, &configs, &bytes));
+    s.tuning->configs.at = (TunedGemm *)configs;
+    s.tuning->configs.n = (int)(bytes / sizeof(TunedGemm));
+    *out = s.tuning;
+    return STATUS_OK;
+}

@@ -3,6 +3,7 @@
 
 #include "driver/model.h"
 #include "kernels/gemm_tuning.h"
+#include "launcher/world.h"
 
 typedef struct {
     int threads;
@@ -26,6 +27,9 @@ Status tune_replay(Ctx *cx, const GemmProblem *p, const GemmTuning *given,
 
 /* The distinct products that the ranks run for these inputs. */
 Status tune_model_problems(Ctx *cx, const Model *m, const NamedTensors *inputs, GemmProblems *out);
+
+/* Collective. Gives every rank the configurations in rank 0's `folder`. */
+Status tune_share(Ctx *cx, const World *w, const char *folder, const GemmTuning **out);
 
 /* Writes FOLDER/STEM.c, its header and its object file, which $CC compiles. */
 Status tune_write_object(Arena *a, const char *folder, const TunedGemm *tuned);

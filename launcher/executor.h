@@ -8,6 +8,7 @@ typedef struct Executor Executor;
 
 typedef struct {
     int threads;
+    const struct GemmTuning *tuning; /* Optional; for the Target that the program is bound for. */
     bool synchronous_sends; /* No send ends before its receive starts: exposes reliance on that. */
 } ExecutorOptions;
 

@@ -172,14 +172,19 @@ static Status unpooled_type(Builder *b, const Node *n, Type *out) {
     TRY(window_read(b->cx, n, x->rank - 2, (Ints){0}, &w));
     TRY(check_dims(b->cx, n, 2, INTS(x->rank)));
     TRY(require_ints(b, n, "output_shape", 2, &stated));
-    if (stated.at) return make_type(b->cx, n, x->dtype, stated, out);
     for (int i = 0; i < w.rank; i++) {
         WindowAxis *a = &w.axes[i];
         REQUIRE(b->cx, n, x->dims[2 + i] <= MAX_ELEMENTS / a->stride,
                 "its result is too large; the limit is 2^48 elements");
         a->out = (x->dims[2 + i] - 1) * a->stride + a->kernel - a->before - a->after;
     }
-    return window_result(b->cx, n, &w, x->dtype, x->dims[0], x->dims[1], out);
+    TRY(window_result(b->cx, n, &w, x->dtype, x->dims[0], x->dims[1], out));
+    for (int i = 0; i < stated.n; i++)
+        REQUIRE(b->cx, n, stated.at[i] == out->dims[i],
+                "output_shape is %s but the attributes give %s, and releases of ONNX disagree on "
+                "which of them the indices count in; change kernel_shape so that they are equal",
+                ints_text(&b->cx->scratch, stated), ints_text(&b->cx->scratch, DIMS_OF(out)));
+    return STATUS_OK;
 }
 
 static Status expand_max_unpool(Builder *b, const Node *n, Value **out) {
@@ -257,6 +262,7 @@ const OpDef pool_ops[] = {
     {"GlobalMaxPool", 0, 1, 1, .expand = expand_global_pool},
     {"GlobalLpPool", 0, 1, 1, .attrs = "p:i", .expand = expand_lp_pool},
     {"MaxUnpool", 9, 2, 3, .attrs = "kernel_shape:I! pads:I strides:I",
+     .limits = "output_shape must be the shape that the attributes give",
      .expand = expand_max_unpool},
     {"Col2Im", 18, 3, 3, .attrs = "dilations:I pads:I strides:I", .limits = "Not for bool",
      .expand = expand_col2im},

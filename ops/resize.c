@@ -94,8 +94,18 @@ static Status set_scale(Ctx *cx, const Node *n, ResizedAxis *a, float scale, boo
 static Status read_scales(Builder *b, const Node *n, int input, Resize *r) {
     float scales[MAX_RANK];
     TRY(require_floats(b, n, "scales", input, r->listed.n, scales));
-    for (int i = 0; i < r->listed.n; i++)
-        TRY(set_scale(b->cx, n, &r->axes[r->listed.at[i]], scales[i], false));
+    for (int i = 0; i < r->listed.n; i++) {
+        ResizedAxis *a = &r->axes[r->listed.at[i]];
+        TRY(set_scale(b->cx, n, a, scales[i], false));
+        /* Some releases align the last corner with the exact length, others with the rounded. */
+        float exact = a->scale * (float)a->in;
+        REQUIRE(b->cx, n,
+                r->mapping != ALIGN_CORNERS || a->in < 2 || a->out < 2 || exact == (float)a->out,
+                "scales a length of %" PRId64
+                " to %g, and releases of ONNX disagree on how align_corners treats the fraction; "
+                "give sizes instead of scales",
+                a->in, exact);
+    }
     return STATUS_OK;
 }
 
@@ -269,8 +279,10 @@ const OpDef resize_ops[] = {
      .attrs = "antialias:i axes:I coordinate_transformation_mode:s cubic_coeff_a:f "
               "exclude_outside:i extrapolation_value:f keep_aspect_ratio_policy:s mode:s "
               "nearest_mode:s",
-     .limits = "roi, scales and sizes cannot depend on computed data", .expand = expand_resize},
-    {"Upsample", 0, 1, 2, .attrs = "mode:s scales:F",
-     .limits = "scales cannot depend on computed data", .expand = expand_resize},
+     .limits =
+         "roi, scales and sizes decide a shape. With align_corners, scales must give whole lengths",
+     .expand = expand_resize},
+    {"Upsample", 0, 1, 2, .attrs = "mode:s scales:F", .limits = "scales decides a shape",
+     .expand = expand_resize},
     {0},
 };

@@ -98,7 +98,9 @@ def test_resize(rng):
             "exclude_outside": between(rng, 0, mode == "cubic"),
         }
         if rng.random() < 0.5:
-            scales = np.float32([1, 1, *rng.choice([0.25, 0.5, 0.6, 1.3, 2, 3], 2)])
+            aligned = attributes["coordinate_transformation_mode"] == "align_corners"
+            factors = [2, 3] if aligned else [0.25, 0.5, 0.6, 1.3, 2, 3]
+            scales = np.float32([1, 1, *rng.choice(factors, 2)])
             g.output(g.Resize(x, None, scales, **attributes))
         else:
             g.output(g.Resize(x, None, None, ints(4, 3, *between(rng, 1, 20, 2)), **attributes))
@@ -228,6 +230,7 @@ def test_suppression(rng):
 
 
 IMAGE = (1, 2, 4, 4)
+ALIGNED = {"coordinate_transformation_mode": "align_corners"}
 
 
 @pytest.mark.parametrize(
@@ -238,6 +241,13 @@ IMAGE = (1, 2, 4, 4)
         ("AveragePool", [IMAGE], {"kernel_shape": [5, 2]}, "no window fits"),
         ("LpPool", [IMAGE], {"kernel_shape": [2, 2**62]}, "entries must be from 1"),
         ("Col2Im", [(1, 4, 8), ints(4, 4), ints(2, 2)], {}, "9 blocks of 4"),
+        (
+            "MaxUnpool",
+            [(1, 1, 2), ints([[0, 1]]), ints(1, 1, 4)],
+            {"kernel_shape": [2]},
+            "disagree",
+        ),
+        ("Resize", [IMAGE, None, np.float32([1, 1, 0.6, 1])], ALIGNED, "give sizes"),
         ("Resize", [IMAGE], {}, "either scales or sizes"),
         ("Resize", [IMAGE, None, np.float32([1, 1, np.nan, 1])], {}, "cannot scale"),
         ("Resize", [IMAGE, None, None, ints(1, 2, 4, 2**40)], {}, "the limit is"),

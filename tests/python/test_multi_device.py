@@ -167,7 +167,7 @@ def test_inconsistent_specs(rng, specs, message):
     g = Graph()
     g.output(g.Relu(g.input(random(rng, 4, 6), "x"), name="act", results=["y"]))
     annotate(g, *specs)
-    error = refusal(configured(g, c=3), g.feeds, command="explain")
+    error = refusal(configured(g, c=3), g.feeds)
     assert message in error and 'node "act"' in error
 
 

@@ -370,6 +370,7 @@ static Status choose_configuration(Placer *p, int n_ranks) {
 
 Status onnx_apply_annotations(Importer *im, int n_ranks) {
     Placer p = {.im = im};
+    if (im->annotated.n == 0) return STATUS_OK;
     TRY(choose_configuration(&p, n_ranks));
     VEC(Staged) staged = {0};
     for (int i = 0; i < im->annotated.n; i++) {
@@ -386,5 +387,9 @@ Status onnx_apply_annotations(Importer *im, int n_ranks) {
         if (stage && stage->has_pipeline_stage)
             PUSH(im->scratch, &staged, (Staged){stage->pipeline_stage, a->node});
     }
-    return place_stages(&p, staged.at, staged.n);
+    TRY(place_stages(&p, staged.at, staged.n));
+    /* Idle devices count too, or a job of the size that the module needs would reject it. */
+    for (int device = 0; im->module->meshes.n && device < p.configuration->num_devices; device++)
+        PUSH(im->module->arena, &im->module->assignment, device);
+    return STATUS_OK;
 }

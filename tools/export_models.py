@@ -3,7 +3,8 @@
     python tools/export_models.py --output-dir .cache/models bert gpt2
 
 writes NAME-SIZE-EXPORTER/ with model.onnx and inputs-0.npz, inputs-1.npz, ... of differing
-shapes. A folder that is already there is kept.
+shapes, and ONNX Runtime's results for them as expected-0.npz, ...
+A folder that is already there is kept.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 import torch
 import transformers
 
@@ -254,6 +256,14 @@ def export(name: str, size: str, exporter: str, folder: Path) -> None:
     )
 
 
+def save_expected(folder: Path) -> None:
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    names = [output.name for output in session.get_outputs()]
+    for path in folder.glob("inputs-*.npz"):
+        results = dict(zip(names, session.run(None, dict(np.load(path))), strict=True))
+        np.savez(folder / path.name.replace("inputs", "expected"), **results)
+
+
 def export_once(name: str, size: str, exporter: str, root: Path) -> Path:
     """The export's folder, which appears only when it is complete."""
     folder = root / f"{name}-{size}-{exporter}"
@@ -264,6 +274,7 @@ def export_once(name: str, size: str, exporter: str, root: Path) -> Path:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             export(name, size, exporter, partial)
+        save_expected(partial)
         partial.rename(folder)
     return folder
 

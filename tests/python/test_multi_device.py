@@ -100,7 +100,12 @@ def layers(rng, stages):
 
 @pytest.mark.parametrize(
     ("stages", "devices", "weights"),
-    [([7, 7, 7, 20], 2, [3, 1]), ([1, 0, 1, 2], 3, [1, 2, 1]), ([1, 2, 3, 4], 2, [2, 2])],
+    [
+        ([7, 7, 7, 20], 2, [3, 1]),
+        ([1, 0, 1, 2], 3, [1, 2, 1]),
+        ([1, 2, 3, 4], 2, [2, 2]),
+        ([0, 1], 3, [1, 1, 0]),
+    ],
 )
 def test_pipeline_stages(rng, stages, devices, weights):
     g = layers(rng, stages)

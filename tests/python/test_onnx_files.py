@@ -15,7 +15,7 @@ from harness import (
     Graph,
     assert_close,
     assert_matches_reference,
-    meshc,
+    on_model,
     reference,
     refusal,
     run,
@@ -181,7 +181,7 @@ def test_odd_graphs(tmp_path):
     g = Graph()
     x = g.input(X, "вход 输入", shape=[None, -1])
     clipped = g.Clip(x, None, np.float32(4), results=['a "b"\\%\n'])
-    normalised = g.op("LayerNormalization", clipped, X[0], None, results=["n", "", ""])
+    normalised, _, _ = g.op("LayerNormalization", clipped, X[0], None, results=["n", "", ""])
     g.output(g.Neg(normalised, results=["p"]), x, g.weight(X, "constant"))
     g.output(g.Abs(normalised, name="same", results=["q"]), "p")
     g.nodes[0].name = g.nodes[1].name = ""
@@ -189,7 +189,7 @@ def test_odd_graphs(tmp_path):
     expected = reference(g.model(), g.feeds)
     g.nodes[1].name = g.nodes[0].name  # Which ONNX Runtime refuses.
     assert_close(run(g.model(), g.feeds, n=2, split="pipeline"), expected)
-    meshc("compile", write(tmp_path / "m.onnx", g.model()), o=tmp_path / "m.plan")
+    on_model("compile", g.model(), g.feeds, o=tmp_path / "m.plan")
     assert_close(run(tmp_path / "m.plan", g.feeds), expected)
 
 

@@ -1,8 +1,10 @@
 """PyTorch's exports of well-known architectures, and published files, against ONNX Runtime."""
 
 import json
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from harness import assert_close, meshc, reference, run
@@ -76,3 +78,44 @@ def test_rules_match_the_names_of_pytorch_modules(exported, tmp_path, exporter):
     assert_close(
         run(model, inputs=inputs, mesh=mesh), reference(model, dict(np.load(inputs))), atol=1e-4
     )
+
+
+@pytest.fixture
+def sentences(rng):
+    return {
+        "input_ids": rng.integers(1000, 20000, (3, 9)),
+        "attention_mask": np.tril(np.ones((3, 9), np.int64), 6),
+        "token_type_ids": np.zeros((3, 9), np.int64),
+    }
+
+
+MINILM_RUNS = [(1, "auto"), (2, "pipeline"), (2, "data"), (3, "tensor")]
+
+
+def test_minilm_in_float16(minilm, sentences, tmp_path):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    model = tmp_path / "half.onnx"
+    onnx.save(
+        convert_float_to_float16(onnx.load(minilm), keep_io_types=True, disable_shape_infer=True),
+        model,
+    )
+    expected = reference(model, sentences)
+    for n, split in MINILM_RUNS:  # The largest results have a last place of 0.004.
+        assert_close(run(model, sentences, n=n, split=split), expected, rtol=0, atol=0.02)
+
+
+def test_quantised_minilm(minilm, sentences):
+    """One activation that rounds the other way shifts every later scale, so two right runs may
+    differ by as much as quantising costs. That cost is what must match."""
+    from huggingface_hub import hf_hub_download
+
+    model = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    exact = reference(minilm, sentences)["last_hidden_state"]
+
+    def cost(outputs):
+        return np.linalg.norm(outputs["last_hidden_state"] - exact)
+
+    expected = cost(reference(model, sentences))
+    for n, split in MINILM_RUNS:
+        assert cost(run(model, sentences, n=n, split=split)) == pytest.approx(expected, rel=0.15)

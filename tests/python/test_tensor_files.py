@@ -171,3 +171,41 @@ def test_bad_files(tmp_path, message):
     path.write_bytes(data)
     error = refusal(echo({"x": X}), **{flag: f"x={path}" if flag == "input" else path})
     assert message in error and str(path) in error
+
+
+def weight_program(folder, weight):
+    (folder / "p.meshir").write_text(
+        f"func @main() {{\n  %y = Constant() {{value = f32[2,3] file {weight}}}\n  return %y\n}}\n"
+    )
+    return folder / "p.meshir"
+
+
+@pytest.mark.parametrize(
+    ("weight", "data"),
+    [
+        ('"w"', NPY),
+        ('"w"', npy_bytes(X.astype(">f4", order="F"))),
+        ('"w" offset 3', b"odd" + X.tobytes()),
+    ],
+    ids=["npy", "npy-fortran-big-endian", "raw"],
+)
+def test_weights_of_a_mesh_program(tmp_path, weight, data):
+    (tmp_path / "w").write_bytes(data)
+    assert_close(run(weight_program(tmp_path, weight), cwd="/"), {"y": X}, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("weight", "data", "message"),
+    [
+        ('"w"', npy_bytes(X.T), "holds f32[3,2], not f32[2,3]"),
+        ('"w"', NPY[:-1], "truncated"),
+        ('"w"', X.tobytes(), "give an offset"),
+        ('"w" offset 1', X.tobytes(), "which ends at 24"),
+        ('"../w"', NPY, "outside the model's folder"),
+    ],
+    ids=["shape", "truncated", "raw", "past-the-end", "outside"],
+)
+def test_bad_weights_of_a_mesh_program(tmp_path, weight, data, message):
+    (tmp_path / "w").write_bytes(data)
+    error = refusal(weight_program(tmp_path, weight))
+    assert message in error and "p.meshir:2:" in error

@@ -182,9 +182,19 @@ OUT_OF_LINE void multiply_peeled_tall(const GemmTile *t, const Strip *s) {
     multiply_peeled(t, s, GEMM_MR);
 }
 
+/* A register tile's residual arrives while the tile is summed. */
+SPECIALISED void fetch_residual(const GemmFinish *f, int64_t row, int64_t column, int rows) {
+    const float *residual = f->residual + row * f->residual_row + column;
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < NR; j += LINE_FLOATS)
+            __builtin_prefetch(residual + i * f->residual_row + j);
+    }
+}
+
 SPECIALISED void multiply_panels(const GemmTile *t, const Strip *s, int rows) {
     for (int64_t panel = 0; panel < t->n / NR; panel++) {
         Sums sums;
+        if (t->finish.residual) fetch_residual(&t->finish, s->first, panel * NR, rows);
         sum_panel(sums, t, s, panel, rows, VECS, 0);
         store_whole(sums, t, s->first, panel * NR, rows, VECS);
     }

@@ -72,7 +72,7 @@ static Status verify_chunks(DataFile *f, int64_t offset, int64_t bytes, const ch
         f->verified[i] = !status && XXH3_64bits(chunk, (size_t)length) == f->checksums[i];
         if (!status && !f->verified[i])
             status = REFUSE(spare.cx, FILE_LOC(f->path),
-                            "is damaged: the checksum of bytes %" PRId64 " to %" PRId64
+                            "is damaged or stale: the checksum of bytes %" PRId64 " to %" PRId64
                             " is wrong; copy or compile it again",
                             start, start + length);
         arena_reset(&spare);
@@ -106,6 +106,25 @@ Status data_file_read(DataFile *f, int64_t offset, int64_t bytes, void *to) {
     Status status = open_and_read(&once, offset, bytes, to);
     close_file(&once);
     return status;
+}
+
+Status data_file_add_checksums(DataFile *f) {
+    if (f->checksums) return STATUS_OK;
+    int64_t n_chunks = ceil_div(f->size, CHECKED_CHUNK_BYTES);
+    uint64_t *checksums = NEW_ARRAY(f->arena, uint64_t, n_chunks);
+    Arena *work = arena_child(f->arena);
+    char *chunk = NEW_ARRAY(work, char, CHECKED_CHUNK_BYTES);
+    for (int64_t i = 0; i < n_chunks; i++) {
+        int64_t start = i * CHECKED_CHUNK_BYTES;
+        int64_t length = min_i64(CHECKED_CHUNK_BYTES, f->size - start);
+        TRY(data_file_read(f, start, length, chunk));
+        checksums[i] = XXH3_64bits(chunk, (size_t)length);
+    }
+    arena_reset(work);
+    f->checksums = checksums;
+    f->checked_from = 0;
+    f->chunk_bytes = CHECKED_CHUNK_BYTES;
+    return STATUS_OK;
 }
 
 Status read_whole_file(Arena *a, const char *path, int64_t limit, char **data, size_t *length) {

@@ -25,5 +25,10 @@ DataFile *data_file_refer(Arena *a, const char *path, int64_t size);
 
 Status data_file_read(DataFile *f, int64_t offset, int64_t bytes, void *to);
 
+enum { CHECKED_CHUNK_BYTES = 256 << 10 };
+
+/* Unless it has checksums, reads the file through and gives it some. */
+Status data_file_add_checksums(DataFile *f);
+
 /* Reads a whole file, or a pipe, of at most `limit` bytes. A NUL follows the contents. */
 Status read_whole_file(Arena *a, const char *path, int64_t limit, char **data, size_t *length);

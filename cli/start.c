@@ -77,7 +77,7 @@ static Status take_steps(Ctx *cx, Start *s) {
 static Status take_part(Ctx *cx, void *start) {
     Start *s = start;
     Status status = take_steps(cx, s);
-    s->agreed = !s->rank.session || !session_lost_peer(s->rank.session);
+    s->agreed = !world_is_lost(&s->rank.world);
     return status;
 }
 

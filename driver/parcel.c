@@ -12,7 +12,7 @@ enum { ITEM_ALIGNMENT = 16, INLINE_BYTES = 256 };
 
 /* A file's record goes on with its path and its checksums; that of memory, with the bytes. */
 typedef struct {
-    int64_t is_file, size, checked_from, chunk_bytes;
+    int64_t is_file, reopens, size, checked_from, chunk_bytes;
 } Place;
 
 typedef struct {
@@ -36,7 +36,7 @@ static void add_place(Packer *p, const Tensor *t) {
         add_item(p, t->data, (size_t)type_bytes(&t->type));
         return;
     }
-    *place = (Place){true, f->size, f->checked_from, f->chunk_bytes};
+    *place = (Place){true, f->reopens, f->size, f->checked_from, f->chunk_bytes};
     int64_t n_checksums = f->checksums ? ceil_div(f->size - f->checked_from, f->chunk_bytes) : 0;
     add_string(p, f->path);
     add_item(p, f->checksums, (size_t)n_checksums * sizeof *f->checksums);
@@ -99,6 +99,7 @@ static Tensor take_place(Arena *a, Parcel *rest) {
     DataFile *f = data_file_refer(a, take_item(rest).data, place->size);
     Parcel checksums = take_item(rest);
     f->checksums = checksums.bytes ? checksums.data : NULL;
+    f->reopens = place->reopens;
     f->checked_from = place->checked_from;
     f->chunk_bytes = place->chunk_bytes;
     return (Tensor){.file = f};

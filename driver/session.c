@@ -22,6 +22,7 @@ struct Session {
     ExecutorOptions options;
     Model model; /* A copy, in which the first lowering pins the split. */
     const NamedTensors *inputs;
+    Status (*step)(Ctx *, void *); /* The collective one under way. */
 
     /* A lowering has a context of its own, so that the next one frees it. */
     Ctx own;
@@ -58,6 +59,23 @@ static Status inside(Session *s, Status (*body)(Ctx *, void *)) {
     return status;
 }
 
+static Status take_collective_step(Ctx *cx, void *session) {
+    Session *s = session;
+    Status status = s->step(cx, s);
+    s->step = NULL;
+    return status;
+}
+
+/* For a body that is itself collective: a jump out of it leaves the other ranks waiting. */
+static Status inside_collective(Session *s, Status (*body)(Ctx *, void *)) {
+    s->step = body;
+    Status status = inside(s, take_collective_step);
+    if (s->step || (s->loaded.executor && executor_lost_peer(s->loaded.executor)))
+        world_lose(s->world);
+    return status;
+}
+
+/* For a body that each rank runs by itself. */
 static Status inside_together(Session *s, Status (*body)(Ctx *, void *)) {
     return world_agree(s->caller, s->world, inside(s, body));
 }
@@ -91,6 +109,16 @@ static void make_room_for_results(Arena *a, Loaded *l) {
         PUSH(a, &l->outputs, (NamedTensor){.name = entry->result_names.at[i]});
 }
 
+/* Other hosts read their own copies, and a stale one must not give a wrong answer. */
+static Status checksum_files(const Module *m) {
+    for (int f = 0; f < m->funcs.n; f++)
+        EACH_NESTED_NODE(n, &m->funcs.at[f]->body)
+            for (int i = 0; i < n->n_attrs; i++)
+                if (n->attrs[i].kind == ATTR_TENSOR && n->attrs[i].tensor->file)
+                    TRY(data_file_add_checksums(n->attrs[i].tensor->file));
+    return STATUS_OK;
+}
+
 static Status lower_on_rank_0(Ctx *cx, void *session) {
     Session *s = session;
     if (s->world->rank != 0) return STATUS_OK;
@@ -100,6 +128,7 @@ static Status lower_on_rank_0(Ctx *cx, void *session) {
     s->model.options.split = l->compiled.strategy;
     remember_shape_values(&cx->arena, s->inputs, l);
     make_room_for_results(&cx->arena, l);
+    if (s->world->several_hosts) TRY(checksum_files(l->compiled.lowered));
     if (s->world->size > 1) l->parcel = parcel_pack(&cx->arena, l->compiled.lowered);
     return STATUS_OK;
 }
@@ -131,9 +160,9 @@ static Status load_own_part(Ctx *cx, void *session) {
 static Status reload(Session *s) {
     unload(s);
     TRY(inside_together(s, lower_on_rank_0));
-    TRY(inside(s, send_parcel));
+    TRY(inside_collective(s, send_parcel));
     TRY(inside_together(s, bind_own_part));
-    return inside(s, load_own_part);
+    return inside_collective(s, load_own_part);
 }
 
 Status session_prepare(Session *s, const NamedTensors *inputs) {
@@ -160,7 +189,7 @@ static Status run(Ctx *cx, void *session) {
     return STATUS_OK;
 }
 
-Status session_run(Session *s) { return inside(s, run); }
+Status session_run(Session *s) { return inside_collective(s, run); }
 
 Status session_run_recorded(Session *s, Record *record) {
     s->loaded.record = record;
@@ -170,7 +199,3 @@ Status session_run_recorded(Session *s, Record *record) {
 const NamedTensors *session_outputs(const Session *s) { return &s->loaded.outputs; }
 
 const Compiled *session_compiled(const Session *s) { return &s->loaded.compiled; }
-
-bool session_lost_peer(const Session *s) {
-    return s->loaded.executor && executor_lost_peer(s->loaded.executor);
-}

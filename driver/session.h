@@ -2,7 +2,7 @@
  *
  * Rank 0 alone has the model and the inputs, and compiles. It sends the lowered program to the
  * others, and each rank then loads its own part. After a collective call all ranks have the same
- * status, and after a failure the same message. */
+ * status, and after a failure the same message, unless world_is_lost. */
 #pragma once
 
 #include "driver/model.h"
@@ -30,6 +30,3 @@ const NamedTensors *session_outputs(const Session *s);
 
 /* On rank 0: the prepared program. */
 const Compiled *session_compiled(const Session *s);
-
-/* After a failure: the ranks could not agree on it, so the job must be aborted. */
-bool session_lost_peer(const Session *s);

@@ -13,7 +13,6 @@ enum {
     PLAN_VERSION = 1,
     PAGE_BYTES = 4096,
     TENSOR_ALIGNMENT = 64,
-    CHUNK_BYTES = 256 << 10,
     MAX_CHUNK_BYTES = 64 << 20,
     INLINE_BYTES = 256, /* A tensor this small and in memory stays in the text. */
 };
@@ -155,11 +154,11 @@ static ProtobufCBinaryData module_text(const Module *m, Weights *w) {
 }
 
 static Status write_weights(OutFile *file, const Weights *w, uint64_t *checksums) {
-    char *chunk = NEW_ARRAY(w->arena, char, CHUNK_BYTES);
+    char *chunk = NEW_ARRAY(w->arena, char, CHECKED_CHUNK_BYTES);
     int next = 0; /* The first weight that is not wholly written. */
-    for (int64_t start = 0; start < w->bytes; start += CHUNK_BYTES) {
-        int64_t end = min_i64(start + CHUNK_BYTES, w->bytes);
-        memset(chunk, 0, CHUNK_BYTES);
+    for (int64_t start = 0; start < w->bytes; start += CHECKED_CHUNK_BYTES) {
+        int64_t end = min_i64(start + CHECKED_CHUNK_BYTES, w->bytes);
+        memset(chunk, 0, CHECKED_CHUNK_BYTES);
         for (; next < w->list.n && w->list.at[next]->offset < end; next++) {
             const Weight *weight = w->list.at[next];
             int64_t from = max_i64(weight->offset, start);
@@ -168,7 +167,7 @@ static Status write_weights(OutFile *file, const Weights *w, uint64_t *checksums
                             chunk + (from - start)));
             if (to > end) break;
         }
-        checksums[start / CHUNK_BYTES] = XXH3_64bits(chunk, (size_t)(end - start));
+        checksums[start / CHECKED_CHUNK_BYTES] = XXH3_64bits(chunk, (size_t)(end - start));
         TRY(out_file_write(file, chunk, (size_t)(end - start)));
     }
     return STATUS_OK;
@@ -182,8 +181,8 @@ Status plan_write(Arena *a, const char *path, PlanDescription description, const
     d->has_lowered = lowered != NULL;
     if (lowered) d->lowered = module_text(lowered, &weights);
     d->weight_bytes = weights.bytes;
-    d->chunk_bytes = CHUNK_BYTES;
-    d->n_checksums = (size_t)ceil_div(weights.bytes, CHUNK_BYTES);
+    d->chunk_bytes = CHECKED_CHUNK_BYTES;
+    d->n_checksums = (size_t)ceil_div(weights.bytes, CHECKED_CHUNK_BYTES);
     d->checksums = NEW_ARRAY(a, uint64_t, d->n_checksums);
 
     /* Checksums have a fixed width, so the description's length is known before they are. */

@@ -106,6 +106,7 @@ static Status join_job(Ctx *cx, Task task, World *w) {
     MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
     MPI_Comm_rank(comm, &w->rank);
     w->size = size;
+    w->lost = NEW(&cx->arena, bool);
     w->comm = MPI_Comm_c2f(comm);
     return STATUS_OK;
 }
@@ -154,6 +155,7 @@ Status world_start(Ctx *cx, int threads, World *w, Share *share) {
     int each = cores_each(a, cores.n, neighbours);
     share->threads = threads ? threads : choose_threads(each);
     share->memory = host_memory(a) / neighbours.on_host;
+    w->several_hosts = neighbours.on_host < w->size;
     w->oversubscribed = share->threads > each;
     if (!w->oversubscribed && (widen || getenv(UNBOUND_MARK))) bind_to_slice(cores, neighbours);
     start_openmp(a, w->oversubscribed);

@@ -23,6 +23,7 @@ static Status complete(Ctx *cx, const World *w, int code, MPI_Request *request) 
         else if (w->oversubscribed)
             sched_yield();
     }
+    world_lose(w);
     char cause[MPI_MAX_ERROR_STRING] = "";
     int length;
     MPI_Error_string(code, cause, &length);
@@ -41,6 +42,14 @@ static Status broadcast_from(Ctx *cx, const World *w, int root, void *data, size
     return STATUS_OK;
 }
 
+/* What a rank says of its files or its memory is true of its own host alone. */
+static void name_host(Ctx *cx, Status status) {
+    char host[MPI_MAX_PROCESSOR_NAME] = "";
+    int length;
+    MPI_Get_processor_name(host, &length);
+    ctx_fail(cx, status, NO_LOC, "%s (host %s)", cx->message, host);
+}
+
 Status world_agree(Ctx *cx, const World *w, Status status) {
     if (w->size == 1) return status;
     /* The smallest vote is that of the lowest rank that failed, and carries its status. */
@@ -51,6 +60,7 @@ Status world_agree(Ctx *cx, const World *w, Status status) {
         MPI_Iallreduce(MPI_IN_PLACE, &vote, 1, MPI_INT, MPI_MIN, MPI_Comm_f2c(w->comm), &request);
     TRY(complete(cx, w, code, &request));
     if (vote / STATUSES == w->size) return STATUS_OK;
+    if (vote / STATUSES == w->rank && w->rank != 0 && w->several_hosts) name_host(cx, status);
     TRY(broadcast_from(cx, w, vote / STATUSES, cx->message, sizeof cx->message));
     return (Status)(vote % STATUSES);
 }

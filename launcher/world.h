@@ -8,10 +8,19 @@ typedef struct World {
     int rank, size;
     int comm;            /* MPI_Comm_c2f of our own communicator, with MPI_ERRORS_RETURN. */
     bool oversubscribed; /* This host runs more threads than it has cores, so waiting yields. */
+    bool several_hosts;
+    bool *lost; /* See world_lose. NULL for a lone rank. */
 } World;
 
+/* Records that this rank can no longer agree with the others, so that the job must be aborted. */
+static inline void world_lose(const World *w) {
+    if (w->lost) *w->lost = true;
+}
+
+static inline bool world_is_lost(const World *w) { return w->lost && *w->lost; }
+
 /* Collective. Returns STATUS_OK if every rank passed that; else, on every rank, the status of
- * the lowest rank that failed, with its message in cx->message. */
+ * the lowest rank that failed, with its message in cx->message, and its host if that matters. */
 Status world_agree(Ctx *cx, const World *w, Status status);
 
 /* Collective. Runs this rank's `body` under a guard, then agrees on the status. */

@@ -1,6 +1,7 @@
 """Plan files: self-contained, reproducible, lowered again when need be, and checked on load."""
 
 import ctypes
+import re
 import shutil
 import struct
 
@@ -196,6 +197,12 @@ def test_only_its_own_version_trusts_the_lowered_program(pipeline, tmp_path):
     assert "mpi.xsend" in refusal(unreadable, {"x": rows(4)})
     version = meshc("--version").stdout.split()[1].encode()
     assert_right(edited(unreadable, tmp_path, version, b"x" * len(version)), 4)
+
+
+def test_a_lowered_program_that_would_hang_is_refused(pipeline, tmp_path):
+    send = re.search(rb"mpi\.isend\(.*stage:hidden.*tag = \d", pipeline.read_bytes())[0]
+    unanswered = edited(pipeline, tmp_path, send, send[:-1] + b"9")
+    assert "stage:hidden" in refusal(unanswered, command="compile", o=tmp_path / "again.plan")
 
 
 def test_the_sample_of_format_1_still_runs():

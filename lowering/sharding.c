@@ -69,9 +69,11 @@ static FactorSplit follow(const Factors *f, const Node *n, const Sharding *s, in
         if (f->kinds[factor] == FACTOR_SUM && f->sizes[factor] && is_available(f, s, dim, work))
             return work;
     }
+    FactorSplit work = split_of_work(f, n, port, split);
+    if (is_available(f, s, dim, work)) return work;
     /* The normal form is the coarsest, and so passes through the most reshapes. */
     split = split_normalise(split, &port_value(n, port)->type, s->mesh->dims[dim].size);
-    FactorSplit work = split_of_work(f, n, port, split);
+    work = split_of_work(f, n, port, split);
     return is_available(f, s, dim, work) ? work : UNSPLIT;
 }
 

@@ -8,7 +8,7 @@
 #define MIN_BLOCK_FLOPS 1e6
 #define MAX_BLOCK_FLOPS 1.5e8
 
-enum { BLOCK_ROWS = 192, PACKING_BLOCK_ROWS = 768, BLOCKS_PER_THREAD = 8 };
+enum { BLOCK_ROWS = 192, PACKING_BLOCK_ROWS = 768, BLOCKS_PER_THREAD = 6 };
 
 static bool parts_can_grow(Parts p) { return p.count < ceil_div(p.size, p.unit); }
 
@@ -18,6 +18,7 @@ typedef struct {
     GemmProduct product; /* Without addresses. */
     View batch[GEMM_OPERANDS], a_rows;
     Parts matrices, rows, columns;
+    int threads;
     size_t table_offset; /* Where in scratch the table of A's rows lies. */
 } GemmPlan;
 
@@ -45,6 +46,8 @@ static bool run_gemm(const void *params, const Work *work) {
     int64_t across = work->block % plan->columns.count, rest = work->block / plan->columns.count;
     int64_t down = rest % plan->rows.count, group = rest / plan->rows.count;
     int64_t row = part_begin(plan->rows, down), column = part_begin(plan->columns, across);
+    /* Threads take blocks in turn, so this is likely to be where this one goes on. */
+    int64_t next_column = part_begin(plan->columns, (across + plan->threads) % plan->columns.count);
 
     GemmProduct p = plan->product;
     GemmTile *t = &p.tile;
@@ -65,8 +68,8 @@ static bool run_gemm(const void *params, const Work *work) {
         t->finish.bias = operand_at(plan, work, GEMM_BIAS, i, column);
         t->finish.residual =
             operand_at(plan, work, GEMM_RESIDUAL, i, row * t->finish.residual_row + column);
-        /* The next block is likely to be this thread's too. */
-        t->next = across + 1 < plan->columns.count ? t->b + t->n * p.b_column : NULL;
+        if (next_column != column)
+            t->next = operand_at(plan, work, GEMM_B, i, next_column * p.b_column);
         gemm_nest(plan->kernel, &plan->schedule, &p, work->scratch);
     }
     return true;
@@ -185,6 +188,7 @@ Job gemm_job(Arena *a, const Target *target, const Gemm *g, const GemmConfig *co
         memcpy(plan->batch[i].strides, g->batch_strides[i], sizeof plan->batch[i].strides);
     }
     views_coalesce(plan->batch, GEMM_OPERANDS);
+    plan->threads = target->threads;
     cut_blocks(plan, &shape, target->threads);
 
     const int64_t largest[GEMM_AXES] = {part_begin(plan->rows, 1), part_begin(plan->columns, 1),

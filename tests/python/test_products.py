@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+
 from harness import Graph, assert_close, assert_matches_reference, reference, refusal, run
 
 SETTINGS = {

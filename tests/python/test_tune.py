@@ -8,6 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
+
 from harness import (
     MESHC,
     Graph,

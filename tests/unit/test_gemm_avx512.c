@@ -3,10 +3,12 @@
 #include <simde/x86/avx512.h>
 
 /* Older versions lack the masked moves, which must not touch the lanes that are left out. */
+// NOLINTBEGIN(bugprone-reserved-identifier)
 #undef _mm512_maskz_loadu_ps
 #undef _mm512_mask_storeu_ps
 #define _mm512_maskz_loadu_ps masked_load
 #define _mm512_mask_storeu_ps masked_store
+// NOLINTEND(bugprone-reserved-identifier)
 
 static simde__m512 masked_load(unsigned mask, const float *p) {
     float lanes[16];

@@ -34,8 +34,8 @@ Status meshir_load(Ctx *cx, const char *path, Module **out) {
     size_t length = 0;
     TRY(read_whole_file(brief, path, MAX_PROGRAM_BYTES, &data, &length));
     FileKind kind = sniff_bytes(data, length);
-    /* In what may be text with a stray control character, the parser can point at that. */
-    if (kind != FILE_TEXT && (kind != FILE_BINARY || memchr(data, '\0', length)))
+    /* What looks binary may be text with a stray byte, which the parser can point at. */
+    if (kind != FILE_TEXT && kind != FILE_BINARY)
         return refuse_file_kind(cx, path, kind, "a mesh program");
     Text text = decode_text(&cx->arena, data, length);
     arena_reset(brief);

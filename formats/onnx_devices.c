@@ -61,19 +61,18 @@ static int64_t factors_size(const Onnx__ShardedAxis *axis, size_t from, size_t t
 
 static Status read_axis(const Placer *p, const Node *node, const Onnx__ShardedAxis *proto,
                         const Type *type, unsigned *seen, Grid *grid) {
-    if (proto->axis < 0 && type->rank == RANK_UNKNOWN)
-        return REFUSE_SPEC(p, node, grid,
-                           "has axis %" PRId64 ", but the model does not state that tensor's rank; "
-                           "count the axis from 0, or run onnx.shape_inference on the model",
-                           proto->axis);
-    int64_t axis = proto->axis < 0 ? proto->axis + type->rank : proto->axis;
-    if (axis < 0 || axis >= (type->rank == RANK_UNKNOWN ? MAX_RANK : type->rank))
+    const bool ranked = type->rank != RANK_UNKNOWN;
+    const int rank = ranked ? type->rank : MAX_RANK;
+    if (proto->axis < -rank || proto->axis >= rank)
         return REFUSE_SPEC(p, node, grid, "has axis %" PRId64 ", which that tensor lacks",
                            proto->axis);
-    if (*seen >> axis & 1) return REFUSE_SPEC(p, node, grid, "has axis %" PRId64 " twice", axis);
-    *seen |= 1U << axis;
+    /* Without a rank it stays negative until shapes are bound; see insert_transfer. */
+    const int64_t axis = proto->axis < 0 && ranked ? proto->axis + rank : proto->axis;
+    const unsigned bit = 1U << (axis + MAX_RANK);
+    if (*seen & bit) return REFUSE_SPEC(p, node, grid, "has axis %" PRId64 " twice", axis);
+    *seen |= bit;
     int64_t stated = proto->n_factors ? factors_size(proto, 0, proto->n_factors) : 0;
-    if (stated && type->rank > 0 && type->dims[axis] >= 0 && type->dims[axis] != stated)
+    if (stated && ranked && type->dims[axis] >= 0 && type->dims[axis] != stated)
         return REFUSE_SPEC(p, node, grid,
                            "gives axis %" PRId64 " the size %" PRId64 ", but the tensor is %s",
                            axis, stated, type_text(p->im->scratch, type));
@@ -200,24 +199,41 @@ static Status layout_of_grid(Placer *p, const Node *node, const Grid *grid, cons
     return module_add_mesh(m, mesh);
 }
 
+static int dims_from_end(const Layout *layout) {
+    int mask = 0;
+    for (int d = 0; d < layout->mesh->n_dims; d++) mask |= (layout->splits[d].axis < 0) << d;
+    return mask;
+}
+
 static Node *insert_transfer(Module *m, const Node *at, Node *before, Value *v, const Layout *to) {
-    Node *transfer =
-        node_new(m, op_list_find(m->ops, "transfer"), at->origin, VALUES(v), NO_ATTRS, 1);
+    const int from_end = dims_from_end(to);
+    const OpDef *op = op_list_find(m->ops, from_end ? "reshard" : "transfer");
+    Node *transfer = node_new(m, op, at->origin, VALUES(v), NO_ATTRS, 1);
     transfer->mesh = to->mesh;
-    transfer->out[0]->layout = to;
     node_insert(at->parent, before, transfer);
+    if (!from_end) {
+        transfer->out[0]->layout = to;
+        return transfer;
+    }
+    Layout *counted = COPY_ARRAY(m->arena, Layout, to, 1);
+    for (int d = 0; d < to->mesh->n_dims; d++)
+        if (from_end >> d & 1) counted->splits[d].axis = -1 - to->splits[d].axis;
+    node_set_attr(m->arena, transfer, LAYOUT_ATTR("to", counted));
+    node_set_attr(m->arena, transfer, INT_ATTR("from_end", from_end));
     return transfer;
 }
 
 static void deliver_output(Module *m, Node *node, int index, const Layout *layout) {
     Value *delivered = node->out[index];
-    delivered->layout = layout;
-    if (layout->mesh == node->mesh) return;
+    if (layout->mesh == node->mesh && !dims_from_end(layout)) {
+        delivered->layout = layout;
+        return;
+    }
     /* The value that the rest of the graph uses becomes the transfer's result. */
     Node *transfer = insert_transfer(m, node, node->next, delivered, layout);
     Value *computed = transfer->out[0];
+    delivered->layout = computed->layout, delivered->def = transfer, delivered->index = 0;
     computed->layout = NULL, computed->def = node, computed->index = index;
-    delivered->def = transfer, delivered->index = 0;
     node->out[index] = transfer->in[0] = computed;
     transfer->out[0] = delivered;
 }

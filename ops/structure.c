@@ -52,6 +52,24 @@ static Status prepare_same(Call *c) {
     return STATUS_OK;
 }
 
+static Status expand_reshard(Builder *b, const Node *n, Value **out) {
+    Layout *to = COPY_ARRAY(b->module->arena, Layout, node_attr(n, "to")->layout, 1);
+    const Type *type = &n->in[0]->type;
+    for (int d = 0; d < to->mesh->n_dims; d++) {
+        Split *s = &to->splits[d];
+        if (s->kind != SPLIT_AXIS || !(node_int(n, "from_end", 0) >> d & 1)) continue;
+        if (s->axis >= type->rank)
+            return REFUSE_NODE(b->cx, n, "splits axis %d, which %s does not have", -1 - s->axis,
+                               type_text(&b->cx->scratch, type));
+        s->axis = type->rank - 1 - s->axis;
+    }
+    TRY(layout_check(b->cx, node_loc(n), to, type));
+    out[0] = build1(b, "transfer", n->in[0]);
+    out[0]->def->mesh = to->mesh;
+    out[0]->layout = to;
+    return STATUS_OK;
+}
+
 static Status infer_terms(Ctx *cx, const Node *n, Type *out) {
     const Type *sum = &n->in[0]->type;
     int added = out->rank - sum->rank;
@@ -88,6 +106,9 @@ const OpDef structure_ops[] = {
     {"transfer", .min_in = 1, .max_in = 1, .attrs = "key:s kind:s sender:i sent_at:s",
      .infer = infer_transfer, .factors = factors_elementwise, .prepare = prepare_same,
      .strided = ALL_STRIDED},
+    /* A transfer of a value whose rank is not yet known, as ONNX's sharding specs need: mesh
+     * dimension d of `to` counts its axis from the last one if bit d of `from_end` is set. */
+    {"reshard", .min_in = 1, .max_in = 1, .attrs = "to:l! from_end:i", .expand = expand_reshard},
     /* Shows partial sums as a tensor with one leading axis per mesh dimension that holds them. */
     {"terms", .min_in = 1, .max_in = 1, .flags = OP_VIEW | OP_LOWERED, .infer = infer_terms,
      .prepare = prepare_terms, .strided = ALL_STRIDED},

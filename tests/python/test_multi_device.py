@@ -54,7 +54,7 @@ def test_column_then_row_split(rng, tmp_path):
     g = Graph()
     x = g.input(random(rng, 4, 64), "x", ["batch", 64])
     h = g.MatMul(x, g.weight(random(rng, 64, 96), "up"))
-    annotate(g, spec(x, [[0, 1, 2]]), spec("up", [0, 1, 2], (-1, 3)), spec(h, [0, 1, 2], (1, 3)))
+    annotate(g, spec(x, [[0, 1, 2]]), spec("up", [0, 1, 2], (-1, 3)), spec(h, [0, 1, 2], (-1, 3)))
     y = g.output(g.MatMul(g.Relu(h), g.weight(random(rng, 96, 64), "down")))
     annotate(g, spec("down", [0, 1, 2], (0, 3)), spec(y, [[2, 0, 1]]))
     model = configured(g, c=3)
@@ -126,17 +126,32 @@ def test_the_rank_count_picks_the_configuration(rng):
     on_model("check", model, g.feeds, n=3)
 
 
+def test_specs_on_operands_that_decide_a_shape(rng):
+    g = Graph()
+    x = g.input(random(rng, 4, 6), "x", ["rows", 6])
+    rows = g.Shape(x, end=1)
+    annotate(g, spec(x, [0, 1], (0, 2)), spec(rows, [[0, 1]]))
+    shape = g.Concat(rows, g.weight(np.int64([2, 3]), "rest"), axis=0)
+    annotate(g, spec(rows, [1]), spec("rest", [0, 1], (0, 2)), spec(shape, [0]))
+    y = g.Reshape(x, shape)
+    annotate(g, spec(shape, [[0, 1]]), spec(y, [0, 1], (1, 2)))
+    left, right = g.op("Split", y, np.int64([1, 2]), axis=2, results=2)
+    annotate(g, spec(g.nodes[-1].input[1], [[0, 1]]), spec(right, [1, 0], (0, 2)))
+    g.output(left, right, shape)
+    check(configured(g, c=2), g.feeds)
+
+
 def random_spec(rng, tensor, n_devices):
     rows, columns, copies = rng.permutation(
         [(2, 2, 1), (3, 1, 1), (1, 1, 1), (2, 1, 1)][rng.integers(4)]
     )
     devices = rng.permutation(n_devices)[: rows * columns * copies].reshape(-1, copies).tolist()
-    axes = [(0, rows), (1, columns)]
+    axes = [(rng.choice([0, -2]), rows), (rng.choice([1, -1]), columns)]
     return spec(tensor, devices, *(axes if rng.integers(2) else axes[::-1]))
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_annotations(seed):
+def test_random_annotations(seed, tmp_path):
     rng = np.random.default_rng(seed)
     g = Graph()
     values = [g.input(random(rng, 5, 5)), g.weight(random(rng, 5, 5))]
@@ -148,7 +163,11 @@ def test_random_annotations(seed):
         values.append(g.output(g.op(str(op), *operands)))
         named = [name for name in dict.fromkeys([*operands, values[-1]]) if rng.integers(2)]
         annotate(g, *[random_spec(rng, name, 4) for name in named])
-    check(configured(g, c=4), g.feeds, n=4)
+    model, plan = configured(g, c=4), tmp_path / "m.plan"
+    on_model("compile", model, o=plan)
+    assert_close(run(plan, g.feeds, env=SYNC_SENDS), reference(model, g.feeds))
+    if seed == 0:
+        on_model("check", plan, g.feeds)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +182,7 @@ def test_random_annotations(seed):
         ([spec("x", [0, 1], (2, 2))], "axis 2"),
         ([spec("y", [0, 1], (2, 2))], "axis 2"),
         ([spec("x", [0, 1], (1, 2), (-1, 1))], "axis 1 twice"),
+        ([spec("y", [0, 1], (-3, 2))], "axis -3"),
         ([spec("x", [0], (0, 0))], "0 shards"),
         ([spec("x", [0, 1], (0, [(8, 2)]))], "the size 8"),
         ([spec("x", [0, 1], (0, [(None, 1), (2, 2)]))], "needs a dim_value"),

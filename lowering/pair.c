@@ -1,20 +1,16 @@
 /* pair: joins each send and the recv with its key into one `transfer`, and sorts the graph.
  *
  * Later passes see an ordinary edge. The two ends must run equally often, which holds if they
- * stand in the same region. Two `if`s on one condition are merged to bring that about. */
+ * stand in the same region, or in like branches of `if`s on one condition. */
 #include "lowering/graph.h"
+#include "lowering/join_ends.h"
 #include "lowering/passes.h"
 #include "lowering/sort.h"
 
 typedef struct {
-    const char *key;
-    Node *send, *recv;
-} Pair;
-
-typedef struct {
     Module *module;
     Map by_key;
-    VEC(Pair *) pairs;
+    PairVec pairs;
     Node **partner; /* By a recv's node id. */
 } Pairing;
 
@@ -69,26 +65,19 @@ static const Value *original(const Pairing *p, const Value *v) {
     return v;
 }
 
-static void merge_ifs(Module *m, Node *kept, Node *merged) {
-    for (int r = 0; r < 2; r++) {
-        Region *from = merged->regions[r], *to = kept->regions[r];
-        splice_region(from, to, NULL);
-        for (int i = 0; i < from->results.n; i++) PUSH(m->arena, &to->results, from->results.at[i]);
-    }
-    for (int i = 0; i < merged->n_out; i++) node_adopt_result(m, kept, merged->out[i]);
-    node_unlink(merged);
-}
-
-/* Makes two regions one, if they run equally often. */
-static bool unite_regions(Pairing *p, const Region *a, const Region *b) {
+static bool run_equally_often(const Pairing *p, const Region *a, const Region *b) {
     if (a == b) return true;
-    Node *x = a->owner, *y = b->owner;
+    const Node *x = a->owner, *y = b->owner;
     if (!node_is(x, "if") || !node_is(y, "if") || (x->regions[0] == a) != (y->regions[0] == b))
         return false;
-    if (original(p, x->in[0]) != original(p, y->in[0]) || !unite_regions(p, x->parent, y->parent))
-        return false;
-    merge_ifs(p->module, x, y);
-    return true;
+    return original(p, x->in[0]) == original(p, y->in[0]) &&
+           run_equally_often(p, x->parent, y->parent);
+}
+
+static void index_partners(Pairing *p) {
+    p->partner = NEW_ARRAY(&p->module->cx->scratch, Node *, p->module->n_nodes);
+    for (int i = 0; i < p->pairs.n; i++)
+        p->partner[p->pairs.at[i]->recv->id] = p->pairs.at[i]->send;
 }
 
 static void make_transfer(Module *m, const Pair *pair, const char *sent_at) {
@@ -115,23 +104,25 @@ static void make_transfer(Module *m, const Pair *pair, const char *sent_at) {
 
 Status pass_pair(Lowering *l) {
     Module *m = l->module;
-    Pairing p = {.module = m, .partner = NEW_ARRAY(&l->cx->scratch, Node *, m->n_nodes)};
+    Pairing p = {.module = m};
     EACH_NESTED_NODE(n, main_body(m))
         if (node_is(n, "send") || node_is(n, "recv")) TRY(add_end(&p, n));
     for (int i = 0; i < p.pairs.n; i++) {
         const Pair *pair = p.pairs.at[i];
         if (!pair->send || !pair->recv) return refuse_unmatched(&p, pair);
-        p.partner[pair->recv->id] = pair->send;
     }
+    index_partners(&p);
     for (int i = 0; i < p.pairs.n; i++) {
         const Pair *pair = p.pairs.at[i];
-        if (!unite_regions(&p, pair->send->parent, pair->recv->parent))
+        if (!run_equally_often(&p, pair->send->parent, pair->recv->parent))
             return REFUSE_NODE(l->cx, pair->recv,
                                "the ends of \"%s\", this recv and %s, may not run equally often; "
                                "put both in the same branch or loop body, which may hold clusters "
                                "of several meshes",
                                pair->key, where(&p, pair->send));
     }
+    join_ends(m, p.pairs);
+    index_partners(&p);
     TRY(sort_module(m, p.partner));
     for (int i = 0; i < p.pairs.n; i++)
         make_transfer(m, p.pairs.at[i], where(&p, p.pairs.at[i]->send));

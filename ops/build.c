@@ -237,6 +237,15 @@ typedef struct {
     const Region *sources[2];
 } Branches;
 
+/* Gives a branch that yields `absent` zeros of the type that the other branch yields. */
+static void fill_absent(const Branches *job, int r, int index) {
+    if (!node_is(job->sources[r]->results.at[index]->def, "absent")) return;
+    Builder branch = builder_inside(job->builder, job->node->regions[r]);
+    const Type *type = &job->node->regions[!r]->results.at[index]->type;
+    Value *zero = build_scalar(&branch, type->dtype, 0);
+    branch.region->results.at[index] = build_typed(&branch, "expand", VALUES(zero), NO_ATTRS, type);
+}
+
 static Status build_branches(Ctx *cx, void *argument) {
     const Branches *job = argument;
     Node *n = job->node;
@@ -244,14 +253,17 @@ static Status build_branches(Ctx *cx, void *argument) {
     for (int r = 0; r < 2; r++) {
         Builder branch = builder_inside(job->builder, n->regions[r]);
         build_inline(&branch, job->sources[r], NO_VALUES, yielded);
-        for (int i = 0; i < n->n_out; i++) {
-            if (r == 1 && !same_type(&yielded[i]->type, &n->out[i]->type))
-                return REFUSE_NODE(cx, n, "result %d is %s in one branch and %s in the other",
-                                   i + 1, type_text(&cx->scratch, &n->out[i]->type),
-                                   type_text(&cx->scratch, &yielded[i]->type));
-            n->out[i]->type = yielded[i]->type;
+        for (int i = 0; i < n->n_out; i++)
             PUSH(branch.module->arena, &n->regions[r]->results, yielded[i]);
-        }
+    }
+    for (int i = 0; i < n->n_out; i++) {
+        for (int r = 0; r < 2; r++) fill_absent(job, r, i);
+        const Type *first = &n->regions[0]->results.at[i]->type;
+        const Type *second = &n->regions[1]->results.at[i]->type;
+        if (!same_type(first, second))
+            return REFUSE_NODE(cx, n, "result %d is %s in one branch and %s in the other", i + 1,
+                               type_text(&cx->scratch, first), type_text(&cx->scratch, second));
+        n->out[i]->type = *first;
     }
     return STATUS_OK;
 }

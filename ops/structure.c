@@ -30,6 +30,13 @@ static Status expand_while(Builder *b, const Node *n, Value **out) {
     return STATUS_OK;
 }
 
+/* A stand-in, until build_if knows the other branch's type. */
+static Status expand_absent(Builder *b, const Node *n, Value **out) {
+    (void)n;
+    out[0] = build_scalar(b, DTYPE_BOOL, 0);
+    return STATUS_OK;
+}
+
 static Status infer_same(Ctx *cx, const Node *n, Type *out) {
     (void)cx;
     out[0] = n->in[0]->type;
@@ -114,6 +121,8 @@ const OpDef structure_ops[] = {
      .prepare = prepare_terms, .strided = ALL_STRIDED},
     /* On one device: the condition that all meshes follow. False once the run has failed. */
     {"decide", .min_in = 1, .max_in = 1, .flags = OP_LOWERED, .infer = infer_same},
+    /* What a branch yields for a result that is only read after the other branch has run. */
+    {"absent", .flags = OP_LOWERED, .expand = expand_absent},
     {"device_id", .flags = OP_LOWERED},
     {"start_send", .min_in = 1, .max_in = 1, .attrs = END_ATTRS "to:l!", LOWERED_EFFECT},
     {"start_recv", .attrs = END_ATTRS "from:l!", LOWERED_EFFECT},

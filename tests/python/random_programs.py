@@ -81,7 +81,7 @@ class RandomProgram:
     def block(self, visible, mesh, depth, length=None):
         kinds = [self.formula, self.formula, self.message]
         if depth:
-            kinds += [self.cluster, self.cluster, self.branch, self.loop, self.parallel]
+            kinds += [self.cluster, self.cluster, self.branch, self.loop, self.parallel, self.twins]
         pieces, defined = [], []
         for _ in range(length or self.rng.integers(1, 4)):
             pieces.append(self.rng.choice(kinds)(visible + defined, mesh, depth - 1))
@@ -154,6 +154,38 @@ class RandomProgram:
             f"{listed(results)} = if (%{digit}.c) {then_text} else {else_text}",
         ]
         return Piece(texts, results, lambda v: (then if v[source].sum() % 3 else otherwise)(v))
+
+    def twins(self, visible, *_):
+        """Two `if`s on one condition, with a message between them. Either the second also needs
+        the first's result, or it answers the message."""
+        source, sent, other = (self.pick(visible) for _ in range(3))
+        first, second, message, answer, between = self.names(5)
+        digit, digit_text = self.digit(source)
+        answers, when = self.rng.random(2) < 0.5
+        send, recv = self.ends(sent, message)
+        send_back, recv_back = self.ends(f"{second}.t", answer) if answers else ("", "")
+        addend = other if answers else between
+
+        def branches(result, lines, yielded):
+            both = ["\n".join(["{", *lines, f"yield %{yielded} }}"]), f"{{ yield %{other} }}"]
+            return f"%{result} = if (%{digit}.c) " + " else ".join(both[:: 1 if when else -1])
+
+        total = f"%{second}.t = Add(%{message}, %{addend})"
+        texts = [
+            digit_text,
+            f"%{digit}.c = Greater(%{digit}, %zero)",
+            branches(first, [send, recv_back], answer if answers else source),
+            f"%{between} = Transpose(%{first})",
+            branches(second, [recv, total, send_back], f"{second}.t"),
+        ]
+
+        def run(v):
+            v[first] = v[second] = v[other]
+            if bool(v[source].sum() % 3) == when:
+                v[second] = v[sent] + (v[other] if answers else v[source].T)
+                v[first] = v[second] if answers else v[source]
+
+        return Piece(texts, [first, second], run)
 
     def loop(self, visible, mesh, depth):
         count = self.rng.integers(1, 4)

@@ -1,5 +1,4 @@
-/* Prints the GFLOP/s in f32 of one core that does nothing but fused multiply-adds.
- * Build it with -O2 -march=native -ffp-contract=fast. */
+/* Prints the GFLOP/s in f32 of one core that does nothing but fused multiply-adds. */
 #include <stdio.h>
 #include <time.h>
 

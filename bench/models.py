@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -116,9 +115,8 @@ def peak(args: argparse.Namespace) -> None:
     """BERT-base's matrix products as a share of what one core's FMA units can do."""
     layers, width, batch = 12, 768, 8
     flops = layers * batch * LENGTH * (24 * width * width + 4 * LENGTH * width)
-    model, program = model_path("bert", args.cache), args.folder / "fma_peak"
-    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-o", program]
-    output_of(os.environ.get("CC", "cc"), *flags, ROOT / "bench" / "fma_peak.c")
+    model, program = model_path("bert", args.cache), MESHC.parent / "fma_peak"
+    output_of("cmake", "--build", program.parent, "--target", program.name)
     options = ["--inputs", save_feeds(make_feeds(model, batch), args.folder), "--threads", 1]
     with pinned(1):
         limit = float(output_of(program))

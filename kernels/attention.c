@@ -174,6 +174,6 @@ Job attention_job(Arena *a, const Target *target, const Attention *attention, in
     p->share = round_up(ceil_div(p->queries, shares), BAND);
     p->n_shares = ceil_div(p->queries, p->share);
     int64_t cost = (min_i64(p->share, p->queries) + p->depth) * p->keys;
-    p->blocks = blocks_of(heads * p->n_shares, 2 * cost);
-    return (Job){run_attention, p, blocks_count(p->blocks), place_scratch(p)};
+    Blocks blocks = p->blocks = blocks_of(heads * p->n_shares, 2 * cost);
+    return (Job){run_attention, p, blocks_count(blocks), place_scratch(p)};
 }

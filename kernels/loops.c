@@ -7,8 +7,7 @@
 #include "kernels/loops_avx2.h"
 #include "mesh/half.h"
 
-/* A loop whose result is an expression of the operands a, b and c. A type cannot be put in
- * parentheses. NOLINTBEGIN(bugprone-macro-parentheses) */
+/* A loop whose result is an expression of the operands a, b and c. */
 #define LOOP(name, arity, In, Out, expression)                                                     \
     static bool name(int64_t n, void *out, const void *const *in) {                                \
         const In *x = in[0], *y = in[(arity) > 1], *z = in[(arity)-1];                             \
@@ -40,7 +39,6 @@
         }                                                                                          \
         return true;                                                                               \
     }
-/* NOLINTEND(bugprone-macro-parentheses) */
 
 #define FLOAT_LOOPS(name, arity, expression)                                                       \
     LOOP(name##_f32, arity, float, float, expression)                                              \
@@ -70,6 +68,7 @@
 #define INT_MIN_OF(a, b) ((a) < (b) ? (a) : (b))
 
 static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+static double softplus(double x) { return fmax(x, 0) + log1p(exp(-fabs(x))); }
 
 /* With the sign of the divisor. */
 static double floored_remainder(double a, double b) {
@@ -104,7 +103,7 @@ FLOAT_LOOPS(sub, 2, a - b)
 FLOAT_LOOPS(mul, 2, a * b)
 FLOAT_LOOPS(div, 2, a / b)
 FLOAT_LOOPS(mod, 2, floored_remainder(a, b))
-FLOAT_LOOPS(fmod, 2, fmod(a, b))
+FLOAT_LOOPS(fmod, 2, fmod((double)a, b))
 LOOP(pow_f32, 2, float, float, powf(a, b))
 LOOP(pow_f64, 2, double, double, pow(a, b))
 FLOAT_LOOPS(maximum, 2, FLOAT_MAX(a, b))
@@ -116,7 +115,7 @@ FLOAT_LOOPS(reciprocal, 1, 1 / a)
 FLOAT_LOOPS(relu, 1, a < 0 ? 0 : a)
 FLOAT_LOOPS(sigmoid, 1, sigmoid(a))
 FLOAT_LOOPS(swish, 1, a * sigmoid(a))
-FLOAT_LOOPS(softplus, 1, fmax(a, 0) + log1p(exp(-fabs(a))))
+FLOAT_LOOPS(softplus, 1, softplus(a))
 FLOAT_LOOPS(gelu, 1, 0.5 * a * erfc(-a * M_SQRT1_2))
 FLOAT_LOOPS(gelu_tanh, 1, a * sigmoid(2 * M_2_SQRTPI * M_SQRT1_2 * a * (1 + 0.044715 * a * a)))
 LOOP(is_nan_f32, 1, float, uint8_t, a != a)
@@ -273,8 +272,10 @@ Loop select_loop(int size) {
     }
 }
 
-static inline float saturated(float x, float least, float most) {
-    return isnan(x) ? 0 : INT_MIN_OF(INT_MAX_OF(x, least), most);
+static inline int64_t saturated(double x, int64_t least, int64_t most) {
+    if (isnan(x)) return 0;
+    if (x <= (double)least) return least;
+    return x >= (double)most ? most : (int64_t)x;
 }
 
 #define CONVERSIONS(F)                                                                             \
@@ -305,6 +306,11 @@ static inline float saturated(float x, float least, float most) {
     F(BOOL, uint8_t, F32, float, a != 0)                                                           \
     F(F32, float, I8, int8_t, saturated(a, INT8_MIN, INT8_MAX))                                    \
     F(F32, float, U8, uint8_t, saturated(a, 0, UINT8_MAX))                                         \
+    F(F32, float, I32, int32_t, saturated(a, INT32_MIN, INT32_MAX))                                \
+    F(F32, float, I64, int64_t, saturated(a, INT64_MIN, INT64_MAX))                                \
+    F(F64, double, I32, int32_t, saturated(a, INT32_MIN, INT32_MAX))                               \
+    F(F64, double, I64, int64_t, saturated(a, INT64_MIN, INT64_MAX))                               \
+    F(I64, int64_t, F64, double, a)                                                                \
     F(F32, float, BOOL, uint8_t, a != 0)
 
 #define DEFINE_CONVERSION(from, From, to, To, expression)                                          \

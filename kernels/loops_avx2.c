@@ -92,30 +92,76 @@ Loop float_loop_avx2(const char *function) {
     return NULL;
 }
 
-static bool widen_f16(int64_t n, void *out, const void *const *in) {
-    const uint16_t *from = in[0];
-    float *to = out;
-    int64_t i = 0;
-    for (; i + 8 <= n; i += 8)
-        _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from + i))));
-    for (; i < n; i++) to[i] = _cvtsh_ss(from[i]);
+/* Eight elements of each type, read as floats and written from them. */
+static inline __m256 load_F32(const void *p) { return _mm256_loadu_ps(p); }
+static inline __m256 load_F16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+static inline __m256 load_I32(const void *p) { return _mm256_cvtepi32_ps(_mm256_loadu_si256(p)); }
+
+static inline __m256 load_I8(const void *p) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(p)));
+}
+
+static inline __m256 load_U8(const void *p) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(p)));
+}
+
+/* The instruction gives INT32_MIN for NaN, and for overflow in either direction. */
+static inline __m256i saturated_i32(__m256 x) {
+    __m256 too_large = _mm256_cmp_ps(x, splat8(0x1p31F), _CMP_GE_OQ);
+    __m256i truncated = _mm256_cvttps_epi32(_mm256_and_ps(x, _mm256_cmp_ps(x, x, _CMP_ORD_Q)));
+    return _mm256_xor_si256(truncated, _mm256_castps_si256(too_large));
+}
+
+static inline __m128i saturated_i16(__m256 x) {
+    __m256i wide = saturated_i32(x);
+    return _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+}
+
+static inline void store_F32(void *p, __m256 x) { _mm256_storeu_ps(p, x); }
+static inline void store_I32(void *p, __m256 x) { _mm256_storeu_si256(p, saturated_i32(x)); }
+
+static inline void store_F16(void *p, __m256 x) {
+    _mm_storeu_si128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+static inline void store_I8(void *p, __m256 x) {
+    _mm_storeu_si64(p, _mm_packs_epi16(saturated_i16(x), _mm_setzero_si128()));
+}
+
+static inline void store_U8(void *p, __m256 x) {
+    _mm_storeu_si64(p, _mm_packus_epi16(saturated_i16(x), _mm_setzero_si128()));
+}
+
+static inline __attribute__((always_inline)) bool convert8(int64_t n, char *to, int to_size,
+                                                           const char *from, int from_size,
+                                                           __m256 (*load)(const void *),
+                                                           void (*store)(void *, __m256)) {
+    for (; n >= 8; n -= 8, from += 8 * from_size, to += 8 * to_size) store(to, load(from));
+    if (n == 0) return true;
+    char rest[32] = {0};
+    memcpy(rest, from, (size_t)(n * from_size));
+    store(rest, load(rest));
+    memcpy(to, rest, (size_t)(n * to_size));
     return true;
 }
 
-static bool narrow_f16(int64_t n, void *out, const void *const *in) {
-    const float *from = in[0];
-    uint16_t *to = out;
-    int64_t i = 0;
-    for (; i + 8 <= n; i += 8)
-        _mm_storeu_si128((void *)(to + i),
-                         _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
-    for (; i < n; i++) to[i] = _cvtss_sh(from[i], _MM_FROUND_TO_NEAREST_INT);
-    return true;
-}
+/* Those that 16-bit and quantised models spend their time in. */
+#define CONVERSIONS(F)                                                                             \
+    F(F16, 2, F32, 4)                                                                              \
+    F(I32, 4, F32, 4)                                                                              \
+    F(I8, 1, F32, 4) F(U8, 1, F32, 4) F(F32, 4, F16, 2) F(F32, 4, I32, 4) F(F32, 4, I8, 1)         \
+        F(F32, 4, U8, 1)
+
+#define DEFINE_CONVERSION(from, from_size, to, to_size)                                            \
+    static bool from##_to_##to(int64_t n, void *out, const void *const *in) {                      \
+        return convert8(n, out, to_size, in[0], from_size, load_##from, store_##to);               \
+    }
+CONVERSIONS(DEFINE_CONVERSION)
 
 Loop conversion_loop_avx2(DType from, DType to) {
-    if (from == DTYPE_F16 && to == DTYPE_F32) return widen_f16;
-    return from == DTYPE_F32 && to == DTYPE_F16 ? narrow_f16 : NULL;
+#define TABLE_ENTRY(from, from_size, to, to_size) [DTYPE_##from][DTYPE_##to] = from##_to_##to,
+    static const Loop loops[DTYPE_END][DTYPE_END] = {CONVERSIONS(TABLE_ENTRY)};
+    return loops[from][to];
 }
 
 #else

@@ -87,9 +87,10 @@ Job reduce_job(Arena *a, const Reduction *r, Loop combine, double identity) {
                   chunk_length(r),
                   reduce_chunks(r),
                   ceil_div(r->inner, STRIP)};
-    p->blocks = blocks_of(r->outer * p->n_chunks * p->n_strips,
-                          min_i64(r->length, p->chunk) * min_i64(r->inner, STRIP));
-    return (Job){run_reduce, p, blocks_count(p->blocks), (size_t)TREE_DEPTH * STRIP_BYTES};
+    Blocks blocks = blocks_of(r->outer * p->n_chunks * p->n_strips,
+                              min_i64(r->length, p->chunk) * min_i64(r->inner, STRIP));
+    p->blocks = blocks;
+    return (Job){run_reduce, p, blocks_count(blocks), (size_t)TREE_DEPTH * STRIP_BYTES};
 }
 
 typedef struct {
@@ -98,7 +99,7 @@ typedef struct {
     Blocks blocks;
 } ArgReduce;
 
-/* Scans from the end whose place wins a tie. NOLINTBEGIN(bugprone-macro-parentheses) */
+/* Scans from the end whose place wins a tie. */
 #define DEFINE_FIND(name, T)                                                                       \
     static int64_t name(const ArgReduce *p, const T *x) {                                          \
         int64_t length = p->shape.length, step = p->last ? -1 : 1;                                 \
@@ -111,7 +112,6 @@ typedef struct {
         }                                                                                          \
         return best;                                                                               \
     }
-/* NOLINTEND(bugprone-macro-parentheses) */
 
 DEFINE_FIND(find_f32, float)
 DEFINE_FIND(find_f64, double)

@@ -68,7 +68,7 @@ static void multiply_by(const Matcher *m, Product *p, Value *v, int depth) {
     Value *scaled = match_scaled(n, &p->coefficient);
     if (scaled) {
         multiply_by(m, p, scaled, depth + 1);
-    } else if (node_is(n, "Mul")) {
+    } else if (n && node_is(n, "Mul")) {
         multiply_by(m, p, n->in[0], depth + 1);
         multiply_by(m, p, n->in[1], depth + 1);
     } else if (p->n++ < MAX_PRODUCT) {

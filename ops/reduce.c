@@ -169,9 +169,7 @@ static Value *log_sum_exp(Builder *b, Value *x, unsigned axes, bool keepdims) {
 static Value *derived_sum(Builder *b, const Node *n, Value *x, unsigned axes, bool keepdims) {
     bool root = node_is(n, "ReduceL2"), log = node_is(n, "ReduceLogSum");
     bool log_exp = node_is(n, "ReduceLogSumExp"), mean = node_is(n, "ReduceMean");
-    if (!dtype_is_int(x->type.dtype))
-        x = build_widened(b, x);
-    else
+    if (dtype_is_int(x->type.dtype))
         x = build_cast(b, x, root || log || log_exp ? DTYPE_F64 : dtype_widened(x->type.dtype));
     if (mean) return build_mean(b, x, axes, keepdims);
     if (log_exp) return log_sum_exp(b, x, axes, keepdims);
@@ -190,9 +188,11 @@ static Status expand_reduce(Builder *b, const Node *n, Value **out) {
     TRY(normalise_axes(b->cx, n, list, x->type.rank, &axes));
     if (list.n == 0 && !node_int(n, "noop_with_empty_axes", 0)) axes = axes_range(0, x->type.rank);
     bool keepdims = node_int(n, "keepdims", 1);
+    /* Widened, so that the ranks' partial sums of 16-bit floats are not rounded either. */
+    Value *wide = build_widened(b, x), *y = NULL;
     for (int i = 0; i < COUNT_OF(plain); i++)
-        if (node_is(n, plain[i][0])) *out = build_reduce(b, plain[i][1], x, axes.mask, keepdims);
-    if (!*out) *out = build_cast(b, derived_sum(b, n, x, axes.mask, keepdims), x->type.dtype);
+        if (node_is(n, plain[i][0])) y = build_reduce(b, plain[i][1], wide, axes.mask, keepdims);
+    *out = build_cast(b, y ? y : derived_sum(b, n, wide, axes.mask, keepdims), x->type.dtype);
     return STATUS_OK;
 }
 

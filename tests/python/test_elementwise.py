@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
-from harness import Graph, assert_close, assert_matches_reference, refusal, run
 from onnx import helper
+
+from harness import Graph, assert_close, assert_matches_reference, refusal, run
 
 INTS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 FLOATS = [np.float16, np.float32, np.float64]
-EVERY_ISA = pytest.mark.parametrize("env", [{}, {"MESHC_ISA": "portable"}], ids=["best", "portable"])
+EVERY_ISA = pytest.mark.parametrize(
+    "env", [{}, {"MESHC_ISA": "portable"}], ids=["best", "portable"]
+)
 
 COMMON = {
     "Add": np.add,
@@ -110,7 +113,8 @@ def test_casts_between_all_types(env):
     assert_close(run(g.model(), g.feeds, env=env), expected, rtol=0, atol=0)
 
 
-def test_casts_to_integers_saturate_floats_and_wrap_integers():
+@EVERY_ISA
+def test_casts_to_integers_saturate_floats_and_wrap_integers(env):
     g, expected = Graph(), {}
     floats = g.input(np.array([np.nan, np.inf, -np.inf, 1e30, -1e30], np.float32))
     wide = np.array([-1, 2**40 + 200, -(2**63)])
@@ -118,7 +122,7 @@ def test_casts_to_integers_saturate_floats_and_wrap_integers():
         info, to = np.iinfo(target), helper.np_dtype_to_tensor_dtype(np.dtype(target))
         expected[g.output(g.Cast(floats, to=to))] = np.array([0, *[info.max, info.min] * 2], target)
         expected[g.output(g.Cast(g.input(wide), to=to))] = wide.astype(target)
-    assert_close(run(g.model(), g.feeds), expected)
+    assert_close(run(g.model(), g.feeds, env=env), expected)
 
 
 def random_view(g, rng, shape):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from harness import Graph, assert_matches_reference, on_model
 
 LOWEST = np.finfo(np.float32).min
@@ -88,3 +89,51 @@ def test_every_form_is_recognised(graph):
 )
 def test_results_match_the_unfused_graph(graph, options):
     assert_matches_reference(graph.model(), graph.feeds, **options)
+
+
+def random_near_attention(g, rng):
+    """Operands of any rank and broadcast, so that some cannot be fused, and none may go wrong."""
+    leading = list(rng.integers(1, 4, rng.integers(0, 4)))
+    queries, keys, depth, width = rng.choice([1, 2, 5, 26], 4)
+
+    def operand(*last, odd=0.15):
+        dims = [1 if rng.random() < odd else d for d in leading][int(rng.random() < odd) :]
+        array = rng.standard_normal([*dims, *last], F32)
+        order = rng.permutation(array.ndim)
+        stored = g.input(array.transpose(order).copy())
+        return g.Transpose(stored, perm=np.argsort(order).tolist())
+
+    def mask():
+        return operand(rng.choice([1, queries]), rng.choice([1, keys]), odd=0.5)
+
+    steps = [
+        lambda x: g.Add(mask(), x),
+        lambda x: g.Add(x, x),
+        lambda x: g.Sub(mask(), x),
+        lambda x: g.Div(x, F32(-3)),
+        lambda x: g.Mul(np.full([1] * rng.integers(5), 0.5, F32), x),
+        lambda x: g.Where(g.Less(mask(), F32(1)), x, F32(-np.inf)),
+        lambda x: g.Cast(g.Cast(x, to=11), to=1),
+    ]
+    scores = g.MatMul(operand(queries, depth), operand(depth, keys))
+    for _ in range(rng.integers(4)):
+        scores = rng.choice(steps)(scores)
+    weights = g.Softmax(scores)
+    weights = g.Where(g.IsNaN(weights), F32(rng.choice([0, 0, 0, 1])), weights)
+    return g.MatMul(weights, operand(keys, width))
+
+
+@pytest.mark.parametrize("options", [{}, {"n": 3, "split": "data"}], ids=["one", "split"])
+def test_random_shapes_and_masks(rng, options):
+    g = Graph()
+    for _ in range(80):
+        g.output(random_near_attention(g, rng))
+    assert_matches_reference(g.model(), g.feeds, **options)
+
+
+def test_attention_in_half_precision(rng):
+    g = Graph()
+    q, k, v, mask = (g.input(rng.standard_normal((2, 30, 30)).astype(np.float16)) for _ in range(4))
+    g.output(g.MatMul(g.Softmax(g.Add(g.Div(g.MatMul(q, k), np.float16(5)), mask)), v))
+    assert "attention(" in on_model("opt", g.model(), None, "--pass=recognise").stdout
+    assert_matches_reference(g.model(), g.feeds, rtol=0, atol=5e-3)

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+
 from harness import Graph, assert_close, assert_matches_reference, run
 
 SETTINGS = pytest.mark.parametrize(
@@ -92,7 +93,9 @@ def test_softmax_of_infinities_and_halves():
     expected = {}
     for dtype in [np.float16, np.float32, np.float64]:
         expected[g.output(g.Softmax(g.input(rows.astype(dtype))))] = weights.astype(dtype)
-        expected[g.output(g.Softmax(g.input(rows.T.astype(dtype)), axis=0))] = weights.T.astype(dtype)
+        expected[g.output(g.Softmax(g.input(rows.T.astype(dtype)), axis=0))] = weights.T.astype(
+            dtype
+        )
     assert_close(run(g.model(), g.feeds), expected, rtol=0, atol=0)
 
 
@@ -125,3 +128,19 @@ def test_layer_norm_with_a_large_mean(rng):
     wide = array.astype(np.float64)
     exact = (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True)
     assert_close(run(g.model(), g.feeds), {y: exact.astype(np.float32)}, atol=2e-4)
+
+
+def test_partial_sums_of_halves_do_not_overflow():
+    program = """
+    mesh @m [x=2] devices [0, 1]
+    func @main(%x: f16[4]) {
+      %y = cluster @m {
+        %parts = Neg(%x) : f16[4] <x>
+        %total = ReduceSum(%parts)
+        yield %total
+      }
+      return %y
+    }
+    """
+    feeds = {"x": np.array([60000, 60000, -60000, -59968], np.float16)}
+    assert_close(run(program, feeds), {"y": np.array([-32], np.float16)}, rtol=0, atol=0)

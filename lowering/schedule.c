@@ -44,7 +44,7 @@ typedef struct {
     int n_waiting; /* Predecessors that have not finished. */
     int first_user;
     int busies; /* The group that it occupies, or -1. */
-    bool emitted;
+    bool emitted, feeds_send, put_off;
 } Task;
 
 /* Meshes that share a device form one group, which runs one op at a time. */
@@ -126,6 +126,22 @@ static void limit_in_flight(Simulation *sim) {
     }
 }
 
+/* A link may be far slower than the model assumes. So what needs a message that the program asks
+ * for goes after all other work that is ready, unless another such message hangs on it. */
+static void put_off_receivers(Simulation *sim) {
+    for (int i = sim->n_tasks - 1; i >= 0; i--) {
+        Task *task = &sim->tasks[i];
+        bool is_send = node_is(task->node, "transfer") &&
+                       same_text(node_string(task->node, "kind", ""), "send");
+        task->feeds_send = is_send;
+        for (int k = 0; k < task->successors.n; k++) {
+            Task *user = &sim->tasks[task->successors.at[k]];
+            task->feeds_send |= user->feeds_send;
+            user->put_off |= is_send && !user->feeds_send;
+        }
+    }
+}
+
 static void emit(Simulation *sim, int index) {
     Task *task = &sim->tasks[index];
     if (task->emitted) return;
@@ -152,7 +168,8 @@ static void make_ready(Simulation *sim, int index) {
         start(sim, index);
         return;
     }
-    heap_push(sim->s->scratch, &sim->s->groups[group].ready, (Entry){0, index});
+    heap_push(sim->s->scratch, &sim->s->groups[group].ready,
+              (Entry){sim->tasks[index].put_off, index});
     PUSH(sim->s->scratch, &sim->woken, group);
 }
 
@@ -222,6 +239,7 @@ static double schedule_region(Scheduler *s, Region *r) {
             if (!sim.tasks[from].first_user) sim.tasks[from].first_user = index;
         }
     }
+    put_off_receivers(&sim);
     limit_in_flight(&sim);
     simulate(&sim);
     for (int i = 0; i < sim.order.n; i++) {

@@ -1,6 +1,7 @@
 """Small generated models, each as a Graph with its feeds."""
 
 import numpy as np
+
 from harness import Graph
 
 

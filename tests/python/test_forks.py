@@ -4,7 +4,9 @@ import json
 
 import numpy as np
 import pytest
+
 from harness import SYNC_SENDS, Graph, assert_matches_reference, on_model, reference, refusal, run
+from hosts import run_on_hosts
 from models import mlp, normal
 
 SHAPE = (96, 512)  # More than one block, so that threads also share an op.
@@ -228,3 +230,33 @@ def test_bench_accounts_for_each_ranks_time(rng):
     assert [rank["rank"] for rank in ranks] == [0, 1]
     for rank in ranks:
         assert min(rank["compute_ms"], rank["transfer_ms"], rank["waiting_ms"]) > 0
+
+
+@pytest.mark.full
+def test_a_transfer_moves_on_while_its_sender_computes(tmp_path):
+    """64 MiB over TCP, and then a long computation: the receive ends well before that does."""
+    products = "\n".join(f"%p{i + 1} = MatMul(%p{i}, %p0)" for i in range(24))
+    program = f"""
+    mesh @a [] devices [0]
+    mesh @b [] devices [1]
+    func @main(%payload: u8[67108864], %p0: f32[1024,1024]) {{
+      %ours = cluster @a {{
+        send(%payload) {{key = "payload"}}
+        {products}
+        yield %p24
+      }}
+      %theirs = cluster @b {{
+        %got = recv() {{key = "payload"}}
+        %last = Constant() {{value = i64[] [-1]}}
+        %mark = Gather(%got, %last)
+        yield %mark
+      }}
+      return %ours, %theirs
+    }}"""
+    feeds = {"payload": np.full(64 << 20, 7, np.uint8), "p0": np.eye(1024, dtype=np.float32)}
+    result = run_on_hosts(2, program, feeds, threads=1, trace=tmp_path / "trace.json")
+    assert result.outputs["theirs"] == 7
+    assert result.received[1] > 64 << 20
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    arrived = next(e["ts"] for e in events if e["ph"] == "f" and e["name"] == "payload")
+    assert any(e.get("cat") == "op" and e["pid"] == 0 and e["ts"] > arrived for e in events)

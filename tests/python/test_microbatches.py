@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+
 from harness import SYNC_SENDS, Graph, assert_matches_reference, on_model, refusal, run
 from models import ints, mlp, normal, transformer
 

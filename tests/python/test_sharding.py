@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+
 from harness import SYNC_SENDS, Graph, assert_matches_reference, on_model, refusal, run
 from models import RandomGraph, ints, mesh_text, mlp, normal, transformer
 

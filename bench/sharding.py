@@ -1,0 +1,214 @@
+"""Times models split inside a mesh, and the automatic choice of split. Prints tables.
+
+    python bench/sharding.py            # everything
+    python bench/sharding.py tensor
+
+tensor   BERT-base on 2 ranks beside one rank, PyTorch's DTensor and ONNX Runtime
+auto     the automatic split beside the named ones, and predicted against measured time
+scaling  predicted times up to 1,024 ranks; nothing is run
+large    a generated model of 6 GB on 4 ranks, and each rank's peak resident memory
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from common import (
+    MESHC,
+    ROOT,
+    Timing,
+    cpu_name,
+    interleave,
+    meshc_json,
+    ort_session,
+    output_of,
+    pinned,
+    print_header,
+    print_row,
+    time_calls,
+    time_meshc,
+)
+from models import LENGTH, TITLES, make_feeds, model_path, save_feeds
+
+MIB = 2**20
+
+
+def peak_resident(folder: Path, ranks: int, *words: object) -> list[int]:
+    """Each rank's largest resident set in bytes, loading included, as the kernel counts it."""
+    report = folder / "resident.txt"
+    report.write_text("")
+    timed = ["/usr/bin/time", "-f", "%M", "-a", "-o", report, MESHC, "run", *words]
+    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", ranks]
+    output_of(*(launcher if ranks > 1 else []), *timed)
+    return [1024 * int(line) for line in report.read_text().split()]
+
+
+def time_dtensor(iterations: int) -> Timing:
+    script = ROOT / "bench" / "dtensor" / "bert.py"
+    return Timing(**json.loads(output_of(sys.executable, script, LENGTH, iterations)))
+
+
+def tensor(args: argparse.Namespace) -> None:
+    model = model_path("bert", args.cache)
+    feeds = make_feeds(model, 1)
+    one = ["--inputs", save_feeds(feeds, args.folder), "--threads", 1]
+    two = [*one, "--split", "tensor"]
+    runs = args.iterations
+    with pinned(2):
+        session = ort_session(model, 2)
+        times = interleave(
+            {
+                "meshc, 2 ranks of 1 thread": lambda: time_meshc(
+                    model, *two, "-n", 2, iterations=runs
+                ),
+                "meshc, 1 rank of 1 thread": lambda: time_meshc(model, *one, iterations=runs),
+                "DTensor over Gloo, 2 ranks of 1 thread": lambda: time_dtensor(runs),
+                "ONNX Runtime, 2 threads": lambda: time_calls(
+                    lambda: session.run(None, feeds), runs
+                ),
+            },
+            args.rounds,
+        )
+    split_ms = next(iter(times.values())).best_ms
+    print_header([f"BERT-base, 1x{LENGTH}", "Best ms", "Median ms", "Times the split's"])
+    for name, t in times.items():
+        print_row([name, f"{t.best_ms:.1f}", f"{t.median_ms:.1f}", f"{t.best_ms / split_ms:.2f}"])
+    whole = peak_resident(args.folder, 1, model, *one)[0]
+    part = max(peak_resident(args.folder, 2, model, *two))
+    print_header(["Peak resident MiB", "1 rank", "Each of 2, at most", "Share"])
+    print_row(["BERT-base", f"{whole / MIB:.0f}", f"{part / MIB:.0f}", f"{part / whole:.2f}"])
+
+
+def auto(args: argparse.Namespace) -> None:
+    splits = ["pipeline", "tensor", "data"]
+    print_header(
+        ["2 ranks, best ms", "Batch", *splits, "auto takes", "Over the best", "Predicted", "Error"]
+    )
+    for name in args.models:
+        model = model_path(name, args.cache)
+        for batch in args.batches:
+            inputs = save_feeds(make_feeds(model, batch), args.folder)
+            options = ["--inputs", inputs, "--threads", 1, "-n", 2]
+            chosen = meshc_json("explain", model, *options)
+            turns = {
+                s: functools.partial(
+                    time_meshc, model, *options, "--split", s, iterations=args.iterations
+                )
+                for s in splits
+            }
+            with pinned(2):
+                ms = {s: t.best_ms for s, t in interleave(turns, args.rounds).items()}
+            # `auto` gives the very plan of the split that it names.
+            taken = chosen["split"].partition("=")[0]
+            cells = [f"{ms[s]:.1f}" for s in splits] + [
+                taken,
+                f"{ms[taken] / min(ms.values()) - 1:+.0%}",
+            ]
+            cells += [
+                f"{chosen['predicted_ms']:.1f}",
+                f"{chosen['predicted_ms'] / ms[taken] - 1:+.0%}",
+            ]
+            print_row([TITLES[name], batch, *cells])
+
+
+def scaling(args: argparse.Namespace) -> None:
+    """Hosts of 16 ranks of 1 thread, with the default costs."""
+    model = model_path("bert", args.cache)
+    inputs = save_feeds(make_feeds(model, 1024), args.folder)
+    print_header(
+        [f"Ranks (BERT-base, 1024x{LENGTH})", "Split", "Predicted ms", "Predicted speed-up"]
+    )
+    alone = 0.0
+    for ranks in [1, 4, 16, 64, 256, 1024]:
+        hosts = [list(range(first, min(first + 16, ranks))) for first in range(0, ranks, 16)]
+        mesh = args.folder / "hosts.textproto"
+        mesh.write_text("".join(f"host {{ ranks: {host} }}\n" for host in hosts))
+        report = meshc_json(
+            "explain", model, "--inputs", inputs, "--threads", 1, "-n", ranks, "--mesh", mesh
+        )
+        ms = report["predicted_ms"]
+        alone = alone or ms
+        print_row([ranks, report["split"], f"{ms:.0f}", f"{alone / ms:.0f}x"])
+
+
+def write_large_model(folder: Path, layers: int, width: int) -> Path:
+    """Feed-forward blocks with external weights, and in expected.npy their result by NumPy."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((4, width), np.float32)
+    np.save(folder / "x.npy", x)
+    nodes, weights = [], []
+    with (folder / "large.data").open("wb") as data:
+        for i in range(2 * layers):
+            shape = (width, 4 * width) if i % 2 == 0 else (4 * width, width)
+            w = (rng.random(shape, np.float32) - np.float32(0.5)) * np.float32(4 / shape[0] ** 0.5)
+            weight = TensorProto(name=f"w{i}", data_type=TensorProto.FLOAT, dims=shape)
+            weight.data_location = TensorProto.EXTERNAL
+            for key, value in {
+                "location": "large.data",
+                "offset": data.tell(),
+                "length": w.nbytes,
+            }.items():
+                weight.external_data.add(key=key, value=str(value))
+            w.tofile(data)
+            weights.append(weight)
+            nodes += [helper.make_node("MatMul", [f"x{i}", f"w{i}"], [f"p{i}"])]
+            nodes += [helper.make_node("Tanh", [f"p{i}"], [f"x{i + 1}"])]
+            x = np.tanh(x @ w)
+    np.save(folder / "expected.npy", x)
+    ends = [
+        [helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, [4, width])]
+        for i in (0, 2 * layers)
+    ]
+    graph = helper.make_graph(nodes, "large", ends[0], ends[1], weights)
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)]), folder / "large.onnx"
+    )
+    return folder / "large.onnx"
+
+
+def large(args: argparse.Namespace) -> None:
+    layers = 20
+    model = write_large_model(args.folder, layers, width=3072)
+    size = (args.folder / "large.data").stat().st_size
+    print_header(
+        [f"Model of {size / 1e9:.2f} GB on 4 ranks", "Peak resident GB of each", "Largest error"]
+    )
+    for split in ["auto", "pipeline"]:
+        options = ["--split", split, "--memory-limit", "1800M", "--output-dir", args.folder]
+        peaks = peak_resident(args.folder, 4, model, "--input", f"x0={args.folder}/x.npy", *options)
+        error = np.load(args.folder / f"x{2 * layers}.npy") - np.load(args.folder / "expected.npy")
+        print_row([split, ", ".join(f"{p / 1e9:.2f}" for p in peaks), f"{np.abs(error).max():.0e}"])
+
+
+def main() -> None:
+    tables = {table.__name__: table for table in [tensor, auto, scaling, large]}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("tables", nargs="*", help=f"default: all of {', '.join(tables)}")
+    parser.add_argument("--models", nargs="+", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4])
+    parser.add_argument("--rounds", type=int, default=2, help="turns that each side takes")
+    parser.add_argument("--iterations", type=int, default=10, help="timed runs in each turn")
+    parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "models")
+    args = parser.parse_args()
+    if unknown := [name for name in args.tables if name not in tables]:
+        parser.error(f"unknown table {unknown[0]}; choose from {', '.join(tables)}")
+    print(cpu_name())
+    with tempfile.TemporaryDirectory() as folder:
+        args.folder = Path(folder)
+        for name in args.tables or tables:
+            tables[name](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -127,17 +127,31 @@ static void run_innermost(const Nest *nest, const GemmProduct *p) {
     }
 }
 
+/* The first loop from `depth` on that runs more than once; n_loops if there is none. */
+static int next_real_loop(const GemmSchedule *s, int depth, const GemmProduct *p) {
+    while (depth < s->n_loops && s->loops[depth].step >= product_size(p, s->loops[depth].axis))
+        depth++;
+    return depth;
+}
+
+static bool kernel_can_pack(const GemmProduct *p) {
+    return p->b_column == 1 && p->tile.m >= 2 * (int64_t)GEMM_MR && !p->tile.depthwise;
+}
+
 /* Recurses at most GEMM_MAX_LOOPS deep, and may change `p`. */
-static void run_loops(const Nest *nest, int depth, GemmProduct *p) {
+static void run_loops(const Nest *nest, int entered, GemmProduct *p) {
     const GemmSchedule *s = nest->schedule;
-    for (;; depth++) {
-        if (depth == s->pack_a) pack_left(nest, &p->tile);
-        if (depth == s->pack_b) pack_right(nest, p);
-        if (depth == s->n_loops) {
-            run_innermost(nest, p);
-            return;
-        }
-        if (s->loops[depth].step < product_size(p, s->loops[depth].axis)) break;
+    const int depth = next_real_loop(s, entered, p);
+    if (entered <= s->pack_a && s->pack_a <= depth) pack_left(nest, &p->tile);
+    if (entered <= s->pack_b && s->pack_b <= depth) {
+        if (depth == s->n_loops && kernel_can_pack(p))
+            p->tile.b_copy = nest->packed_b;
+        else
+            pack_right(nest, p);
+    }
+    if (depth == s->n_loops) {
+        run_innermost(nest, p);
+        return;
     }
     const GemmLoop loop = s->loops[depth];
     const int64_t size = product_size(p, loop.axis);

@@ -48,15 +48,19 @@ enum {
     THIN_ROWS = 2 * GEMM_MR, /* Up to here, packing B costs more than it saves. */
     FEW_ROWS = 16 * GEMM_MR, /* Up to here too if B is narrow, so that it is nearly in panels. */
     NARROW_COLUMNS = 64,
+    MANY_ROWS = 256,
 };
 
-/* A strip of A takes 3/8 of L1. A block of B passes by it from L2, of which it takes a quarter: the
- * rest is for the next block, and for the lines of A and C. */
+/* A strip of A stays in L1, while a block of B passes by from L2. The rest of L2 is for the next
+ * block, and for the lines of A and C. Deep blocks add to C less often. */
 static void size_for_caches(const GemmKernel *kernel, const GemmShape *shape, int64_t *sizes) {
-    int64_t depth = cpu()->l1_bytes / (int64_t)sizeof(float) / 16;
+    const int64_t m = shape->sizes[GEMM_M];
+    int64_t depth = cpu()->l1_bytes / (int64_t)sizeof(float) / 10;
     int64_t block = cpu()->l2_bytes / (int64_t)sizeof(float) / 4;
-    /* Where packing is much of the time, the source is read in fewer and longer rows. */
-    if (!shape->b_packed && shape->sizes[GEMM_M] <= FEW_ROWS) depth /= 2;
+    /* Where packing is much of the time, the source is read in fewer and longer rows. Where it is
+     * little, blocks of rows are tall, and a wider block of B reads their A less often. */
+    if (!shape->b_packed && m <= MANY_ROWS) depth /= 3;
+    if (!shape->b_packed && m > MANY_ROWS) block *= 2;
     sizes[GEMM_K] = even_part(shape->sizes[GEMM_K], depth, shape->run ? shape->run : 4);
     sizes[GEMM_N] = even_part(shape->sizes[GEMM_N], block / sizes[GEMM_K], kernel->nr);
 }

@@ -37,6 +37,9 @@ typedef struct {
      * b_panel = nr, and a packed one has b_step = nr. */
     const float *b;
     int64_t b_step, b_panel;
+    /* If set, B is row-major, m is at least 2 * GEMM_MR, and the first rows pack B here as they
+     * read it, for the others. That hides the packing behind their arithmetic. */
+    float *b_copy;
     /* Optional: the piece of B that comes next, to be fetched into the cache meanwhile. */
     const float *next;
     int64_t next_step, next_panel;

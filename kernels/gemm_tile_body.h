@@ -42,284 +42,9 @@
  * of its own, until they spill. */
 #define PIN(counter) __asm__("" : "+r"(counter))
 
-enum { NR = VECS * LANES, LINE_FLOATS = 16, STEPS_PER_FETCH = 4 };
+enum { NR = VECS * LANES, LINE_FLOATS = 16, PAGE_FLOATS = 1024, STEPS_PER_FETCH = 4 };
 
-/* What is fetched into the L2 cache while a strip runs: one line every STEPS_PER_FETCH steps.
- * Addresses are integers, since they may pass the end of their operand. */
-typedef struct {
-    uintptr_t start, per_panel, pace;
-} Fetch;
-
-/* Up to GEMM_MR rows of a tile. */
-typedef struct {
-    const float *a[GEMM_MR];
-    int64_t first, n_rows;
-    Fetch fetch;
-} Strip;
-
-typedef Vec Sums[GEMM_MR][VECS];
-
-/* One step along k. `last` is the number of columns in the last vector, or 0 if it is whole. */
-SPECIALISED void add_outer_product(Sums sums, const float *const *a, int64_t at, const float *b,
-                                   int rows, int vecs, int last) {
-    Vec right[VECS];
-    UNROLLED for (int v = 0; v < vecs; v++, b += LANES) {
-        right[v] = last && v == vecs - 1 ? vec_load_first(b, last) : vec_load(b);
-    }
-    UNROLLED for (int i = 0; i < rows; i++) {
-        Vec left = vec_splat(a[i][at]);
-        UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = vec_fma(left, right[v], sums[i][v]);
-    }
-}
-
-SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t panel, int rows,
-                           int vecs, int last) {
-    static const int64_t one_run = 0;
-    const float *a[GEMM_MR], *b = t->b + panel * t->b_panel;
-    uintptr_t fetch = s->fetch.start + (uintptr_t)panel * s->fetch.per_panel;
-    const int64_t *run = t->runs ? t->runs : &one_run, length = t->runs ? t->run : t->k;
-    const int64_t a_step = t->a_step, b_step = t->b_step;
-    UNROLLED for (int i = 0; i < rows; i++) {
-        a[i] = s->a[i];
-        UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = vec_splat(0);
-    }
-    for (int64_t k = t->k; k > 0; k -= length) {
-        int64_t at = *run++, left = length;
-        for (; !last && left >= STEPS_PER_FETCH; left -= STEPS_PER_FETCH) {
-            __builtin_prefetch((const void *)fetch, 0, 2); // NOLINT(performance-no-int-to-ptr)
-            fetch += s->fetch.pace;
-            UNROLLED for (int p = 0; p < STEPS_PER_FETCH; p++, at += a_step, b += b_step) {
-                PIN(at);
-                PIN(b);
-                add_outer_product(sums, a, at, b, rows, vecs, 0);
-            }
-        }
-        for (; left > 0; left--, at += a_step, b += b_step)
-            add_outer_product(sums, a, at, b, rows, vecs, last);
-    }
-}
-
-#define EACH_SUM(i, v)                                                                             \
-    UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int64_t v = 0; v < vecs; v++)
-
-SPECIALISED void store_whole(Sums sums, const GemmTile *t, int64_t row, int64_t column, int rows,
-                             int vecs) {
-    const GemmFinish *f = &t->finish;
-    const int64_t c_row = t->c_row;
-    float *c = t->c + row * c_row + column;
-    if (t->accumulate) {
-        EACH_SUM(i, v) sums[i][v] += vec_load(c + i * c_row + v * LANES);
-    }
-    if (f->scale) {
-        EACH_SUM(i, v) sums[i][v] *= vec_load(f->scale + column + v * LANES);
-    }
-    if (f->bias) {
-        EACH_SUM(i, v) sums[i][v] += vec_load(f->bias + column + v * LANES);
-    }
-    if (f->residual) {
-        const float *residual = f->residual + row * f->residual_row + column;
-        EACH_SUM(i, v) sums[i][v] += vec_load(residual + i * f->residual_row + v * LANES);
-    }
-    if (f->clamp) {
-        EACH_SUM(i, v) sums[i][v] = vec_clamp(sums[i][v], vec_splat(f->low), vec_splat(f->high));
-    }
-    EACH_SUM(i, v) vec_store(c + i * c_row + v * LANES, sums[i][v]);
-}
-
-/* The same for an edge, of whose sums only those inside the result are stored. */
-OUT_OF_LINE void store_part(Sums sums, const GemmTile *t, const Strip *s, int64_t column) {
-    const GemmFinish *f = &t->finish;
-    for (int64_t j = column, v = 0; j < t->n && v < VECS; j += LANES, v++) {
-        int n = (int)min_i64(LANES, t->n - j);
-        for (int64_t i = s->first; i < s->first + s->n_rows; i++) {
-            float *c = t->c + i * t->c_row + j;
-            Vec x = sums[i - s->first][v];
-            if (t->accumulate) x += vec_load_first(c, n);
-            if (f->scale) x *= vec_load_first(f->scale + j, n);
-            if (f->bias) x += vec_load_first(f->bias + j, n);
-            if (f->residual) x += vec_load_first(f->residual + i * f->residual_row + j, n);
-            if (f->clamp) x = vec_clamp(x, vec_splat(f->low), vec_splat(f->high));
-            vec_store_first(c, x, n);
-        }
-    }
-}
-
-SPECIALISED void multiply_edge(const GemmTile *t, const Strip *s, int64_t panel, int rows, int vecs,
-                               int last) {
-    Sums sums, spilled;
-    sum_panel(sums, t, s, panel, rows, vecs, last);
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int v = 0; v < vecs; v++) spilled[i][v] = sums[i][v];
-    }
-    store_part(spilled, t, s, panel * NR);
-}
-
-OUT_OF_LINE void multiply_padded(const GemmTile *t, const Strip *s, int64_t panel) {
-    multiply_edge(t, s, panel, GEMM_MR, VECS, 0);
-}
-
-/* The columns that fill no panel, with no more vectors than they need. */
-SPECIALISED void multiply_peeled(const GemmTile *t, const Strip *s, int rows) {
-    int columns = (int)(t->n % NR), last = (columns + LANES - 1) % LANES + 1;
-    UNROLLED for (int vecs = 1; vecs <= VECS; vecs++) {
-        if (columns - last == (vecs - 1) * LANES) multiply_edge(t, s, t->n / NR, rows, vecs, last);
-    }
-}
-
-/* A strip repeats its last row up to GEMM_MR, so these two serve every count of rows. */
-OUT_OF_LINE void multiply_peeled_short(const GemmTile *t, const Strip *s) {
-    multiply_peeled(t, s, GEMM_MR / 2);
-}
-OUT_OF_LINE void multiply_peeled_tall(const GemmTile *t, const Strip *s) {
-    /* Whole vectors need no masks, and go straight from the registers. */
-    UNROLLED for (int vecs = 1; vecs < VECS; vecs++) {
-        if (t->n % NR != (int64_t)vecs * LANES || s->n_rows < GEMM_MR) continue;
-        Sums sums;
-        sum_panel(sums, t, s, t->n / NR, GEMM_MR, vecs, 0);
-        store_whole(sums, t, s->first, t->n / NR * NR, GEMM_MR, vecs);
-        return;
-    }
-    multiply_peeled(t, s, GEMM_MR);
-}
-
-/* A register tile's residual arrives while the tile is summed. */
-SPECIALISED void fetch_residual(const GemmFinish *f, int64_t row, int64_t column, int rows) {
-    const float *residual = f->residual + row * f->residual_row + column;
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < NR; j += LINE_FLOATS)
-            __builtin_prefetch(residual + i * f->residual_row + j);
-    }
-}
-
-SPECIALISED void multiply_panels(const GemmTile *t, const Strip *s, int rows) {
-    for (int64_t panel = 0; panel < t->n / NR; panel++) {
-        Sums sums;
-        if (t->finish.residual) fetch_residual(&t->finish, s->first, panel * NR, rows);
-        sum_panel(sums, t, s, panel, rows, VECS, 0);
-        store_whole(sums, t, s->first, panel * NR, rows, VECS);
-    }
-}
-
-OUT_OF_LINE void multiply_1(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 1); }
-OUT_OF_LINE void multiply_2(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 2); }
-OUT_OF_LINE void multiply_3(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 3); }
-OUT_OF_LINE void multiply_4(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 4); }
-OUT_OF_LINE void multiply_5(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 5); }
-OUT_OF_LINE void multiply_6(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 6); }
-
-/* One vector of columns at a time, since no load of A serves more than one. */
-SPECIALISED void sum_depthwise(Sums sums, const GemmTile *t, const Strip *s, int64_t panel, int v,
-                               int lanes) {
-    const int64_t length = t->runs ? t->run : t->k;
-    const float *b = t->b + panel * t->b_panel + (int64_t)v * LANES;
-    UNROLLED for (int i = 0; i < GEMM_MR; i++) sums[i][v] = vec_splat(0);
-    for (int64_t run = 0; run * length < t->k; run++) {
-        int64_t at = (t->runs ? t->runs[run] : 0) + panel * NR + (int64_t)v * LANES;
-        for (int64_t p = 0; p < length; p++, at += t->a_step, b += t->b_step) {
-            Vec right = lanes == LANES ? vec_load(b) : vec_load_first(b, lanes);
-            UNROLLED for (int i = 0; i < GEMM_MR; i++) {
-                const float *a = s->a[i] + at;
-                Vec left = lanes == LANES ? vec_load(a) : vec_load_first(a, lanes);
-                sums[i][v] = vec_fma(left, right, sums[i][v]);
-            }
-        }
-    }
-}
-
-OUT_OF_LINE void multiply_depthwise(const GemmTile *t, const Strip *s) {
-    int64_t panel = 0;
-    for (; s->n_rows == GEMM_MR && panel < t->n / NR; panel++) {
-        Sums sums;
-        UNROLLED for (int v = 0; v < VECS; v++) sum_depthwise(sums, t, s, panel, v, LANES);
-        store_whole(sums, t, s->first, panel * NR, GEMM_MR, VECS);
-    }
-    for (; panel * NR < t->n; panel++) {
-        Sums sums;
-        int64_t left = t->n - panel * NR;
-        for (int v = 0; v < VECS && left > 0; v++, left -= LANES)
-            sum_depthwise(sums, t, s, panel, v, (int)min_i64(left, LANES));
-        store_part(sums, t, s, panel * NR);
-    }
-}
-
-static void multiply_strip(const GemmTile *t, const Strip *s) {
-    static void (*const by_rows[GEMM_MR])(const GemmTile *, const Strip *) = {
-        multiply_1, multiply_2, multiply_3, multiply_4, multiply_5, multiply_6};
-    if (t->padded && s->n_rows < GEMM_MR) {
-        for (int64_t panel = 0; panel * NR < t->n; panel++) multiply_padded(t, s, panel);
-        return;
-    }
-    by_rows[s->n_rows - 1](t, s);
-    if (t->n % NR == 0) return;
-    if (t->padded)
-        multiply_padded(t, s, t->n / NR);
-    else if (s->n_rows <= GEMM_MR / 2)
-        multiply_peeled_short(t, s);
-    else
-        multiply_peeled_tall(t, s);
-}
-
-/* Fewer than four rows leave the FMA units waiting for their own results, so the last two strips
- * share their rows where A's layout allows. */
-static int64_t strip_rows(const GemmTile *t, int64_t left) {
-    if (left <= GEMM_MR) return left;
-    return left < GEMM_MR + 4 && !t->a_panel ? 4 : GEMM_MR;
-}
-
-static void find_rows(const GemmTile *t, Strip *s) {
-    const int64_t last = t->padded ? GEMM_MR - 1 : s->n_rows - 1;
-    if (t->rows) {
-        UNROLLED for (int i = 0; i < GEMM_MR; i++) s->a[i] =
-            t->a + t->rows[s->first + min_i64(i, last)];
-        return;
-    }
-    const float *a = t->a + (t->a_panel ? s->first / GEMM_MR * t->a_panel : s->first * t->a_row);
-    UNROLLED for (int i = 0; i < GEMM_MR; i++) {
-        s->a[i] = a;
-        PIN(a); /* Vectorising these sums would be slower. */
-        a += i < last ? t->a_row : 0;
-    }
-}
-
-static uintptr_t in_bytes(int64_t floats) { return (uintptr_t)floats * sizeof(float); }
-
-/* One of the parts in which the next piece of B is fetched: some of its steps, and of each panel
- * one line's worth of columns. */
-static Fetch fetch_of_next(const GemmTile *t, int64_t part) {
-    int64_t step = part % STEPS_PER_FETCH * (t->k / STEPS_PER_FETCH);
-    int64_t offset = step * t->next_step + part / STEPS_PER_FETCH * LINE_FLOATS;
-    return (Fetch){(uintptr_t)t->next + in_bytes(offset), in_bytes(t->next_panel),
-                   in_bytes(t->next_step)};
-}
-
-/* The next strip of A, relative to this one's last row: a row in each panel, or where the rows
- * follow one another and the panels are few, several. */
-static Fetch fetch_of_rows(const GemmTile *t) {
-    if (t->rows || t->a_step != 1) return (Fetch){0};
-    int64_t rows = t->a_row != t->k || t->n >= (int64_t)GEMM_MR * NR ? 1
-                   : t->n >= 3 * (int64_t)NR                         ? 2
-                                                                     : 3;
-    return (Fetch){in_bytes(t->a_row), in_bytes(rows * t->a_row), in_bytes(rows * STEPS_PER_FETCH)};
-}
-
-static void multiply(const GemmTile *t) {
-    enum { PARTS = STEPS_PER_FETCH * ((NR + LINE_FLOATS - 1) / LINE_FLOATS) };
-    const Fetch rows = fetch_of_rows(t);
-    /* The strips that fetch B are spread out, so that memory is busy all the time. */
-    const int64_t spacing = max_i64(1, t->m / GEMM_MR / PARTS);
-    int64_t part = t->next ? 0 : PARTS;
-    Strip s;
-    s.first = 0;
-    for (int64_t strip = 0; s.first < t->m; strip++, s.first += s.n_rows) {
-        s.n_rows = strip_rows(t, t->m - s.first);
-        find_rows(t, &s);
-        if (part < PARTS && strip == part * spacing)
-            s.fetch = fetch_of_next(t, part++);
-        else
-            s.fetch = (Fetch){(uintptr_t)s.a[GEMM_MR - 1] + rows.start, rows.per_panel, rows.pace};
-        (t->depthwise ? multiply_depthwise : multiply_strip)(t, &s);
-    }
-}
+/* ---- Packing */
 
 /* The source's columns are adjacent. A few rows at a time go to every panel, so that both the
  * reads and the writes are in long stretches. */
@@ -381,6 +106,338 @@ static void pack(const float *from, int64_t step, int64_t stride, int64_t k, int
     else
         pack_panels(from, step, stride, k, n, GEMM_MR, panels);
 }
+
+/* ---- One register tile */
+
+/* What is fetched into the L2 cache while a strip runs: one line every STEPS_PER_FETCH steps.
+ * Addresses are integers, since they may pass the end of their operand. */
+typedef struct {
+    uintptr_t start, per_panel, pace;
+} Fetch;
+
+/* Up to GEMM_MR rows of a tile. */
+typedef struct {
+    const float *a[GEMM_MR];
+    int64_t first, n_rows;
+    Fetch fetch;
+} Strip;
+
+typedef Vec Sums[GEMM_MR][VECS];
+
+/* What a specialised loop is compiled for. */
+typedef struct {
+    int rows, vecs;
+    int last;    /* The number of columns in the last vector, or 0 if it is whole. */
+    bool copies; /* It fills b_copy. */
+} Variant;
+
+/* One step along k. */
+SPECIALISED void add_outer_product(Sums sums, const float *const *a, int64_t at, const float *b,
+                                   float **copy, Variant is) {
+    const int rows = is.rows, vecs = is.vecs;
+    Vec right[VECS];
+    UNROLLED for (int v = 0; v < vecs; v++, b += LANES) {
+        right[v] = is.last && v == vecs - 1 ? vec_load_first(b, is.last) : vec_load(b);
+        if (!is.copies) continue;
+        vec_store(*copy, right[v]);
+        *copy += LANES;
+    }
+    UNROLLED for (int i = 0; i < rows; i++) {
+        Vec left = vec_splat(a[i][at]);
+        UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = vec_fma(left, right[v], sums[i][v]);
+    }
+}
+
+SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t panel,
+                           Variant is) {
+    static const int64_t one_run = 0;
+    const int rows = is.rows, vecs = is.vecs;
+    float *copy = is.copies ? t->b_copy + panel * NR * t->k : NULL;
+    const float *a[GEMM_MR], *b = t->b + panel * t->b_panel;
+    uintptr_t fetch = s->fetch.start + (uintptr_t)panel * s->fetch.per_panel;
+    const int64_t *run = t->runs ? t->runs : &one_run, length = t->runs ? t->run : t->k;
+    const int64_t a_step = t->a_step, b_step = t->b_step;
+    UNROLLED for (int i = 0; i < rows; i++) {
+        a[i] = s->a[i];
+        UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = vec_splat(0);
+    }
+    for (int64_t k = t->k; k > 0; k -= length) {
+        int64_t at = *run++, left = length;
+        for (; !is.last && left >= STEPS_PER_FETCH; left -= STEPS_PER_FETCH) {
+            __builtin_prefetch((const void *)fetch, 0, 2); // NOLINT(performance-no-int-to-ptr)
+            fetch += s->fetch.pace;
+            UNROLLED for (int p = 0; p < STEPS_PER_FETCH; p++, at += a_step, b += b_step) {
+                PIN(at);
+                PIN(b);
+                add_outer_product(sums, a, at, b, &copy, is);
+            }
+        }
+        for (; left > 0; left--, at += a_step, b += b_step)
+            add_outer_product(sums, a, at, b, &copy, is);
+    }
+}
+
+#define EACH_SUM(i, v)                                                                             \
+    UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int64_t v = 0; v < vecs; v++)
+
+SPECIALISED void store_whole(Sums sums, const GemmTile *t, int64_t row, int64_t column, int rows,
+                             int vecs) {
+    const GemmFinish *f = &t->finish;
+    const int64_t c_row = t->c_row;
+    float *c = t->c + row * c_row + column;
+    if (t->accumulate) {
+        EACH_SUM(i, v) sums[i][v] += vec_load(c + i * c_row + v * LANES);
+    }
+    if (f->scale) {
+        EACH_SUM(i, v) sums[i][v] *= vec_load(f->scale + column + v * LANES);
+    }
+    if (f->bias) {
+        EACH_SUM(i, v) sums[i][v] += vec_load(f->bias + column + v * LANES);
+    }
+    if (f->residual) {
+        const float *residual = f->residual + row * f->residual_row + column;
+        EACH_SUM(i, v) sums[i][v] += vec_load(residual + i * f->residual_row + v * LANES);
+    }
+    if (f->clamp) {
+        EACH_SUM(i, v) sums[i][v] = vec_clamp(sums[i][v], vec_splat(f->low), vec_splat(f->high));
+    }
+    EACH_SUM(i, v) vec_store(c + i * c_row + v * LANES, sums[i][v]);
+}
+
+/* The same for an edge, of whose sums only those inside the result are stored. */
+OUT_OF_LINE void store_part(Sums sums, const GemmTile *t, const Strip *s, int64_t column) {
+    const GemmFinish *f = &t->finish;
+    for (int64_t j = column, v = 0; j < t->n && v < VECS; j += LANES, v++) {
+        int n = (int)min_i64(LANES, t->n - j);
+        for (int64_t i = s->first; i < s->first + s->n_rows; i++) {
+            float *c = t->c + i * t->c_row + j;
+            Vec x = sums[i - s->first][v];
+            if (t->accumulate) x += vec_load_first(c, n);
+            if (f->scale) x *= vec_load_first(f->scale + j, n);
+            if (f->bias) x += vec_load_first(f->bias + j, n);
+            if (f->residual) x += vec_load_first(f->residual + i * f->residual_row + j, n);
+            if (f->clamp) x = vec_clamp(x, vec_splat(f->low), vec_splat(f->high));
+            vec_store_first(c, x, n);
+        }
+    }
+}
+
+SPECIALISED void multiply_edge(const GemmTile *t, const Strip *s, int64_t panel, int rows, int vecs,
+                               int last) {
+    Sums sums, spilled;
+    sum_panel(sums, t, s, panel, (Variant){rows, vecs, last});
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int v = 0; v < vecs; v++) spilled[i][v] = sums[i][v];
+    }
+    store_part(spilled, t, s, panel * NR);
+}
+
+OUT_OF_LINE void multiply_padded(const GemmTile *t, const Strip *s, int64_t panel) {
+    multiply_edge(t, s, panel, GEMM_MR, VECS, 0);
+}
+
+/* The columns that fill no panel, with no more vectors than they need. */
+SPECIALISED void multiply_peeled(const GemmTile *t, const Strip *s, int rows) {
+    int columns = (int)(t->n % NR), last = (columns + LANES - 1) % LANES + 1;
+    UNROLLED for (int vecs = 1; vecs <= VECS; vecs++) {
+        if (columns - last == (vecs - 1) * LANES) multiply_edge(t, s, t->n / NR, rows, vecs, last);
+    }
+}
+
+/* A strip repeats its last row up to GEMM_MR, so these two serve every count of rows. */
+OUT_OF_LINE void multiply_peeled_short(const GemmTile *t, const Strip *s) {
+    multiply_peeled(t, s, GEMM_MR / 2);
+}
+OUT_OF_LINE void multiply_peeled_tall(const GemmTile *t, const Strip *s) {
+    /* Whole vectors need no masks, and go straight from the registers. */
+    UNROLLED for (int vecs = 1; vecs < VECS; vecs++) {
+        if (t->n % NR != (int64_t)vecs * LANES || s->n_rows < GEMM_MR) continue;
+        Sums sums;
+        sum_panel(sums, t, s, t->n / NR, (Variant){GEMM_MR, vecs});
+        store_whole(sums, t, s->first, t->n / NR * NR, GEMM_MR, vecs);
+        return;
+    }
+    multiply_peeled(t, s, GEMM_MR);
+}
+
+/* What a register tile's sums are added to arrives while they are made. */
+SPECIALISED void fetch_terms(const float *terms, int64_t stride, int rows) {
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < NR; j += LINE_FLOATS)
+            __builtin_prefetch(terms + i * stride + j);
+    }
+}
+
+SPECIALISED void multiply_panels(const GemmTile *t, const Strip *s, int rows, bool copies) {
+    const GemmFinish *f = &t->finish;
+    for (int64_t panel = 0; panel < t->n / NR; panel++) {
+        const int64_t column = panel * NR;
+        if (t->accumulate) fetch_terms(t->c + s->first * t->c_row + column, t->c_row, rows);
+        if (f->residual)
+            fetch_terms(f->residual + s->first * f->residual_row + column, f->residual_row, rows);
+        Sums sums;
+        sum_panel(sums, t, s, panel, (Variant){rows, VECS, .copies = copies});
+        store_whole(sums, t, s->first, column, rows, VECS);
+    }
+}
+
+OUT_OF_LINE void multiply_1(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 1, false); }
+OUT_OF_LINE void multiply_2(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 2, false); }
+OUT_OF_LINE void multiply_3(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 3, false); }
+OUT_OF_LINE void multiply_4(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 4, false); }
+OUT_OF_LINE void multiply_5(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 5, false); }
+OUT_OF_LINE void multiply_6(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 6, false); }
+
+OUT_OF_LINE void multiply_copying(const GemmTile *t, const Strip *s) {
+    multiply_panels(t, s, GEMM_MR, true);
+}
+
+/* One vector of columns at a time, since no load of A serves more than one. */
+SPECIALISED void sum_depthwise(Sums sums, const GemmTile *t, const Strip *s, int64_t panel, int v,
+                               int lanes) {
+    const int64_t length = t->runs ? t->run : t->k;
+    const float *b = t->b + panel * t->b_panel + (int64_t)v * LANES;
+    UNROLLED for (int i = 0; i < GEMM_MR; i++) sums[i][v] = vec_splat(0);
+    for (int64_t run = 0; run * length < t->k; run++) {
+        int64_t at = (t->runs ? t->runs[run] : 0) + panel * NR + (int64_t)v * LANES;
+        for (int64_t p = 0; p < length; p++, at += t->a_step, b += t->b_step) {
+            Vec right = lanes == LANES ? vec_load(b) : vec_load_first(b, lanes);
+            UNROLLED for (int i = 0; i < GEMM_MR; i++) {
+                const float *a = s->a[i] + at;
+                Vec left = lanes == LANES ? vec_load(a) : vec_load_first(a, lanes);
+                sums[i][v] = vec_fma(left, right, sums[i][v]);
+            }
+        }
+    }
+}
+
+OUT_OF_LINE void multiply_depthwise(const GemmTile *t, const Strip *s) {
+    int64_t panel = 0;
+    for (; s->n_rows == GEMM_MR && panel < t->n / NR; panel++) {
+        Sums sums;
+        UNROLLED for (int v = 0; v < VECS; v++) sum_depthwise(sums, t, s, panel, v, LANES);
+        store_whole(sums, t, s->first, panel * NR, GEMM_MR, VECS);
+    }
+    for (; panel * NR < t->n; panel++) {
+        Sums sums;
+        int64_t left = t->n - panel * NR;
+        for (int v = 0; v < VECS && left > 0; v++, left -= LANES)
+            sum_depthwise(sums, t, s, panel, v, (int)min_i64(left, LANES));
+        store_part(sums, t, s, panel * NR);
+    }
+}
+
+/* ---- Strips of tiles */
+
+static inline void multiply_last_columns(const GemmTile *t, const Strip *s) {
+    if (t->n % NR == 0) return;
+    if (t->padded)
+        multiply_padded(t, s, t->n / NR);
+    else if (s->n_rows <= GEMM_MR / 2)
+        multiply_peeled_short(t, s);
+    else
+        multiply_peeled_tall(t, s);
+}
+
+static inline void multiply_strip(const GemmTile *t, const Strip *s) {
+    static void (*const by_rows[GEMM_MR])(const GemmTile *, const Strip *) = {
+        multiply_1, multiply_2, multiply_3, multiply_4, multiply_5, multiply_6};
+    if (t->depthwise) {
+        multiply_depthwise(t, s);
+    } else if (t->padded && s->n_rows < GEMM_MR) {
+        for (int64_t panel = 0; panel * NR < t->n; panel++) multiply_padded(t, s, panel);
+    } else {
+        by_rows[s->n_rows - 1](t, s);
+        multiply_last_columns(t, s);
+    }
+}
+
+/* The first strip of a tile with b_copy. Returns the tile for the others. */
+static GemmTile multiply_and_pack(const GemmTile *t, const Strip *s) {
+    int64_t whole = t->n / NR * NR;
+    multiply_copying(t, s);
+    if (whole < t->n)
+        pack(t->b + whole, t->b_step, 1, t->k, t->n - whole, NR, t->b_copy + whole * t->k);
+    GemmTile rest = *t;
+    rest.b = t->b_copy;
+    rest.b_step = NR;
+    rest.b_panel = NR * t->k;
+    rest.b_copy = NULL;
+    multiply_last_columns(&rest, s);
+    return rest;
+}
+
+/* Fewer than four rows leave the FMA units waiting for their own results, so the last two strips
+ * share their rows where A's layout allows. */
+static int64_t strip_rows(const GemmTile *t, int64_t left) {
+    if (left <= GEMM_MR) return left;
+    return left < GEMM_MR + 4 && !t->a_panel ? 4 : GEMM_MR;
+}
+
+static void find_rows(const GemmTile *t, Strip *s) {
+    const int64_t last = t->padded ? GEMM_MR - 1 : s->n_rows - 1;
+    if (t->rows) {
+        UNROLLED for (int i = 0; i < GEMM_MR; i++) s->a[i] =
+            t->a + t->rows[s->first + min_i64(i, last)];
+        return;
+    }
+    const float *a = t->a + (t->a_panel ? s->first / GEMM_MR * t->a_panel : s->first * t->a_row);
+    UNROLLED for (int i = 0; i < GEMM_MR; i++) {
+        s->a[i] = a;
+        PIN(a); /* Vectorising these sums would be slower. */
+        a += i < last ? t->a_row : 0;
+    }
+}
+
+static uintptr_t in_bytes(int64_t floats) { return (uintptr_t)floats * sizeof(float); }
+
+/* One of the parts in which the next piece of B is fetched: some of its steps, and of each panel
+ * one line's worth of columns. */
+static Fetch fetch_of_next(const GemmTile *t, int64_t part) {
+    int64_t step = part % STEPS_PER_FETCH * (t->k / STEPS_PER_FETCH);
+    int64_t offset = step * t->next_step + part / STEPS_PER_FETCH * LINE_FLOATS;
+    return (Fetch){(uintptr_t)t->next + in_bytes(offset), in_bytes(t->next_panel),
+                   in_bytes(t->next_step)};
+}
+
+/* The next strip of A, relative to this one's last row: a row in each panel, or where the rows
+ * follow one another and the panels are few, several. */
+static Fetch fetch_of_rows(const GemmTile *t) {
+    /* Rows that lie whole pages apart share their cache sets, which cannot hold two strips. */
+    if (t->rows || t->a_step != 1 || t->a_row % PAGE_FLOATS == 0) return (Fetch){0};
+    int64_t rows = t->a_row != t->k || t->n >= (int64_t)GEMM_MR * NR ? 1
+                   : t->n >= 3 * (int64_t)NR                         ? 2
+                                                                     : 3;
+    return (Fetch){in_bytes(t->a_row), in_bytes(rows * t->a_row), in_bytes(rows * STEPS_PER_FETCH)};
+}
+
+static void multiply(const GemmTile *t) {
+    enum { PARTS = STEPS_PER_FETCH * ((NR + LINE_FLOATS - 1) / LINE_FLOATS) };
+    const Fetch rows = fetch_of_rows(t);
+    /* The strips that fetch B are spread out, so that memory is busy all the time. */
+    const int64_t spacing = max_i64(1, t->m / GEMM_MR / PARTS);
+    const int64_t offset = t->b_copy ? 1 : 0; /* The strip that packs has enough to read. */
+    int64_t part = t->next ? 0 : PARTS;
+    GemmTile rest;
+    Strip s;
+    s.first = 0;
+    for (int64_t strip = 0; s.first < t->m; strip++, s.first += s.n_rows) {
+        s.n_rows = strip_rows(t, t->m - s.first);
+        find_rows(t, &s);
+        if (part < PARTS && strip == part * spacing + offset)
+            s.fetch = fetch_of_next(t, part++);
+        else
+            s.fetch = (Fetch){(uintptr_t)s.a[GEMM_MR - 1] + rows.start, rows.per_panel, rows.pace};
+        if (t->b_copy) {
+            rest = multiply_and_pack(t, &s);
+            t = &rest;
+        } else {
+            multiply_strip(t, &s);
+        }
+    }
+}
+
+/* ---- Dot products */
 
 /* LANES rows at a time: one transpose then adds up all their lanes. */
 static void dots(const float *a, int64_t a_row, const float *x, int64_t m, int64_t k, float *y,

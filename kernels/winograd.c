@@ -191,7 +191,7 @@ static bool run_winograd(const void *params, const Work *work) {
                                 : column + n < end ? weights + n * k
                                                    : NULL;
             p->kernel->multiply(&(GemmTile){count, n, k, patches + point * p->patches_per_point, k,
-                                            1, .b = b, nr, nr * k, next, nr, nr * k,
+                                            1, .b = b, nr, nr * k, .next = next, nr, nr * k,
                                             products + point * p->products_per_point, n});
         }
         write_results(p, work, products, first, count, column, n);

@@ -146,8 +146,8 @@ Job pool_job(Arena *a, const Pool *pool) {
         cost *= min_i64(axis->kernel, axis->in);
     }
     job->plane_size *= last->in;
-    job->rows = blocks_of(pool->planes * job->rows_per_plane, cost);
+    Blocks rows = job->rows = blocks_of(pool->planes * job->rows_per_plane, cost);
     if (pool->dtype != DTYPE_F32 || pool->kind == POOL_ARGMAX)
-        return (Job){run_by_window, job, blocks_count(job->rows)};
-    return (Job){run_separably, job, blocks_count(job->rows), (size_t)width * sizeof(float)};
+        return (Job){run_by_window, job, blocks_count(rows)};
+    return (Job){run_separably, job, blocks_count(rows), (size_t)width * sizeof(float)};
 }

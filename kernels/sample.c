@@ -121,7 +121,7 @@ typedef struct {
 } Side;
 
 static int64_t samples_along(const Regions *r, Side side) {
-    return r->samples ? r->samples : (int64_t)fmax(0, ceil((float)side.size));
+    return r->samples ? r->samples : (int64_t)fmax(0, ceilf((float)side.size));
 }
 
 /* A sample up to a pixel outside the image takes the border's value; one farther out is zero. */

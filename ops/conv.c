@@ -13,7 +13,7 @@
 #include "ops/registry.h"
 #include "ops/window.h"
 
-#define CONV_ATTRS "dilations:I pads:I strides:I"
+#define CONV_ATTRS "dilations:I direct:i pads:I strides:I"
 
 /* Without input channels the result is zeros, however they are grouped. */
 static int64_t count_groups(const Type *x, const Type *w) {
@@ -164,7 +164,7 @@ static Status prepare_conv(Call *c) {
     int order[MAX_RANK] = {0};
     for (int i = 1; i < x->rank; i++) order[i] = i == x->rank - 1 ? 1 : i + 1;
     operand_lay_out(c->out[0], order);
-    if (c->in[1]->storage->constant && count_groups(x, w) == 1 &&
+    if (c->in[1]->storage->constant && count_groups(x, w) == 1 && !node_int(c->node, "direct", 0) &&
         winograd_suits(&window, w->dims[1], w->dims[0]))
         convolve_by_winograd(c, &window);
     else

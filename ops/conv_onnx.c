@@ -1,12 +1,10 @@
 /* ONNX's convolutions, in terms of the core op `conv`. */
+#include "ops/conv.h"
 #include "ops/elementwise.h"
 #include "ops/registry.h"
-#include "ops/window.h"
 
 /* A transposed convolution's weights have two axes for each, and three more. */
 enum { MAX_SPATIAL_AXES = 4 };
-
-static Value *build_matmul(Builder *b, Value *x, Value *y) { return build2(b, "MatMul", x, y); }
 
 /* The micro-kernels have no f64, so its patches are gathered for MatMul. */
 static Value *build_conv_by_patches(Builder *b, const ConvShape *shape, Value *x, Value *w) {
@@ -16,11 +14,10 @@ static Value *build_conv_by_patches(Builder *b, const ConvShape *shape, Value *x
                       build_like(b, x, 0));
     const int64_t *dims = x->type.dims;
     x = build_reshape(b, x, INTS(dims[0], dims[1], dims_product(dims, 2, x->type.rank)));
-    return build_patch_product(b, shape, build_gather(b, x, build_window_offsets(b, window), 2), w,
-                               build_matmul);
+    return build_patch_product(b, shape, build_gather(b, x, build_window_offsets(b, window), 2), w);
 }
 
-static Value *build_conv(Builder *b, const ConvShape *shape, Value *x, Value *w) {
+Value *build_conv(Builder *b, const ConvShape *shape, Value *x, Value *w, bool direct) {
     if (x->type.dtype != DTYPE_F32) return build_conv_by_patches(b, shape, x, w);
     int rank = shape->window.rank;
     int64_t strides[MAX_RANK], dilations[MAX_RANK], pads[2 * MAX_RANK];
@@ -31,9 +28,10 @@ static Value *build_conv(Builder *b, const ConvShape *shape, Value *x, Value *w)
         pads[i] = a->before;
         pads[rank + i] = a->after;
     }
-    return build(b, "conv", VALUES(x, w),
-                 ATTRS(INTS_ATTR("dilations", dilations, rank), INTS_ATTR("pads", pads, 2 * rank),
-                       INTS_ATTR("strides", strides, rank)));
+    const Attr attrs[] = {INTS_ATTR("dilations", dilations, rank),
+                          INTS_ATTR("pads", pads, 2 * rank), INTS_ATTR("strides", strides, rank),
+                          INT_ATTR("direct", 1)};
+    return build(b, "conv", VALUES(x, w), (Attrs){attrs, COUNT_OF(attrs) - !direct});
 }
 
 static Status check_operands(Ctx *cx, const Node *n) {
@@ -65,7 +63,7 @@ static Status expand_conv(Builder *b, const Node *n, Value **out) {
     TRY(check_operands(b->cx, n));
     TRY(conv_shape(b->cx, n, 0, 1, &shape));
     Value *x = build_widened(b, n->in[0]), *w = build_widened(b, n->in[1]);
-    return finish_conv(b, n, build_conv(b, &shape, x, w), out);
+    return finish_conv(b, n, build_conv(b, &shape, x, w, false), out);
 }
 
 /* A transposed convolution adds input i times tap t to position i * stride + t * dilation, of
@@ -193,7 +191,7 @@ static Status expand_conv_transpose(Builder *b, const Node *n, Value **out) {
     w = build_phase_weights(b, w, shape.groups);
     TRY(window_result(b->cx, n, &shape.window, x->type.dtype, x->type.dims[0], w->type.dims[0],
                       &shape.result));
-    Value *y = build_interleaved(b, build_conv(b, &shape, x, w), channels, &t);
+    Value *y = build_interleaved(b, build_conv(b, &shape, x, w, false), channels, &t);
     for (int i = 0; i < t.rank; i++)
         y = build_slice(b, y, 2 + i, t.axes[i].before - first[i], t.axes[i].out);
     return finish_conv(b, n, y, out);

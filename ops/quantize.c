@@ -1,7 +1,7 @@
 /* Linear quantisation, and exact products of 8-bit integers. */
 #include "ops/compose.h"
+#include "ops/conv.h"
 #include "ops/registry.h"
-#include "ops/window.h"
 
 enum {
     BYTE_TYPES = DTYPE_BIT(DTYPE_I8) | DTYPE_BIT(DTYPE_U8),
@@ -104,40 +104,61 @@ static Status expand_dynamic_quantize(Builder *b, const Node *n, Value **out) {
     scale = build_overwrite(b, scale, build2(b, "Equal", high, low), 1);
     Value *zero = build_round_to(b, build1(b, "Neg", build2(b, "Div", low, scale)), DTYPE_U8);
     Value *steps = build2(b, "Div", x, scale);
-    Value *results[] = {build_quantized(b, steps, build_cast(b, zero, DTYPE_F32), DTYPE_U8), scale,
-                        zero};
-    for (int i = 0; i < n->n_out; i++) out[i] = results[i];
+    out[0] = build_quantized(b, steps, build_cast(b, zero, DTYPE_F32), DTYPE_U8);
+    if (n->n_out > 1) out[1] = scale;
+    if (n->n_out > 2) out[2] = zero;
     return STATUS_OK;
 }
 
 /* ---- Integer products
  *
- * They run on the f32 matrix kernels. Every partial sum is an integer, and so exact in any order,
- * for as long as it stays within 2^24: deeper products are cut into pieces that add up in i32. */
+ * They run on the f32 kernels. Every partial sum is an integer, and so exact in any order,
+ * for as long as it stays within 2^24: deeper products are cut into pieces that add up in i32.
+ * What would take too many pieces runs in f64. */
 
 enum { EXACT_IN_F32 = 1 << 24, MAX_PIECES = 256 };
 
-/* The product of integers held as f32, no term of which is larger than `largest`. */
-static Value *build_exact_product(Builder *b, Value *x, Value *y, int64_t largest) {
-    int x_axis = x->type.rank - 1, y_axis = y->type.rank > 1 ? y->type.rank - 2 : 0;
-    int64_t depth = x->type.dims[x_axis];
-    int64_t pieces = max_i64(1, ceil_div(depth, EXACT_IN_F32 / largest));
-    if (pieces > MAX_PIECES) {
-        x = build_cast(b, x, DTYPE_I32);
-        return build2(b, "MatMul", x, build_cast(b, y, DTYPE_I32));
+/* Integers held as floats: two matrices, or with `conv` an image and its weights. */
+typedef struct {
+    Value *x, *y;
+    const ConvShape *conv;
+} Pair;
+
+/* The axis of `y` that is summed over, and can be cut. */
+static int depth_axis(const Pair *f) {
+    if (f->conv) return 1;
+    return f->y->type.rank > 1 ? f->y->type.rank - 2 : 0;
+}
+
+static Value *build_piece(Builder *b, const Pair *f, int64_t start, int64_t length) {
+    int64_t depth = f->y->type.dims[depth_axis(f)];
+    Value *x = f->x, *y = build_slice(b, f->y, depth_axis(f), start, length);
+    if (!f->conv) return build2(b, "MatMul", build_slice(b, x, x->type.rank - 1, start, length), y);
+    if (length < depth) {
+        Value *groups = build_regroup(b, x, 1, 2, INTS(f->conv->groups, depth));
+        x = build_merge_axes(b, build_slice(b, groups, 2, start, length), 1, 3);
     }
+    return build_conv(b, f->conv, x, y, true);
+}
+
+/* As i32. No product of two elements is larger than `largest`. */
+static Value *build_exact_product(Builder *b, Pair f, int64_t largest) {
+    const Type *y = &f.y->type;
+    int64_t depth = y->dims[depth_axis(&f)], taps = f.conv ? dims_product(y->dims, 2, y->rank) : 1;
+    int64_t per_piece = EXACT_IN_F32 / largest / taps;
+    if (per_piece == 0 || depth > MAX_PIECES * per_piece) {
+        f.x = build_cast(b, f.x, DTYPE_F64);
+        f.y = build_cast(b, f.y, DTYPE_F64);
+        return build_cast(b, build_cast(b, build_piece(b, &f, 0, depth), DTYPE_I64), DTYPE_I32);
+    }
+    int64_t pieces = max_i64(1, ceil_div(depth, per_piece));
     Value *sum = NULL;
     for (int64_t i = 0; i < pieces; i++) {
-        int64_t start = depth * i / pieces, length = depth * (i + 1) / pieces - start;
-        Value *left = build_slice(b, x, x_axis, start, length);
-        Value *piece = build2(b, "MatMul", left, build_slice(b, y, y_axis, start, length));
+        int64_t start = depth * i / pieces;
+        Value *piece = build_piece(b, &f, start, depth * (i + 1) / pieces - start);
         sum = build_either(b, "Add", sum, build_cast(b, piece, DTYPE_I32));
     }
     return sum;
-}
-
-static Value *build_byte_product(Builder *b, Value *x, Value *y) {
-    return build_exact_product(b, x, y, (int64_t)UINT8_MAX * UINT8_MAX);
 }
 
 /* Which inputs are one factor of a product, its zero point, and its scale if it has one. */
@@ -212,7 +233,7 @@ static Status multiply_matrices(Builder *b, const Node *n, Quantized qx, Quantiz
     TRY(centre(b, n, qx, xt->rank - 2, xt->rank - 1, &x));
     TRY(centre(b, n, qy, yt->rank > 1 ? yt->rank - 1 : -1, yt->rank - 2, &y));
     int64_t largest = largest_step(b, n, qx) * largest_step(b, n, qy);
-    out->sums = build_exact_product(b, x.steps, y.steps, largest);
+    out->sums = build_exact_product(b, (Pair){x.steps, y.steps}, largest);
     out->scale = build_either(b, "Mul", x.scale, y.scale);
     /* A vector's axis is not in the result. */
     if (out->scale && out->scale->type.rank > 0 && (xt->rank == 1 || yt->rank == 1))
@@ -220,7 +241,6 @@ static Status multiply_matrices(Builder *b, const Node *n, Quantized qx, Quantiz
     return STATUS_OK;
 }
 
-/* Not through Conv, whose faster algorithms need not be exact. */
 static Status convolve(Builder *b, const Node *n, Quantized qx, Quantized qw, Product *out) {
     ConvShape shape;
     Centred x, w;
@@ -229,13 +249,8 @@ static Status convolve(Builder *b, const Node *n, Quantized qx, Quantized qw, Pr
     if (qw.scale) TRY(check_rank(b->cx, n, qw.scale, 0, 1));
     TRY(centre(b, n, qx, -1, 1, &x));
     TRY(centre(b, n, qw, 0, 1, &w));
-    Value *image = x.steps, *zero = build_scalar(b, DTYPE_F32, 0);
-    for (int i = 0; i < shape.window.rank; i++)
-        image = build_pad(b, image, 2 + i, shape.window.axes[i].before, shape.window.axes[i].after,
-                          zero);
-    image = build_merge_axes(b, image, 2, image->type.rank);
-    Value *patches = build_gather(b, image, build_window_offsets(b, &shape.window), 2);
-    out->sums = build_patch_product(b, &shape, patches, w.steps, build_byte_product);
+    int64_t largest = largest_step(b, n, qx) * largest_step(b, n, qw);
+    out->sums = build_exact_product(b, (Pair){x.steps, w.steps, &shape}, largest);
     out->scale = build_either(b, "Mul", x.scale, w.scale);
     if (out->scale) out->scale = build_along(b, out->scale, 1, shape.result.rank);
     return STATUS_OK;

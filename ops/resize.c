@@ -1,8 +1,58 @@
 /* Resize and Upsample. Interpolation is separable and its sample points are known at compile time,
- * so each axis is a Gather by a table of indices, and a sum by a table of weights. */
+ * so each axis is one `interpolate`, with constant tables of indices and weights. */
 #include "kernels/cubic.h"
+#include "kernels/interpolate.h"
 #include "ops/compose.h"
+#include "ops/factors.h"
 #include "ops/registry.h"
+
+/* ---- interpolate(x, indices [length, taps], weights [length, taps]) {axis} */
+
+static Status infer_interpolate(Ctx *cx, const Node *n, Type *out) {
+    const Type *table = &n->in[1]->type;
+    int axis;
+    *out = n->in[0]->type;
+    TRY(core_axis(cx, n, out->rank, &axis));
+    TRY(check_dtype(cx, n, 0, DTYPE_BIT(DTYPE_F32) | DTYPE_BIT(DTYPE_F64)));
+    TRY(check_dtype(cx, n, 1, DTYPE_BIT(DTYPE_I64)));
+    TRY(check_same_dtype(cx, n, 0, 2));
+    TRY(check_rank(cx, n, 1, 2, 2));
+    TRY(check_dims(cx, n, 2, DIMS_OF(table)));
+    REQUIRE(cx, n, table->dims[1] > 0, "needs at least one tap");
+    out->dims[axis] = table->dims[0];
+    return STATUS_OK;
+}
+
+static void factors_interpolate(const Node *n, Factors *f) {
+    const Type *out = &n->out[0]->type;
+    for (int axis = 0; axis < out->rank; axis++) {
+        if (axis == node_int(n, "axis", 0)) continue;
+        int factor = factor_new(f, out->dims[axis], FACTOR_FREE);
+        factor_input(f, 0, axis, factor);
+        factor_result(f, 0, axis, factor);
+    }
+}
+
+/* The result keeps the input's order in memory, which between convolutions is channels last. */
+static Status prepare_interpolate(Call *c) {
+    const View *x = &c->in[0]->view;
+    const int64_t *table = c->in[1]->view.type.dims;
+    int order[MAX_RANK], axis = 0;
+    view_axis_order(x, order);
+    operand_lay_out(c->out[0], order);
+    View stored = *x;
+    for (int i = 0; i < x->type.rank; i++) {
+        stored.type.dims[i] = x->type.dims[order[i]];
+        stored.strides[i] = x->strides[order[i]];
+        if (order[i] == node_int(c->node, "axis", 0)) axis = i;
+    }
+    const Operand *in = call_dense(c, call_view(c, c->in[0], &stored));
+    call_job(c, interpolate_job(c->arena, lines_of(&stored.type, axis), table[0], table[1]),
+             OPERANDS(in, c->in[1], c->in[2]), OPERANDS(c->out[0]));
+    return STATUS_OK;
+}
+
+/* ---- Reading the node */
 
 typedef enum { NEAREST, LINEAR, CUBIC } Filter;
 typedef enum { PREFER_FLOOR, PREFER_CEIL, FLOOR, CEIL } Rounding;
@@ -33,8 +83,6 @@ typedef struct {
     Axes listed;
     ResizedAxis axes[MAX_RANK];
 } Resize;
-
-/* ---- Reading the node */
 
 static Status read_modes(Ctx *cx, const Node *n, Resize *r) {
     *r = (Resize){.legacy = node_is(n, "Upsample") || n->opset < 11,
@@ -186,14 +234,6 @@ static double nearest_to(const Resize *r, const ResizedAxis *a, double source) {
     return r->rounding == FLOOR ? floor(source) : ceil(source);
 }
 
-static Value *build_nearest(Builder *b, const Resize *r, Value *x, int axis) {
-    const ResizedAxis *a = &r->axes[axis];
-    Tensor *indices = table_new(b, DTYPE_I64, INTS(a->out));
-    for (int64_t o = 0; o < a->out; o++)
-        table_set(indices, o, clamped(a, nearest_to(r, a, source_of(r, a, o))));
-    return build_gather(b, x, build_tensor(b, indices), axis);
-}
-
 /* Against aliasing, the filter is widened by as much as the axis shrinks. */
 static double filter_scale(const Resize *r, const ResizedAxis *a) {
     return r->antialias && a->scale < 1 ? a->scale : 1;
@@ -205,35 +245,44 @@ static double tap_weight(const Resize *r, const ResizedAxis *a, double index, do
     return r->filter == CUBIC ? cubic_weight(distance, r->cubic_a) : fmax(0, 1 - distance);
 }
 
-/* Fills column `o` of two tables of [taps, out]. */
+/* Fills row `o` of two tables of [out, taps]. */
 static void fill_taps(const Resize *r, const ResizedAxis *a, int64_t o, Tensor *indices,
                       Tensor *weights) {
-    int64_t taps = indices->type.dims[0], reach = taps / 2;
+    int64_t taps = indices->type.dims[1], reach = taps / 2;
     float source = source_of(r, a, o);
     if (is_cropped_away(r, a, source)) return;
+    if (r->filter == NEAREST) {
+        table_set(indices, o, clamped(a, nearest_to(r, a, source)));
+        table_set(weights, o, 1);
+        return;
+    }
     double first = floorf(source) - (double)(reach - 1), total = 0;
     for (int64_t k = 0; k < taps; k++) total += tap_weight(r, a, first + (double)k, source);
     for (int64_t k = 0; k < taps; k++) {
         double index = first + (double)k, weight = tap_weight(r, a, index, source);
         /* A tap without weight stays at the centre, so that it cannot spread an infinity. */
-        table_set(indices, k * a->out + o, clamped(a, weight == 0 ? roundf(source) : index));
-        table_set(weights, k * a->out + o, total == 0 ? 0 : weight / total);
+        table_set(indices, o * taps + k, clamped(a, weight == 0 ? roundf(source) : index));
+        table_set(weights, o * taps + k, total == 0 ? 0 : weight / total);
     }
 }
 
-static Value *build_filtered(Builder *b, const Resize *r, Value *x, int axis) {
-    const ResizedAxis *a = &r->axes[axis];
-    int64_t taps = 2 * (int64_t)ceil((r->filter == CUBIC ? 2 : 1) / filter_scale(r, a));
-    Tensor *indices = table_new(b, DTYPE_I64, INTS(taps, a->out));
-    Tensor *weights = table_new(b, x->type.dtype, INTS(taps, a->out));
-    for (int64_t o = 0; o < a->out; o++) fill_taps(r, a, o, indices, weights);
+static int64_t count_taps(const Resize *r, const ResizedAxis *a) {
+    if (r->filter == NEAREST) return 1;
+    return 2 * (int64_t)ceil((r->filter == CUBIC ? 2 : 1) / filter_scale(r, a));
+}
 
-    int64_t dims[MAX_RANK + 1] = {taps, a->out};
-    int rank = x->type.rank - axis + 1;
-    for (int i = 2; i < rank; i++) dims[i] = 1;
-    Value *samples = build_gather(b, x, build_tensor(b, indices), axis);
-    Value *factors = build_reshape(b, build_tensor(b, weights), (Ints){dims, rank});
-    return build_sum_along(b, build2(b, "Mul", samples, factors), axis);
+static Value *build_resized(Builder *b, const Resize *r, Value *x, int axis) {
+    const ResizedAxis *a = &r->axes[axis];
+    if (a->out == 0) return build_slice(b, x, axis, 0, 0);
+    DType dtype = working_dtype(x->type.dtype);
+    Tensor *indices = table_new(b, DTYPE_I64, INTS(a->out, count_taps(r, a)));
+    Tensor *weights = table_new(b, dtype, DIMS_OF(&indices->type));
+    for (int64_t o = 0; o < a->out; o++) fill_taps(r, a, o, indices, weights);
+    Value *places = build_tensor(b, indices);
+    /* Only the nearest neighbour leaves other types as they are. */
+    if (x->type.dtype != dtype) return build_gather(b, x, build_squeeze(b, places, 1), axis);
+    return build(b, "interpolate", VALUES(x, places, build_tensor(b, weights)),
+                 ATTRS(INT_ATTR("axis", axis)));
 }
 
 static Value *build_extrapolated(Builder *b, const Resize *r, Value *x, int axis) {
@@ -260,14 +309,8 @@ static Status expand_resize(Builder *b, const Node *n, Value **out) {
         x = build_cast(b, x,
                        via_floats && dtype_size(dtype) > 2 ? DTYPE_F64 : working_dtype(dtype));
     /* The last axis is gathered element by element, so it goes first, before the others grow. */
-    for (int axis = x->type.rank - 1; axis >= 0; axis--) {
-        if (is_unchanged(&r.axes[axis])) continue;
-        if (r.axes[axis].out == 0) {
-            x = build_slice(b, x, axis, 0, 0);
-            continue;
-        }
-        x = r.filter == NEAREST ? build_nearest(b, &r, x, axis) : build_filtered(b, &r, x, axis);
-    }
+    for (int axis = x->type.rank - 1; axis >= 0; axis--)
+        if (!is_unchanged(&r.axes[axis])) x = build_resized(b, &r, x, axis);
     for (int axis = 0; r.mapping == CROP && axis < x->type.rank; axis++)
         if (!is_unchanged(&r.axes[axis])) x = build_extrapolated(b, &r, x, axis);
     out[0] = via_floats ? build_round_to(b, x, dtype) : build_cast(b, x, dtype);
@@ -275,6 +318,8 @@ static Status expand_resize(Builder *b, const Node *n, Value **out) {
 }
 
 const OpDef resize_ops[] = {
+    {"interpolate", 0, 3, 3, .attrs = "axis:i!", .infer = infer_interpolate,
+     .factors = factors_interpolate, .prepare = prepare_interpolate, .strided = 1},
     {"Resize", 10, 1, 4,
      .attrs = "antialias:i axes:I coordinate_transformation_mode:s cubic_coeff_a:f "
               "exclude_outside:i extrapolation_value:f keep_aspect_ratio_policy:s mode:s "

@@ -161,8 +161,6 @@ static Value *build_deformed_patches(Builder *b, const Node *n, const Window *w,
     return build_reshape(b, patches, INTS(batch, channels, taps, windows));
 }
 
-static Value *build_matmul(Builder *b, Value *x, Value *y) { return build2(b, "MatMul", x, y); }
-
 static Status expand_deform_conv(Builder *b, const Node *n, Value **out) {
     Ctx *cx = b->cx;
     const Type *x = &n->in[IMAGE]->type, *w = &n->in[WEIGHTS]->type;
@@ -182,8 +180,7 @@ static Status expand_deform_conv(Builder *b, const Node *n, Value **out) {
     TRY(check_dims(cx, n, BIAS, INTS(w->dims[0])));
 
     Value *patches = build_deformed_patches(b, n, &shape.window, groups);
-    Value *y =
-        build_patch_product(b, &shape, patches, build_working_input(b, n, WEIGHTS), build_matmul);
+    Value *y = build_patch_product(b, &shape, patches, build_working_input(b, n, WEIGHTS));
     Value *bias = build_working_input(b, n, BIAS);
     if (bias) y = build2(b, "Add", y, build_along(b, bias, 1, y->type.rank));
     out[0] = build_cast(b, y, x->dtype);

@@ -139,8 +139,9 @@ static Value *build_softcap(Builder *b, Value *scores, double cap) {
     return build_with(b, "Mul", build1(b, "Tanh", build_with(b, "Div", scores, cap)), cap);
 }
 
-/* Zeroes the rows of queries that see no key, for which the softmax is NaN. */
+/* Zeroes the rows of queries that see no key, for which the softmax is NaN. `bias` may be NULL. */
 static Value *build_without_blind_rows(Builder *b, Value *x, Value *bias) {
+    if (!bias) return x;
     Value *largest = build_reduce(b, "max", bias, 1U << (bias->type.rank - 1), true);
     return build_overwrite(b, x, build_with(b, "Equal", largest, -INFINITY), 0);
 }
@@ -161,6 +162,7 @@ static Status expand_attention(Builder *b, const Node *n, Value **out) {
     bool may_be_blind =
         bias || node_input(n, KEY_COUNTS) || node_int(n, "left_window_size", -1) >= 0;
     if (visible) bias = build_either(b, "Add", bias, build_bias_from(b, visible, h.scores.dtype));
+    Value *blinding = may_be_blind ? bias : NULL;
 
     stages[PRODUCTS] = build_scores(b, n, &h);
     stages[CAPPED] = build_softcap(b, stages[PRODUCTS], node_float(n, "softcap", 0));
@@ -168,14 +170,14 @@ static Status expand_attention(Builder *b, const Node *n, Value **out) {
     Value *weights = build1(b, "Softmax", build_cast(b, stages[BIASED], precision));
     stages[WEIGHTS] = build_cast(b, weights, h.scores.dtype);
     Value *y = build2(b, "MatMul", stages[WEIGHTS], build_shared_heads(b, h.v, &h.scores));
-    if (may_be_blind) y = build_without_blind_rows(b, y, bias);
+    y = build_without_blind_rows(b, y, blinding);
 
     out[0] = build_like_input(b, y, &n->in[QUERY]->type);
     if (n->n_out > 1) out[1] = h.k;
     if (n->n_out > 2) out[2] = h.v;
     if (n->n_out > 3) {
         Value *stage = stages[shown];
-        if (shown == WEIGHTS && may_be_blind) stage = build_without_blind_rows(b, stage, bias);
+        if (shown == WEIGHTS) stage = build_without_blind_rows(b, stage, blinding);
         out[3] = build_cast(b, stage, h.q->type.dtype);
     }
     return STATUS_OK;

@@ -119,11 +119,10 @@ Status conv_shape(Ctx *cx, const Node *n, int image, int weights, ConvShape *out
     return window_result(cx, n, &out->window, x->dtype, x->dims[0], w->dims[0], &out->result);
 }
 
-Value *build_patch_product(Builder *b, const ConvShape *shape, Value *patches, Value *weights,
-                           Value *(*product)(Builder *, Value *, Value *)) {
+Value *build_patch_product(Builder *b, const ConvShape *shape, Value *patches, Value *weights) {
     const Type *w = &weights->type;
     int64_t groups = shape->groups, depth = dims_product(w->dims, 1, w->rank);
     Value *rows = build_reshape(b, weights, INTS(groups, w->dims[0] / groups, depth));
     Value *columns = build_regroup(b, patches, 1, 3, INTS(groups, depth));
-    return build_reshape(b, product(b, rows, columns), DIMS_OF(&shape->result));
+    return build_reshape(b, build2(b, "MatMul", rows, columns), DIMS_OF(&shape->result));
 }

@@ -36,6 +36,5 @@ typedef struct {
 /* Checks the shapes of the inputs `image` and `weights` against each other and the attributes. */
 Status conv_shape(Ctx *cx, const Node *n, int image, int weights, ConvShape *out);
 
-/* Applies weights to patches [batch, channels, taps, windows], with `product` as MatMul. */
-Value *build_patch_product(Builder *b, const ConvShape *shape, Value *patches, Value *weights,
-                           Value *(*product)(Builder *, Value *, Value *));
+/* Applies weights to patches [batch, channels, taps, windows]. */
+Value *build_patch_product(Builder *b, const ConvShape *shape, Value *patches, Value *weights);

@@ -107,6 +107,18 @@ def test_resize(rng):
     check(g, atol=3e-5)
 
 
+def test_resize_of_other_types_and_orders(rng):
+    g, scales = Graph(19), np.float32([1, 1, 2.5, 0.6])
+    for mode in FILTERS:
+        channels_last = g.input(floats(rng, 2, 70, 50, 21))
+        g.output(g.Resize(g.Transpose(channels_last, perm=[0, 3, 1, 2]), None, scales, mode=mode))
+        g.output(g.Resize(g.input(random_image(rng, 2, np.float64)), None, scales, mode=mode))
+    g.output(g.Resize(g.input(rng.integers(0, 1000, (1, 2, 4, 5))), None, scales))
+    pixels = g.input(8 * rng.integers(0, 32, (1, 2, 4, 5), np.uint8))
+    g.output(g.Resize(pixels, None, np.float32([1, 1, 1, 2]), mode="linear"))
+    check_alone(g, by_evaluator(g), atol=1e-4)
+
+
 def test_resize_by_the_newer_attributes(rng):
     g = Graph(19)
     for _ in range(40):

@@ -69,6 +69,20 @@ def test_integer_products_are_exact_at_any_depth(rng):
     check(g, expected)
 
 
+def test_integer_convolutions_are_exact_at_any_depth(rng):
+    g = Graph(10)
+    for channels, groups, side, size in [
+        (32, 1, 3, 32),
+        (128, 1, 3, 16),
+        (70, 2, 3, 5),
+        (2, 1, 23, 24),
+    ]:
+        x = codes(rng, np.uint8, 3, channels * groups, size, size) | 0xE0
+        w = codes(rng, np.uint8, 64, channels, side, side) | 0xE0
+        g.output(g.ConvInteger(g.input(x), w, None, np.uint8(128), group=groups))
+    check(g)
+
+
 def test_quantised_convolutions_and_products(rng):
     g = Graph(21)
     for rank in [1, 2, 2, 3] * 3:

@@ -1,0 +1,8 @@
+/* Convolution, for the ops that are built on it. */
+#pragma once
+
+#include "ops/window.h"
+
+/* Of f32 or f64, without a bias. `direct` asks for plain sums of products, which are exact for
+ * small integers; faster algorithms round in between. */
+Value *build_conv(Builder *b, const ConvShape *shape, Value *x, Value *w, bool direct);

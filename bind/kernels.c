@@ -92,7 +92,7 @@ static Status bind_compute(KernelBinder *b, Step *step) {
     c.in = NEW_ARRAY(b->arena, const Operand *, n->n_in);
     c.out = NEW_ARRAY(b->arena, Operand *, n->n_out);
     /* In a branch or loop an op waits its turn, since it might fail and never be reached. */
-    bool at_load = step->scope == 0;
+    bool at_load = step->scope == 0 && !(n->op->flags & OP_EFFECT);
     for (int i = 0; i < n->n_in; i++) {
         c.in[i] = n->in[i] ? b->operands[n->in[i]->id] : NULL;
         at_load &= !c.in[i] || c.in[i]->storage->constant;
@@ -101,8 +101,9 @@ static Status bind_compute(KernelBinder *b, Step *step) {
     TRY(call_prepare(&c));
     take_jobs(b, &c, step, at_load);
     for (int i = 0; at_load && i < n->n_out; i++) c.out[i]->storage->constant = true;
-    if (value_constant(n->out[0])) {
+    if (value_stored(n->out[0])) {
         Buffer *buffer = buffer_of(b, c.out[0]->storage);
+        buffer->kind = BUFFER_CONSTANT;
         buffer->source = n->out[0];
         buffer->position = position_in(b, n->out[0]);
     }

@@ -29,7 +29,7 @@ Status read_tile(const Buffer *buffer, void *to) {
     const Value *v = buffer->source;
     const Mesh *mesh = v->layout->mesh;
     Tile tile = layout_tile(v->layout, &v->type, buffer->position);
-    TileReader reader = {value_constant(v), view_dense(&v->type), view_dense(&tile.type), to};
+    TileReader reader = {value_stored(v), view_dense(&v->type), view_dense(&tile.type), to};
     Route from_whole = {&v->type, &(Layout){.mesh = mesh}, v->layout};
     route_visit(&from_whole, SIDE_TARGET, mesh->devices[buffer->position], read_box, &reader);
     return reader.status;

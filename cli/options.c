@@ -43,6 +43,10 @@ static const Option options[] = {
     {"--dim", "NAME=N", read_dim, FIELD(lowering), "the size of a symbolic dimension"},
     {"--output", "GLOB", read_each_text, FIELD(lowering.outputs),
      "values to give instead of the model's outputs"},
+    {"--grad", "A,B", read_list, FIELD(lowering.grad),
+     "add the outputs A.grad and B.grad; names or globs of inputs or weights"},
+    {"--loss", "NAME", read_text, FIELD(lowering.loss),
+     "the value whose sum is differentiated (default: the first output)"},
 
     {"-n", "N", read_ranks, FIELD(lowering.n_ranks), "ranks (default: what the model needs, or 1)"},
     {"--threads", "T", read_threads, FIELD(lowering.threads),

@@ -42,7 +42,7 @@ typedef struct {
 
 #define LOWERING_OPTIONS                                                                           \
     "-n --threads --split --mesh --dim --microbatches --fork --memory-limit --output "             \
-    "--input --inputs --random-inputs "
+    "--grad --loss --input --inputs --random-inputs "
 #define JOB_OPTIONS LOWERING_OPTIONS "--tuning --hostfile --ranks-per-host --mpirun-args "
 
 #define USAGE(cx, ...) FAIL(cx, STATUS_USAGE, NO_LOC, __VA_ARGS__)

@@ -103,7 +103,8 @@ static bool asks_for_another_lowering(const Model *m) {
     const LowerOptions *o = &m->options;
     for (int i = 0; i < o->dims.n; i++)
         if (o->dims.at[i].size != planned_dim(m, o->dims.at[i].name)) return true;
-    return o->outputs.n || (o->microbatches && o->microbatches != d->chosen_microbatches) ||
+    return o->outputs.n || o->grad.n || o->loss ||
+           (o->microbatches && o->microbatches != d->chosen_microbatches) ||
            (o->no_auto_fork && !d->no_auto_fork) ||
            (o->memory_limit && o->memory_limit != d->memory_limit);
 }
@@ -141,6 +142,9 @@ Status adopt_plan(Ctx *cx, Model *m) {
     o->no_auto_fork |= d->no_auto_fork;
     if (!o->outputs.n)
         for (size_t i = 0; i < d->n_outputs; i++) PUSH(&cx->arena, &o->outputs, d->outputs[i]);
+    if (!o->grad.n)
+        for (size_t i = 0; i < d->n_grad; i++) PUSH(&cx->arena, &o->grad, d->grad[i]);
+    if (!o->loss) o->loss = d->loss;
     return STATUS_OK;
 }
 
@@ -188,6 +192,9 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     d.memory_limit = o->memory_limit;
     d.n_outputs = (size_t)o->outputs.n;
     d.outputs = (char **)o->outputs.at;
+    d.n_grad = (size_t)o->grad.n;
+    d.grad = (char **)o->grad.at;
+    d.loss = (char *)o->loss;
     d.predicted_ms = compiled->predicted_ms;
     describe_dims(a, m->source, compiled->lowered, &d);
     return plan_write(a, path, d, m->source, compiled->shape_inputs.n ? NULL : compiled->lowered);

@@ -18,6 +18,7 @@ static Node *copy_node(Cloner *c, const Node *n) {
     copy->opset = n->opset;
     copy->mesh = n->mesh;
     copy->fork = n->fork;
+    copy->microbatch = n->microbatch;
     copy->order = n->order;
     for (int i = 0; i < n->n_out; i++) {
         copy->out[i]->type = n->out[i]->type;

@@ -77,6 +77,7 @@ struct Node {
     const Origin *origin; /* Never NULL. */
     const Mesh *mesh;     /* Where it runs; NULL while open. */
     int fork;             /* Nodes of different forks may run at once. 0 outside any. */
+    int microbatch;       /* From 1; 0 if it serves the whole batch. Only a hint for ordering. */
     int order;            /* From FORM_SPLIT: its place in the order that all ranks share. */
 
     Region *parent;

@@ -40,6 +40,7 @@ typedef enum {
      * plain splits: one run of elements per device. */
     OP_PLAIN_SUM = 1 << 4,
     OP_MAY_OMIT = 1 << 8, /* Variadic, yet some inputs are optional; the op checks which. */
+    OP_OPAQUE = 1 << 9,   /* Its result is constant, but the compiler must not look at it. */
 } OpFlags;
 
 /* An op is composite (it has `expand`), core (`infer` and `prepare`), or both: its `expand` may
@@ -76,6 +77,10 @@ typedef struct OpDef {
     /* Turns one device's share into kernel jobs (ops/call.h). */
     Status (*prepare)(Call *c);
     unsigned strided; /* Bit i: input i may have any strides. Bit 31 covers all later inputs. */
+
+    /* Builds the gradient of a floating-point input from `dy`, that of the result; NULL stands for
+     * zero (ops/grad.h). Without a rule the op cannot be differentiated. */
+    Value *(*grad)(Builder *b, const Node *n, int input, Value *dy);
 } OpDef;
 
 #define ALL_STRIDED (~0U)

@@ -123,9 +123,6 @@ Status pass_flatten(Lowering *l) {
     Flattener f = {.module = m};
     PUSH(&l->cx->scratch, &f.calls, entry);
     TRY(flatten_region(&f, &entry->body, (Scope){0}));
-    m->funcs.at[0] = entry;
-    m->funcs.n = 1;
-    m->funcs_by_name = (Map){0};
-    *map_slot_name(m->arena, &m->funcs_by_name, entry->name) = entry;
+    module_keep_only_main(m);
     return STATUS_OK;
 }

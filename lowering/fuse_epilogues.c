@@ -36,7 +36,8 @@ static Node *sole_user(const Fuser *f, const Node *product, const Value *v) {
     if (f->n_uses[v->id] != 1 || f->index.first[v->id] == f->index.first[v->id + 1]) return NULL;
     Node *user = f->index.users[f->index.first[v->id]];
     bool beside = !f->fused[user->id] && user->parent == product->parent &&
-                  user->mesh == product->mesh && user->fork == product->fork;
+                  user->mesh == product->mesh && user->fork == product->fork &&
+                  user->microbatch == product->microbatch;
     return beside && user->n_out == 1 && user->out[0]->layout ? user : NULL;
 }
 
@@ -130,6 +131,7 @@ static void replace(Fuser *f, const Fusion *u) {
     site.origin = u->product->origin;
     Value *fused = add_value(m, site, node_is(u->product, "conv") ? "fused_conv" : "fused_matmul",
                              in, node_attrs(u->product), &u->result->type, u->result->layout);
+    fused->def->microbatch = u->product->microbatch;
     if (u->low != -INFINITY) node_set_attr(m->arena, fused->def, FLOAT_ATTR("low", u->low));
     if (u->high != INFINITY) node_set_attr(m->arena, fused->def, FLOAT_ATTR("high", u->high));
     if (u->function) node_set_attr(m->arena, fused->def, STRING_ATTR("activation", u->function));

@@ -34,7 +34,7 @@ bool *find_constants(const Module *m, ConstantKind kind) {
     bool *constant = NEW_ARRAY(&m->cx->scratch, bool, m->n_values);
     uint8_t *depth = NEW_ARRAY(&m->cx->scratch, uint8_t, m->n_values);
     EACH_NESTED_NODE(n, main_body(m)) {
-        bool is_constant = n->op->prepare && !node_is(n, "transfer");
+        bool is_constant = n->op->prepare && !(n->op->flags & OP_EFFECT) && !node_is(n, "transfer");
         int64_t deepest = 0;
         for (int i = 0; is_constant && i < n->n_in; i++) {
             if (!n->in[i]) continue;
@@ -129,4 +129,12 @@ void splice_region(Region *from, Region *to, Node *before) {
         node_unlink(n);
         node_insert(to, before, n);
     }
+}
+
+void module_keep_only_main(Module *m) {
+    Func *entry = module_main(m);
+    m->funcs.at[0] = entry;
+    m->funcs.n = 1;
+    m->funcs_by_name = (Map){0};
+    *map_slot_name(m->arena, &m->funcs_by_name, entry->name) = entry;
 }

@@ -46,6 +46,11 @@ typedef enum {
 /* By value id. */
 bool *find_constants(const Module *m, ConstantKind kind);
 
+/* A tensor of the model's, whether or not its gradient is wanted. */
+static inline bool is_stored_tensor(const Node *n) {
+    return node_is(n, "Constant") || node_is(n, "weight");
+}
+
 static inline bool is_constant_node(const bool *constants, const Node *n) {
     return n->n_out && constants[n->out[0]->id];
 }
@@ -62,6 +67,12 @@ typedef struct {
 UserIndex index_users(const Module *m);
 
 const Layout *layout_keep(Module *m, Layout layout);
+
+static inline Layout without_partial(Layout layout) {
+    for (int d = 0; d < layout.mesh->n_dims; d++)
+        if (layout.splits[d].kind == SPLIT_PARTIAL) layout.splits[d] = (Split){SPLIT_WHOLE};
+    return layout;
+}
 
 /* Where new nodes go, and what they inherit. */
 typedef struct {
@@ -86,3 +97,6 @@ void node_adopt_result(Module *m, Node *n, Value *v);
 
 /* Moves every node of `from` into `to`. */
 void splice_region(Region *from, Region *to, Node *before);
+
+/* Once all other functions have been inlined. */
+void module_keep_only_main(Module *m);

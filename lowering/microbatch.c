@@ -21,6 +21,7 @@ typedef struct {
     Flood *flood;
     int64_t rows;         /* Of the whole batch. */
     int64_t first, count; /* The rows of the micro-batch that is being built. */
+    int number;           /* Likewise, from 1. */
     Cloner copies;
     Map slices; /* Of values that have a batch axis but were not reached from an input. */
 } Batcher;
@@ -154,6 +155,7 @@ static void shrink(const Batcher *b, Value *v, Split batch) {
 static void copy_op(Batcher *b, const Node *n) {
     Flood *f = b->flood;
     Node *copy = clone_node(&b->copies, n);
+    copy->microbatch = b->number;
     load_rule(&f->rule, n);
     for (int i = 0; i < n->n_in; i++) {
         Split batch = split_of_port(&f->rule, INPUT_PORT(i), f->works[n->id]);
@@ -186,6 +188,7 @@ static void repeat_graph(Batcher *b, int count) {
         if (b->flood->works[n->id].factor >= 0) PUSH(scratch, &batched, n);
     ValueVec *parts = NEW_ARRAY(scratch, ValueVec, body->results.n);
     for (int i = 0; i < count; i++) {
+        b->number = i + 1;
         b->first = part_start(b->rows, count, i);
         b->count = part_start(b->rows, count, i + 1) - b->first;
         b->copies = (Cloner){.module = b->module, .arena = scratch};

@@ -35,6 +35,8 @@ typedef struct {
     bool no_auto_fork;
     int64_t memory_limit; /* Bytes per rank; 0 for none. */
     StringVec outputs;    /* Globs of value names. Empty: the model's outputs. */
+    StringVec grad;       /* Globs of the inputs and weights whose gradients are wanted. */
+    const char *loss;     /* The value whose sum they are gradients of. NULL: the first output. */
 
     /* Shapes come from `inputs` and `dims`, which must agree. An input here has a static type
      * with the element type that the model declares; its data is optional, and is looked at only

@@ -176,12 +176,6 @@ static Value *require(Partitioner *p, Value *v, const Layout *layout) {
     return made;
 }
 
-static Layout without_partial(Layout layout) {
-    for (int d = 0; d < layout.mesh->n_dims; d++)
-        if (layout.splits[d].kind == SPLIT_PARTIAL) layout.splits[d] = (Split){SPLIT_WHOLE};
-    return layout;
-}
-
 /* Result `index` of `n` comes out as `made`; its users get it as it was declared. A declared
  * partial sum is only a hint. */
 static void deliver(Partitioner *p, Node *n, int index, Layout made) {
@@ -214,8 +208,8 @@ static void partition_op(Partitioner *p, Node *n) {
     }
     for (int i = 0; i < n->n_out; i++)
         deliver(p, n, i,
-                value_constant(n->out[i]) ? without_partial(*n->out[i]->layout)
-                                          : layout_of_port(&p->rule, &sharding, RESULT_PORT(i)));
+                value_stored(n->out[i]) ? without_partial(*n->out[i]->layout)
+                                        : layout_of_port(&p->rule, &sharding, RESULT_PORT(i)));
 }
 
 /* One that the program asks for. With a key it stays, so that it is listed under that key. */

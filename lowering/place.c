@@ -51,7 +51,7 @@ static void find_anchored(Placer *p) {
         if (n->n_out != 1) continue;
         int id = n->out[0]->id;
         bool passes_on = (n->op->flags & OP_VIEW) || node_is(n, "transfer");
-        if (!p->floating[id] && node_is(n, "Constant")) p->anchored[id] = 1;
+        if (!p->floating[id] && is_stored_tensor(n)) p->anchored[id] = 1;
         if (!p->floating[id] && passes_on && p->constants[n->in[0]->id] &&
             p->anchored[n->in[0]->id] < MAX_CONSTANT_DEPTH)
             p->anchored[id] = p->anchored[n->in[0]->id] + 1;

@@ -227,6 +227,8 @@ static void replace_root(Matcher *m, Value *replacement) {
 Status pass_recognise(Lowering *l) {
     static Value *(*const patterns[])(Matcher *) = {recognise_activation, recognise_norm,
                                                     recognise_norm_weights, recognise_attention};
+    /* Attention, the last, stays spelt out for gradients, which need its probabilities. */
+    int n_patterns = COUNT_OF(patterns) - (l->wrt.n > 0);
     Module *module = l->module;
     Matcher m = {module, {module_count_uses(module), module->n_values, module->n_values}};
     EACH_NESTED_NODE(n, &module_main(module)->body) {
@@ -234,7 +236,7 @@ Status pass_recognise(Lowering *l) {
         m.root = n;
         m.builder = builder_before(module, n);
         Value *found = NULL;
-        for (int i = 0; i < COUNT_OF(patterns) && !found; i++) found = patterns[i](&m);
+        for (int i = 0; i < n_patterns && !found; i++) found = patterns[i](&m);
         if (found) replace_root(&m, found);
     }
     module_resolve(module);

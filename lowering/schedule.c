@@ -63,6 +63,7 @@ typedef struct {
     double *seconds;       /* By node id. */
     Group *groups;
     ValueVec uses;
+    int round_trips; /* The micro-batches, if each comes back for a backward pass. */
 } Scheduler;
 
 typedef struct {
@@ -139,6 +140,35 @@ static void put_off_receivers(Simulation *sim) {
             task->feeds_send |= user->feeds_send;
             user->put_off |= is_send && !user->feeds_send;
         }
+    }
+}
+
+/* One forward, one backward: a stage holds the activations of no more micro-batches than there are
+ * stages from it on. These edges run forwards in the program too. */
+static void limit_round_trips(Simulation *sim) {
+    const Scheduler *s = sim->s;
+    int **last = NEW_ARRAY(s->scratch, int *, s->module->meshes.n); /* By mesh, by micro-batch. */
+    int *stage = NEW_ARRAY(s->scratch, int, s->module->meshes.n), n_stages = 0;
+    IntVec batched = {0};
+    for (int i = 0; i < sim->n_tasks; i++) {
+        const Node *n = sim->tasks[i].node;
+        if (!n->microbatch || n->mesh == host_mesh(s->module) || is_constant_node(s->constants, n))
+            continue;
+        if (!last[n->mesh->index]) {
+            last[n->mesh->index] = NEW_ARRAY(s->scratch, int, s->round_trips + 1);
+            stage[n->mesh->index] = n_stages++;
+        }
+        last[n->mesh->index][n->microbatch] = i;
+        PUSH(s->scratch, &batched, i);
+    }
+    for (int k = 0; k < batched.n; k++) {
+        int task = batched.at[k];
+        const Node *n = sim->tasks[task].node;
+        const int *ends = last[n->mesh->index];
+        int earlier = n->microbatch - (n_stages - stage[n->mesh->index]);
+        if (task < ends[n->microbatch]) add_edge(sim, task, ends[n->microbatch]);
+        if (earlier > 0 && ends[earlier] && ends[earlier] < task)
+            add_edge(sim, ends[earlier], task);
     }
 }
 
@@ -241,6 +271,7 @@ static double schedule_region(Scheduler *s, Region *r) {
     }
     put_off_receivers(&sim);
     limit_in_flight(&sim);
+    if (s->round_trips > 1 && !r->owner) limit_round_trips(&sim);
     simulate(&sim);
     for (int i = 0; i < sim.order.n; i++) {
         node_unlink(sim.order.at[i]);
@@ -259,7 +290,8 @@ Status pass_schedule(Lowering *l) {
                    group_meshes(m),
                    NEW_ARRAY(scratch, int, m->n_nodes),
                    NEW_ARRAY(scratch, double, m->n_nodes),
-                   NEW_ARRAY(scratch, Group, m->meshes.n)};
+                   NEW_ARRAY(scratch, Group, m->meshes.n),
+                   .round_trips = l->differentiated ? l->microbatches : 0};
     l->predicted_ms = 1e3 * schedule_region(&s, main_body(m));
     return STATUS_OK;
 }

@@ -47,6 +47,7 @@ Status pass_select_outputs(Lowering *l) {
     Arena *scratch = &l->cx->scratch;
     Func *entry = module_main(l->module);
     Selection s = {.module = l->module, .globs = l->options->outputs};
+    if (entry->body.results.n) l->first_output = entry->body.results.at[0];
     if (s.globs.n == 0) return STATUS_OK;
     s.matched = NEW_ARRAY(scratch, bool, s.globs.n);
     s.selected = NEW_ARRAY(scratch, bool, l->module->n_values);

@@ -57,6 +57,9 @@ Value *build_ints(Builder *b, const int64_t *values, int64_t n); /* i64[n] */
 /* The tensor of a Constant, in memory or in a file; else NULL. */
 const Tensor *value_constant(const Value *v);
 
+/* The same, or the tensor that a `variable` starts as: what each device reads its tile of. */
+const Tensor *value_stored(const Value *v);
+
 /* The value, in memory, if it depends on constants alone and is no larger than
  * MAX_EVALUATED_BYTES; else NULL. */
 const Tensor *build_peek(Builder *b, Value *v);

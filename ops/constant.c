@@ -8,6 +8,10 @@ const Tensor *value_constant(const Value *v) {
     return value ? value->tensor : NULL;
 }
 
+const Tensor *value_stored(const Value *v) {
+    return node_is(v->def, "variable") ? node_attr(v->def, "value")->tensor : value_constant(v);
+}
+
 Value *build_tensor(Builder *b, const Tensor *tensor) {
     const Tensor *kept = COPY_ARRAY(b->module->arena, Tensor, tensor, 1);
     return build(b, "Constant", NO_VALUES, ATTRS(TENSOR_ATTR("value", kept)));

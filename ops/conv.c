@@ -9,6 +9,7 @@
 #include "kernels/winograd.h"
 #include "ops/elementwise.h"
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/product.h"
 #include "ops/registry.h"
 #include "ops/window.h"
@@ -174,7 +175,8 @@ static Status prepare_conv(Call *c) {
 
 const OpDef conv_ops[] = {
     {"conv", .min_in = 2, .max_in = 2, .attrs = CONV_ATTRS, .infer = infer_conv,
-     .factors = factors_conv, .flops = flops_conv, .prepare = prepare_conv, .strided = ALL_STRIDED},
+     .factors = factors_conv, .flops = flops_conv, .grad = grad_conv, .prepare = prepare_conv,
+     .strided = ALL_STRIDED},
     {"fused_conv", .min_in = 2, .max_in = 5, .attrs = CONV_ATTRS " " EPILOGUE_ATTRS,
      .flags = OP_LOWERED, .infer = infer_conv, .flops = flops_conv, .prepare = prepare_conv,
      .strided = ALL_STRIDED},

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/registry.h"
 
 static Status infer(Ctx *cx, const Node *n, Type *out);
@@ -253,7 +254,8 @@ static Status prepare_bit_cast(Call *c) {
 
 #define CORE(least, most)                                                                          \
     .min_in = (least), .max_in = (most), .flags = OP_ELEMENTWISE, .infer = infer,                  \
-    .factors = factors_elementwise, .prepare = prepare, .strided = ALL_STRIDED
+    .factors = factors_elementwise, .prepare = prepare, .strided = ALL_STRIDED,                    \
+    .grad = grad_elementwise
 #define UNARY CORE(1, 1)
 #define BINARY CORE(2, 2)
 #define CAST_LIMITS "no strings, and no types of fewer than 8 bits or 8-bit floats"

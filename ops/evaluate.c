@@ -37,7 +37,7 @@ void evaluator_offer_input(Evaluator *e, const Value *input, const Tensor *tenso
 StringVec evaluator_inputs_used(const Evaluator *e) { return e->inputs_used; }
 
 static bool is_computable(const Value *v) {
-    return v->def && v->def->op->prepare && !(v->def->op->flags & OP_EFFECT) &&
+    return v->def && v->def->op->prepare && !(v->def->op->flags & (OP_EFFECT | OP_OPAQUE)) &&
            type_bytes(&v->type) <= MAX_EVALUATED_BYTES;
 }
 

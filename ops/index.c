@@ -2,6 +2,7 @@
 #include "kernels/index.h"
 #include "ops/call.h"
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/ranges.h"
 #include "ops/registry.h"
 
@@ -325,12 +326,13 @@ static Status expand_reverse_sequence(Builder *b, const Node *n, Value **out) {
 
 const OpDef index_ops[] = {
     {"Gather", 0, 2, 2, .attrs = "axis:i", .flags = OP_PLAIN_SUM, .expand = expand_gather,
-     .infer = infer_gather, .factors = factors_gather, .prepare = prepare_gather, .strided = 1},
+     .infer = infer_gather, .factors = factors_gather, .grad = grad_gather,
+     .prepare = prepare_gather, .strided = 1},
     {"GatherElements", 11, 2, 2, .attrs = "axis:i", .expand = expand_axis,
      .infer = infer_gather_elements, .factors = factors_gather_elements,
-     .prepare = prepare_gather_elements, .strided = ALL_STRIDED},
+     .grad = grad_gather_elements, .prepare = prepare_gather_elements, .strided = ALL_STRIDED},
     {"ScatterElements", 11, 3, 3, .attrs = "axis:i reduction:s", .expand = expand_axis,
-     .infer = infer_scatter_elements, .factors = factors_other_axes,
+     .infer = infer_scatter_elements, .factors = factors_other_axes, .grad = grad_scatter_elements,
      .prepare = prepare_scatter_elements, .strided = ALL_STRIDED},
     {"flat_index", 0, 1, 1, .attrs = "shape:I!", .infer = infer_flat_index,
      .factors = factors_flat_index, .prepare = prepare_flat_index},

@@ -1,5 +1,6 @@
 /* Matrix products. */
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/product.h"
 #include "ops/registry.h"
 #include "ops/shape.h"
@@ -184,8 +185,8 @@ static Status expand_gemm(Builder *b, const Node *n, Value **out) {
 
 const OpDef matmul_ops[] = {
     {"MatMul", .min_in = 2, .max_in = 2, .expand = expand_matmul, .infer = infer_matmul,
-     .factors = factors_matmul, .flops = flops_matmul, .prepare = prepare_matmul,
-     .strided = ALL_STRIDED},
+     .factors = factors_matmul, .flops = flops_matmul, .grad = grad_matmul,
+     .prepare = prepare_matmul, .strided = ALL_STRIDED},
     {"Gemm", .min_in = 2, .max_in = 3, .attrs = "alpha:f beta:f transA:i transB:i",
      .expand = expand_gemm},
     {"fused_matmul", .min_in = 2, .max_in = 5, .attrs = EPILOGUE_ATTRS, .flags = OP_LOWERED,

@@ -5,6 +5,7 @@
 #include "kernels/rows.h"
 #include "ops/elementwise.h"
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/reduce.h"
 #include "ops/registry.h"
 
@@ -277,7 +278,8 @@ static Status expand_lrn(Builder *b, const Node *n, Value **out) {
 
 const OpDef norm_ops[] = {
     {"layer_norm", 0, 1, 3, .attrs = "axis:i! epsilon:f rms:i", .expand = expand_core,
-     .infer = infer, .factors = factors, .prepare = prepare, .strided = ALL_STRIDED},
+     .infer = infer, .factors = factors, .grad = grad_layer_norm, .prepare = prepare,
+     .strided = ALL_STRIDED},
     {"BatchNormalization", 0, 5, 5, 5, .attrs = "epsilon:f momentum:f spatial:i training_mode:i",
      .limits = "no training before opset 14", .expand = expand_batch_norm},
     {"GroupNormalization", 18, 3, 3, .attrs = "epsilon:f num_groups:i! stash_type:i",

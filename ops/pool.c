@@ -4,6 +4,7 @@
 #include "ops/call.h"
 #include "ops/compose.h"
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/registry.h"
 #include "ops/window.h"
 
@@ -252,8 +253,8 @@ static Status expand_col2im(Builder *b, const Node *n, Value **out) {
 
 const OpDef pool_ops[] = {
     {"MaxPool", 0, 1, 1, 2, .attrs = POOL_ATTRS "storage_order:i", .expand = expand_max_pool,
-     CORE_POOL},
-    {"sum_pool", 0, 1, 1, .attrs = POOL_ATTRS, CORE_POOL},
+     .grad = grad_max_pool, CORE_POOL},
+    {"sum_pool", 0, 1, 1, .attrs = POOL_ATTRS, .grad = grad_sum_pool, CORE_POOL},
     {"argmax_pool", 0, 1, 1, .attrs = POOL_ATTRS, CORE_POOL},
     {"AveragePool", 0, 1, 1, .attrs = POOL_ATTRS "count_include_pad:i",
      .expand = expand_average_pool},

@@ -6,6 +6,7 @@
 #include "kernels/reduce.h"
 #include "ops/elementwise.h"
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/registry.h"
 
 static const struct Kind {
@@ -213,7 +214,8 @@ static Status expand_arg_reduce(Builder *b, const Node *n, Value **out) {
 
 const OpDef reduce_ops[] = {
     {"reduce", 0, 1, 1, .attrs = "kind:s! axes:I! keepdims:i", .infer = infer_reduce,
-     .factors = factors_reduce, .prepare = prepare_reduce, .strided = ALL_STRIDED},
+     .factors = factors_reduce, .grad = grad_reduce, .prepare = prepare_reduce,
+     .strided = ALL_STRIDED},
     {"arg_reduce", 0, 1, 1, .attrs = "kind:s! axis:i! keepdims:i last:i", .infer = infer_arg_reduce,
      .factors = factors_reduce, .prepare = prepare_arg_reduce, .strided = ALL_STRIDED},
     {"ArgMax", ARG_REDUCTION},

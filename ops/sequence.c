@@ -2,6 +2,7 @@
 #include "kernels/sequence.h"
 #include "ops/call.h"
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/registry.h"
 #include "ops/shape.h"
 
@@ -98,7 +99,7 @@ static Status expand_top_k(Builder *b, const Node *n, Value **out) {
 
 const OpDef sequence_ops[] = {
     {"cumulate", 0, 1, 1, .attrs = "axis:i! kind:s!", .infer = infer_cumulate,
-     .factors = factors_other_axes, .prepare = prepare_cumulate},
+     .factors = factors_other_axes, .grad = grad_cumulate, .prepare = prepare_cumulate},
     {"top_k", 0, 1, 1, .attrs = "axis:i! k:i! largest:i", .infer = infer_top_k,
      .factors = factors_other_axes, .prepare = prepare_top_k},
     {"CumSum", 11, 2, 2, .attrs = "exclusive:i reverse:i", .expand = expand_cum_sum},

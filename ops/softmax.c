@@ -2,6 +2,7 @@
 #include "kernels/rows.h"
 #include "ops/elementwise.h"
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/reduce.h"
 #include "ops/registry.h"
 
@@ -77,7 +78,7 @@ static Status expand(Builder *b, const Node *n, Value **out) {
 
 const OpDef softmax_ops[] = {
     {"softmax", 0, 1, 1, .attrs = "axis:i! log:i", .expand = expand_core, .infer = infer,
-     .factors = factors, .prepare = prepare, .strided = ALL_STRIDED},
+     .factors = factors, .grad = grad_softmax, .prepare = prepare, .strided = ALL_STRIDED},
     {"Hardmax", 0, 1, 1, .attrs = "axis:i", .expand = expand},
     {"LogSoftmax", 0, 1, 1, .attrs = "axis:i", .expand = expand},
     {"Softmax", 0, 1, 1, .attrs = "axis:i", .expand = expand},

@@ -2,6 +2,7 @@
 #include "ops/build.h"
 #include "ops/call.h"
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/registry.h"
 
 static Status refuse_extra_conditions(Builder *b, const Node *n, int n_conditions) {
@@ -111,8 +112,8 @@ const OpDef structure_ops[] = {
     {"recv", .attrs = "key:s!", .flags = OP_EFFECT},
     /* Its input on the node's mesh, in the result's layout. `sender` is the fork that sends. */
     {"transfer", .min_in = 1, .max_in = 1, .attrs = "key:s kind:s sender:i sent_at:s",
-     .infer = infer_transfer, .factors = factors_elementwise, .prepare = prepare_same,
-     .strided = ALL_STRIDED},
+     .infer = infer_transfer, .factors = factors_elementwise, .grad = grad_transfer,
+     .prepare = prepare_same, .strided = ALL_STRIDED},
     /* A transfer of a value whose rank is not yet known, as ONNX's sharding specs need: mesh
      * dimension d of `to` counts its axis from the last one if bit d of `from_end` is set. */
     {"reshard", .min_in = 1, .max_in = 1, .attrs = "to:l! from_end:i", .expand = expand_reshard},

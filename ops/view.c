@@ -1,6 +1,7 @@
 /* The core ops that rearrange elements. All but Concat give a view of their input. */
 #include "ops/call.h"
 #include "ops/factors.h"
+#include "ops/grad.h"
 #include "ops/registry.h"
 #include "ops/shape.h"
 
@@ -275,15 +276,16 @@ static Status prepare_concat(Call *c) {
 
 const OpDef view_ops[] = {
     {"reshape", UNARY_VIEW, .infer = infer_reshape, .factors = factors_reshape,
-     .prepare = prepare_reshape},
+     .grad = grad_reshape, .prepare = prepare_reshape},
     {"expand", UNARY_VIEW, .infer = infer_expand, .factors = factors_elementwise,
-     .prepare = prepare_expand},
+     .grad = grad_expand, .prepare = prepare_expand},
     {"slice", UNARY_VIEW, .attrs = "starts:I! steps:I!", .infer = infer_slice,
-     .factors = factors_slice, .prepare = prepare_slice},
+     .factors = factors_slice, .grad = grad_slice, .prepare = prepare_slice},
     {"Transpose", UNARY_VIEW, .attrs = "perm:I", .expand = expand_transpose,
-     .infer = infer_transpose, .factors = factors_transpose, .prepare = prepare_transpose},
+     .infer = infer_transpose, .factors = factors_transpose, .grad = grad_transpose,
+     .prepare = prepare_transpose},
     {"Concat", .min_in = 1, .max_in = VARIADIC, .attrs = "axis:i!", .expand = expand_concat,
-     .infer = infer_concat, .factors = factors_concat, .prepare = prepare_concat,
-     .strided = ALL_STRIDED},
+     .infer = infer_concat, .factors = factors_concat, .grad = grad_concat,
+     .prepare = prepare_concat, .strided = ALL_STRIDED},
     {0},
 };

@@ -1,0 +1,71 @@
+/* inline-closures: puts each function in the place where its closure is applied, which leaves no
+ * closure to allocate and only @main. The backward ops then get their layouts, and their turn. */
+#include "lowering/closures.h"
+#include "lowering/passes.h"
+
+static Status inline_apply(Module *m, Node *call) {
+    if (!is_closure(call->in[0]))
+        return REFUSE_NODE(m->cx, call, "applies a closure whose function is not known");
+    const Node *closure = call->in[0]->def;
+    const Func *callee = NULL;
+    TRY(closure_callee(m, closure, &callee));
+    const Region *body = &callee->body;
+    int n_given = call->n_in - 1;
+    if (body->args.n != n_given + closure->n_in || body->results.n != call->n_out)
+        return REFUSE_NODE(m->cx, call, "its arguments or results do not fit @%s", callee->name);
+    if (m->n_nodes > 4 * MAX_NODES)
+        return REFUSE_NODE(m->cx, call, "the program grows past the limit of %d ops", MAX_NODES);
+    Cloner cloner = {.module = m, .arena = &m->cx->scratch};
+    for (int i = 0; i < body->args.n; i++)
+        cloner_map(&cloner, body->args.at[i],
+                   i < n_given ? call->in[1 + i] : closure->in[i - n_given]);
+    EACH_NODE(n, body) node_insert(call->parent, call, clone_node(&cloner, n));
+    for (int i = 0; i < call->n_out; i++)
+        value_replace(call->out[i], cloner_get(&cloner, body->results.at[i]));
+    return STATUS_OK;
+}
+
+static Status inline_region(Module *m, Region *r) {
+    for (Node *n = r->first, *next; n; n = next) {
+        next = n->next;
+        node_resolve(n);
+        for (int k = 0; k < n->n_regions; k++) TRY(inline_region(m, n->regions[k]));
+        if (!node_is(n, "apply")) continue;
+        const Node *before = n->prev;
+        TRY(inline_apply(m, n));
+        node_unlink(n);
+        next = before ? before->next : r->first;
+    }
+    return STATUS_OK;
+}
+
+/* Puts each micro-batch's backward pass right after its forward pass. The scheduler prefers what is
+ * earlier, so a stage then runs a backward pass as soon as it can: one forward, one backward. */
+static void order_by_microbatch(Module *m, int count) {
+    Arena *scratch = &m->cx->scratch;
+    Region *body = main_body(m);
+    NodeVec *groups = NEW_ARRAY(scratch, NodeVec, count + 1);
+    ValueVec uses = {0};
+    EACH_NODE_SAFE(n, body) {
+        node_dependencies(scratch, n, &uses);
+        for (int i = 0; i < uses.n; i++)
+            if (uses.at[i]->def && uses.at[i]->def->microbatch > n->microbatch)
+                n->microbatch = uses.at[i]->def->microbatch;
+        PUSH(scratch, &groups[n->microbatch], n);
+    }
+    for (int g = 0; g <= count; g++)
+        for (int i = 0; i < groups[g].n; i++) {
+            node_unlink(groups[g].at[i]);
+            node_insert(body, NULL, groups[g].at[i]);
+        }
+}
+
+Status pass_inline_closures(Lowering *l) {
+    Module *m = l->module;
+    if (m->funcs.n == 1) return STATUS_OK;
+    TRY(inline_region(m, main_body(m)));
+    module_keep_only_main(m);
+    TRY(pass_dce(l));
+    if (l->microbatches > 1) order_by_microbatch(m, l->microbatches);
+    return pass_propagate(l);
+}

@@ -1,0 +1,125 @@
+/* select-gradients: finds the loss, and the inputs and weights that it is to be differentiated by.
+ *
+ * The loss becomes @main's last result, so that it lives, and is cut into micro-batches, like any
+ * output. Each chosen constant becomes a `weight` at the top of @main, which nothing folds. */
+#include "lowering/graph.h"
+#include "lowering/names.h"
+#include "lowering/passes.h"
+#include "ops/build.h"
+
+typedef struct {
+    Lowering *lowering;
+    Module *module;
+    Arena *scratch;
+    StringVec globs;
+    bool *matched;    /* By glob. */
+    Nearest *nearest; /* By glob. */
+    StringVec names;
+    Map chosen; /* By name: the Value. */
+} Selection;
+
+/* Wildcards pass over what can have no gradient, and over an ONNX model's literals. */
+static bool is_wanted(Selection *s, const Value *v, DType dtype) {
+    const char *op = v->def ? node_loc(v->def).op : NULL;
+    bool literal = op && same_text(op, "Constant") && node_loc(v->def).node;
+    bool exact_only = literal || (dtype != DTYPE_UNKNOWN && !dtype_is_float(dtype)), wanted = false;
+    value_names(s->scratch, v, &s->names);
+    for (int g = 0; v->name && g < s->globs.n; g++)
+        for (int i = 0; i < s->names.n; i++) {
+            const char *glob = s->globs.at[g], *name = s->names.at[i];
+            bool matches = exact_only ? same_text(glob, name) : glob_matches(glob, name);
+            if (!matches && !s->matched[g]) nearest_offer(&s->nearest[g], name);
+            s->matched[g] |= matches;
+            wanted |= matches;
+        }
+    return wanted;
+}
+
+static Value *add_weight(Module *m, const Origin *origin, const Value *v, const Tensor *tensor) {
+    Site top = {main_body(m), main_body(m)->first, origin};
+    Attrs attrs = ATTRS(STRING_ATTR("name", v->name), TENSOR_ATTR("value", tensor));
+    Value *weight = add_value(m, top, "weight", NO_VALUES, attrs, &tensor->type, v->layout);
+    weight->def->mesh = v->def ? v->def->mesh : NULL;
+    weight->name = v->name;
+    return weight;
+}
+
+/* `tensor` is NULL for an input. A function that is called twice has its constants twice. */
+static Status consider(Selection *s, Value *v, const Tensor *tensor, const Origin *origin) {
+    Module *m = s->module;
+    const Type *type = tensor ? &tensor->type : &v->type;
+    if (!is_wanted(s, v, type->dtype)) return STATUS_OK;
+    Value **chosen = (Value **)map_slot_name(s->scratch, &s->chosen, v->name);
+    if (*chosen && (!(*chosen)->def || node_attr((*chosen)->def, "value")->tensor != tensor))
+        return REFUSE(m->cx, origin->loc,
+                      "two tensors are named \"%s\", so their gradients cannot be told apart; "
+                      "rename one",
+                      v->name);
+    if (!*chosen) {
+        *chosen = tensor ? add_weight(m, origin, v, tensor) : v;
+        PUSH(m->arena, &s->lowering->wrt, (NamedTensor){v->name, {.type = *type}});
+    }
+    value_replace(v, *chosen);
+    return STATUS_OK;
+}
+
+static Status find_loss(const Lowering *l, Value **out) {
+    const Module *m = l->module;
+    const Func *entry = module_main(m);
+    const char *name = l->options->loss;
+    *out = name ? NULL : l->first_output;
+    if (!name && !*out && entry->body.results.n) *out = entry->body.results.at[0];
+    if (!name)
+        return *out ? STATUS_OK : REFUSE(l->cx, entry->loc, "has no output to differentiate");
+    for (int i = 0; !*out && i < entry->result_names.n; i++)
+        if (same_text(entry->result_names.at[i], name)) *out = entry->body.results.at[i];
+    Nearest nearest = {.typed = name};
+    for (const Node *n = entry->body.last; n && !*out; n = n->prev)
+        for (int i = 0; i < n->n_out; i++) {
+            if (!n->out[i]->name) continue;
+            if (same_text(n->out[i]->name, name)) *out = n->out[i];
+            nearest_offer(&nearest, n->out[i]->name);
+        }
+    if (*out) return STATUS_OK;
+    return REFUSE(l->cx, FILE_LOC(m->path), "--loss %s names no value outside branches and loops%s",
+                  name, nearest_hint(&l->cx->scratch, &nearest));
+}
+
+static Status choose(Selection *s) {
+    const Module *m = s->module;
+    const Region *body = main_body(m);
+    const Origin *start = origin_new(s->module, module_main(m)->loc);
+    for (int i = 0; i < body->args.n; i++) {
+        Value *arg = body->args.at[i];
+        const NamedTensor *fallback = named_tensor_find(&m->defaults, arg->name);
+        bool stored = fallback && !named_tensor_find(&s->lowering->options->inputs, arg->name);
+        TRY(consider(s, arg, stored ? &fallback->tensor : NULL, start));
+    }
+    EACH_NESTED_NODE(n, body)
+        if (n->n_out && value_constant(n->out[0]))
+            TRY(consider(s, n->out[0], value_constant(n->out[0]), n->origin));
+    for (int g = 0; g < s->globs.n; g++)
+        if (!s->matched[g])
+            return REFUSE(m->cx, FILE_LOC(m->path),
+                          "--grad %s matches no floating-point input or weight%s", s->globs.at[g],
+                          nearest_hint(s->scratch, &s->nearest[g]));
+    return STATUS_OK;
+}
+
+Status pass_select_gradients(Lowering *l) {
+    Module *m = l->module;
+    Selection s = {l, m, &l->cx->scratch, l->options->grad};
+    if (s.globs.n == 0 && l->options->loss)
+        return FAIL(l->cx, STATUS_USAGE, NO_LOC, "--loss needs --grad, to say what to derive by");
+    if (s.globs.n == 0 || l->wrt.n) return STATUS_OK;
+    s.matched = NEW_ARRAY(s.scratch, bool, s.globs.n);
+    s.nearest = NEW_ARRAY(s.scratch, Nearest, s.globs.n);
+    for (int g = 0; g < s.globs.n; g++) s.nearest[g].typed = s.globs.at[g];
+    Func *entry = module_main(m);
+    Value *loss = NULL;
+    TRY(find_loss(l, &loss));
+    TRY(choose(&s));
+    PUSH(m->arena, &entry->body.results, loss);
+    PUSH(m->arena, &entry->result_names, loss->name ? loss->name : "loss");
+    return STATUS_OK;
+}

@@ -1,0 +1,183 @@
+/* Gradients of products, windows, normalisations and reductions. */
+#include "ops/grad.h"
+#include "ops/window.h"
+
+static Value *build_sum(Builder *b, Value *x, unsigned axes) {
+    return build_reduce(b, "sum", x, axes, true);
+}
+
+/* ---- MatMul */
+
+static Value *build_transposed(Builder *b, Value *matrices) {
+    return build_move_axis(b, matrices, matrices->type.rank - 1, matrices->type.rank - 2);
+}
+
+Value *grad_matmul(Builder *b, const Node *n, int input, Value *dy) {
+    Value *left = n->in[0], *right = n->in[1];
+    if (right->type.rank == 1) {
+        right = build_unsqueeze(b, right, 1);
+        dy = build_unsqueeze(b, dy, dy->type.rank);
+    }
+    if (left->type.rank == 1) {
+        left = build_unsqueeze(b, left, 0);
+        dy = build_unsqueeze(b, dy, dy->type.rank - 1);
+    }
+    /* One matrix for the whole batch: the sum over the batch is part of the product. */
+    if (input == 1 && right->type.rank == 2) {
+        left = build_merge_axes(b, left, 0, left->type.rank - 1);
+        dy = build_merge_axes(b, dy, 0, dy->type.rank - 1);
+    }
+    Value *dx = input == 0 ? build2(b, "MatMul", dy, build_transposed(b, right))
+                           : build2(b, "MatMul", build_transposed(b, left), dy);
+    dx = build_unbroadcast(b, dx, input == 0 ? &left->type : &right->type);
+    return build_reshape(b, dx, DIMS_OF(&n->in[input]->type));
+}
+
+/* ---- Windows */
+
+static Window window_of(Builder *b, const Node *n, Ints kernel) {
+    Window w;
+    Status status = window_over(b->cx, n, spatial_dims(&n->in[0]->type), kernel, &w);
+    if (status != STATUS_OK) ctx_escape(b->cx, status);
+    return w;
+}
+
+/* How much of the padded image the windows span. */
+static int64_t window_reach(const WindowAxis *a) {
+    return (a->out - 1) * a->stride + (a->kernel - 1) * a->dilation + 1;
+}
+
+Value *grad_conv(Builder *b, const Node *n, int input, Value *dy) {
+    Value *x = n->in[0], *w = n->in[1];
+    Window window = window_of(b, n, spatial_dims(&w->type));
+    int rank = window.rank;
+    int64_t groups = x->type.dims[1] / w->type.dims[1];
+    int64_t pads[2 * MAX_RANK], strides[MAX_RANK], dilations[MAX_RANK], unreached[MAX_RANK];
+    for (int i = 0; i < rank; i++) {
+        const WindowAxis *a = &window.axes[i];
+        pads[i] = a->before, pads[rank + i] = a->after;
+        strides[i] = a->stride, dilations[i] = a->dilation;
+        unreached[i] = a->before + a->in + a->after - window_reach(a);
+    }
+    if (input == 0)
+        return build(b, "ConvTranspose", VALUES(dy, w),
+                     ATTRS(INT_ATTR("group", groups), INTS_ATTR("pads", pads, 2 * rank),
+                           INTS_ATTR("strides", strides, rank),
+                           INTS_ATTR("dilations", dilations, rank),
+                           INTS_ATTR("output_padding", unreached, rank)));
+
+    /* A convolution by dy, in which batch and channels, and strides and dilations, swap roles. */
+    Value *image = build_regroup(b, x, 1, 2, INTS(groups, w->type.dims[1]));
+    image = build_merge_axes(b, build_move_axis(b, build_move_axis(b, image, 0, 2), 1, 0), 1, 3);
+    Value *dw =
+        build(b, "conv", VALUES(image, build_move_axis(b, dy, 0, 1)),
+              ATTRS(INTS_ATTR("pads", pads, 2 * rank), INTS_ATTR("strides", dilations, rank),
+                    INTS_ATTR("dilations", strides, rank)));
+    for (int i = 0; i < rank; i++) dw = build_slice(b, dw, 2 + i, 0, window.axes[i].kernel);
+    return build_move_axis(b, dw, 0, 1);
+}
+
+Value *grad_max_pool(Builder *b, const Node *n, int input, Value *dy) {
+    Value *x = n->in[input];
+    VEC(Attr) attrs = {0};
+    for (int i = 0; i < n->n_attrs; i++)
+        if (!same_text(n->attrs[i].name, "storage_order"))
+            PUSH(&b->cx->scratch, &attrs, n->attrs[i]);
+    Value *places = build(b, "argmax_pool", VALUES(x), (Attrs){attrs.at, attrs.n});
+    Value *planes[] = {build_zeros(b, &x->type), places, dy};
+    for (int i = 0; i < COUNT_OF(planes); i++)
+        planes[i] = build_merge_axes(b, planes[i], 2, x->type.rank);
+    Value *dx = build(b, "ScatterElements", (Values){planes, COUNT_OF(planes)},
+                      ATTRS(INT_ATTR("axis", 2), STRING_ATTR("reduction", "add")));
+    return build_reshape(b, dx, DIMS_OF(&x->type));
+}
+
+/* A window's sum is one along each axis in turn. */
+Value *grad_sum_pool(Builder *b, const Node *n, int input, Value *dy) {
+    (void)input;
+    Window window = window_of(b, n, NO_DIMS);
+    for (int i = 0; i < window.rank; i++) {
+        const WindowAxis *a = &window.axes[i];
+        Value *taps = build_unsqueeze(b, dy, 2 + i);
+        Type shape = taps->type;
+        shape.dims[2 + i] = a->kernel;
+        Value *places = build_window_positions(b, &(Window){1, {*a}}, 0);
+        dy = build_scatter_add(b, build_expand(b, taps, DIMS_OF(&shape)), places, 2 + i,
+                               max_i64(window_reach(a), a->before + a->in));
+        dy = build_slice(b, dy, 2 + i, a->before, a->in);
+    }
+    return dy;
+}
+
+/* ---- Normalisations */
+
+Value *grad_softmax(Builder *b, const Node *n, int input, Value *dy) {
+    unsigned axis = 1U << node_int(n, "axis", 0);
+    Value *y = build_widened(b, n->out[0]), *dx;
+    dy = build_widened(b, dy);
+    if (node_int(n, "log", 0)) {
+        dx = build2(b, "Sub", dy, build2(b, "Mul", build1(b, "Exp", y), build_sum(b, dy, axis)));
+    } else {
+        Value *mean = build_sum(b, build2(b, "Mul", dy, y), axis);
+        dx = build2(b, "Mul", y, build2(b, "Sub", dy, mean));
+        /* A row that is all masked is NaN, which attention replaces by zeros. */
+        dx = build_overwrite(b, dx, build1(b, "IsNaN", y), 0);
+    }
+    return build_cast(b, dx, n->in[input]->type.dtype);
+}
+
+Value *grad_layer_norm(Builder *b, const Node *n, int input, Value *dy) {
+    const Type *type = &n->in[input]->type;
+    Value *x = build_widened(b, n->in[0]), *scale = build_working_input(b, n, 1);
+    dy = build_widened(b, dy);
+    if (input == 1) dy = build2(b, "Mul", dy, build(b, "layer_norm", VALUES(x), node_attrs(n)));
+    if (input > 0) return build_cast(b, build_unbroadcast(b, dy, type), type->dtype);
+
+    unsigned axes = axes_range((int)node_int(n, "axis", 0), type->rank).mask;
+    dy = build_either(b, "Mul", dy, scale);
+    if (!node_int(n, "rms", 0)) {
+        x = build2(b, "Sub", x, build_mean(b, x, axes, true));
+        dy = build2(b, "Sub", dy, build_mean(b, dy, axes, true));
+    }
+    Value *variance = build_with(b, "Add", build_mean(b, build2(b, "Mul", x, x), axes, true),
+                                 node_float(n, "epsilon", (double)1e-5F));
+    Value *along = build2(b, "Div", build_mean(b, build2(b, "Mul", dy, x), axes, true), variance);
+    Value *across = build2(b, "Sub", dy, build2(b, "Mul", x, along));
+    Value *factor = build1(b, "Reciprocal", build1(b, "Sqrt", variance));
+    return build_cast(b, build2(b, "Mul", across, factor), type->dtype);
+}
+
+/* ---- Reductions */
+
+/* For each element, the product of the others, without dividing by a zero. */
+static Value *build_other_factors(Builder *b, Value *x, unsigned axes) {
+    Value *is_zero = build_with(b, "Equal", x, 0), *zeros = build_cast(b, is_zero, x->type.dtype);
+    Value *nonzero = build_overwrite(b, x, is_zero, 1);
+    Value *others = build2(b, "Div", build_reduce(b, "prod", nonzero, axes, true), nonzero);
+    return build_overwrite(b, others, build2(b, "Greater", build_sum(b, zeros, axes), zeros), 0);
+}
+
+/* Equal extremes share the gradient. */
+Value *grad_reduce(Builder *b, const Node *n, int input, Value *dy) {
+    Value *x = n->in[input];
+    const char *kind = node_string(n, "kind", "");
+    unsigned axes = reduced_axes(n);
+    Type kept = x->type;
+    for (int i = 0; i < kept.rank; i++)
+        if (axes >> i & 1) kept.dims[i] = 1;
+    dy = build_reshape(b, dy, DIMS_OF(&kept));
+    if (same_text(kind, "sum")) return build_expand(b, dy, DIMS_OF(&x->type));
+    if (same_text(kind, "prod")) return build2(b, "Mul", dy, build_other_factors(b, x, axes));
+    Value *extreme = build_reshape(b, n->out[0], DIMS_OF(&kept));
+    Value *chosen = build_cast(b, build2(b, "Equal", x, extreme), x->type.dtype);
+    return build2(b, "Mul", chosen, build2(b, "Div", dy, build_sum(b, chosen, axes)));
+}
+
+Value *grad_cumulate(Builder *b, const Node *n, int input, Value *dy) {
+    (void)input;
+    if (!same_text(node_string(n, "kind", ""), "sum"))
+        refuse_gradient(b->cx, n, "a running product");
+    int axis = (int)node_int(n, "axis", 0);
+    return build_flip(b, build(b, "cumulate", VALUES(build_flip(b, dy, axis)), node_attrs(n)),
+                      axis);
+}

@@ -98,7 +98,7 @@ static void activate(const GemmProduct *p) {
 /* As a product of no depth, whose operands are never read. */
 void gemm_finish(const GemmKernel *kernel, const GemmProduct *p) {
     const GemmTile *t = &p->tile;
-    if (t->finish.scale || t->finish.bias || t->finish.residual || t->finish.clamp)
+    if (gemm_finishes(&t->finish))
         kernel->multiply(&(GemmTile){t->m, t->n, .a = t->c, .b = t->c, .c = t->c, .c_row = t->c_row,
                                      .accumulate = true, .finish = t->finish});
     activate(p);

@@ -18,6 +18,10 @@ typedef struct {
     float low, high;
 } GemmFinish;
 
+static inline bool gemm_finishes(const GemmFinish *f) {
+    return f->scale || f->bias || f->residual || f->clamp;
+}
+
 /* c[m][n] = a[m][k] * b[k][n]. Nothing outside those sizes is read or written, unless `padded`. */
 typedef struct {
     int64_t m, n, k;

@@ -288,6 +288,20 @@ OUT_OF_LINE void multiply_4(const GemmTile *t, const Strip *s) { multiply_panels
 OUT_OF_LINE void multiply_5(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 5, false); }
 OUT_OF_LINE void multiply_6(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 6, false); }
 
+/* The same as multiply_6 for a tile with no runs and nothing to add. In a shallow product, asking
+ * for those at every register tile takes a tenth of the time. */
+OUT_OF_LINE void multiply_bare(const GemmTile *t, const Strip *s) {
+    const GemmTile bare = {.n = t->n,
+                           .k = t->k,
+                           .a_step = t->a_step,
+                           .b = t->b,
+                           .b_step = t->b_step,
+                           .b_panel = t->b_panel,
+                           .c = t->c,
+                           .c_row = t->c_row};
+    multiply_panels(&bare, s, GEMM_MR, false);
+}
+
 OUT_OF_LINE void multiply_copying(const GemmTile *t, const Strip *s) {
     multiply_panels(t, s, GEMM_MR, true);
 }
@@ -339,7 +353,7 @@ static inline void multiply_last_columns(const GemmTile *t, const Strip *s) {
         multiply_peeled_tall(t, s);
 }
 
-static inline void multiply_strip(const GemmTile *t, const Strip *s) {
+static inline void multiply_strip(const GemmTile *t, const Strip *s, bool bare) {
     static void (*const by_rows[GEMM_MR])(const GemmTile *, const Strip *) = {
         multiply_1, multiply_2, multiply_3, multiply_4, multiply_5, multiply_6};
     if (t->depthwise) {
@@ -347,7 +361,7 @@ static inline void multiply_strip(const GemmTile *t, const Strip *s) {
     } else if (t->padded && s->n_rows < GEMM_MR) {
         for (int64_t panel = 0; panel * NR < t->n; panel++) multiply_padded(t, s, panel);
     } else {
-        by_rows[s->n_rows - 1](t, s);
+        (bare && s->n_rows == GEMM_MR ? multiply_bare : by_rows[s->n_rows - 1])(t, s);
         multiply_last_columns(t, s);
     }
 }
@@ -413,6 +427,7 @@ static Fetch fetch_of_rows(const GemmTile *t) {
 
 static void multiply(const GemmTile *t) {
     enum { PARTS = STEPS_PER_FETCH * ((NR + LINE_FLOATS - 1) / LINE_FLOATS) };
+    const bool bare = !t->runs && !t->accumulate && !gemm_finishes(&t->finish);
     const Fetch rows = fetch_of_rows(t);
     /* The strips that fetch B are spread out, so that memory is busy all the time. */
     const int64_t spacing = max_i64(1, t->m / GEMM_MR / PARTS);
@@ -432,7 +447,7 @@ static void multiply(const GemmTile *t) {
             rest = multiply_and_pack(t, &s);
             t = &rest;
         } else {
-            multiply_strip(t, &s);
+            multiply_strip(t, &s, bare);
         }
     }
 }

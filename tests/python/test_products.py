@@ -247,3 +247,14 @@ def test_refusals(rng, op, shapes, attributes, words):
     message = refusal(g.model(), g.feeds)
     assert "culprit" in message
     assert words in message
+
+
+def test_empty_convolutions(rng):
+    g, expected = Graph(), {}
+    for batch, inputs, outputs in [(0, 3, 4), (2, 0, 4), (2, 3, 0)]:
+        x, bias = g.input(whole(rng, batch, inputs, 5, 5)), whole(rng, outputs)
+        result = np.broadcast_to(bias[:, None, None], (batch, outputs, 5, 5))
+        for op, channels in [("Conv", (outputs, inputs)), ("ConvTranspose", (inputs, outputs))]:
+            y = g.op(op, x, whole(rng, *channels, 3, 3), bias, pads=[1] * 4)
+            expected[g.output(y)] = result
+    assert_close(run(g.model(), g.feeds), expected)

@@ -4,7 +4,8 @@
     python bench/models.py speed --models minilm --threads 1
 
 MiniLM is downloaded. The others have random weights, and are exported with PyTorch on first use.
-Each model's outputs are compared with ONNX Runtime's before it is timed.
+Each model's outputs are compared with ONNX Runtime's before it is timed. Speed-ups compare best
+times.
 """
 
 from __future__ import annotations
@@ -108,7 +109,7 @@ def speed(args: argparse.Namespace) -> None:
             for threads in args.threads:
                 ms = compare_speed(args, model, batch, threads)
                 cells = [f"{value:.1f}" for value in ms]
-                print_row([TITLES[name], size, threads, *cells, f"{ms[3] / ms[1]:.2f}x"])
+                print_row([TITLES[name], size, threads, *cells, f"{ms[2] / ms[0]:.2f}x"])
 
 
 def peak(args: argparse.Namespace) -> None:
@@ -121,7 +122,7 @@ def peak(args: argparse.Namespace) -> None:
     with pinned(1):
         limit = float(output_of(program))
         timing = time_meshc(model, *options, iterations=args.rounds * args.iterations)
-    rate = flops / timing.median_ms / 1e6
+    rate = flops / timing.best_ms / 1e6
     print_header(["Model", "GFLOP/s", "FMA peak", "Share"])
     print_row([f"BERT-base, 8x{LENGTH}, 1 thread", f"{rate:.1f}", limit, f"{rate / limit:.0%}"])
 
@@ -130,7 +131,7 @@ def start(args: argparse.Namespace) -> None:
     """A whole process, from the model's file to the first answer on disk, with a warm cache."""
     model = model_path("minilm", args.cache)
     inputs = save_feeds(make_feeds(model, 1), args.folder)
-    print_header(["First answer (median ms)", "Threads", "meshc", "ONNX Runtime", "Speed-up"])
+    print_header(["First answer (best ms)", "Threads", "meshc", "ONNX Runtime", "Speed-up"])
     for threads in args.threads:
         options = ["--inputs", inputs, "--threads", threads, "--output-dir", args.folder]
         ours = functools.partial(output_of, MESHC, "run", model, *options)
@@ -142,7 +143,7 @@ def start(args: argparse.Namespace) -> None:
             "ort": functools.partial(time_calls, theirs, args.iterations),
         }
         with pinned(threads):
-            meshc, ort = (t.median_ms for t in interleave(turns, args.rounds).values())
+            meshc, ort = (t.best_ms for t in interleave(turns, args.rounds).values())
         cells = [f"{meshc:.0f}", f"{ort:.0f}", f"{ort / meshc:.2f}x"]
         print_row([f"MiniLM, 1x{LENGTH}", threads, *cells])
 
@@ -157,7 +158,7 @@ def memory(args: argparse.Namespace) -> None:
         with pinned(1):
             timing = time_meshc(program, *options, "--random-inputs", iterations=args.iterations)
         sizes = [f"{size / 2**20:.1f}" for size in (planned, 12 * length * length * 4)]
-        print_row([f"{length} tokens", *sizes, f"{timing.median_ms:.1f}"])
+        print_row([f"{length} tokens", *sizes, f"{timing.best_ms:.1f}"])
 
 
 def main() -> None:

@@ -311,6 +311,8 @@ static inline int64_t saturated(double x, int64_t least, int64_t most) {
     F(F64, double, I32, int32_t, saturated(a, INT32_MIN, INT32_MAX))                               \
     F(F64, double, I64, int64_t, saturated(a, INT64_MIN, INT64_MAX))                               \
     F(I64, int64_t, F64, double, a)                                                                \
+    F(F32, float, I16, int16_t, saturated(a, INT16_MIN, INT16_MAX))                                \
+    F(F32, float, U16, uint16_t, saturated(a, 0, UINT16_MAX))                                      \
     F(F32, float, BOOL, uint8_t, a != 0)
 
 #define DEFINE_CONVERSION(from, From, to, To, expression)                                          \

@@ -54,7 +54,7 @@ static Status infer(Ctx *cx, const Node *n, Type *out) {
     TRY(make_type(cx, n, DTYPE_F32, DIMS_OF(&scores), out));
     for (int i = FIRST_EXTRA; i < n->n_in; i++)
         if (!n->in[i] || !broadcasts_to(&n->in[i]->type, &scores))
-            return REFUSE_NODE(cx, n, "input %d does not broadcast to the scores, %s", i + 1,
+            return REFUSE_NODE(cx, n, "input %d does not broadcast to the scores, %s", i,
                                type_text(a, &scores));
     if (adjusts_scores(n) && scores_formula(n, &(Formula){.arena = a}) < 0)
         return REFUSE_NODE(cx, n, "it takes one f32 mask, or steps that suit its further inputs");

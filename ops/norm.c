@@ -51,7 +51,7 @@ static Status infer(Ctx *cx, const Node *n, Type *out) {
         TRY(check_same_dtype(cx, n, i, 0));
         if (n->in[i] && !has_trailing_shape(&n->in[i]->type, out, axis))
             return REFUSE_NODE(
-                cx, n, "input %d is %s, but must have the shape of %s from axis %d on", i + 1,
+                cx, n, "input %d is %s, but must have the shape of %s from axis %d on", i,
                 type_text(&cx->scratch, &n->in[i]->type), type_text(&cx->scratch, out), axis);
     }
     return STATUS_OK;
@@ -111,7 +111,7 @@ static Status expand_layer_norm(Builder *b, const Node *n, Value **out) {
         if (!n->in[i]) continue;
         const Type *t = &n->in[i]->type;
         if (!broadcasts_to(t, &x->type))
-            return REFUSE_NODE(b->cx, n, "input %d is %s, which does not broadcast to %s", i + 1,
+            return REFUSE_NODE(b->cx, n, "input %d is %s, which does not broadcast to %s", i,
                                type_text(scratch, t), type_text(scratch, &x->type));
         fits_kernel &= t->dtype == x->type.dtype && has_trailing_shape(t, &x->type, axis);
     }
@@ -134,7 +134,7 @@ static Status check_channel_inputs(Ctx *cx, const Node *n, int64_t count) {
     for (int i = 0; i < n->n_in; i++) {
         TRY(check_dtype(cx, n, i, FLOAT_TYPES));
         if (i > 0 && type_elements(&n->in[i]->type) != count)
-            return REFUSE_NODE(cx, n, "input %d is %s, but must have %" PRId64 " elements", i + 1,
+            return REFUSE_NODE(cx, n, "input %d is %s, but must have %" PRId64 " elements", i,
                                type_text(&cx->scratch, &n->in[i]->type), count);
     }
     return STATUS_OK;

@@ -18,6 +18,7 @@ typedef struct {
     double identity;
     int size;
     int64_t chunk, n_chunks, n_strips;
+    Loop widen;
     Blocks blocks;
 } Reduce;
 
@@ -56,6 +57,18 @@ static void combine_short_rows(const Reduce *p, const char *rows, int64_t n, cha
                     spare + fold * row_bytes);
 }
 
+/* Copies `n` rows of x, from its element `start` on, to dense ones of the lane's type. */
+static const char *widen_rows(const Reduce *p, const Work *w, int64_t start, int64_t n,
+                              int64_t width) {
+    char *wide = (char *)w->scratch + (size_t)TREE_DEPTH * STRIP_BYTES;
+    int64_t inner = p->shape.inner, size = dtype_size(p->shape.stored);
+    if (width == inner) width *= n, n = 1;
+    for (int64_t i = 0; i < n; i++)
+        loop_unary(p->widen, width, wide + i * width * p->size,
+                   (const char *)w->data[0] + (start + i * inner) * size);
+    return wide;
+}
+
 static bool run_reduce(const void *params, const Work *w) {
     const Reduce *p = params;
     const Reduction *r = &p->shape;
@@ -68,12 +81,14 @@ static bool run_reduce(const void *params, const Work *w) {
             for (int64_t k = 0; k < width; k++) element_set_double(r->dtype, out, k, p->identity);
             continue;
         }
-        const char *rows =
-            (const char *)w->data[0] + ((outer * r->length + first) * r->inner + column) * p->size;
+        int64_t start = (outer * r->length + first) * r->inner + column;
+        const char *rows = p->widen ? widen_rows(p, w, start, n, width)
+                                    : (const char *)w->data[0] + start * p->size;
         if (n > LEAF_ROWS && 2 * r->inner <= FOLDED_ROW)
             combine_short_rows(p, rows, n, out, w->scratch);
         else
-            combine_rows(p, rows, n, r->inner * p->size, width, out, w->scratch);
+            combine_rows(p, rows, n, (p->widen ? width : r->inner) * p->size, width, out,
+                         w->scratch);
     }
     return true;
 }
@@ -86,11 +101,13 @@ Job reduce_job(Arena *a, const Reduction *r, Loop combine, double identity) {
                   dtype_size(r->dtype),
                   chunk_length(r),
                   reduce_chunks(r),
-                  ceil_div(r->inner, STRIP)};
+                  ceil_div(r->inner, STRIP),
+                  r->stored ? conversion_loop(r->stored, r->dtype) : NULL};
     Blocks blocks = blocks_of(r->outer * p->n_chunks * p->n_strips,
                               min_i64(r->length, p->chunk) * min_i64(r->inner, STRIP));
     p->blocks = blocks;
-    return (Job){run_reduce, p, blocks_count(blocks), (size_t)TREE_DEPTH * STRIP_BYTES};
+    size_t widened = p->widen ? (size_t)CHUNK_ELEMENTS * (size_t)p->size : 0;
+    return (Job){run_reduce, p, blocks_count(blocks), (size_t)TREE_DEPTH * STRIP_BYTES + widened};
 }
 
 typedef struct {

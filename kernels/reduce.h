@@ -7,6 +7,9 @@
 typedef struct {
     DType dtype; /* A lane's own type, unless `length` is 0. */
     int64_t outer, length, inner;
+    /* For reduce_job, optional: x has this type, which has a conversion_loop to `dtype`. It is
+     * widened a chunk at a time, since a whole copy could be eight times its size. */
+    DType stored;
 } Reduction;
 
 /* How many results reduce_job leaves along the axis. A long axis is reduced in chunks, so that

@@ -82,6 +82,9 @@ static Job next_reduce_job(Call *c, Loop combine, Type *shape, unsigned *axes) {
     while (!(*axes >> (to - 1) & 1)) to--;
     for (from = to; from > 0 && *axes >> (from - 1) & 1;) from--;
     Reduction r = reduction_of(shape, from, to);
+    r.dtype = dtype_widened(shape->dtype);
+    if (r.dtype != shape->dtype) r.stored = shape->dtype;
+    shape->dtype = r.dtype;
     for (int i = from; i < to; i++) shape->dims[i] = 1;
     shape->dims[from] = reduce_chunks(&r);
     if (shape->dims[from] == 1) *axes &= (1U << from) - 1;
@@ -104,7 +107,7 @@ static Status prepare_reduce(Call *c) {
         return STATUS_OK;
     }
     Loop combine = function_loop(function_find(kind->function), dtype);
-    x = call_converted(c, x, wide);
+    x = call_converted(c, x, conversion_loop(dtype, wide) ? dtype : wide);
     for (Type shape = x->view.type; axes;) {
         Job job = next_reduce_job(c, combine, &shape, &axes);
         const Operand *result = axes ? call_temporary(c, &shape) : call_result_as(c, out, wide);

@@ -57,7 +57,6 @@ set_source_files_properties(${launcher_sources} PROPERTIES COMPILE_OPTIONS -fope
 # Coverage guides the fuzzers through the readers. For a long search, adding fuzzer-no-link to
 # MESHC_SANITIZE extends it to everything.
 if(MESHC_SANITIZE MATCHES "address" AND CMAKE_C_COMPILER_ID MATCHES "Clang")
-  set(can_fuzz ON)
   set_source_files_properties(${formats_sources} PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 endif()
 

@@ -10,18 +10,17 @@ foreach(source ${unit_sources})
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
 
-# Each fuzz/fuzz_*.c is one libFuzzer target; see fuzz/run.py.
-if(can_fuzz)
-  file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/fuzz_*.c)
-  add_custom_target(fuzzers)
-  foreach(source ${fuzz_sources})
-    get_filename_component(name ${source} NAME_WE)
-    add_executable(${name} EXCLUDE_FROM_ALL ${source} fuzz/fuzz.c)
-    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
-    target_link_libraries(${name} PRIVATE meshc_core)
-    add_dependencies(fuzzers ${name})
-  endforeach()
-endif()
+# Each fuzz/fuzz_*.c is one libFuzzer target; see fuzz/run.py. Only clang can link them, but
+# clang-tidy needs to find them in every build.
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/fuzz_*.c)
+add_custom_target(fuzzers)
+foreach(source ${fuzz_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} EXCLUDE_FROM_ALL ${source} fuzz/fuzz.c)
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  target_link_libraries(${name} PRIVATE meshc_core)
+  add_dependencies(fuzzers ${name})
+endforeach()
 
 # Emulated intrinsics take long to optimise, and the tests are small.
 target_compile_options(test_gemm_avx512 PRIVATE -O1 -Wno-psabi)

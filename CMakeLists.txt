@@ -94,6 +94,8 @@ add_executable(matmul_timer EXCLUDE_FROM_ALL bench/matmul_timer.c)
 target_link_libraries(matmul_timer PRIVATE meshc_core ${CMAKE_DL_LIBS})
 add_executable(fma_peak EXCLUDE_FROM_ALL bench/fma_peak.c)
 target_compile_options(fma_peak PRIVATE -march=native -ffp-contract=fast)
+add_executable(transfers_mpi EXCLUDE_FROM_ALL bench/transfers_mpi.c)
+target_link_libraries(transfers_mpi PRIVATE MPI::MPI_C)
 
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 if(CMOCKA_FOUND)

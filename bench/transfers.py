@@ -12,7 +12,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import MESHC, ROOT, cpu_name, output_of, print_header, print_row
+from common import MESHC, cpu_name, output_of, print_header, print_row
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "-np", "2"]
 SHORT_CHAIN = 2
@@ -68,8 +68,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        by_hand = folder / "transfers_mpi"
-        output_of("mpicc", "-O2", ROOT / "bench" / "transfers_mpi.c", "-o", by_hand)
+        by_hand = MESHC.parent / "transfers_mpi"
+        output_of("cmake", "--build", MESHC.parent, "--target", by_hand.name)
         print(cpu_name())
         print_header(["Transfer", "meshc, µs", "By hand, µs", "Ratio"])
         for case in CASES:

@@ -1,5 +1,8 @@
 """Tests that run `meshc` on a text and check what it prints. MESHC names the binary."""
 
+# lit provides `config` and `lit_config`.
+# ruff: noqa: F821
+
 import os
 import shlex
 import shutil

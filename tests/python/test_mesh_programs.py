@@ -79,7 +79,7 @@ def test_a_tour_of_the_language(rng, tmp_path):
     assert_close(run(tmp_path / "tour.plan", {"x": x, "flag": False}, mpirun=5), {"y": h * h})
 
 
-def test_the_reshard_example_is_the_guide_s(rng):
+def test_the_guide_opens_with_the_reshard_example(rng):
     guide = (ROOT / "docs" / "language.md").read_text().split("```")[1]
     example = (EXAMPLES / "reshard.meshir").read_text()
     assert guide[guide.index("mesh @a") :] in example

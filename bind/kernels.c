@@ -15,6 +15,7 @@ typedef struct {
     RankProgram *program;
     const Operand **operands; /* By value id. A send's result holds what it sends. */
     Map derived;              /* A recipe and its source to the Buffer that they gave. */
+    Map variables;            /* By name. */
 } KernelBinder;
 
 static Call call_for(const KernelBinder *b, const Node *n) {
@@ -86,6 +87,16 @@ static void take_jobs(KernelBinder *b, const Call *c, Step *step, bool at_load) 
     }
 }
 
+static Variable *variable_of(KernelBinder *b, const Node *n) {
+    const char *name = node_string(n, "name", "");
+    void **slot = map_slot_name(b->arena, &b->variables, name);
+    if (!*slot) {
+        *slot = COPY_ARRAY(b->arena, Variable, &(Variable){name}, 1);
+        PUSH(b->arena, &b->program->variables, *slot);
+    }
+    return *slot;
+}
+
 static Status bind_compute(KernelBinder *b, Step *step) {
     const Node *n = step->node;
     Call c = call_for(b, n);
@@ -101,6 +112,8 @@ static Status bind_compute(KernelBinder *b, Step *step) {
     TRY(call_prepare(&c));
     take_jobs(b, &c, step, at_load);
     for (int i = 0; at_load && i < n->n_out; i++) c.out[i]->storage->constant = true;
+    if (node_is(n, "variable")) variable_of(b, n)->value = ref_to(b, c.out[0]);
+    if (node_is(n, "gradient")) variable_of(b, n)->gradient = ref_to(b, c.out[0]);
     if (value_stored(n->out[0])) {
         Buffer *buffer = buffer_of(b, c.out[0]->storage);
         buffer->kind = BUFFER_CONSTANT;

@@ -191,6 +191,10 @@ static void plan_work(Arena *a, RankProgram *program) {
     const Scope *root = new_scope(&p, NULL, NULL, true);
     note_steps(&p, root, program->first);
     for (int i = 0; i < program->outputs.n; i++) note_use(&p, root, program->outputs.at[i].at);
+    for (int i = 0; i < program->variables.n; i++) {
+        note_use(&p, root, program->variables.at[i]->value);
+        note_use(&p, root, program->variables.at[i]->gradient);
+    }
 
     Life *lives = NEW_ARRAY(a, Life, program->buffers.n);
     for (int i = 0; i < p.uses.n; i++) add_use(&lives[p.uses.at[i].buffer->id], p.uses.at[i]);

@@ -92,6 +92,12 @@ typedef struct {
     Ref at; /* Dense. */
 } Output;
 
+/* The rank's tile of a weight that may change between runs. Both places are dense. */
+typedef struct {
+    const char *name;
+    Ref value, gradient; /* The gradient, if the program keeps one, is valid after a run. */
+} Variable;
+
 struct RankProgram {
     int rank, device;
     Step *first;
@@ -101,6 +107,7 @@ struct RankProgram {
     VEC(Buffer *) buffers; /* By id. */
     KernelVec setup;       /* Run once, at load. */
     VEC(Output) outputs;   /* On rank 0. */
+    VEC(Variable *) variables;
     int max_operands;
 
     /* In bytes: */

@@ -15,7 +15,7 @@ typedef struct {
 #define FIELD(member) offsetof(Args, member)
 
 static const Option options[] = {
-    {"-o", "PLAN", read_text, FIELD(plan), "the file to write"},
+    {"-o", "FILE", read_text, FIELD(plan), "the file to write"},
     {"--output-dir", "DIR", read_text, FIELD(output_dir),
      "write DIR/NAME.npy per output, instead of a summary"},
     {"--iterations", "N", read_count, FIELD(iterations), "timed runs (default: 20)"},
@@ -36,6 +36,21 @@ static const Option options[] = {
     {"--save-dir", "DIR", read_text, FIELD(save_dir), "save the winners and a results file"},
     {"--object-dir", "DIR", read_text, FIELD(object_dir), "compile each winner with $CC"},
 
+    {"--data", "FILE", read_text, FIELD(training.data), "the examples, as .npz or .safetensors"},
+    {"--labels", "NAME", read_text, FIELD(training.labels),
+     "the tensor of the data that holds the labels"},
+    {"--eval", "FILE", read_text, FIELD(training.eval), "examples to score after each epoch"},
+    {"--optimizer", "NAME", read_text, FIELD(training.optimiser), "sgd or adamw (default)"},
+    {"--lr", "X", read_positive, FIELD(training.rate), "the learning rate (default: 1e-3)"},
+    {"--batch-size", "N", read_count, FIELD(training.batch_size),
+     "examples in each step, over all ranks (default: 32)"},
+    {"--epochs", "N", read_count, FIELD(training.epochs), "passes over the data (default: 1)"},
+    {"--seed", "N", read_seed, FIELD(training.seed), "for all that is random (default: 0)"},
+    {"--train", "GLOB", read_each_text, FIELD(training.train), "train only these weights"},
+    {"--freeze", "GLOB", read_each_text, FIELD(training.freeze), "leave these weights as they are"},
+    {"--checkpoint", "DIR", read_text, FIELD(training.checkpoint), "keep the latest state in DIR"},
+    {"--resume", NULL, read_flag, FIELD(training.resume), "go on from that state"},
+
     {"--input", "NAME=FILE", read_input, FIELD(inputs.files), "one input, as .npy or ONNX .pb"},
     {"--inputs", "FILE", read_each_text, FIELD(inputs.archives),
      "named inputs, as .npz or .safetensors"},
@@ -46,7 +61,7 @@ static const Option options[] = {
     {"--grad", "A,B", read_list, FIELD(lowering.grad),
      "add the outputs A.grad and B.grad; names or globs of inputs or weights"},
     {"--loss", "NAME", read_text, FIELD(lowering.loss),
-     "the value whose sum is differentiated (default: the first output)"},
+     "what to differentiate (for --grad, by default the first output)"},
 
     {"-n", "N", read_ranks, FIELD(lowering.n_ranks), "ranks (default: what the model needs, or 1)"},
     {"--threads", "T", read_threads, FIELD(lowering.threads),

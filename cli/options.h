@@ -4,6 +4,15 @@
 #include "driver/compare.h"
 #include "driver/inputs.h"
 
+typedef struct {
+    const char *data, *labels, *eval, *optimiser, *checkpoint;
+    double rate;
+    int batch_size, epochs;
+    int64_t seed;
+    StringVec train, freeze;
+    bool resume;
+} TrainArgs;
+
 /* What the user asked for. Zero stands for an option that was left out. */
 typedef struct {
     const char *operand;
@@ -24,6 +33,7 @@ typedef struct {
     Tolerance tolerance; /* Negative if left out. */
     StringVec passes;
     bool print_after_all, time_passes;
+    TrainArgs training;
     const char *tuning, *sizes, *configs, *save_dir, *object_dir, *compile_mode;
     StringVec specs;
 

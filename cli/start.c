@@ -40,12 +40,13 @@ Status write_trace_if_asked(Ctx *cx, const Rank *rank, const Record *record) {
 
 typedef struct {
     Rank rank;
-    Status (*body)(Ctx *, Rank *);
+    Status (*adapt)(Ctx *, Rank *), (*body)(Ctx *, Rank *);
     bool agreed; /* No jump has taken this rank out of step with the others. */
 } Start;
 
-static Status read_model_and_inputs(Ctx *cx, void *rank) {
-    Rank *r = rank;
+static Status read_model_and_inputs(Ctx *cx, void *start) {
+    Start *s = start;
+    Rank *r = &s->rank;
     const Args *args = r->args;
     LowerOptions requested = args->lowering;
     if (requested.n_ranks && requested.n_ranks != r->world.size)
@@ -57,7 +58,8 @@ static Status read_model_and_inputs(Ctx *cx, void *rank) {
     LowerOptions *options = &r->model.options;
     options->threads = r->share.threads;
     if (!options->memory_limit) options->memory_limit = r->share.memory;
-    return inputs_gather(&cx->arena, &r->model, &args->inputs, &r->inputs);
+    TRY(inputs_gather(&cx->arena, &r->model, &args->inputs, &r->inputs));
+    return s->adapt ? s->adapt(cx, r) : STATUS_OK;
 }
 
 static Status take_steps(Ctx *cx, Start *s) {
@@ -67,7 +69,7 @@ static Status take_steps(Ctx *cx, Start *s) {
     const char *sync = getenv("MESHC_SYNC_SENDS");
     r->options.threads = r->share.threads;
     r->options.synchronous_sends = sync && same_text(sync, "1");
-    TRY(on_rank_0(cx, r, read_model_and_inputs, r));
+    TRY(on_rank_0(cx, r, read_model_and_inputs, s));
     if (r->args->tuning) TRY(tune_share(cx, &r->world, r->args->tuning, &r->options.tuning));
     r->session = session_new(&cx->arena, &r->world, &r->model, &r->options);
     TRY(session_prepare(r->session, &r->inputs));
@@ -96,7 +98,12 @@ static Status be_a_rank(Ctx *cx, Start *s) {
 static void relay(const char *text, size_t length) { fwrite(text, 1, length, stderr); }
 
 Status start_job(Ctx *cx, const Args *args, Status (*body)(Ctx *, Rank *)) {
-    Start start = {.rank = {.args = args, .world = {.size = 1}}, .body = body};
+    return start_adapted_job(cx, args, NULL, body, NULL);
+}
+
+Status start_adapted_job(Ctx *cx, const Args *args, Status (*adapt)(Ctx *, Rank *),
+                         Status (*body)(Ctx *, Rank *), void *user) {
+    Start start = {{.args = args, .world = {.size = 1}, .user = user}, adapt, body};
     if (launcher_task().size) return be_a_rank(cx, &start);
     int n_ranks = args->lowering.n_ranks;
     if (!n_ranks) {

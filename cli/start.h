@@ -17,11 +17,16 @@ typedef struct {
     Model model;         /* On rank 0. */
     NamedTensors inputs; /* On rank 0. */
     Session *session;    /* Prepared for the inputs. */
+    void *user;          /* Of start_adapted_job. */
 } Rank;
 
 /* Runs `body` on every rank, starting mpirun if that takes more ranks than there are. The ranks
  * must leave `body` with one status; what rank 0 does alone goes through on_rank_0. */
 Status start_job(Ctx *cx, const Args *args, Status (*body)(Ctx *, Rank *));
+
+/* The same, but first rank 0 calls `adapt`, which may change the model and set its inputs. */
+Status start_adapted_job(Ctx *cx, const Args *args, Status (*adapt)(Ctx *, Rank *),
+                         Status (*body)(Ctx *, Rank *), void *user);
 
 /* Collective. All ranks get the status of rank 0's `step`. */
 Status on_rank_0(Ctx *cx, const Rank *rank, Status (*step)(Ctx *, void *), void *argument);

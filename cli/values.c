@@ -70,6 +70,16 @@ const char *read_tolerance(Ctx *cx, const char *text, void *field) {
     return !*end && isfinite(number) && number >= 0 ? NULL : "expected a number such as 0 or 1e-4";
 }
 
+const char *read_positive(Ctx *cx, const char *text, void *field) {
+    bool valid = !read_tolerance(cx, text, field) && *(double *)field > 0;
+    return valid ? NULL : "expected a positive number such as 1e-3";
+}
+
+const char *read_seed(Ctx *cx, const char *text, void *field) {
+    (void)cx;
+    return parse_whole(text, 0, INT64_MAX, field) ? NULL : "expected a whole number from 0 on";
+}
+
 const char *read_size(Ctx *cx, const char *text, void *field) {
     (void)cx;
     static const char units[] = "KMGT";

@@ -14,6 +14,8 @@ ValueReader read_count;     /* int, from 1 */
 ValueReader read_ranks;     /* int */
 ValueReader read_threads;   /* int */
 ValueReader read_tolerance; /* double */
+ValueReader read_positive;  /* double */
+ValueReader read_seed;      /* int64_t, from 0 */
 ValueReader read_size;      /* int64_t, in bytes */
 ValueReader read_split;     /* Strategy */
 ValueReader read_fork;      /* bool: whether it is off */

@@ -199,3 +199,5 @@ Status session_run_recorded(Session *s, Record *record) {
 const NamedTensors *session_outputs(const Session *s) { return &s->loaded.outputs; }
 
 const Compiled *session_compiled(const Session *s) { return &s->loaded.compiled; }
+
+Executor *session_executor(const Session *s) { return s->loaded.executor; }

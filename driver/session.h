@@ -28,5 +28,8 @@ Status session_run_recorded(Session *s, Record *record);
 /* On rank 0: the last run's results, until the next call on the session. */
 const NamedTensors *session_outputs(const Session *s);
 
-/* On rank 0: the prepared program. */
+/* The prepared program. Other ranks than 0 know only `lowered`. */
 const Compiled *session_compiled(const Session *s);
+
+/* Until the next call of session_prepare. */
+Executor *session_executor(const Session *s);

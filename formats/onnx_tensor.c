@@ -6,7 +6,6 @@
 
 #include "base/text.h"
 
-enum { LOCATION_EXTERNAL = 1 };
 enum { FIELD_FLOAT_DATA = 4, FIELD_RAW_DATA = 9 };
 
 const char *onnx_foreign_type_name(Arena *a, int64_t number) {
@@ -131,7 +130,7 @@ static Status read_inline(const Reader *r) {
 }
 
 static size_t count_pieces(const Onnx__Tensor *p) {
-    return p->n_extents + (p->data_location == LOCATION_EXTERNAL) + (p->raw_data.len > 0) +
+    return p->n_extents + (p->data_location == ONNX_LOCATION_EXTERNAL) + (p->raw_data.len > 0) +
            (p->n_float_data > 0) + (p->n_double_data > 0) + (p->n_int32_data > 0) +
            (p->n_int64_data > 0) + (p->n_uint64_data > 0);
 }
@@ -143,7 +142,7 @@ Status onnx_tensor(Folder *folder, DataFile *file, Loc loc, const Onnx__Tensor *
     TRY(read_type(&r));
     if (proto->segment || count_pieces(proto) > 1)
         return REFUSE_TENSOR(&r, "%s", "keeps its values in several pieces; save it as raw_data");
-    if (proto->data_location == LOCATION_EXTERNAL)
+    if (proto->data_location == ONNX_LOCATION_EXTERNAL)
         TRY(read_external(&r, folder));
     else
         TRY(proto->n_extents ? read_extent(&r, file) : read_inline(&r));

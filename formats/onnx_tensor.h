@@ -4,6 +4,8 @@
 #include "formats/folder.h"
 #include "proto/onnx.pb-c.h"
 
+enum { ONNX_LOCATION_EXTERNAL = 1 }; /* As a tensor's data_location. */
+
 /* "string", "float8e4m3fn": ONNX's name for an element type that is no DType. */
 const char *onnx_foreign_type_name(Arena *a, int64_t number);
 

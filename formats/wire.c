@@ -225,10 +225,12 @@ static void *allocate(void *arena, size_t bytes) { return arena_alloc(arena, byt
 
 static void release(void *arena, void *memory) { (void)arena, (void)memory; }
 
-Status wire_read(Arena *a, const WireSource *source, const ProtobufCMessageDescriptor *type,
-                 ProtobufCMessage **out) {
+/* The message that lies from byte `from` to byte `to` - 1. */
+static Status read_range(Arena *a, const WireSource *source, int64_t from, int64_t to,
+                         const ProtobufCMessageDescriptor *type, ProtobufCMessage **out) {
     Arena *brief = arena_child(a);
-    Scanner s = {.cx = a->cx, .source = source, .out.arena = brief, .string.arena = brief};
+    Scanner s = {
+        .cx = a->cx, .source = source, .at = from, .out.arena = brief, .string.arena = brief};
     if (source->file) {
         s.window = s.buffer = NEW_ARRAY(brief, uint8_t, WINDOW_BYTES);
         s.size = source->file->size;
@@ -236,7 +238,7 @@ Status wire_read(Arena *a, const WireSource *source, const ProtobufCMessageDescr
         s.window = source->data;
         s.size = s.to = (int64_t)source->length;
     }
-    TRY(scan_message(&s, type, s.size, 0));
+    TRY(scan_message(&s, type, to, 0));
     ProtobufCAllocator allocator = {allocate, release, a};
     *out = protobuf_c_message_unpack(type, &allocator, s.out.length,
                                      (const uint8_t *)text_string(&s.out));
@@ -244,4 +246,66 @@ Status wire_read(Arena *a, const WireSource *source, const ProtobufCMessageDescr
     if (*out) return STATUS_OK;
     return REFUSE(a->cx, FILE_LOC(source->path),
                   "is not %s, or is damaged: a list of numbers is cut short", source->what);
+}
+
+Status wire_read(Arena *a, const WireSource *source, const ProtobufCMessageDescriptor *type,
+                 ProtobufCMessage **out) {
+    int64_t size = source->file ? source->file->size : (int64_t)source->length;
+    return read_range(a, source, 0, size, type, out);
+}
+
+/* ---- Rewriting */
+
+typedef struct {
+    Scanner scanner;
+    const WireEdit *edit;
+    Arena *brief;
+    Text *out;
+} Rewriter;
+
+static Status copy_bytes(Rewriter *r, int64_t from, int64_t to) {
+    Scanner *s = &r->scanner;
+    if (from < s->from) s->to = 0;
+    for (s->at = from; s->at < to; s->at = min_i64(to, s->to)) {
+        TRY(fill_window(s));
+        text_append(r->out, (const char *)s->window + (s->at - s->from),
+                    (size_t)(min_i64(to, s->to) - s->at));
+    }
+    return STATUS_OK;
+}
+
+static Status rewrite_message(Rewriter *r, const ProtobufCMessageDescriptor *type, int64_t end,
+                              int depth) {
+    Scanner *s = &r->scanner;
+    uint64_t dropped = 0;
+    if (depth > MAX_WIRE_DEPTH) return refuse_damaged(s, "its messages nest too deeply");
+    if (type == r->edit->type) {
+        ProtobufCMessage *message = NULL;
+        TRY(read_range(r->brief, s->source, s->at, end, type, &message));
+        TRY(r->edit->edit(r->edit->user, message, depth, r->out, &dropped));
+        arena_reset(r->brief);
+    }
+    for (Field f; s->at < end; s->at = f.end) {
+        int64_t start = s->at;
+        TRY(read_field(s, end, &f));
+        const ProtobufCFieldDescriptor *known =
+            protobuf_c_message_descriptor_get_field(type, f.number);
+        if (f.number < 64 && dropped >> f.number & 1) continue;
+        if (!known || known->type != PROTOBUF_C_TYPE_MESSAGE) {
+            TRY(copy_bytes(r, start, f.end));
+            continue;
+        }
+        size_t begun = wire_begin(r->out, f.number);
+        TRY(rewrite_message(r, known->descriptor, f.end, depth + 1));
+        wire_end(r->out, begun);
+    }
+    return STATUS_OK;
+}
+
+Status wire_rewrite(const WireSource *source, const ProtobufCMessageDescriptor *type,
+                    const WireEdit *edit, Text *out) {
+    Arena *a = out->arena;
+    Rewriter r = {{a->cx, source, .size = source->file->size}, edit, arena_child(a), out};
+    r.scanner.window = r.scanner.buffer = NEW_ARRAY(a, uint8_t, WINDOW_BYTES);
+    return rewrite_message(&r, type, source->file->size, 0);
 }

@@ -30,6 +30,19 @@ typedef struct {
 Status wire_read(Arena *a, const WireSource *source, const ProtobufCMessageDescriptor *type,
                  ProtobufCMessage **out);
 
+/* A change to every message of one type. `edit` gets it as wire_read would give it, with the number
+ * of messages around it. It may append fields, and set bit i of `dropped` to remove field i. */
+typedef struct {
+    const ProtobufCMessageDescriptor *type;
+    Status (*edit)(void *user, const ProtobufCMessage *message, int depth, Text *out,
+                   uint64_t *dropped);
+    void *user;
+} WireEdit;
+
+/* Appends an edited copy of a message in a file. Fields that the schema lacks are kept. */
+Status wire_rewrite(const WireSource *source, const ProtobufCMessageDescriptor *type,
+                    const WireEdit *edit, Text *out);
+
 void wire_put_varint(Text *t, uint64_t value);
 void wire_put_tag(Text *t, uint32_t field, ProtobufCWireType type);
 

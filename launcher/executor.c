@@ -72,3 +72,7 @@ Status executor_run_recorded(Executor *e, const Tensor *inputs, Tensor *outputs,
 }
 
 bool executor_lost_peer(const Executor *e) { return messenger_is_broken(e->messenger); }
+
+const RankProgram *executor_program(const Executor *e) { return e->program; }
+
+void *executor_address(const Executor *e, Ref ref) { return memory_at(&e->memory, ref); }

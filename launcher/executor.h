@@ -1,7 +1,7 @@
 /* Runs one rank's bound program, on OpenMP threads and MPI. */
 #pragma once
 
-#include "bind/bind.h"
+#include "bind/program.h"
 #include "launcher/record.h"
 
 typedef struct Executor Executor;
@@ -29,3 +29,6 @@ Status executor_run_recorded(Executor *e, const Tensor *inputs, Tensor *outputs,
 
 /* After a failure: MPI itself failed, so the ranks could not agree. The job must be aborted. */
 bool executor_lost_peer(const Executor *e);
+
+const RankProgram *executor_program(const Executor *e);
+void *executor_address(const Executor *e, Ref ref);

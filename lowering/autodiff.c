@@ -119,6 +119,9 @@ static ValueVec pull_back_if(Pullback *p, Builder *b, const Node *n, ValueVec re
         Builder inside = builder_in(m, branch, n->origin, n->mesh);
         build_vjp(&inside, "branch", (Values){outputs, results.n}, VALUES_OF(b->region->args),
                   VALUES_OF(uses), branch->results.at);
+        for (int i = 0; i < uses.n; i++)
+            if (!branch->results.at[i])
+                branch->results.at[i] = build_zeros(&inside, &uses.at[i]->type);
     }
     for (int i = 0; i < uses.n; i++) {
         back->out[i]->type = uses.at[i]->type;
@@ -196,7 +199,7 @@ static void pull_back(Pullback *p, const Node *n) {
 }
 
 /* Makes the builder's region a VJP, and applies its pullback to `seeds`, the gradients of
- * `outputs`. Fills one gradient for each of `wrt`. */
+ * `outputs`. Fills one gradient for each of `wrt`; NULL stands for zero. */
 static void build_vjp(Builder *b, const char *name, Values outputs, Values seeds, Values wrt,
                       Value **gradients) {
     Module *m = b->module;
@@ -211,16 +214,15 @@ static void build_vjp(Builder *b, const char *name, Values outputs, Values seeds
         add_term(&p, outputs.at[i], region_add_arg(m, body, &seeds.at[i]->type, "seed"));
     while (active.n) pull_back(&p, active.at[--active.n]);
 
-    Builder inside = builder_in(m, body, b->origin, b->mesh);
     for (int i = 0; i < wrt.n; i++) {
-        Value *gradient = gradient_of(&p, wrt.at[i], b->origin);
-        if (!gradient) gradient = build_zeros(&inside, &wrt.at[i]->type);
-        PUSH(m->arena, &body->results, gradient);
+        gradients[i] = gradient_of(&p, wrt.at[i], b->origin);
+        if (gradients[i]) PUSH(m->arena, &body->results, gradients[i]);
     }
     Value *closure =
         add_closure(m, (Site){b->region, NULL, b->origin}, p.func, VALUES_OF(p.closures));
     const Node *call = add_apply(b, closure, seeds, p.func);
-    for (int i = 0; i < wrt.n; i++) gradients[i] = call->out[i];
+    for (int i = 0, next = 0; i < wrt.n; i++)
+        if (gradients[i]) gradients[i] = call->out[next++];
 }
 
 /* ---- The pass */
@@ -232,32 +234,45 @@ static Status check_float(const Module *m, const char *role, const char *name, c
                   type_text(&m->cx->scratch, type));
 }
 
+static void return_gradient(Builder *b, const char *name, const Type *type, Value *gradient) {
+    Module *m = b->module;
+    PUSH(m->arena, &main_body(m)->results, gradient ? gradient : build_zeros(b, type));
+    PUSH(m->arena, &module_main(m)->result_names, arena_printf(m->arena, "%s.grad", name));
+}
+
+static void keep_gradient(Module *m, const char *name, const Value *weight, Value *gradient) {
+    add_value(m, (Site){main_body(m), NULL, weight->def->origin}, "gradient", VALUES(gradient),
+              ATTRS(STRING_ATTR("name", name)), &weight->type, weight->layout);
+}
+
+static Status differentiate(Lowering *l, Value *loss) {
+    Module *m = l->module;
+    Values wrt = find_wrt(l);
+    Builder b = builder_in(m, main_body(m), origin_new(m, module_main(m)->loc), host_mesh(m));
+    Value **gradients = NEW_ARRAY(&l->cx->scratch, Value *, wrt.n);
+    Value *ones = build_full(&b, loss->type.dtype, DIMS_OF(&loss->type), 1);
+    build_vjp(&b, "main", VALUES(loss), VALUES(ones), wrt, gradients);
+    for (int i = 0; i < wrt.n; i++) {
+        const char *name = l->wrt.at[i].name;
+        const Type *type = wrt.at[i] ? &wrt.at[i]->type : &l->wrt.at[i].tensor.type;
+        TRY(check_float(m, "the tensor", name, type));
+        if (l->options->gradient_use == GRADIENTS_RETURNED)
+            return_gradient(&b, name, type, gradients[i]);
+        else if (gradients[i])
+            keep_gradient(m, name, wrt.at[i], gradients[i]);
+    }
+    l->differentiated = true;
+    return STATUS_OK;
+}
+
 Status pass_autodiff(Lowering *l) {
     if (l->wrt.n == 0) return STATUS_OK;
-    Module *m = l->module;
-    Arena *scratch = &l->cx->scratch;
-    Func *entry = module_main(m);
-    make_variables(m);
+    Func *entry = module_main(l->module);
+    make_variables(l->module);
     Value *loss = entry->body.results.at[--entry->body.results.n];
-    TRY(check_float(m, "the loss", entry->result_names.at[--entry->result_names.n], &loss->type));
-    Values found = find_wrt(l);
-    ValueVec wrt = {0};
-    for (int i = 0; i < found.n; i++) {
-        const Type *type = found.at[i] ? &found.at[i]->type : &l->wrt.at[i].tensor.type;
-        TRY(check_float(m, "the tensor", l->wrt.at[i].name, type));
-        if (found.at[i]) PUSH(scratch, &wrt, found.at[i]);
-    }
-
-    Builder b = builder_in(m, &entry->body, origin_new(m, entry->loc), host_mesh(m));
-    Value **gradients = NEW_ARRAY(scratch, Value *, wrt.n);
-    Value *ones = build_full(&b, loss->type.dtype, DIMS_OF(&loss->type), 1);
-    build_vjp(&b, "main", VALUES(loss), VALUES(ones), VALUES_OF(wrt), gradients);
-    for (int i = 0; i < found.n; i++) {
-        Value *gradient = found.at[i] ? *gradients++ : build_zeros(&b, &l->wrt.at[i].tensor.type);
-        PUSH(m->arena, &entry->body.results, gradient);
-        PUSH(m->arena, &entry->result_names, arena_printf(m->arena, "%s.grad", l->wrt.at[i].name));
-    }
+    TRY(check_float(l->module, "the loss", entry->result_names.at[--entry->result_names.n],
+                    &loss->type));
+    if (l->options->gradient_use != GRADIENTS_SKIPPED) TRY(differentiate(l, loss));
     l->wrt.n = 0;
-    l->differentiated = true;
     return STATUS_OK;
 }

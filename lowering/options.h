@@ -21,6 +21,13 @@ Status strategy_parse(Ctx *cx, const char *text, Strategy *out);
 /* Reads back through strategy_parse. */
 const char *strategy_text(Arena *a, Strategy s);
 
+/* What becomes of the gradients. In the last two cases `grad` holds exact names of weights. */
+typedef enum {
+    GRADIENTS_RETURNED, /* As further outputs. */
+    GRADIENTS_KEPT,     /* Each stays beside its weight, for an optimiser. */
+    GRADIENTS_SKIPPED,  /* None is computed, but the weights can be changed between runs. */
+} GradientUse;
+
 typedef struct {
     const char *name;
     int64_t size;
@@ -37,6 +44,7 @@ typedef struct {
     StringVec outputs;    /* Globs of value names. Empty: the model's outputs. */
     StringVec grad;       /* Globs of the inputs and weights whose gradients are wanted. */
     const char *loss;     /* The value whose sum they are gradients of. NULL: the first output. */
+    GradientUse gradient_use;
 
     /* Shapes come from `inputs` and `dims`, which must agree. An input here has a static type
      * with the element type that the model declares; its data is optional, and is looked at only

@@ -266,6 +266,8 @@ static void partition_region(Partitioner *p, Region *r) {
             partition_control(p, n);
         else if (node_is(n, "transfer"))
             partition_transfer(p, n);
+        else if (node_is(n, "gradient"))
+            n->in[0] = require(p, n->in[0], n->out[0]->layout);
         else
             partition_op(p, n);
     }

@@ -15,6 +15,8 @@ typedef struct {
     bool *matched;    /* By glob. */
     Nearest *nearest; /* By glob. */
     StringVec names;
+    Node *top;  /* The first op that is no weight. */
+    Map listed; /* The globs, as exact names. */
     Map chosen; /* By name: the Value. */
 } Selection;
 
@@ -23,6 +25,9 @@ static bool is_wanted(Selection *s, const Value *v, DType dtype) {
     const char *op = v->def ? node_loc(v->def).op : NULL;
     bool literal = op && same_text(op, "Constant") && node_loc(v->def).node;
     bool exact_only = literal || (dtype != DTYPE_UNKNOWN && !dtype_is_float(dtype)), wanted = false;
+    if (s->lowering->options->gradient_use != GRADIENTS_RETURNED)
+        return v->name && !literal && value_region(v) == main_body(s->module) &&
+               map_get_name(&s->listed, v->name);
     value_names(s->scratch, v, &s->names);
     for (int g = 0; v->name && g < s->globs.n; g++)
         for (int i = 0; i < s->names.n; i++) {
@@ -35,8 +40,10 @@ static bool is_wanted(Selection *s, const Value *v, DType dtype) {
     return wanted;
 }
 
-static Value *add_weight(Module *m, const Origin *origin, const Value *v, const Tensor *tensor) {
-    Site top = {main_body(m), main_body(m)->first, origin};
+static Value *add_weight(const Selection *s, const Origin *origin, const Value *v,
+                         const Tensor *tensor) {
+    Module *m = s->module;
+    Site top = {main_body(m), s->top, origin};
     Attrs attrs = ATTRS(STRING_ATTR("name", v->name), TENSOR_ATTR("value", tensor));
     Value *weight = add_value(m, top, "weight", NO_VALUES, attrs, &tensor->type, v->layout);
     weight->def->mesh = v->def ? v->def->mesh : NULL;
@@ -56,7 +63,7 @@ static Status consider(Selection *s, Value *v, const Tensor *tensor, const Origi
                       "rename one",
                       v->name);
     if (!*chosen) {
-        *chosen = tensor ? add_weight(m, origin, v, tensor) : v;
+        *chosen = tensor ? add_weight(s, origin, v, tensor) : v;
         PUSH(m->arena, &s->lowering->wrt, (NamedTensor){v->name, {.type = *type}});
     }
     value_replace(v, *chosen);
@@ -99,7 +106,7 @@ static Status choose(Selection *s) {
         if (n->n_out && value_constant(n->out[0]))
             TRY(consider(s, n->out[0], value_constant(n->out[0]), n->origin));
     for (int g = 0; g < s->globs.n; g++)
-        if (!s->matched[g])
+        if (!s->matched[g] && !map_get_name(&s->chosen, s->globs.at[g]))
             return REFUSE(m->cx, FILE_LOC(m->path),
                           "--grad %s matches no floating-point input or weight%s", s->globs.at[g],
                           nearest_hint(s->scratch, &s->nearest[g]));
@@ -114,7 +121,11 @@ Status pass_select_gradients(Lowering *l) {
     if (s.globs.n == 0 || l->wrt.n) return STATUS_OK;
     s.matched = NEW_ARRAY(s.scratch, bool, s.globs.n);
     s.nearest = NEW_ARRAY(s.scratch, Nearest, s.globs.n);
-    for (int g = 0; g < s.globs.n; g++) s.nearest[g].typed = s.globs.at[g];
+    for (int g = 0; g < s.globs.n; g++) {
+        s.nearest[g].typed = s.globs.at[g];
+        *map_slot_name(s.scratch, &s.listed, s.globs.at[g]) = &s;
+    }
+    s.top = main_body(m)->first;
     Func *entry = module_main(m);
     Value *loss = NULL;
     TRY(find_loss(l, &loss));

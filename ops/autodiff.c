@@ -22,6 +22,16 @@ static Status prepare_stored(Call *c) {
     return STATUS_OK;
 }
 
+static Status infer_gradient(Ctx *cx, const Node *n, Type *out) {
+    *out = n->in[0]->type;
+    return check_dtype(cx, n, 0, FLOAT_TYPES);
+}
+
+static Status prepare_gradient(Call *c) {
+    call_alias(c, 0, c->in[0], &c->in[0]->view);
+    return STATUS_OK;
+}
+
 #define STORED .attrs = "name:s! value:t!", .infer = infer_stored, .prepare = prepare_stored
 
 const OpDef autodiff_ops[] = {
@@ -30,6 +40,9 @@ const OpDef autodiff_ops[] = {
     {"weight", STORED, .flags = OP_LOWERED | OP_OPAQUE},
     /* The same once it has one mesh and layout. Nothing is derived from it at load. */
     {"variable", STORED, .flags = OP_LOWERED | OP_EFFECT},
+    /* Keeps a variable's gradient after the run, dense and in the variable's layout. */
+    {"gradient", 0, 1, 1, .attrs = "name:s!", .flags = OP_LOWERED | OP_EFFECT,
+     .infer = infer_gradient, .prepare = prepare_gradient},
     /* A function with its last arguments bound. It holds no elements, so its type is u8[0]. */
     {"closure", .max_in = VARIADIC, .attrs = "callee:s!", .flags = OP_LOWERED},
     /* Calls its first operand, a closure, with the others as the first arguments. */

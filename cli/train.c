@@ -1,0 +1,95 @@
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+#include "cli/report.h"
+#include "cli/start.h"
+#include "driver/train.h"
+
+enum { DEFAULT_BATCH_SIZE = 32 };
+static const double DEFAULT_RATE = 1e-3;
+
+static void print_weights(Arena *a, const Compiled *compiled, const Weights *weights) {
+    int64_t elements = 0;
+    int count = 0;
+    for (int i = 0; i < weights_count(weights); i++) {
+        const Weight *w = weights_at(weights, i);
+        if (!w->has_gradient) continue;
+        printf("  %s: %s\n", printable(a, w->name), type_text(a, &w->value->type));
+        elements += type_elements(&w->value->type);
+        count++;
+    }
+    printf("training %d weight%s of %" PRId64 " elements on %s\n", count, count == 1 ? "" : "s",
+           elements, distribution_text(a, compiled));
+    fflush(stdout);
+}
+
+static double mean_of(double sum, const Score *score) { return sum / fmax(score->terms, 1); }
+
+static void print_progress(const TrainOptions *o, const Progress *p) {
+    printf("epoch %" PRId64 "/%d  step %" PRId64 "/%" PRId64 "  loss %.6g  %.4g ms/step", p->epoch,
+           o->epochs, p->step, p->steps, mean_of(p->score.loss, &p->score), p->step_ms);
+    if (p->eval) printf("  eval loss %.6g", mean_of(p->eval->loss, p->eval));
+    if (p->eval && o->objective.kind == LOSS_CROSS_ENTROPY)
+        printf("  accuracy %.4f", mean_of(p->eval->right, p->eval));
+    putchar('\n');
+    fflush(stdout);
+}
+
+static Status adapt(Ctx *cx, Rank *r) {
+    (void)cx;
+    return trainer_adapt(r->user, &r->model, &r->inputs);
+}
+
+static Status train(Ctx *cx, Rank *r) {
+    (void)cx;
+    return trainer_run(r->user, &r->world, r->session, &r->options);
+}
+
+static Status read_options(Ctx *cx, const Args *args, TrainOptions *o) {
+    const TrainArgs *t = &args->training;
+    if (!t->data) return USAGE(cx, "missing --data FILE, the examples to train on");
+    if (!args->plan) return USAGE(cx, "missing -o FILE, the ONNX model to write");
+    if (t->resume && !t->checkpoint) return USAGE(cx, "--resume needs --checkpoint DIR");
+    bool sgd = t->optimiser && same_text(t->optimiser, "sgd");
+    if (t->optimiser && !sgd && !same_text(t->optimiser, "adamw"))
+        return USAGE(cx, "--optimizer %s: expected sgd or adamw", t->optimiser);
+    *o = (TrainOptions){.data = t->data,
+                        .eval = t->eval,
+                        .optimiser = sgd ? OPTIMISER_SGD : OPTIMISER_ADAMW,
+                        .rate = t->rate > 0 ? t->rate : DEFAULT_RATE,
+                        .batch_size = t->batch_size ? t->batch_size : DEFAULT_BATCH_SIZE,
+                        .epochs = t->epochs ? t->epochs : 1,
+                        .seed = t->seed,
+                        .train = t->train,
+                        .freeze = t->freeze,
+                        .checkpoint = t->checkpoint,
+                        .resume = t->resume,
+                        .output = args->plan};
+    const char *loss = args->lowering.loss ? args->lowering.loss : "cross-entropy";
+    return objective_parse(cx, loss, t->labels, &o->objective);
+}
+
+static Status run(Ctx *cx, const Args *args) {
+    static const TrainReporter reporter = {print_weights, print_progress};
+    TrainOptions options;
+    TRY(read_options(cx, args, &options));
+    return start_adapted_job(cx, args, adapt, train, trainer_new(&cx->arena, &options, &reporter));
+}
+
+static void explain_loss(void) {
+    puts("\nHere --loss is cross-entropy (the default) or mse, of the first output and the labels, "
+         "or\n"
+         "else the name of an output to minimise the mean of.");
+}
+
+const Command train_command = {
+    "train",
+    "MODEL",
+    "Fine-tune an ONNX model",
+    "-o --data --labels --loss --optimizer --lr --batch-size --epochs --eval --seed --train "
+    "--freeze "
+    "--checkpoint --resume -n --threads --split --mesh --microbatches --fork --memory-limit "
+    "--tuning --hostfile --ranks-per-host --mpirun-args ",
+    run,
+    explain_loss};

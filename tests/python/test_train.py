@@ -1,0 +1,308 @@
+"""`meshc train` against optimisers written in NumPy, and the files that it reads and writes."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import time
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from harness import (
+    DEADLINE,
+    MESHC,
+    ROOT,
+    Graph,
+    assert_close,
+    error_of,
+    finish,
+    flags,
+    live_processes,
+    meshc,
+    reference,
+    save_model,
+    start,
+)
+
+
+class Task:
+    """A model that embeds and classifies with one table, and seven examples for it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        shapes = {"table": (7, 4), "up": (4, 6), "down": (6, 4), "bias": (4,)}
+        self.weights = {
+            name: np.sin(np.arange(np.prod(shape)) ** 2 + len(name)).reshape(shape) / 2
+            for name, shape in shapes.items()
+        }
+        self.ids = np.arange(21).reshape(7, 3) ** 2 % 11 % 7
+        self.labels = (3 * self.ids + np.arange(3)) % 7
+        self.labels[2, 1:] = -100
+        self.targets = np.eye(7)[self.ids]
+        g = Graph()
+        for name, value in self.weights.items():
+            g.weight(value, name)
+        h = g.Gather("table", g.input(self.ids, "ids", ["batch", 3]))
+        h = g.Add(h, g.Add(g.MatMul(g.Tanh(g.MatMul(h, "up")), "down"), "bias"))
+        scores = g.output(g.MatMul(h, g.Transpose("table"), results=["scores"]))
+        g.output(g.ReduceMean(g.Mul(scores, scores), keepdims=0, results=["energy"]))
+        self.model, self.data = save_model(g.model(), folder), folder / "data.npz"
+        np.savez(self.data, ids=self.ids, labels=self.labels, targets=self.targets)
+
+    def scores(self, table, up, down, bias):
+        h = table[self.ids]
+        return (h + np.tanh(h @ up) @ down + bias) @ table.T
+
+    def loss(self, kind, weights):
+        scores = self.scores(**weights)
+        if kind != "cross-entropy":
+            return np.mean((scores - self.targets * (kind == "mse")) ** 2)
+        logs = scores - np.log(np.exp(scores).sum(-1, keepdims=True))
+        counted = self.labels >= 0
+        return -np.mean(logs[counted, self.labels[counted]])
+
+    def gradient(self, kind, weights, name):
+        """Exact to rounding, by steps along the imaginary axis."""
+        gradient = np.zeros_like(weights[name])
+        for index in np.ndindex(gradient.shape):
+            moved = weights[name].astype(complex)
+            moved[index] += 1e-30j
+            gradient[index] = self.loss(kind, weights | {name: moved}).imag / 1e-30
+        return gradient
+
+    def expected(self, steps, kind="cross-entropy", optimizer="adamw", lr=0.01, frozen=()):
+        """The weights after so many steps on all examples."""
+        weights = dict(self.weights)
+        m, v = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0)
+        for step in range(1, steps + 1):
+            gradients = {k: self.gradient(kind, weights, k) for k in weights if k not in frozen}
+            for name, g in gradients.items():
+                m[name], v[name] = 0.9 * m[name] + 0.1 * g, 0.999 * v[name] + 0.001 * g * g
+                adam = m[name] / (1 - 0.9**step) / (np.sqrt(v[name] / (1 - 0.999**step)) + 1e-8)
+                change = g if optimizer == "sgd" else adam + 0.01 * weights[name]
+                weights[name] = weights[name] - lr * change
+        return weights
+
+    def options(self, **options):
+        given = {"data": self.data, "labels": "labels", "lr": 0.01, "o": self.folder / "out.onnx"}
+        return given | options
+
+    def train(self, **options):
+        return meshc("train", self.model, **self.options(**options))
+
+    def trained(self):
+        model = onnx.load(self.folder / "out.onnx")
+        return {t.name: numpy_helper.to_array(t) for t in model.graph.initializer}
+
+
+@pytest.fixture
+def task(tmp_path):
+    return Task(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def after_20_steps(tmp_path_factory):
+    return Task(tmp_path_factory.mktemp("task")).expected(20)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"threads": 2},
+        {"n": 3, "split": "pipeline", "microbatches": 3},
+        {"n": 3, "split": "tensor"},
+        {"n": 2, "split": "data"},
+        {"n": 4, "split": "pipeline=2,tensor=2", "microbatches": 2},
+    ],
+    ids=str,
+)
+def test_adamw_under_each_split(task, after_20_steps, options):
+    result = task.train(epochs=20, eval=task.data, **options)
+    assert_close(task.trained(), after_20_steps, 1e-7, 1e-9)
+    scores = reference(task.folder / "out.onnx", {"ids": task.ids})["scores"]
+    np.testing.assert_allclose(scores, task.scores(**after_20_steps), atol=1e-6)
+
+    assert "training 4 weights of 80 elements" in result.stdout
+    assert '"table" is shared by 2 nodes' in result.stderr
+    rows = re.findall(r"step \d+/20  loss (\S+) .* eval loss (\S+)  accuracy (\S+)", result.stdout)
+    accuracy = np.mean((scores.argmax(-1) == task.labels)[task.labels >= 0])
+    first, last = (task.loss("cross-entropy", w) for w in (task.weights, after_20_steps))
+    assert [float(x) for x in (rows[0][0], *rows[19][1:])] == pytest.approx(
+        [first, last, accuracy], 1e-3
+    )
+
+
+@pytest.mark.parametrize(("loss", "n"), [("mse", 1), ("energy", 2)])
+def test_sgd_with_other_losses_and_frozen_weights(task, loss, n):
+    options = {"n": n, "split": "data", "train": ["up", "*e", "bias"], "freeze": "b*"}
+    task.train(loss=loss, labels="targets", optimizer="sgd", epochs=3, **options)
+    assert_close(task.trained(), task.expected(3, loss, "sgd", frozen=["down", "bias"]), 1e-9)
+
+
+def test_each_epoch_takes_each_row_once_in_an_order_that_the_seed_decides(tmp_path):
+    """A step of 1/2 on (w[i] - 1)^2 / 2 halves the distance to 1. One row fills no batch."""
+    g = Graph()
+    g.output(g.Gather(g.weight(np.zeros(9, np.float32), "w"), g.input(np.arange(2), "i")))
+    np.savez(tmp_path / "d.npz", i=np.arange(9), y=np.ones(9))
+    options = {"data": tmp_path / "d.npz", "labels": "y", "loss": "mse", "optimizer": "sgd"}
+    options |= {"lr": 0.5, "batch_size": 2, "o": tmp_path / "out.onnx", "eval": tmp_path / "d.npz"}
+    left_out = set()
+    for seed in range(4):
+        result = meshc("train", save_model(g.model(), tmp_path), seed=seed, **options)
+        w = numpy_helper.to_array(onnx.load(tmp_path / "out.onnx").graph.initializer[0])
+        assert sorted(w) == [0] + [0.5] * 8
+        assert f"eval loss {(1 + 8 / 4) / 9:.6g}" in result.stdout
+        left_out.add(w.argmin())
+    assert len(left_out) > 1
+
+
+def test_constants_are_left_out_unless_named(tmp_path):
+    g = Graph()
+    ones = np.ones(4, np.float32)
+    h = g.Mul(g.input(np.ones((2, 4), np.float32), "x"), g.weight(np.float32(0.5), "scale"))
+    h = g.BatchNormalization(h, *[g.weight(ones, name) for name in ["gain", "shift", "mu", "var"]])
+    positions = g.Cast(g.input(np.ones((2, 1), np.int64), "at"), to=onnx.TensorProto.FLOAT)
+    h = g.Mul(h, g.Cos(g.Identity(g.Mul(positions, g.weight(ones, "frequencies")))))
+    h = g.MatMul(h, g.weight(np.eye(4, dtype=np.float32), "val_2"))
+    h = g.Add(g.Add(h, g.weight(ones, "val_3")), g.weight(np.float32([1]), "head.bias"))
+    h = g.Add(h, g.Floor(g.Cast(g.Less(h, g.weight(ones, "limits")), to=onnx.TensorProto.FLOAT)))
+    g.output(g.Add(h, g.weight(np.float32([0, 0, 0, -np.inf]), "mask")))
+    np.savez(tmp_path / "d.npz", **g.feeds, y=np.arange(2))
+
+    def listed(**options):
+        options |= {"data": tmp_path / "d.npz", "labels": "y", "o": tmp_path / "out.onnx"}
+        result = meshc("train", save_model(g.model(), tmp_path), **options)
+        return set(re.findall(r"^  (\S+): f32", result.stdout, re.MULTILINE))
+
+    assert listed() == {"gain", "shift", "val_2", "head.bias"}
+    assert listed(train=["s*", "frequencies"]) == {"shift", "frequencies"}
+
+
+def test_the_saved_model_keeps_all_else_and_brings_its_external_data(task):
+    model = onnx.load(task.model)
+    model.doc_string = "kept"
+    model.graph.initializer.append(numpy_helper.from_array(np.arange(3000), "large"))
+    onnx.save(model, task.model, save_as_external_data=True, size_threshold=150)
+    (task.folder / "elsewhere").mkdir()
+    saved = task.folder / "elsewhere" / "out.onnx"
+    task.train(o=saved, freeze="up", n=2, split="tensor")
+    assert sorted(os.listdir(saved.parent)) == ["out.onnx", "out.onnx.data"]
+    before, after = onnx.load(task.model), onnx.load(saved)
+    weights = {t.name: numpy_helper.to_array(t) for t in after.graph.initializer}
+    assert_close(weights, task.expected(1, frozen=["up"]) | {"large": np.arange(3000)}, 1e-7)
+    assert reference(saved, {"ids": task.ids})["scores"].shape == (7, 3, 7)
+    for model in before, after:
+        model.graph.ClearField("initializer")
+    assert before == after
+
+
+def metadata(path):
+    content = path.read_bytes()
+    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+
+
+def test_a_killed_run_resumes_to_the_same_weights(task):
+    options = {"batch_size": 2, "seed": 5, "checkpoint": task.folder / "kept", "resume": True}
+    checkpoint = task.folder / "kept" / "checkpoint.safetensors"
+    process = start([MESHC, "train", task.model, *flags(task.options(epochs=10**7, **options))])
+    deadline = time.monotonic() + DEADLINE
+    while not checkpoint.exists() and process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    for pid in live_processes(process):
+        os.kill(pid, signal.SIGKILL)
+    assert finish(process).returncode == -signal.SIGKILL
+    assert not (task.folder / "out.onnx").exists()
+
+    step = int(metadata(checkpoint)["step"])
+    epochs = step // 3 + 2
+    task.train(epochs=epochs, batch_size=2, seed=5)
+    left_alone = task.trained()
+    assert f"resuming after step {step}" in task.train(epochs=epochs, **options).stderr
+    assert_close(task.trained(), left_alone, 0, 0)
+
+
+def test_a_checkpoint_resumes_on_other_ranks(task, after_20_steps):
+    options = {"checkpoint": task.folder / "kept", "resume": True}
+    task.train(epochs=7, n=4, split="tensor=2,data=2", **options)
+    task.train(epochs=20, n=3, split="pipeline", **options)
+    assert_close(task.trained(), after_20_steps, 1e-7, 1e-9)
+
+
+@pytest.fixture
+def sample(task):
+    """The checkpoint that format version 1 wrote after five epochs."""
+    (task.folder / "kept").mkdir()
+    path = task.folder / "kept" / "checkpoint.safetensors"
+    return shutil.copy(ROOT / "tests" / "data" / "checkpoint-1.safetensors", path)
+
+
+def test_the_first_checkpoint_format_is_still_read(task, sample, after_20_steps):
+    result = task.train(epochs=20, checkpoint=sample.parent, resume=True, n=2, split="tensor")
+    assert "resuming after step 5" in result.stderr
+    assert_close(task.trained(), after_20_steps, 1e-7, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("options", "damage", "message"),
+    [
+        ({"resume": False}, bytes, "is there already"),
+        ({"optimizer": "sgd"}, bytes, "whose optimizer was adamw, not sgd"),
+        ({"batch_size": 3}, bytes, "whose batch-size was 7, not 3"),
+        ({"freeze": "up"}, bytes, "has more weights than are trained"),
+        ({"epochs": 4}, bytes, "already past epoch 4"),
+        ({"n": 2}, lambda b: b[:-1] + bytes([b[-1] ^ 1]), "is damaged"),
+        ({}, lambda b: b[:-8], "is damaged"),
+        ({}, lambda b: b[:20], "is damaged"),
+        ({}, lambda b: b.replace(b'"step":"5"', b'"step":"4"'), "is damaged"),
+        ({}, lambda b: b.replace(b'point":"1"', b'point":"9"'), "use a newer meshc"),
+    ],
+)
+def test_unfit_checkpoints_are_refused(task, sample, options, damage, message):
+    sample.write_bytes(damage(sample.read_bytes()))
+    options = {"epochs": 9, "checkpoint": sample.parent, "resume": True} | options
+    assert message in error_of(task.train(status=1, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "data", "status", "message"),
+    [
+        ({"labels": None}, {}, 2, "needs --labels"),
+        ({"optimizer": "adam"}, {}, 2, "expected sgd or adamw"),
+        ({"lr": 0}, {}, 2, "expected a positive number"),
+        ({"resume": True}, {}, 2, "--resume needs --checkpoint"),
+        ({"labels": "y"}, {}, 1, 'has no tensor "y"; it has "ids", "labels"'),
+        ({"loss": "energi"}, {}, 1, 'did you mean "energy"?'),
+        ({"train": "left"}, {}, 1, "--train left matches no weight"),
+        ({"freeze": "*"}, {}, 1, "no weight left to train"),
+        ({}, {"labels": np.zeros((6, 3), int)}, 1, '"labels" has 6 rows, but "ids" has 7'),
+        ({}, {"labels": np.zeros((7, 2), int)}, 1, "must have the shape [7, 3]"),
+        ({}, {"labels": np.zeros((7, 3))}, 1, "takes the numbers of classes"),
+        ({}, {"labels": np.full((7, 3), -1)}, 1, "holds the label -1"),
+        ({"n": 2}, {"labels": np.full((7, 3), 7)}, 3, "(cross-entropy)"),
+        ({"loss": "mse"}, {"labels": np.full((7, 3, 7), np.nan)}, 3, "not finite at step 1"),
+    ],
+)
+def test_refusals(task, options, data, status, message):
+    np.savez(task.data, **{"ids": task.ids, "labels": task.labels} | data)
+    assert message in error_of(task.train(status=status, **options))
+    assert not (task.folder / "out.onnx").exists()
+
+
+def test_only_onnx_is_trained_and_never_overwritten(task):
+    assert "would overwrite the model" in error_of(task.train(o=task.model, status=2))
+    task.model = save_model("func @main(%ids: f32[2]) { return %ids }", task.folder)
+    assert "is no ONNX model" in error_of(task.train(status=1))
+
+
+def test_the_example_reaches_its_accuracy_on_two_meshes(tmp_path):
+    example = ROOT / "examples" / "train_classifier.py"
+    result = finish(start([sys.executable, example, tmp_path], {"MESHC": str(MESHC)}))
+    assert result.returncode == 0, result.stderr
+    test = np.load(tmp_path / "test.npz")
+    (scores,) = reference(tmp_path / "trained.onnx", {"points": test["points"]}).values()
+    assert np.mean(scores.argmax(1) == test["arm"]) >= 0.95

@@ -34,15 +34,19 @@ print("oneDNN instruction set", hex(dnnl.dnnl_get_effective_cpu_isa()))
 """
 
 
-def environment(threads: int) -> dict[str, str]:
+def environment(command: list[str], threads: int) -> dict[str, str]:
     kept = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
     names = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"]
+    # The timer's libomp also runs the threads of BLIS and oneDNN. OpenBLAS starts its own, which
+    # would all inherit the first one's core.
+    if not any("openblas" in word for word in command):
+        kept["KMP_AFFINITY"] = "scatter"
     return kept | dict.fromkeys(names, str(threads))
 
 
 def output_of(command: list[str], threads: int) -> str:
     done = subprocess.run(
-        command, env=environment(threads), stdout=subprocess.PIPE, text=True, check=False
+        command, env=environment(command, threads), stdout=subprocess.PIPE, text=True, check=False
     )
     if done.returncode:
         sys.exit(done.returncode)

@@ -4,8 +4,10 @@
 
 #include "kernels/gemm_tuning.h"
 
-/* Of one block: enough to hide the cost of starting it, and about a millisecond at most. */
-#define MIN_BLOCK_FLOPS 1e6
+/* The least work that is worth a thread, a block that keeps its own costs small, and one that
+ * takes a millisecond or two. */
+#define MIN_BLOCK_FLOPS 2e5
+#define FAIR_BLOCK_FLOPS 8e6
 #define MAX_BLOCK_FLOPS 1.5e8
 
 enum { BLOCK_ROWS = 192, PACKING_BLOCK_ROWS = 768, BLOCKS_PER_THREAD = 6 };
@@ -137,8 +139,34 @@ static int64_t outer_step(const GemmSchedule *s, GemmAxis axis) {
     return s->loops[loop].step;
 }
 
-/* Starts from blocks that suit the caches, and makes more while some thread could be left idle.
- * Each block of rows reads all of B again, and packs it if need be, so columns are cut first. */
+/* Several for each thread, so that a late one holds nobody up; but in a small product, no more
+ * than one each. */
+static int64_t blocks_wanted(double flops, int threads) {
+    if (flops < MIN_BLOCK_FLOPS * threads) return (int64_t)(flops / MIN_BLOCK_FLOPS);
+    double each = flops / FAIR_BLOCK_FLOPS / threads;
+    return threads * (each < 1 ? 1 : each < BLOCKS_PER_THREAD ? (int64_t)each : BLOCKS_PER_THREAD);
+}
+
+/* Each block of rows reads all of B again, and packs it if need be; each block of columns reads
+ * all of A again, and shares the rows of C with others. So the deeper the product, the narrower its
+ * blocks may be. */
+static bool add_blocks(GemmPlan *plan) {
+    Parts *rows = &plan->rows, *columns = &plan->columns;
+    int64_t k = plan->product.tile.k, height = rows->size / rows->count;
+    int64_t narrowest = k < 64                                       ? 4 * height
+                        : k >= 256 && height <= BLOCK_ROWS + GEMM_MR ? height / 4
+                                                                     : height;
+    bool wide = columns->size / columns->count >= narrowest;
+    Parts *cut = wide && parts_can_grow(*columns) ? columns
+                 : parts_can_grow(*rows)          ? rows
+                                                  : columns;
+    if (parts_can_grow(plan->matrices)) cut = &plan->matrices;
+    if (!parts_can_grow(*cut)) return false;
+    cut->count++;
+    return true;
+}
+
+/* Starts from blocks that suit the caches, and makes more while some thread could be left idle. */
 static void cut_blocks(GemmPlan *plan, const GemmShape *shape, int threads) {
     const int64_t m = shape->sizes[GEMM_M], n = shape->sizes[GEMM_N], nr = plan->kernel->nr;
     const int64_t n_matrices = type_elements(&plan->batch[GEMM_C].type);
@@ -151,27 +179,16 @@ static void cut_blocks(GemmPlan *plan, const GemmShape *shape, int threads) {
     double per_column = per_element * (double)max_i64(8, part_begin(plan->rows, 1));
     int64_t tile = min_i64(outer_step(&plan->schedule, GEMM_N), round_up(n, nr));
     plan->columns = parts_of(n, tile, (int64_t)(MAX_BLOCK_FLOPS / per_column));
-    plan->matrices = parts_of(n_matrices, 1, (int64_t)(MIN_BLOCK_FLOPS / per_matrix));
+    plan->matrices = parts_of(n_matrices, 1, (int64_t)(FAIR_BLOCK_FLOPS / per_matrix));
     if (threads <= 1) return;
 
-    double worthwhile = per_matrix * (double)n_matrices / MIN_BLOCK_FLOPS;
-    int64_t wanted = (int64_t)threads * BLOCKS_PER_THREAD;
-    if (worthwhile < (double)wanted) wanted = (int64_t)worthwhile;
-    if (plan->rows.count * plan->matrices.count * ceil_div(n, tile) < 2 * wanted)
-        plan->columns.unit = nr;
-    /* A few equal blocks must also share out evenly. */
+    /* A few blocks must be equal, and share out evenly. */
+    const int64_t wanted = blocks_wanted(per_matrix * (double)n_matrices, threads);
+    const int64_t plenty = wanted < threads ? 0 : 2 * (int64_t)threads * BLOCKS_PER_THREAD;
+    if (count_blocks(plan) < plenty || count_blocks(plan) < wanted) plan->columns.unit = nr;
     while (count_blocks(plan) < wanted ||
-           (count_blocks(plan) % threads &&
-            count_blocks(plan) < min_i64(2 * wanted, (int64_t)worthwhile))) {
-        int64_t width = n / plan->columns.count, height = m / plan->rows.count;
-        bool across = parts_can_grow(plan->columns), down = parts_can_grow(plan->rows);
-        if (across && (!down || 4 * width > height))
-            plan->columns.count++;
-        else if (down)
-            plan->rows.count++;
-        else
-            break;
-    }
+           (count_blocks(plan) % threads && count_blocks(plan) < min_i64(plenty, 4 * wanted)))
+        if (!add_blocks(plan)) break;
 }
 
 Job gemm_job(Arena *a, const Target *target, const Gemm *g, const GemmConfig *config) {

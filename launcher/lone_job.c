@@ -16,11 +16,11 @@ void run_lone_job(const Job *job, void *const *data, int threads, void *scratch)
             job->run(job->params, &work);
         return;
     }
-    atomic_size_t n_joined = 0;
-    _Atomic int64_t n_taken = 0;
-#pragma omp parallel num_threads(threads)
-    {
-        Work work = {data, 0, (char *)scratch + n_joined++ * scratch_per_thread(job)};
-        while ((work.block = n_taken++) < job->n_blocks) job->run(job->params, &work);
+    /* Each thread starts on a block of its own, and so finds in its cache what it left there. */
+    _Atomic int64_t n_taken = threads;
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+    for (int thread = 0; thread < threads; thread++) {
+        Work work = {data, thread, (char *)scratch + (size_t)thread * scratch_per_thread(job)};
+        for (; work.block < job->n_blocks; work.block = n_taken++) job->run(job->params, &work);
     }
 }

@@ -13,7 +13,8 @@ enum { MAX_MESHES = 4096 };
 typedef struct {
     Importer *im;
     const Onnx__Configuration *configuration;
-    Map meshes; /* From a set of devices, ascending, to a MeshVec. */
+    Map meshes;  /* From a set of devices, ascending, to a MeshVec. */
+    bool *taken; /* By device: those of the spec that is being read. */
 } Placer;
 
 typedef VEC(const Mesh *) MeshVec;
@@ -103,7 +104,6 @@ static Status read_devices(const Placer *p, const Node *node, const Onnx__Shardi
                                spec->groups[i]->key);
         *slot = spec->groups[i];
     }
-    bool *taken = NEW_ARRAY(a, bool, n_devices);
     for (size_t i = 0; i < spec->n_devices; i++) {
         const Onnx__Group *group = map_get(&groups, &spec->devices[i], sizeof(int64_t));
         const int64_t *members = group ? group->devices : &spec->devices[i];
@@ -119,12 +119,13 @@ static Status read_devices(const Placer *p, const Node *node, const Onnx__Shardi
                     "has device %" PRId64
                     ", which is neither a group's key nor one of the %d devices of \"%s\"",
                     members[j], n_devices, p->configuration->name);
-            if (taken[members[j]])
+            if (p->taken[members[j]])
                 return REFUSE_SPEC(p, node, grid, "has device %" PRId64 " twice", members[j]);
-            taken[members[j]] = true;
+            p->taken[members[j]] = true;
             PUSH(a, &grid->devices, members[j]);
         }
     }
+    for (int i = 0; i < grid->devices.n; i++) p->taken[grid->devices.at[i]] = false;
     return STATUS_OK;
 }
 
@@ -388,6 +389,7 @@ Status onnx_apply_annotations(Importer *im, int n_ranks) {
     Placer p = {.im = im};
     if (im->annotated.n == 0) return STATUS_OK;
     TRY(choose_configuration(&p, n_ranks));
+    p.taken = NEW_ARRAY(im->scratch, bool, MAX_DEVICES);
     VEC(Staged) staged = {0};
     for (int i = 0; i < im->annotated.n; i++) {
         const Annotated *a = &im->annotated.at[i];

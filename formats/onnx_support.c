@@ -131,9 +131,10 @@ static void survey_op(Survey *s, const Onnx__Node *node) {
         lack = arena_printf(a, "op %.200s of domain %.200s", node->op_type, node->domain);
     } else if (!op) {
         lack = arena_printf(a, "op %.200s%s", node->op_type, why_unsupported(node->op_type));
-    } else if (s->opset < OPSET_OLDEST && !is_unchanged_since(a, op->name, s->opset)) {
-        lack = arena_printf(a, "op %s of opset %" PRId64 ", which needs opset %d or later",
-                            op->name, s->opset, OPSET_OLDEST);
+    } else if (s->opset < op->since ||
+               (s->opset < OPSET_OLDEST && !is_unchanged_since(a, op->name, s->opset))) {
+        lack = arena_printf(a, "op %s of opset %" PRId64 ", which needs opset %" PRId64 " or later",
+                            op->name, s->opset, max_i64(op->since, OPSET_OLDEST));
     }
     if (lack) note(s, lack, "node", node->name);
 }

@@ -10,6 +10,7 @@ A folder that is already there is kept.
 from __future__ import annotations
 
 import argparse
+import fcntl
 import shutil
 import sys
 import warnings
@@ -267,15 +268,18 @@ def save_expected(folder: Path) -> None:
 def export_once(name: str, size: str, exporter: str, root: Path) -> Path:
     """The export's folder, which appears only when it is complete."""
     folder = root / f"{name}-{size}-{exporter}"
-    if not folder.exists():
-        partial = folder.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            export(name, size, exporter, partial)
-        save_expected(partial)
-        partial.rename(folder)
+    root.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests ask for one model from several processes.
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            with torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                export(name, size, exporter, partial)
+            save_expected(partial)
+            partial.rename(folder)
     return folder
 
 

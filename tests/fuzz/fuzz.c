@@ -3,10 +3,21 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 static Status run(Ctx *cx, void *path) { return fuzz_file(cx, path); }
+
+/* Returns how many allocations it took. */
+static int64_t run_with_budget(char *path, int64_t allocations) {
+    Ctx cx;
+    ctx_init(&cx);
+    cx.allocations_left = allocations;
+    if (ctx_guard(&cx, run, path) != STATUS_OK && !cx.message[0]) abort(); /* A silent refusal. */
+    ctx_destroy(&cx);
+    return allocations - cx.allocations_left;
+}
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     char path[32];
@@ -14,10 +25,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     FILE *file = fopen(path, "wb");
     if (!file || fwrite(data, 1, size, file) != size || fclose(file) != 0) abort();
 
-    Ctx cx;
-    ctx_init(&cx);
-    if (ctx_guard(&cx, run, path) != STATUS_OK && !cx.message[0]) abort(); /* A silent refusal. */
-    ctx_destroy(&cx);
+    int64_t allocations = run_with_budget(path, INT64_MAX);
+    /* Running out of memory must be as harmless, wherever it happens. */
+    if (size % 4 == 0 && allocations > 0)
+        run_with_budget(path, (int64_t)(XXH3_64bits(data, size) % (uint64_t)allocations));
     unlink(path);
     return 0;
 }

@@ -18,7 +18,8 @@ Status fuzz_file(Ctx *cx, const char *path) {
     Text text = {.arena = &cx->arena};
     ir_print(m, &(PrintOptions){.origins = true}, &text);
     const TensorOpener opener = {open_nothing, &cx->arena};
-    if (ir_read(cx, m->ops, path, text.data, text.length, &opener, &again) != STATUS_OK) {
+    if (ir_read(cx, m->ops, path, text.data, text.length, &opener, &again) != STATUS_OK &&
+        cx->allocations_left > 0) {
         fprintf(stderr, "%s\n%s\n", text.data, cx->message);
         abort();
     }

@@ -115,7 +115,9 @@ def plan_seeds(build):
     source, plan = build / "fuzz" / "seed.onnx", build / "fuzz" / "seed.plan"
 
     def compiled(*words):
-        subprocess.run([build / "meshc", "compile", *words, "-o", plan], check=True)
+        subprocess.run(
+            [build / "meshc", "compile", *words, "-o", plan], check=True, stdout=subprocess.DEVNULL
+        )
         return plan.read_bytes()
 
     seeds = [compiled(ROOT / "examples" / "reshard.meshir")]

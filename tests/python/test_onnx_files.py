@@ -1,6 +1,7 @@
 """ONNX files as people really save them, and as they get damaged."""
 
 import gzip
+import json
 import os
 import pickle
 import struct
@@ -15,6 +16,7 @@ from harness import (
     Graph,
     assert_close,
     assert_matches_reference,
+    meshc,
     on_model,
     reference,
     refusal,
@@ -176,6 +178,18 @@ def test_initializer_that_is_also_an_input():
     assert_close(run(model, {"x": X}), {"y": X * (X + 2)})
 
 
+def test_weights_listed_as_inputs_are_still_weights(rng, tmp_path):
+    g = two_layers(rng)
+    expected = reference(g.model(), g.feeds)
+    g.inputs += [helper.make_tensor_value_info(w.name, F32, w.dims) for w in g.initializers]
+    on_model("compile", g.model(), n=2, split="tensor", o=tmp_path / "m.plan")
+    assert_close(run(tmp_path / "m.plan", g.feeds, random_inputs=True), expected)
+    report = json.loads(meshc("explain", tmp_path / "m.plan", json=True).stdout)
+    assert all(0 < rank["weight_bytes"] < 4 * (40 * 50 + 50 * 30) for rank in report["ranks"])
+    feeds = g.feeds | {"w0": np.ones((40, 50), np.float32)}
+    assert_close(run(tmp_path / "m.plan", feeds), reference(g.model(), feeds))
+
+
 def test_odd_graphs(tmp_path):
     """Unsorted, unnamed and same-named nodes, omitted operands, and outputs that no node makes."""
     g = Graph()
@@ -308,7 +322,9 @@ def test_old_and_future_opsets():
     g.output(g.Relu(g.input(X - 2), results=["y"]))
     assert_close(run(g.model(), g.feeds), {"y": np.maximum(X - 2, 0)})
     g.output(g.Add("y", X[:, 0], broadcast=1, axis=0))
-    assert "op Add of opset 6" in refusal(g.model(), g.feeds)
+    g.output(g.Gelu("y"))
+    message = refusal(g.model(), g.feeds)
+    assert "op Add of opset 6" in message and "Gelu of opset 6, which needs opset 20" in message
     g.opset = 99
     assert "uses opset 99" in refusal(g.model(), g.feeds)
 

@@ -2,7 +2,7 @@
 
 A run of meshc also hands out its input and collects its output. So the time of one transfer, with
 its data in place, is that of a long chain of them less that of a short one. Both programs are
-started by the same mpirun command, in turns, and each figure is the median over the turns.
+started by the same mpirun command, in turns. The ratio is of the best times over all turns.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import MESHC, cpu_name, output_of, print_header, print_row
+from common import MESHC, ROOT, cpu_name, output_of, print_header, print_row
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "-np", "2"]
 SHORT_CHAIN = 2
@@ -33,11 +33,29 @@ CASES = [
     Case("1MiB", "relay", 1 << 20, 100),
     Case("16MiB", "relay", 16 << 20, 16),
     Case("reshard", "reshard", 2048, 20),
+    Case("all-gather", "gather", 16 << 20, 20),
 ]
+
+
+def ring_all_gather(devices: int, columns: int, repeats: int = 1) -> str:
+    """The example, on another ring and another width, with its region repeated."""
+    text = (ROOT / "examples" / "collectives" / "all_gather.meshir").read_text()
+    for old, new in {
+        "[x=4] devices [0, 1, 2, 3]": f"[x={devices}] devices {list(range(devices))}",
+        "[4": f"[{devices}",
+        "[32,": f"[{8 * devices},",
+        "128]": f"{columns}]",
+    }.items():
+        text = text.replace(old, new)
+    start, end = text.index("    %everywhere ="), text.index("    yield %everywhere")
+    copies = [text[start:end].replace("%everywhere", f"%again{i}") for i in range(repeats - 1)]
+    return text[:start] + "".join(copies) + text[start:]
 
 
 def chain(case: Case, hops: int) -> str:
     """A program that passes a tensor between two places, and ends where it began."""
+    if case.kind == "gather":
+        return ring_all_gather(2, case.size // (2 * 8 * 4), hops)
     if case.kind == "relay":
         meshes = "mesh @a [] devices [0]\nmesh @b [] devices [1]"
         tensor, places = f"f32[{case.size // 4}]", [("a", "<_>"), ("b", "<_>")]
@@ -71,18 +89,20 @@ def main() -> None:
         by_hand = MESHC.parent / "transfers_mpi"
         output_of("cmake", "--build", MESHC.parent, "--target", by_hand.name)
         print(cpu_name())
-        print_header(["Transfer", "meshc, µs", "By hand, µs", "Ratio"])
+        print_header(["Transfer (µs)", "meshc best", "median", "By hand best", "median", "Ratio"])
         for case in CASES:
             if options.case and case.name not in options.case:
                 continue
-            ours, theirs = [], []
+            long, short, theirs = [], [], []
             for _ in range(options.turns):
-                long = chain_microseconds(case, SHORT_CHAIN + case.hops, folder)
-                ours.append((long - chain_microseconds(case, SHORT_CHAIN, folder)) / case.hops)
+                long.append(chain_microseconds(case, SHORT_CHAIN + case.hops, folder))
+                short.append(chain_microseconds(case, SHORT_CHAIN, folder))
                 words = [by_hand, case.kind, case.size, case.hops, ROUNDS]
                 theirs.append(float(output_of(*MPIRUN, *words)))
-            lowered, written = statistics.median(ours), statistics.median(theirs)
-            print_row([case.name, *(f"{x:.2f}" for x in (lowered, written, lowered / written))])
+            best = (min(long) - min(short)) / case.hops
+            median = (statistics.median(long) - statistics.median(short)) / case.hops
+            cells = [best, median, min(theirs), statistics.median(theirs), best / min(theirs)]
+            print_row([case.name, *(f"{x:.2f}" for x in cells)])
 
 
 if __name__ == "__main__":

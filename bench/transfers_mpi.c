@@ -2,6 +2,7 @@
  *
  *   transfers_mpi relay BYTES HOPS ROUNDS     passes a message back and forth
  *   transfers_mpi reshard SIDE HOPS ROUNDS    f32[SIDE,SIDE] from rows to columns and back
+ *   transfers_mpi gather BYTES HOPS ROUNDS    an out-of-place all-gather of that many in all
  *
  * Prints the least time of a round, in microseconds per hop. As in a lowered program, each hop
  * sends what the one before it wrote, and a rank takes turns with two buffers. */
@@ -40,6 +41,11 @@ static void reshard(char *buffers[2], int side, int hops) {
     MPI_Type_free(&block);
 }
 
+static void gather(char *buffers[2], int bytes, int hops) {
+    for (int hop = 0; hop < hops; hop++)
+        MPI_Allgather(buffers[0], bytes / 2, MPI_BYTE, buffers[1], bytes / 2, MPI_BYTE, MPI_COMM_WORLD);
+}
+
 static int number(const char *text) { return (int)strtol(text, NULL, 10); }
 
 int main(int argc, char **argv) {
@@ -59,6 +65,8 @@ int main(int argc, char **argv) {
         double start = MPI_Wtime();
         if (resharding)
             reshard(buffers, size, hops);
+        else if (strcmp(argv[1], "gather") == 0)
+            gather(buffers, size, hops);
         else
             relay(rank, buffers, size, hops);
         double seconds = MPI_Wtime() - start;

@@ -9,6 +9,7 @@
  * both ends of a message stand in the same branch or body; all the ranks in an `if` or `while`
  * follow the same device's decision; and the play lets none of them enter before all have come,
  * so each trip starts as the played one did. */
+#include "bind/manual.h"
 #include "bind/steps.h"
 
 enum { MAX_LISTED_RANKS = 8 };
@@ -132,6 +133,12 @@ static const Step *last_of(const Step *step) {
     return step;
 }
 
+/* No device leaves a manual region that communicates before all have come to it. */
+static bool has_gate(const Step *step) {
+    return step->parts.n ||
+           (step->kind == STEP_MANUAL && node_int(step->node, "has_communication", 0));
+}
+
 static Gate *gate_of(Play *p, const Step *step) {
     void **slot = map_slot(p->arena, &p->gates, &step->node->order, sizeof step->node->order);
     if (!*slot) *slot = COPY_ARRAY(p->arena, Gate, &(Gate){step}, 1);
@@ -141,6 +148,7 @@ static Gate *gate_of(Play *p, const Step *step) {
 static Status enrol(Play *p, const Step *step) {
     Gate *gate = gate_of(p, step);
     gate->missing++;
+    if (step->kind == STEP_MANUAL && gate->first->kind == STEP_MANUAL) return STATUS_OK;
     if (step->kind == gate->first->kind && step->decided_at == gate->first->decided_at &&
         last_of(step->children.at[0])->decided_at ==
             last_of(gate->first->children.at[0])->decided_at)
@@ -165,7 +173,7 @@ static bool must_sleep(Play *p, Player *player) {
     if (!blocker && step->request && state_of(p, player->rank, step->request)->unmatched)
         blocker = state_of(p, player->rank, step->request);
     if (blocker) PUSH(p->arena, &blocker->sleepers, player);
-    if (blocker || !step->parts.n || player->admitted) return blocker != NULL;
+    if (blocker || !has_gate(step) || player->admitted) return blocker != NULL;
     Gate *gate = gate_of(p, step);
     player->admitted = true;
     PUSH(p->arena, &gate->arrived, player);
@@ -232,16 +240,30 @@ static Status check_ranks(Arena *a, const Module *lowered) {
         TRY(bind_steps(a, &index, rank, &program));
         p.states[rank] = NEW_ARRAY(a, StepState, program->steps.n);
         for (int i = 0; i < program->steps.n; i++)
-            if (program->steps.at[i]->parts.n) TRY(enrol(&p, program->steps.at[i]));
+            if (has_gate(program->steps.at[i])) TRY(enrol(&p, program->steps.at[i]));
         start_player(&p, rank, program->first, NULL);
     }
     while (p.runnable.n) TRY(play(&p, p.runnable.at[--p.runnable.n]));
     return refuse_if_stuck(&p, lowered->path);
 }
 
+static Status check_manual_regions(Ctx *cx, const Module *lowered) {
+    for (int f = 0; f < lowered->funcs.n; f++)
+        EACH_NESTED_NODE(n, &lowered->funcs.at[f]->body) {
+            const char *doubt = NULL;
+            if (node_is(n, "per_device")) TRY(check_manual(cx, lowered, n, &doubt));
+            if (doubt)
+                ctx_notice(cx,
+                           "%s: this region is unproven, since %s; a stuck wait or a leftover "
+                           "count will fail the run, but a race will go unseen",
+                           loc_text(&cx->scratch, node_loc(n)), doubt);
+        }
+    return STATUS_OK;
+}
+
 Status check_communication(Ctx *cx, const Module *lowered) {
     Arena *a = arena_child(&cx->scratch);
     Status status = check_ranks(a, lowered);
     arena_reset(a);
-    return status;
+    return status == STATUS_OK ? check_manual_regions(cx, lowered) : status;
 }

@@ -2,23 +2,14 @@
  *
  * An op on constants alone runs once, at load, and so does the packing of a weight. A view or a
  * tile that the device already holds costs no step at all. */
+#include "bind/kernels.h"
+
 #include <stdlib.h>
 
-#include "bind/steps.h"
 #include "lowering/graph.h"
 #include "ops/build.h"
-#include "ops/call.h"
 
-typedef struct {
-    Arena *arena;
-    const Target *target;
-    RankProgram *program;
-    const Operand **operands; /* By value id. A send's result holds what it sends. */
-    Map derived;              /* A recipe and its source to the Buffer that they gave. */
-    Map variables;            /* By name. */
-} KernelBinder;
-
-static Call call_for(const KernelBinder *b, const Node *n) {
+Call call_for(const KernelBinder *b, const Node *n) {
     return (Call){.cx = b->arena->cx, .arena = b->arena, .target = b->target, .node = n};
 }
 
@@ -31,18 +22,18 @@ static Buffer *buffer_of(KernelBinder *b, Storage *storage) {
     return buffer;
 }
 
-static Ref ref_to(KernelBinder *b, const Operand *operand) {
+Ref ref_to(KernelBinder *b, const Operand *operand) {
     if (!operand) return (Ref){0};
     return (Ref){buffer_of(b, operand->storage),
                  operand->view.offset * dtype_size(operand->view.type.dtype)};
 }
 
 static int position_in(const KernelBinder *b, const Value *v) {
-    return mesh_position(v->layout->mesh, b->program->device);
+    return v->layout ? mesh_position(v->layout->mesh, b->program->device) : 0;
 }
 
-static Operand *new_tile(KernelBinder *b, Call *c, const Value *v) {
-    Tile tile = layout_tile(v->layout, &v->type, position_in(b, v));
+Operand *new_tile(KernelBinder *b, Call *c, const Value *v) {
+    Tile tile = v->layout ? layout_tile(v->layout, &v->type, position_in(b, v)) : (Tile){v->type};
     Operand *operand = call_temporary(c, &tile.type);
     memcpy(operand->origin, tile.origin, sizeof tile.origin);
     b->operands[v->id] = operand;
@@ -67,8 +58,7 @@ static bool reuse_derived(KernelBinder *b, const CallJob *job) {
     return known;
 }
 
-/* Moves a call's jobs to the step, or to the setup if `at_load`. */
-static void take_jobs(KernelBinder *b, const Call *c, Step *step, bool at_load) {
+void take_jobs(KernelBinder *b, const Call *c, Step *step, bool at_load) {
     RankProgram *p = b->program;
     for (int j = 0; j < c->jobs.n; j++) {
         const CallJob *job = &c->jobs.at[j];
@@ -77,7 +67,7 @@ static void take_jobs(KernelBinder *b, const Call *c, Step *step, bool at_load) 
         bool derives_constant = job->recipe && job->operands.at[1]->storage->constant;
         if (job->job.n_blocks == 0 || (derives_constant && reuse_derived(b, job))) continue;
         Kernel kernel = {job->job, c->node, NEW_ARRAY(b->arena, Ref, job->operands.n),
-                         job->operands.n};
+                         job->operands.n, job->n_read};
         for (int i = 0; i < kernel.n_operands; i++)
             kernel.operands[i] = ref_to(b, job->operands.at[i]);
         PUSH(b->arena, at_load || derives_constant ? &p->setup : &step->kernels, kernel);
@@ -269,21 +259,25 @@ static void collect(Arena *a, Step *first, StepVec *out) {
 }
 
 /* Ids follow the global order, in which values are made before they are used. */
-static Status bind_region(KernelBinder *b, Step *first, int region) {
+Status bind_region(KernelBinder *b, Step *first, int region) {
     StepVec steps = {0};
     collect(b->arena, first, &steps);
-    Step *yield = steps.n && steps.at[steps.n - 1]->kind == STEP_YIELD ? steps.at[--steps.n] : NULL;
+    Step *yield = steps.n && steps.at[steps.n - 1]->owner ? steps.at[--steps.n] : NULL;
     if (steps.n) qsort(steps.at, (size_t)steps.n, sizeof(Step *), compare_ids);
     for (int i = 0; i < steps.n; i++) {
         Step *step = steps.at[i];
-        if (step->kind == STEP_COMPUTE) TRY(bind_compute(b, step));
+        if (step->node->op->flags & OP_PER_DEVICE)
+            bind_device_op(b, step);
+        else if (step->kind == STEP_COMPUTE)
+            TRY(bind_compute(b, step));
         if (step->kind == STEP_SEND || step->kind == STEP_RECV) bind_end(b, step);
         if (step->own_send) bind_own_part(b, step);
         if (step->kind == STEP_DECIDE) bind_decide(b, step);
         if (step->parts.n) bind_control(b, step);
         for (int r = 0; r < step->children.n; r++) TRY(bind_region(b, step->children.at[r], r));
+        if (step->kind == STEP_MANUAL) TRY(bind_manual(b, step));
     }
-    if (yield) bind_yield(b, yield, region);
+    if (yield && yield->kind == STEP_YIELD) bind_yield(b, yield, region);
     return STATUS_OK;
 }
 
@@ -333,7 +327,7 @@ static void skip_idle_steps(Step **link) {
 
 Status bind_kernels(Arena *a, const ModuleIndex *index, const Target *target, RankProgram *p) {
     const Module *m = index->module;
-    KernelBinder b = {a, target, p, NEW_ARRAY(a, const Operand *, m->n_values)};
+    KernelBinder b = {a, target, p, NEW_ARRAY(a, const Operand *, m->n_values), index};
     const Node *host_call = NULL;
     for (int i = 0; i < index->calls[p->device].n; i++)
         if (index->calls[p->device].at[i]->mesh == host_mesh(m))

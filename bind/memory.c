@@ -74,6 +74,7 @@ static void note_steps(Planner *p, const Scope *scope, const Step *step) {
         const Step *request = step->request ? step->request : step;
         for (int i = 0; i < request->messages.n; i++)
             note_use(p, scope, request->messages.at[i].start);
+        for (int i = 0; i < step->refs.n; i++) note_use(p, scope, step->refs.at[i]);
         note_use(p, scope, step->condition);
         note_use(p, scope, step->decision);
         Span *span = step->children.n ? NEW(p->arena, Span) : NULL;
@@ -81,7 +82,9 @@ static void note_steps(Planner *p, const Scope *scope, const Step *step) {
         p->now++;
         for (int i = 0; i < step->children.n; i++) {
             bool is_strand = step->kind == STEP_PARALLEL;
-            note_steps(p, step->kind == STEP_IF ? scope : new_scope(p, scope, span, is_strand),
+            note_steps(p,
+                       is_strand || step->kind == STEP_WHILE ? new_scope(p, scope, span, is_strand)
+                                                             : scope,
                        step->children.at[i]);
         }
         if (span) span->last = p->now++;

@@ -32,7 +32,7 @@ typedef struct {
     Job job;
     const Node *node;
     Ref *operands;
-    int n_operands;
+    int n_operands, n_read; /* Those that it reads come first. */
 } Kernel;
 
 typedef VEC(Kernel) KernelVec;
@@ -56,7 +56,13 @@ typedef enum {
     /* Ends a child of `owner`. In a loop whose `condition` holds it goes back to children[0]. */
     STEP_YIELD,
     STEP_PARALLEL, /* Runs its children as strands, and waits for them all. */
+    STEP_MANUAL,   /* Enters `region`, and goes to children[0]. */
+    STEP_DEVICE,   /* Runs `device_op`. */
+    STEP_LEAVE,    /* Ends the child of the STEP_MANUAL `owner`, once all devices are done. */
 } StepKind;
+
+typedef struct ManualRegion ManualRegion;
+typedef struct DeviceOp DeviceOp;
 
 typedef struct Step Step;
 typedef VEC(Step *) StepVec;
@@ -85,6 +91,10 @@ struct Step {
     bool has_own_part; /* The device is also at the transfer's other end. */
     Step *request;
     Step *own_send; /* Of the wait for a receive that has its own part. */
+
+    ManualRegion *region; /* That it enters or stands in; see manual.h. */
+    const DeviceOp *device_op;
+    VEC(Ref) refs; /* What it uses besides its kernels' operands. */
 };
 
 typedef struct {
@@ -108,6 +118,7 @@ struct RankProgram {
     KernelVec setup;       /* Run once, at load. */
     VEC(Output) outputs;   /* On rank 0. */
     VEC(Variable *) variables;
+    VEC(const ManualRegion *) regions;
     int max_operands;
 
     /* In bytes: */

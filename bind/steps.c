@@ -9,6 +9,7 @@ typedef struct {
     const ModuleIndex *index;
     RankProgram *program;
     Map sends; /* Transfer id to this rank's STEP_SEND. */
+    ManualRegion *region;
 } StepBinder;
 
 typedef VEC(const Region *) RegionVec;
@@ -79,8 +80,7 @@ static void add_message(void *user, int peer, const Box *box) {
          (Message){(int)tensor_int(list->ranks, peer), bytes});
 }
 
-/* The table of ranks, if the op has it and the device id as its last operands. */
-static const Tensor *table_of(const ModuleIndex *index, const Node *n, int n_data) {
+const Tensor *rank_table(const ModuleIndex *index, const Node *n, int n_data) {
     if (n->n_in != n_data + 2 || !n->in[n_data] || !n->in[n_data + 1]) return NULL;
     const Value *device = index->actuals[n->in[n_data]->id];
     const Value *ranks = index->actuals[n->in[n_data + 1]->id];
@@ -93,7 +93,7 @@ static const Tensor *table_of(const ModuleIndex *index, const Node *n, int n_dat
 static Status bind_end(StepBinder *b, Step *step) {
     const Node *n = step->node;
     bool sends = step->kind == STEP_SEND;
-    MessageList list = {b, step, table_of(b->index, n, sends)};
+    MessageList list = {b, step, rank_table(b->index, n, sends)};
     Route route = route_of(n);
     if (!list.ranks || !route.from || !route.to ||
         max_i64(route.from->mesh->highest, route.to->mesh->highest) >=
@@ -133,6 +133,7 @@ static Status check_received(const StepBinder *b, const Node *user, Values value
 }
 
 static Status trace_decision(const StepBinder *b, Step *step, const Value *condition) {
+    if (b->region) return STATUS_OK; /* Each device follows its own condition there. */
     const Node *source = condition->def;
     if (node_is(source, "mpi.irecv")) {
         int64_t id = node_int(source, "id", 0);
@@ -158,8 +159,10 @@ static Status bind_control(StepBinder *b, Step *step) {
             PUSH(b->arena, &regions, step->parts.at[i]->regions[r]);
         Step *yield = step_new(b->arena, b->program, STEP_YIELD, n), *first = NULL;
         yield->owner = step;
+        yield->region = b->region;
         if (step->kind == STEP_WHILE) TRY(trace_decision(b, yield, n->regions[0]->results.at[0]));
-        TRY(bind_sequence(b, regions, 2 * n->order + r, n->fork, yield, &first));
+        TRY(bind_sequence(b, regions, b->region ? step->scope : 2 * n->order + r, n->fork, yield,
+                          &first));
         PUSH(b->arena, &step->children, first);
     }
     return STATUS_OK;
@@ -169,6 +172,7 @@ static StepKind kind_of(const Node *n) {
     if (n->op->syntax == SYNTAX_IF) return STEP_IF;
     if (n->op->syntax == SYNTAX_WHILE) return STEP_WHILE;
     if (n->op->prepare) return STEP_COMPUTE;
+    if (node_is(n, "per_device")) return STEP_MANUAL;
     if (node_is(n, "mpi.isend")) return STEP_SEND;
     if (node_is(n, "mpi.irecv")) return STEP_RECV;
     return node_is(n, "mpi.wait") ? STEP_WAIT : node_is(n, "decide") ? STEP_DECIDE : STEP_COMPUTE;
@@ -194,7 +198,8 @@ static Step *take_next(StepBinder *b, NodeVec heads) {
 
 static Status bind_step(StepBinder *b, Step *step) {
     if (step->kind == STEP_WAIT) return bind_wait(b, step);
-    if (step->kind == STEP_COMPUTE && !step->node->op->prepare)
+    bool per_device = b->region && (step->node->op->flags & OP_PER_DEVICE);
+    if (step->kind == STEP_COMPUTE && !step->node->op->prepare && !per_device)
         return REFUSE_NODE(b->cx, step->node, "cannot stand in a lowered program");
     for (int k = 0; k < max_i64(step->parts.n, 1); k++) {
         const Node *n = step->parts.n ? step->parts.at[k] : step->node;
@@ -212,6 +217,7 @@ static Status bind_sequence(StepBinder *b, RegionVec regions, int scope, int for
     StepVec steps = {0};
     for (Step *step; (step = take_next(b, heads));) {
         step->scope = scope;
+        step->region = b->region;
         TRY(bind_step(b, step));
         PUSH(b->arena, &steps, step);
     }
@@ -222,6 +228,12 @@ static Status bind_sequence(StepBinder *b, RegionVec regions, int scope, int for
     }
     *first = link_strands(b->arena, b->index, b->program, steps, fork, tail);
     return STATUS_OK;
+}
+
+Status bind_manual_steps(Arena *a, const ModuleIndex *index, RankProgram *p, const Region *body,
+                         Step *leave, Step **first) {
+    StepBinder b = {a->cx, a, index, p, .region = leave->region};
+    return bind_sequence(&b, (RegionVec){&body, 1}, 2 * leave->node->order, 0, leave, first);
 }
 
 Status bind_steps(Arena *a, const ModuleIndex *index, int rank, RankProgram **out) {

@@ -20,6 +20,13 @@ Status index_module(Arena *a, const Module *lowered, ModuleIndex *out);
 
 Status bind_steps(Arena *a, const ModuleIndex *index, int rank, RankProgram **out);
 
+/* The steps of a manual region's body, which end with its STEP_LEAVE. */
+Status bind_manual_steps(Arena *a, const ModuleIndex *index, RankProgram *p, const Region *body,
+                         Step *leave, Step **first);
+
+/* The table of ranks, if the op has the device id and it after `n_data` other operands. */
+const Tensor *rank_table(const ModuleIndex *index, const Node *n, int n_data);
+
 /* Links steps that are in the global order, putting those of forks other than `own_fork` into
  * STEP_PARALLELs, and sets `tail` after them. Returns the first. */
 Step *link_strands(Arena *a, const ModuleIndex *index, RankProgram *p, StepVec steps, int own_fork,

@@ -27,6 +27,7 @@ static void read_box(void *user, int peer, const Box *box) {
 
 Status read_tile(const Buffer *buffer, void *to) {
     const Value *v = buffer->source;
+    if (!v->layout) return tensor_read(value_stored(v), 0, buffer->bytes, to);
     const Mesh *mesh = v->layout->mesh;
     Tile tile = layout_tile(v->layout, &v->type, buffer->position);
     TileReader reader = {value_stored(v), view_dense(&v->type), view_dense(&tile.type), to};

@@ -67,6 +67,20 @@ static void print_meshes(Arena *a, const Module *m, const Explanation *e) {
     }
 }
 
+static const char *const analysis_keys[] = {"has_communication", "has_custom_barrier"};
+
+static void print_manual_regions(const Explanation *e) {
+    if (e->manual_regions.n) puts("\nManual regions");
+    for (int i = 0; i < e->manual_regions.n; i++) {
+        const ManualSummary *s = &e->manual_regions.at[i];
+        printf("  line %d:", node_loc(s->node).line);
+        for (int k = 0; k < COUNT_OF(analysis_keys); k++)
+            printf(" %s %s,", analysis_keys[k],
+                   node_int(s->node, analysis_keys[k], 0) ? "true" : "false");
+        puts(s->proven ? " proven" : " unproven");
+    }
+}
+
 static void print_ranks(Arena *a, const Explanation *e) {
     printf("\nMemory\n  %-11s %10s %10s\n", "rank", "weights", "peak");
     for (int rank = 0, end; rank < e->ranks.n; rank = end) {
@@ -117,6 +131,7 @@ static void print_alternatives(Arena *a, const Compiled *compiled, const Explana
 static void print_text(Arena *a, const Compiled *compiled, const Explanation *e) {
     printf("%s: predicted %.4g ms\n", distribution_text(a, compiled), compiled->predicted_ms);
     print_meshes(a, compiled->lowered, e);
+    print_manual_regions(e);
     print_ranks(a, e);
     print_transfers(a, e);
     print_alternatives(a, compiled, e);
@@ -143,6 +158,28 @@ static json_t *meshes_json(Arena *a, const Module *m, const Explanation *e) {
                                               "ranks", ranks, "ops", s->n_ops));
     }
     return list;
+}
+
+/* Adds the analysis of each region, and of the whole program. */
+static json_t *with_manual_regions(Arena *a, const Explanation *e, json_t *report) {
+    json_t *list = new_list(a);
+    for (int i = 0; i < e->manual_regions.n; i++) {
+        const ManualSummary *s = &e->manual_regions.at[i];
+        json_array_append_new(
+            list, json_pack("{si sb}", "line", node_loc(s->node).line, "proven", s->proven));
+    }
+    for (int k = 0; k < COUNT_OF(analysis_keys); k++) {
+        bool any = false;
+        for (int i = 0; i < e->manual_regions.n; i++) {
+            bool has = node_int(e->manual_regions.at[i].node, analysis_keys[k], 0);
+            json_object_set_new(json_array_get(list, (size_t)i), analysis_keys[k],
+                                json_boolean(has));
+            any |= has;
+        }
+        json_object_set_new(report, analysis_keys[k], json_boolean(any));
+    }
+    json_object_set(report, "manual_regions", list);
+    return report;
 }
 
 static json_t *as_json(Arena *a, const Compiled *compiled, const Explanation *e) {
@@ -187,7 +224,9 @@ static Status run(Ctx *cx, const Args *args) {
     TRY(model_lower(cx, &model, &inputs, &compiled));
     Explanation e;
     TRY(explain(cx, &model, &inputs, &compiled, &e));
-    if (args->json) return print_json(cx, as_json(&cx->arena, &compiled, &e));
+    if (args->json)
+        return print_json(cx,
+                          with_manual_regions(&cx->arena, &e, as_json(&cx->arena, &compiled, &e)));
     print_text(&cx->arena, &compiled, &e);
     return STATUS_OK;
 }

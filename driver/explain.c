@@ -1,5 +1,6 @@
 #include "driver/explain.h"
 
+#include "bind/manual.h"
 #include "bind/steps.h"
 #include "lowering/graph.h"
 #include "ops/build.h"
@@ -140,6 +141,12 @@ Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Co
         if (call->op->syntax != SYNTAX_CALL || is_own_mesh(call->mesh)) continue;
         const Region *body = &module_find_func(m, node_string(call, "callee", ""))->body;
         PUSH(a, &out->meshes, summarise_mesh(a, call->mesh, body, compiled->microbatches));
+        EACH_NESTED_NODE(n, body) {
+            if (!node_is(n, "per_device")) continue;
+            const char *doubt = NULL;
+            TRY(check_manual(cx, m, n, &doubt));
+            PUSH(a, &out->manual_regions, (ManualSummary){n, !doubt});
+        }
     }
     TRY(summarise_ranks(a, m, (int)max_i64(model->options.threads, 1), out));
     if (has_given_meshes(model->source, &model->options)) return STATUS_OK;

@@ -25,7 +25,13 @@ typedef struct {
 } TransferSummary;
 
 typedef struct {
+    const Node *node; /* A `per_device`, which has the analysis in its attributes. */
+    bool proven;
+} ManualSummary;
+
+typedef struct {
     VEC(MeshSummary) meshes;
+    VEC(ManualSummary) manual_regions;
     VEC(RankSummary) ranks;
     VEC(TransferSummary) transfers;
     Candidates alternatives; /* On as many ranks; none if meshes are given. */

@@ -164,6 +164,12 @@ static inline Value *node_input(const Node *n, int i) { return i < n->n_in ? n->
 
 static inline Region *value_region(const Value *v) { return v->def ? v->def->parent : v->region; }
 
+/* Whether `inner` is `outer`, or lies within it. */
+static inline bool region_contains(const Region *outer, const Region *inner) {
+    while (inner && inner != outer) inner = inner->owner ? inner->owner->parent : NULL;
+    return inner != NULL;
+}
+
 #define REFUSE_NODE(cx, n, ...) REFUSE(cx, node_loc(n), __VA_ARGS__)
 
 /* Marks `old` as standing for `replacement`, which inherits its name if it has none. Uses change

@@ -330,10 +330,12 @@ static void read_mesh(Reader *r) {
 static void read_assignment(Reader *r) {
     Lexer *l = &r->lexer;
     Module *m = r->module;
-    if (m->assignment.n) FAIL_AT(l, &l->token, "there is already an assignment");
+    const Token start = l->token;
+    if (m->assignment.n) FAIL_AT(l, &start, "there is already an assignment");
     expect_mark(l, '[');
     while (list_continues(l, m->assignment.n, ']'))
         PUSH(m->arena, &m->assignment, (int)expect_int(l, "a rank", 0, MAX_DEVICES - 1));
+    if (!m->assignment.n) FAIL_AT(l, &start, "the assignment lists no devices");
 }
 
 static Form read_form(Lexer *l) {

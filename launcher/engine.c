@@ -44,6 +44,7 @@ struct Engine {
     const RankProgram *program;
     const Memory *memory;
     Messenger *messenger;
+    Devices *devices;
     int threads;
     Strand *strands;
     Record *record;
@@ -160,8 +161,9 @@ static void end_strand(Engine *e, Strand *s) {
     s->parent->state = STRAND_AWAITING;
 }
 
-static bool holds(const Engine *e, const Step *step) {
-    return *memory_at(e->memory, step->condition) != 0;
+/* In a manual region no decision is shared, so there a failure itself ends loops. */
+static bool holds(Engine *e, const Step *step) {
+    return !(step->region && is_set(&e->failed)) && *memory_at(e->memory, step->condition) != 0;
 }
 
 static void decide(Engine *e, const Step *step) {
@@ -170,16 +172,17 @@ static void decide(Engine *e, const Step *step) {
 
 static bool needs_mpi(const Engine *e, const Step *step) {
     if (step->kind == STEP_DECIDE) return e->world->size > 1;
+    if (step->kind >= STEP_MANUAL) return true;
     return (step->request ? step->request : step)->messages.n > 0;
 }
 
 /* Does what the step's kind says, once its kernels have run. */
 static void act(Engine *e, Strand *s) {
-    const Step *step = s->step, *control = step->kind == STEP_YIELD ? step->owner : step;
+    const Step *step = s->step, *control = step->owner ? step->owner : step;
     if (step->kind == STEP_DECIDE) decide(e, step);
     if (step->kind == STEP_IF)
         go_to(s, step->children.at[!holds(e, step)]);
-    else if (control->kind == STEP_WHILE && holds(e, step))
+    else if (step->kind == STEP_MANUAL || (control->kind == STEP_WHILE && holds(e, step)))
         go_to(s, control->children.at[0]);
     else
         complete(e, s, control);
@@ -234,11 +237,32 @@ static void record_messages(Engine *e, const Strand *s, double start) {
                                 step->request ? s->blocked_since : start, end});
 }
 
+static void fail(Engine *e, const Node *node, const char *cause) {
+    lock(e);
+    if (!e->failure.node) {
+        e->failure.node = node;
+        memcpy(e->failure.cause, cause, JOB_ERROR_BYTES);
+        atomic_store(&e->failed, true);
+        atomic_store(&e->own_failure, true);
+    }
+    unlock(e);
+}
+
+static bool try_device_step(Engine *e, const Step *step) {
+    char error[JOB_ERROR_BYTES];
+    Outcome outcome = devices_try(e->devices, step, is_set(&e->failed), error);
+    if (outcome == OUTCOME_FAILED) fail(e, step->node, error);
+    if (outcome == OUTCOME_BLOCKED) hear_failures(e);
+    return outcome != OUTCOME_BLOCKED;
+}
+
 /* Returns whether the strand's step is done. */
 static bool call_mpi(Engine *e, Strand *s) {
     double start = clock_if_recording(e);
     const Step *step = s->step;
-    bool done = step->kind != STEP_WAIT || messenger_test(e->messenger, step->request);
+    bool done = step->kind >= STEP_MANUAL
+                    ? try_device_step(e, step)
+                    : step->kind != STEP_WAIT || messenger_test(e->messenger, step->request);
     if (step->kind == STEP_DECIDE) hear_failures(e);
     if (step->messages.n) messenger_start(e->messenger, step);
     if (!e->record) return done;
@@ -258,6 +282,7 @@ static void take_callers(Engine *e) {
 /* Takes each strand that needs MPI as far as it goes. Returns whether any moved. */
 static bool serve(Engine *e) {
     announce_own_failure(e);
+    devices_poll(e->devices);
     if (is_set(&e->calling)) {
         lock(e);
         take_callers(e);
@@ -271,6 +296,7 @@ static bool serve(Engine *e) {
     bool moved = false;
     for (int i = 0; i < e->served.n;) {
         Strand *s = e->served.at[i];
+        bool was_device_op = s->step->kind == STEP_DEVICE;
         bool done = call_mpi(e, s), broken = messenger_is_broken(e->messenger);
         if (!done && !broken) {
             i++;
@@ -282,6 +308,7 @@ static bool serve(Engine *e) {
         if (!broken) act(e, s), advance(e, s), take_callers(e);
         unlock(e);
         moved = true;
+        if (was_device_op) break; /* So that a loop of these alone still takes messages in. */
     }
     return moved;
 }
@@ -296,17 +323,6 @@ static Strand *pick(const Engine *e, Strand *previous) {
         if (has_free_block(e->live.at[i]) && (!best || e->live.at[i]->n_workers < best->n_workers))
             best = e->live.at[i];
     return best;
-}
-
-static void fail(Engine *e, const Node *node, const char *cause) {
-    lock(e);
-    if (!e->failure.node) {
-        e->failure.node = node;
-        memcpy(e->failure.cause, cause, JOB_ERROR_BYTES);
-        atomic_store(&e->failed, true);
-        atomic_store(&e->own_failure, true);
-    }
-    unlock(e);
 }
 
 static int64_t claim_block(Strand *s) {
@@ -358,13 +374,14 @@ static void work(Engine *e, int thread) {
 }
 
 Engine *engine_new(Arena *a, const World *w, const RankProgram *program, const Memory *memory,
-                   Messenger *messenger, int threads) {
+                   Messenger *messenger, Devices *devices, int threads) {
     Engine *e = NEW(a, Engine);
     int n = program->n_strands;
     *e = (Engine){w,
                   program,
                   memory,
                   messenger,
+                  devices,
                   threads,
                   NEW_ARRAY(a, Strand, n),
                   .served = {NEW_ARRAY(a, Strand *, n)},

@@ -1,13 +1,13 @@
 /* Runs a rank's strands on its threads. */
 #pragma once
 
-#include "launcher/messenger.h"
+#include "launcher/devices.h"
 #include "launcher/record.h"
 
 typedef struct Engine Engine;
 
 Engine *engine_new(Arena *a, const World *w, const RankProgram *program, const Memory *memory,
-                   Messenger *messenger, int threads);
+                   Messenger *messenger, Devices *devices, int threads);
 
 /* The data error that this rank met first. */
 typedef struct {

@@ -10,6 +10,7 @@ struct Executor {
     int threads;
     Memory memory;
     Messenger *messenger;
+    Devices *devices;
     Engine *engine;
     VEC(const Buffer *) inputs;
 };
@@ -20,7 +21,7 @@ static Status load(Ctx *cx, void *executor) {
     const RankProgram *p = e->program;
     for (int id = 0; id < p->buffers.n; id++)
         if (p->buffers.at[id]->kind == BUFFER_INPUT) PUSH(e->arena, &e->inputs, p->buffers.at[id]);
-    e->engine = engine_new(e->arena, e->world, p, &e->memory, e->messenger, e->threads);
+    e->engine = engine_new(e->arena, e->world, p, &e->memory, e->messenger, e->devices, e->threads);
     TRY(messenger_prepare(e->messenger, p, &e->memory));
     return memory_load(e->arena, p, e->threads, &e->memory);
 }
@@ -30,6 +31,8 @@ Status executor_load(Arena *a, const World *w, const RankProgram *program,
     Executor *e = *out = NEW(a, Executor);
     *e = (Executor){a, w, program, options->threads};
     TRY(messenger_open(a, w, options->synchronous_sends, &e->messenger));
+    TRY(devices_open(a, w, program, &e->memory, e->messenger, options->synchronous_sends,
+                     &e->devices));
     return world_agree(a->cx, w, ctx_guard(a->cx, load, e));
 }
 

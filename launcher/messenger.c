@@ -1,16 +1,10 @@
-#include "launcher/messenger.h"
+#include "launcher/messenger_mpi.h"
 
 #include <limits.h>
-#include <mpi.h>
 
 #include "launcher/backoff.h"
 
 enum { TAG_FAILURE = 1 }; /* On the control communicator. */
-
-typedef struct {
-    MPI_Datatype type;
-    int count;
-} Shape;
 
 struct Messenger {
     Arena *arena;
@@ -23,6 +17,7 @@ struct Messenger {
     Shape *shapes;
     MPI_Request *requests;
     int n_messages, n_open;
+    VEC(MPI_Datatype) types;
 
     MPI_Request listening; /* For a notice of failure; polling it also moves everything else. */
     MPI_Request *notices;  /* By rank. */
@@ -30,7 +25,7 @@ struct Messenger {
     bool announced;
 };
 
-static bool check(Messenger *m, int code, const Step *step) {
+bool messenger_check(Messenger *m, int code, const Step *step) {
     if (code == MPI_SUCCESS || m->broken) return !m->broken;
     char text[MPI_MAX_ERROR_STRING];
     int length = 0;
@@ -42,15 +37,15 @@ static bool check(Messenger *m, int code, const Step *step) {
 }
 
 static void listen_for_failure(Messenger *m) {
-    check(m, MPI_Irecv(NULL, 0, MPI_BYTE, MPI_ANY_SOURCE, TAG_FAILURE, m->control, &m->listening),
-          NULL);
+    messenger_check(
+        m, MPI_Irecv(NULL, 0, MPI_BYTE, MPI_ANY_SOURCE, TAG_FAILURE, m->control, &m->listening),
+        NULL);
 }
 
 static void close_messenger(void *messenger) {
     Messenger *m = messenger;
     if (m->broken) return;
-    for (int i = 0; i < m->n_messages; i++)
-        if (m->shapes[i].type != MPI_BYTE) MPI_Type_free(&m->shapes[i].type);
+    for (int i = 0; i < m->types.n; i++) MPI_Type_free(&m->types.at[i]);
     MPI_Cancel(&m->listening);
     MPI_Wait(&m->listening, MPI_STATUS_IGNORE);
     MPI_Comm_free(&m->data);
@@ -62,29 +57,30 @@ Status messenger_open(Arena *a, const World *w, bool synchronous_sends, Messenge
     *m = (Messenger){a, w, synchronous_sends, .notices = NEW_ARRAY(a, MPI_Request, w->size)};
     if (w->size == 1) return STATUS_OK;
     MPI_Comm all = MPI_Comm_f2c(w->comm);
-    if (check(m, MPI_Comm_dup(all, &m->data), NULL) &&
-        check(m, MPI_Comm_dup(all, &m->control), NULL))
+    if (messenger_check(m, MPI_Comm_dup(all, &m->data), NULL) &&
+        messenger_check(m, MPI_Comm_dup(all, &m->control), NULL))
         listen_for_failure(m);
     arena_defer(a, close_messenger, m);
     return m->broken ? STATUS_FAILED : STATUS_OK;
 }
 
 /* Runs of bytes within vectors. A message is at most MAX_BOX_BYTES, so every count fits an int. */
-static Shape shape_of(Messenger *m, const View *elements) {
+Shape messenger_shape(Messenger *m, const View *elements) {
     View v = *elements;
     views_coalesce(&v, 1);
     int size = dtype_size(v.type.dtype), axis = v.type.rank - 1;
     Shape shape = {MPI_BYTE, v.strides[axis] == 1 ? (int)v.type.dims[axis--] * size : size};
     for (; axis >= 0 && !m->broken; axis--) {
         MPI_Datatype inner = shape.type;
-        check(m,
-              MPI_Type_create_hvector((int)v.type.dims[axis], shape.count, v.strides[axis] * size,
-                                      inner, &shape.type),
-              NULL);
+        messenger_check(m,
+                        MPI_Type_create_hvector((int)v.type.dims[axis], shape.count,
+                                                v.strides[axis] * size, inner, &shape.type),
+                        NULL);
         if (inner != MPI_BYTE) MPI_Type_free(&inner);
         shape.count = 1;
     }
-    if (shape.type != MPI_BYTE) check(m, MPI_Type_commit(&shape.type), NULL);
+    if (shape.type != MPI_BYTE && messenger_check(m, MPI_Type_commit(&shape.type), NULL))
+        PUSH(m->arena, &m->types, shape.type);
     return shape;
 }
 
@@ -99,7 +95,7 @@ Status messenger_prepare(Messenger *m, const RankProgram *program, const Memory 
         const Step *step = program->steps.at[id];
         m->first_message[id] = m->n_messages;
         for (int i = 0; i < step->messages.n; i++)
-            m->shapes[m->n_messages++] = shape_of(m, step->messages.at[i].view);
+            m->shapes[m->n_messages++] = messenger_shape(m, step->messages.at[i].view);
     }
     return m->broken ? STATUS_FAILED : STATUS_OK;
 }
@@ -115,7 +111,7 @@ void messenger_start(Messenger *m, const Step *step) {
                 ? MPI_Irecv(data, s.count, s.type, message->peer, step->tag, m->data, request)
                 : (m->synchronous_sends ? MPI_Issend : MPI_Isend)(
                       data, s.count, s.type, message->peer, step->tag, m->data, request);
-        if (!check(m, code, step)) return;
+        if (!messenger_check(m, code, step)) return;
     }
     m->n_open++;
 }
@@ -127,7 +123,7 @@ bool messenger_test(Messenger *m, const Step *step) {
     int code = step->messages.n == 1
                    ? MPI_Test(requests, &done, MPI_STATUS_IGNORE)
                    : MPI_Testall(step->messages.n, requests, &done, MPI_STATUSES_IGNORE);
-    if (!check(m, code, step)) return false;
+    if (!messenger_check(m, code, step)) return false;
     m->n_open -= done;
     return done;
 }
@@ -137,8 +133,8 @@ bool messenger_is_broken(const Messenger *m) { return m->broken; }
 
 bool messenger_poll(Messenger *m) {
     int heard = 0;
-    if (m->world->size > 1 && check(m, MPI_Test(&m->listening, &heard, MPI_STATUS_IGNORE), NULL) &&
-        heard) {
+    if (m->world->size > 1 &&
+        messenger_check(m, MPI_Test(&m->listening, &heard, MPI_STATUS_IGNORE), NULL) && heard) {
         m->n_heard++;
         listen_for_failure(m);
     }
@@ -148,8 +144,9 @@ bool messenger_poll(Messenger *m) {
 void messenger_announce_failure(Messenger *m) {
     for (int rank = 0; !m->announced && m->world->size > 1 && rank < m->world->size; rank++) {
         int peer = rank == m->world->rank ? MPI_PROC_NULL : rank;
-        check(m, MPI_Isend(NULL, 0, MPI_BYTE, peer, TAG_FAILURE, m->control, &m->notices[rank]),
-              NULL);
+        messenger_check(
+            m, MPI_Isend(NULL, 0, MPI_BYTE, peer, TAG_FAILURE, m->control, &m->notices[rank]),
+            NULL);
     }
     m->announced = true;
 }
@@ -157,13 +154,14 @@ void messenger_announce_failure(Messenger *m) {
 static void wait_for(Messenger *m, int n, MPI_Request *requests) {
     Backoff patience = {.shares_core = m->world->oversubscribed};
     for (int done = 0;
-         check(m, MPI_Testall(n, requests, &done, MPI_STATUSES_IGNORE), NULL) && !done;)
+         messenger_check(m, MPI_Testall(n, requests, &done, MPI_STATUSES_IGNORE), NULL) && !done;)
         backoff(&patience);
 }
 
 static void reduce(Messenger *m, void *values, MPI_Datatype type, MPI_Op op) {
     MPI_Request request = MPI_REQUEST_NULL;
-    if (check(m, MPI_Iallreduce(MPI_IN_PLACE, values, 1, type, op, m->control, &request), NULL))
+    if (messenger_check(m, MPI_Iallreduce(MPI_IN_PLACE, values, 1, type, op, m->control, &request),
+                        NULL))
         wait_for(m, 1, &request);
 }
 

@@ -32,6 +32,7 @@ static void sweep(bool *live, Region *r) {
 
 Status pass_dce(Lowering *l) {
     module_resolve(l->module);
-    sweep(NEW_ARRAY(&l->cx->scratch, bool, l->module->n_values), main_body(l->module));
+    bool *live = NEW_ARRAY(&l->cx->scratch, bool, l->module->n_values);
+    for (int f = 0; f < l->module->funcs.n; f++) sweep(live, &l->module->funcs.at[f]->body);
     return STATUS_OK;
 }

@@ -66,6 +66,7 @@ static Status decompose(Module *m, Node *n) {
     note_values(takes_part, (Values){n->out, n->n_out});
     for (int r = 0; r < n->n_regions; r++)
         EACH_NESTED_NODE(inner, n->regions[r]) {
+            takes_part[inner->mesh->index] |= !inner->n_regions;
             note_values(takes_part, node_inputs(inner));
             note_values(takes_part, (Values){inner->out, inner->n_out});
         }

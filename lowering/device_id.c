@@ -1,8 +1,8 @@
 /* propagate-device-id and logical-to-physical: the two values that make one function serve every
  * device of a mesh. From its logical id a device finds its tiles and peers; the table then gives
  * each peer's MPI rank. Both become arguments of every cluster, also of one that only receives,
- * and operands of every send and receive. Called functions are inlined by now, so they have them
- * too. */
+ * and operands of every send, receive and manual region. Called functions are inlined by now, so
+ * they have them too. */
 #include "lowering/graph.h"
 #include "lowering/passes.h"
 
@@ -12,7 +12,7 @@ static void hand_down(Module *m, Value *v) {
         node_insert_operand(m, cluster, cluster->n_in, v);
         Value *arg = region_add_arg(m, cluster->regions[0], &v->type, v->name);
         EACH_NESTED_NODE(n, cluster->regions[0])
-            if (node_is(n, "mpi.isend") || node_is(n, "mpi.irecv"))
+            if (node_is(n, "mpi.isend") || node_is(n, "mpi.irecv") || node_is(n, "per_device"))
                 node_insert_operand(m, n, n->n_in, arg);
     }
 }
@@ -27,7 +27,7 @@ static Value *add_at_start(Module *m, const char *op, Attrs attrs, Type type, co
 
 Status pass_propagate_device_id(Lowering *l) {
     hand_down(l->module,
-              add_at_start(l->module, "device_id", NO_ATTRS, (Type){DTYPE_I32}, "device"));
+              add_at_start(l->module, "device_id", NO_ATTRS, (Type){DTYPE_I64}, "device"));
     return STATUS_OK;
 }
 

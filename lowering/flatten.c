@@ -123,6 +123,6 @@ Status pass_flatten(Lowering *l) {
     Flattener f = {.module = m};
     PUSH(&l->cx->scratch, &f.calls, entry);
     TRY(flatten_region(&f, &entry->body, (Scope){0}));
-    module_keep_only_main(m);
+    drop_inlined_functions(m);
     return STATUS_OK;
 }

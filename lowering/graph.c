@@ -1,5 +1,7 @@
 #include "lowering/graph.h"
 
+#include "ops/manual.h"
+
 Node *ancestor_in(const Region *r, Node *n) {
     while (n && n->parent != r) n = n->parent->owner;
     return n;
@@ -131,10 +133,16 @@ void splice_region(Region *from, Region *to, Node *before) {
     }
 }
 
-void module_keep_only_main(Module *m) {
-    Func *entry = module_main(m);
-    m->funcs.at[0] = entry;
-    m->funcs.n = 1;
+void drop_inlined_functions(Module *m) {
+    int n_kept = 0;
     m->funcs_by_name = (Map){0};
-    *map_slot_name(m->arena, &m->funcs_by_name, entry->name) = entry;
+    for (int i = 0; i < m->funcs.n; i++) {
+        Func *f = m->funcs.at[i];
+        bool is_body = m->form >= FORM_TYPED &&
+                       strncmp(f->name, MANUAL_FUNC_PREFIX, strlen(MANUAL_FUNC_PREFIX)) == 0;
+        if (!is_body && !same_text(f->name, "main")) continue;
+        m->funcs.at[n_kept++] = f;
+        *map_slot_name(m->arena, &m->funcs_by_name, f->name) = f;
+    }
+    m->funcs.n = n_kept;
 }

@@ -98,5 +98,5 @@ void node_adopt_result(Module *m, Node *n, Value *v);
 /* Moves every node of `from` into `to`. */
 void splice_region(Region *from, Region *to, Node *before);
 
-/* Once all other functions have been inlined. */
-void module_keep_only_main(Module *m);
+/* Keeps just @main and the bodies of manual regions. */
+void drop_inlined_functions(Module *m);

@@ -62,9 +62,10 @@ static void order_by_microbatch(Module *m, int count) {
 
 Status pass_inline_closures(Lowering *l) {
     Module *m = l->module;
-    if (m->funcs.n == 1) return STATUS_OK;
+    int n_funcs = m->funcs.n;
     TRY(inline_region(m, main_body(m)));
-    module_keep_only_main(m);
+    drop_inlined_functions(m);
+    if (m->funcs.n == n_funcs) return STATUS_OK;
     TRY(pass_dce(l));
     if (l->microbatches > 1) order_by_microbatch(m, l->microbatches);
     return pass_propagate(l);

@@ -199,6 +199,7 @@ static void deliver(Partitioner *p, Node *n, int index, Layout made) {
 }
 
 static void partition_op(Partitioner *p, Node *n) {
+    if (n->op->flags & OP_ON_TILES) return;
     p->rule.n = p->rule.uses.n = 0;
     if (n->mesh->n_devices > 1) load_rule(&p->rule, n);
     Sharding sharding = choose_sharding(&p->rule, n, n->mesh, NULL, 0);

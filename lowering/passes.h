@@ -12,6 +12,7 @@ Status pass_bind_shapes(Lowering *l);
 Status pass_unroll(Lowering *l);
 Status pass_dce(Lowering *l);
 Status pass_recognise(Lowering *l);
+Status pass_analyse_communication(Lowering *l);
 Status pass_make_meshes(Lowering *l);
 Status pass_place(Lowering *l);
 Status pass_propagate(Lowering *l);

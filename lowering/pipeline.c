@@ -12,6 +12,7 @@ const Pass pipeline[] = {
     {"select-gradients",    pass_select_gradients,    FORM_FLAT,      FORM_FLAT,      "find the loss, and the inputs and weights that --grad names"},
     {"pair",                pass_pair,                FORM_FLAT,      FORM_SORTED,    "pair sends with recvs into transfers; sort; refuse cycles"},
     {"bind-shapes",         pass_bind_shapes,         FORM_SORTED,    FORM_TYPED,     "bind dimensions, rewrite into core ops, fold shape arithmetic"},
+    {"analyse-communication", pass_analyse_communication, FORM_TYPED, FORM_TYPED,     "find which manual regions communicate, or have their own barrier"},
     {"unroll",              pass_unroll,              FORM_TYPED,     FORM_TYPED,     "write out the counted loops that gradients pass through"},
     {"dce",                 pass_dce,                 FORM_TYPED,     FORM_TYPED,     "remove ops whose results are not used"},
     {"recognise",           pass_recognise,           FORM_TYPED,     FORM_TYPED,     "find attention, normalisations, GELU and SiLU among plain ops"},

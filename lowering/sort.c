@@ -81,7 +81,8 @@ static Status sort_region(Sorter *s, Region *r) {
         Node *n = order.at[i];
         node_unlink(n);
         node_insert(r, NULL, n);
-        for (int k = 0; k < n->n_regions; k++) TRY(sort_region(s, n->regions[k]));
+        for (int k = 0; !node_is(n, "manual") && k < n->n_regions; k++)
+            TRY(sort_region(s, n->regions[k]));
     }
     return STATUS_OK;
 }

@@ -145,7 +145,7 @@ static Value *adopt(Builder *b, Value *v, const Value *declared, int first_new_i
                type_text(scratch, &declared->type));
     if (declared->layout) {
         must(b, layout_check(b->cx, b->origin->loc, declared->layout, &v->type));
-        if (v->id < first_new_id || v->layout) {
+        if (v->id < first_new_id || (v->layout && v->layout != declared->layout)) {
             v = build1(b, "transfer", v);
             if (!v->def->mesh) v->def->mesh = declared->layout->mesh;
         }
@@ -166,6 +166,7 @@ static void inline_node(const Builder *outer, const Node *source) {
     n->regions = source->regions;
     for (int i = 0; i < n->n_in; i++) n->in[i] = cloner_get(b.scope, n->in[i]);
     for (int i = 0; i < n->n_out; i++) n->out[i]->type = source->out[i]->type;
+    for (int i = 0; n->n_regions && i < n->n_out; i++) n->out[i]->layout = source->out[i]->layout;
     Value **out = NEW_ARRAY(&b.cx->scratch, Value *, n->n_out + 1);
     settle(&b, n, out);
     for (int i = 0; i < n->n_out; i++) {

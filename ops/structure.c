@@ -124,7 +124,7 @@ const OpDef structure_ops[] = {
     {"decide", .min_in = 1, .max_in = 1, .flags = OP_LOWERED, .infer = infer_same},
     /* What a branch yields for a result that is only read after the other branch has run. */
     {"absent", .flags = OP_LOWERED, .expand = expand_absent},
-    {"device_id", .flags = OP_LOWERED},
+
     {"start_send", .min_in = 1, .max_in = 1, .attrs = END_ATTRS "to:l!", LOWERED_EFFECT},
     {"start_recv", .attrs = END_ATTRS "from:l!", LOWERED_EFFECT},
     {"wait", .min_in = 1, .max_in = 1, .resultless = true, LOWERED_EFFECT},

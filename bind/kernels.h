@@ -1,0 +1,30 @@
+/* What the files that give steps their kernels share. */
+#pragma once
+
+#include "bind/steps.h"
+#include "ops/call.h"
+
+typedef struct {
+    Arena *arena;
+    const Target *target;
+    RankProgram *program;
+    const Operand **operands; /* By value id. A send's result holds what it sends. */
+    const ModuleIndex *index;
+    Map derived;   /* A recipe and its source to the Buffer that they gave. */
+    Map variables; /* By name. */
+} KernelBinder;
+
+Call call_for(const KernelBinder *b, const Node *n);
+Ref ref_to(KernelBinder *b, const Operand *operand);
+
+/* A new buffer for the device's tile of `v`. A value of a manual region is its own tile. */
+Operand *new_tile(KernelBinder *b, Call *c, const Value *v);
+
+/* Moves a call's jobs to the step, or to the setup if `at_load`. */
+void take_jobs(KernelBinder *b, const Call *c, Step *step, bool at_load);
+
+/* The steps from `first` on, which are child number `region` of their owner. */
+Status bind_region(KernelBinder *b, Step *first, int region);
+
+Status bind_manual(KernelBinder *b, Step *step);
+void bind_device_op(KernelBinder *b, Step *step);

@@ -1,11 +1,14 @@
 """Times `meshc compile`, which also checks for hangs, on long programs and on large meshes."""
 
+import functools
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import MESHC, cpu_name, output_of, print_header, print_row
+from common import MESHC, ROOT, cpu_name, output_of, print_header, print_row, time_calls
+from models import model_path
+from transfers import ring_all_gather
 
 
 def long_program(ops: int) -> str:
@@ -58,14 +61,37 @@ def compile_cost(text: str) -> Cost:
         return Cost(seconds, user + system, peak_kib / 1024, plan.stat().st_size / 1024)
 
 
+def time_minilm() -> None:
+    """Whole processes. `opt` reads, lowers, checks and prints; `compile` also copies the weights."""
+    model = model_path("minilm", ROOT / ".cache" / "models")
+    shape = ["--dim", "batch_size=8", "--dim", "sequence_length=128"]
+    print_header(["MiniLM, 8x128", "Best ms", "Median ms"])
+    with tempfile.TemporaryDirectory() as folder:
+        for words in [
+            ["opt", "--pass=check", "-n", "1"],
+            ["opt", "--pass=check", "-n", "2", "--split", "pipeline"],
+            ["compile", "-n", "2", "-o", f"{folder}/model.plan"],
+        ]:
+            timing = time_calls(functools.partial(output_of, MESHC, *words, model, *shape), 20)
+            print_row(
+                [
+                    " ".join(words).partition(" -o")[0],
+                    f"{timing.best_ms:.0f}",
+                    f"{timing.median_ms:.0f}",
+                ]
+            )
+
+
 def main() -> None:
     programs = {f"{n:,} ops, {n // 10:,} transfers": long_program(n) for n in (10_000, 100_000)}
     programs |= {f"resharding on {n:,} devices": wide_program(n) for n in (4, 1024)}
+    programs["a ring all-gather on 256 devices"] = ring_all_gather(256, 128)
     print(cpu_name())
     print_header(["Program", "Seconds", "Peak memory, MiB", "Plan, KiB"])
     for name, text in programs.items():
         cost = compile_cost(text)
         print_row([name, f"{cost.seconds:.2f}", round(cost.peak_mib), round(cost.plan_kib)])
+    time_minilm()
 
 
 if __name__ == "__main__":

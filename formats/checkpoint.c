@@ -27,9 +27,9 @@ static json_t *describe(const Type *type, int64_t offset) {
     int failed = 0;
     for (int i = 0; i < type->rank; i++)
         failed |= json_array_append_new(shape, json_integer(type->dims[i]));
-    json_t *entry = json_pack("{ss so s[II]}", "dtype", type->dtype == DTYPE_F32 ? "F32" : "F64",
-                              "shape", shape, "data_offsets", (json_int_t)offset,
-                              (json_int_t)(offset + type_bytes(type)));
+    json_t *entry =
+        json_pack("{ss so s[II]}", "dtype", type->dtype == DTYPE_F32 ? "F32" : "F64", "shape",
+                  shape, "data_offsets", (json_int_t)offset, (json_int_t)offset + type_bytes(type));
     if (failed) json_decref(entry);
     return failed ? NULL : entry;
 }

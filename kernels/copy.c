@@ -33,6 +33,19 @@ static void copy_row(char *to, int64_t to_step, const char *from, int64_t from_s
     }
 }
 
+typedef uint32_t Quad __attribute__((vector_size(16), aligned(1), may_alias));
+
+/* Four rows of `n` four-byte elements, n being a multiple of four, from as many columns. */
+static void transpose_quads(char *to, int64_t to_row, const char *from, int64_t from_column,
+                            int64_t n) {
+    for (int64_t i = 0; i < n; i += 4) {
+        Quad in[4];
+        for (int k = 0; k < 4; k++) in[k] = *(const Quad *)(from + 4 * (i + k) * from_column);
+        for (int k = 0; k < 4; k++)
+            *(Quad *)(to + 4 * (k * to_row + i)) = (Quad){in[0][k], in[1][k], in[2][k], in[3][k]};
+    }
+}
+
 static bool run_copy(const void *params, const Work *w) {
     const Copy *p = params;
     int rows = p->to.type.rank - 2, columns = rows + 1, size = dtype_size(p->to.type.dtype);
@@ -44,7 +57,14 @@ static bool run_copy(const void *params, const Work *w) {
         int64_t from = view_offset_of(&p->from, rows, plane) + column * from_step[columns];
         int64_t to = view_offset_of(&p->to, rows, plane) + column * to_step[columns];
         int64_t width = min_i64(p->patch_columns, dims[columns] - column);
-        for (int64_t row = first_row; row < min_i64(first_row + p->patch_rows, dims[rows]); row++)
+        int64_t row = first_row, end = min_i64(first_row + p->patch_rows, dims[rows]);
+        bool in_quads =
+            size == 4 && from_step[rows] == 1 && to_step[columns] == 1 && width % 4 == 0;
+        for (; in_quads && row + 4 <= end; row += 4)
+            transpose_quads((char *)w->data[1] + (to + row * to_step[rows]) * size, to_step[rows],
+                            (const char *)w->data[0] + (from + row) * size, from_step[columns],
+                            width);
+        for (; row < end; row++)
             copy_row((char *)w->data[1] + (to + row * to_step[rows]) * size, to_step[columns],
                      (const char *)w->data[0] + (from + row * from_step[rows]) * size,
                      from_step[columns], width, size);

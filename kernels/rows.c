@@ -1,6 +1,7 @@
 #include "kernels/rows.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "kernels/cpu.h"
 
@@ -75,20 +76,32 @@ Job softmax_job(Arena *a, int64_t n_rows, int64_t length, bool logarithm) {
     return (Job){run_softmax, p, blocks_count(p->blocks), 0};
 }
 
+static float row_sum(const Rows *p, const float *x) {
+    double total = 0;
+    for (int64_t i = 0; i < p->length; i += STRETCH)
+        total += p->passes->sum(x + i, min_i64(STRETCH, p->length - i));
+    return (float)total;
+}
+
+static float row_centre(const Rows *p, const float *x) {
+    return p->rms ? 0 : row_sum(p, x) / (float)p->length;
+}
+
 /* The variance takes a pass of its own, since E[x^2] - E[x]^2 cancels when the mean is large. */
+static float inverse_deviation(const Rows *p, const float *x, float centre) {
+    double spread = 0;
+    for (int64_t i = 0; i < p->length; i += STRETCH)
+        spread += p->passes->squares(x + i, min_i64(STRETCH, p->length - i), centre);
+    return 1 / sqrtf((float)spread / (float)p->length + p->epsilon);
+}
+
 static bool run_layer_norm(const void *params, const Work *w) {
     const Rows *p = params;
     int64_t n = p->length;
     for (int64_t row = block_begin(p->blocks, w); row < block_end(p->blocks, w); row++) {
         const float *x = (const float *)w->data[0] + row * n;
-        double total = 0, spread = 0;
-        for (int64_t i = 0; i < n && !p->rms; i += STRETCH)
-            total += p->passes->sum(x + i, min_i64(STRETCH, n - i));
-        float mean = (float)total / (float)n;
-        for (int64_t i = 0; i < n; i += STRETCH)
-            spread += p->passes->squares(x + i, min_i64(STRETCH, n - i), mean);
-        float factor = 1 / sqrtf((float)spread / (float)n + p->epsilon);
-        p->passes->affine(x, n, mean, factor, w->data[1], w->data[2],
+        float centre = row_centre(p, x);
+        p->passes->affine(x, n, centre, inverse_deviation(p, x, centre), w->data[1], w->data[2],
                           (float *)w->data[3] + row * n);
     }
     return true;
@@ -98,4 +111,57 @@ Job layer_norm_job(Arena *a, int64_t n_rows, int64_t length, float epsilon, bool
     Rows *p = NEW(a, Rows);
     *p = (Rows){row_passes(), length, .rms = rms, epsilon, blocks_of(n_rows, length)};
     return (Job){run_layer_norm, p, blocks_count(p->blocks), 0};
+}
+
+/* ---- Gradients */
+
+/* Leaves the products in `spare`. */
+static float row_dot(const Rows *p, const float *x, const float *y, float *spare) {
+    p->passes->affine(x, p->length, 0, 1, y, NULL, spare);
+    return row_sum(p, spare);
+}
+
+static bool run_softmax_gradient(const void *params, const Work *w) {
+    const Rows *p = params;
+    int64_t n = p->length;
+    for (int64_t row = block_begin(p->blocks, w); row < block_end(p->blocks, w); row++) {
+        const float *y = (const float *)w->data[0] + row * n;
+        const float *dy = (const float *)w->data[1] + row * n;
+        float *dx = (float *)w->data[2] + row * n;
+        if (isnan(y[0]))
+            memset(dx, 0, (size_t)n * sizeof *dx);
+        else
+            p->passes->affine(dy, n, row_dot(p, y, dy, dx), 1, y, NULL, dx);
+    }
+    return true;
+}
+
+Job softmax_gradient_job(Arena *a, int64_t n_rows, int64_t length) {
+    Job job = softmax_job(a, n_rows, length, false);
+    job.run = run_softmax_gradient;
+    return job;
+}
+
+/* With z the normalised row and g = dy scale: dx = (g - mean(g) - z mean(g z)) / deviation. */
+static bool run_layer_norm_gradient(const void *params, const Work *w) {
+    const Rows *p = params;
+    int64_t n = p->length;
+    float *z = w->scratch, *g = z + n;
+    for (int64_t row = block_begin(p->blocks, w); row < block_end(p->blocks, w); row++) {
+        const float *x = (const float *)w->data[0] + row * n;
+        float *dx = (float *)w->data[3] + row * n;
+        float centre = row_centre(p, x), factor = inverse_deviation(p, x, centre);
+        p->passes->affine(x, n, centre, factor, NULL, NULL, z);
+        p->passes->affine((const float *)w->data[1] + row * n, n, 0, 1, w->data[2], NULL, g);
+        p->passes->affine(z, n, 0, -factor * row_dot(p, g, z, dx) / (float)n, NULL, NULL, z);
+        p->passes->affine(g, n, row_centre(p, g), factor, NULL, z, dx);
+    }
+    return true;
+}
+
+Job layer_norm_gradient_job(Arena *a, int64_t n_rows, int64_t length, float epsilon, bool rms) {
+    Job job = layer_norm_job(a, n_rows, length, epsilon, rms);
+    job.run = run_layer_norm_gradient;
+    job.scratch_bytes = 2 * (size_t)length * sizeof(float);
+    return job;
 }

@@ -28,3 +28,10 @@ Job softmax_job(Arena *a, int64_t n_rows, int64_t length, bool logarithm);
 
 /* Operands: x, scale or NULL, bias or NULL, result. With `rms`, the mean is not subtracted. */
 Job layer_norm_job(Arena *a, int64_t n_rows, int64_t length, float epsilon, bool rms);
+
+/* Operands: softmax's result, its gradient, and the gradient of x. A row that was all masked is
+ * NaN, which attention replaces by zeros; so it gives zeros. */
+Job softmax_gradient_job(Arena *a, int64_t n_rows, int64_t length);
+
+/* Operands: x, the gradient of the result, scale or NULL, and the gradient of x. */
+Job layer_norm_gradient_job(Arena *a, int64_t n_rows, int64_t length, float epsilon, bool rms);

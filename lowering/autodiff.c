@@ -162,9 +162,8 @@ static Value *gradient_of(Pullback *p, const Value *v, const Origin *origin) {
     if (!state || state->terms.n == 0) return NULL;
     const Mesh *mesh = value_mesh(p->module, v);
     Builder b = builder_in(p->module, &p->func->body, v->def ? v->def->origin : origin, mesh);
-    Value *sum = NULL;
-    for (int i = state->terms.n - 1; i >= 0; i--)
-        sum = build_either(&b, "Add", sum, state->terms.at[i]);
+    Value *sum = state->terms.at[state->terms.n - 1];
+    for (int i = state->terms.n - 2; i >= 0; i--) sum = build2(&b, "Add", sum, state->terms.at[i]);
     if (mesh->n_devices > 1) {
         sum = build1(&b, "transfer", sum);
         sum->layout = layout_keep(p->module, without_partial(*v->layout));
@@ -258,7 +257,7 @@ static Status differentiate(Lowering *l, Value *loss) {
         TRY(check_float(m, "the tensor", name, type));
         if (l->options->gradient_use == GRADIENTS_RETURNED)
             return_gradient(&b, name, type, gradients[i]);
-        else if (gradients[i])
+        else if (wrt.at[i] && gradients[i])
             keep_gradient(m, name, wrt.at[i], gradients[i]);
     }
     l->differentiated = true;

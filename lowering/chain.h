@@ -25,5 +25,6 @@ Attr chain_steps(Arena *a, const Chain *c);
 
 /* Whether `n` runs where `root` does, so that one op can stand for both. */
 static inline bool same_place(const Node *n, const Node *root) {
-    return n->parent == root->parent && n->mesh == root->mesh && n->fork == root->fork;
+    return n->parent == root->parent && n->mesh == root->mesh && n->fork == root->fork &&
+           n->microbatch == root->microbatch;
 }

@@ -2,6 +2,7 @@
  * closure to allocate and only @main. The backward ops then get their layouts, and their turn. */
 #include "lowering/closures.h"
 #include "lowering/passes.h"
+#include "ops/grad.h"
 
 static Status inline_apply(Module *m, Node *call) {
     if (!is_closure(call->in[0]))
@@ -60,12 +61,44 @@ static void order_by_microbatch(Module *m, int count) {
         }
 }
 
+/* Each lookup in a table, such as that of each micro-batch, has a whole table for its gradient.
+ * While they are few rows, it is far cheaper to join the updates than to add the tables. */
+static Value *join_scatters(Module *m, Node *sum) {
+    const Node *parts[] = {sum->in[0]->def, sum->in[1]->def};
+    if (!node_is(parts[0], "scatter_add") || !node_is(parts[1], "scatter_add")) return NULL;
+    int axis = (int)node_int(parts[0], "axis", 0);
+    const Type *table = &sum->out[0]->type;
+    if (axis != node_int(parts[1], "axis", 0) || parts[0]->mesh != parts[1]->mesh ||
+        !same_type(&sum->in[0]->type, &sum->in[1]->type) ||
+        type_elements(&parts[0]->in[1]->type) + type_elements(&parts[1]->in[1]->type) >
+            table->dims[axis])
+        return NULL;
+    Builder b = builder_before(m, sum);
+    Value *updates[2], *indices[2];
+    for (int i = 0; i < 2; i++) {
+        int rank = parts[i]->in[1]->type.rank;
+        updates[i] = build_merge_axes(&b, parts[i]->in[0], axis, axis + rank);
+        indices[i] = build_cast(&b, build_merge_axes(&b, parts[i]->in[1], 0, rank), DTYPE_I64);
+    }
+    return build_scatter_add(&b, build_concat(&b, (Values){updates, 2}, axis),
+                             build_concat(&b, (Values){indices, 2}, 0), axis, table->dims[axis]);
+}
+
+static void join_table_gradients(Module *m) {
+    EACH_NODE(n, main_body(m)) {
+        node_resolve(n);
+        Value *joined = node_is(n, "Add") && !n->out[0]->layout ? join_scatters(m, n) : NULL;
+        if (joined) value_replace(n->out[0], joined);
+    }
+}
+
 Status pass_inline_closures(Lowering *l) {
     Module *m = l->module;
     int n_funcs = m->funcs.n;
     TRY(inline_region(m, main_body(m)));
     drop_inlined_functions(m);
     if (m->funcs.n == n_funcs) return STATUS_OK;
+    join_table_gradients(m);
     TRY(pass_dce(l));
     if (l->microbatches > 1) order_by_microbatch(m, l->microbatches);
     return pass_propagate(l);

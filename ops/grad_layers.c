@@ -109,42 +109,34 @@ Value *grad_sum_pool(Builder *b, const Node *n, int input, Value *dy) {
     return dy;
 }
 
-/* ---- Normalisations */
+/* ---- Normalisations. Those of f64 have been spelt out, so all is computed in f32. */
 
 Value *grad_softmax(Builder *b, const Node *n, int input, Value *dy) {
-    unsigned axis = 1U << node_int(n, "axis", 0);
-    Value *y = build_widened(b, n->out[0]), *dx;
+    int axis = (int)node_int(n, "axis", 0), last = dy->type.rank - 1;
+    Value *y = build_widened(b, n->out[0]), *dx = NULL;
     dy = build_widened(b, dy);
     if (node_int(n, "log", 0)) {
-        dx = build2(b, "Sub", dy, build2(b, "Mul", build1(b, "Exp", y), build_sum(b, dy, axis)));
+        dx = build2(b, "Sub", dy,
+                    build2(b, "Mul", build1(b, "Exp", y), build_sum(b, dy, 1U << axis)));
     } else {
-        Value *mean = build_sum(b, build2(b, "Mul", dy, y), axis);
-        dx = build2(b, "Mul", y, build2(b, "Sub", dy, mean));
-        /* A row that is all masked is NaN, which attention replaces by zeros. */
-        dx = build_overwrite(b, dx, build1(b, "IsNaN", y), 0);
+        Values rows = VALUES(build_move_axis(b, y, axis, last), build_move_axis(b, dy, axis, last));
+        dx = build(b, "softmax_gradient", rows, ATTRS(INT_ATTR("axis", last)));
+        dx = build_move_axis(b, dx, last, axis);
     }
     return build_cast(b, dx, n->in[input]->type.dtype);
 }
 
 Value *grad_layer_norm(Builder *b, const Node *n, int input, Value *dy) {
     const Type *type = &n->in[input]->type;
-    Value *x = build_widened(b, n->in[0]), *scale = build_working_input(b, n, 1);
+    Value *x = build_widened(b, n->in[0]);
+    Attrs attrs =
+        ATTRS(*node_attr(n, "axis"), FLOAT_ATTR("epsilon", node_float(n, "epsilon", (double)1e-5F)),
+              INT_ATTR("rms", node_int(n, "rms", 0)));
     dy = build_widened(b, dy);
-    if (input == 1) dy = build2(b, "Mul", dy, build(b, "layer_norm", VALUES(x), node_attrs(n)));
-    if (input > 0) return build_cast(b, build_unbroadcast(b, dy, type), type->dtype);
-
-    unsigned axes = axes_range((int)node_int(n, "axis", 0), type->rank).mask;
-    dy = build_either(b, "Mul", dy, scale);
-    if (!node_int(n, "rms", 0)) {
-        x = build2(b, "Sub", x, build_mean(b, x, axes, true));
-        dy = build2(b, "Sub", dy, build_mean(b, dy, axes, true));
-    }
-    Value *variance = build_with(b, "Add", build_mean(b, build2(b, "Mul", x, x), axes, true),
-                                 node_float(n, "epsilon", (double)1e-5F));
-    Value *along = build2(b, "Div", build_mean(b, build2(b, "Mul", dy, x), axes, true), variance);
-    Value *across = build2(b, "Sub", dy, build2(b, "Mul", x, along));
-    Value *factor = build1(b, "Reciprocal", build1(b, "Sqrt", variance));
-    return build_cast(b, build2(b, "Mul", across, factor), type->dtype);
+    if (input == 0)
+        dy = build(b, "layer_norm_gradient", VALUES(x, dy, build_working_input(b, n, 1)), attrs);
+    if (input == 1) dy = build2(b, "Mul", dy, build(b, "layer_norm", VALUES(x), attrs));
+    return build_cast(b, build_unbroadcast(b, dy, type), type->dtype);
 }
 
 /* ---- Reductions */

@@ -122,6 +122,30 @@ static void multiply_f32(Call *c, const Operand *a, const Operand *b) {
     product_call(c, &p, gemm_job(c->arena, c->target, &p.gemm, NULL));
 }
 
+/* The micro-kernel reads A in place. Stored by columns, as in a weight's gradient, each step of it
+ * is in a cache line of its own, and long strides crowd those into a few of the cache's sets. */
+static bool is_worth_transposing(const View *a, const View *b) {
+    enum { LONG_STRIDE = 256, MANY = 128 };
+    int last = a->type.rank - 1;
+    for (int axis = 0; axis < last; axis++)
+        if (a->strides[axis] == 0 && a->type.dims[axis] > 1) return false;
+    return a->strides[last] >= LONG_STRIDE && a->type.dims[last] >= MANY &&
+           b->type.dims[b->type.rank - 1] >= MANY;
+}
+
+/* A copy whose rows are a cache line longer than they need be, and so fall in different sets. */
+static const Operand *stored_by_rows(Call *c, const Operand *matrices) {
+    enum { LINE_FLOATS = 16 };
+    Type padded = matrices->view.type;
+    padded.dims[padded.rank - 1] += LINE_FLOATS;
+    const Operand *room = call_temporary(c, &padded);
+    View view = room->view;
+    view.type = matrices->view.type;
+    const Operand *copy = call_view(c, room, &view);
+    call_copy(c, matrices, copy);
+    return copy;
+}
+
 static Status prepare_matmul(Call *c) {
     const Operand *a = as_matrix(c, c->in[0], 0), *b = as_matrix(c, c->in[1], 1);
     if (a->view.type.dtype != DTYPE_F32) {
@@ -134,7 +158,7 @@ static Status prepare_matmul(Call *c) {
     if (one_column && a->view.strides[a->view.type.rank - 2] == 1 && node_is(c->node, "MatMul"))
         multiply_f32(c, transposed(c, b), transposed(c, a));
     else
-        multiply_f32(c, a, b);
+        multiply_f32(c, is_worth_transposing(&a->view, &b->view) ? stored_by_rows(c, a) : a, b);
     return STATUS_OK;
 }
 

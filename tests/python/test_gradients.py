@@ -1,10 +1,13 @@
 """--grad and --loss on whole programs: across meshes, through control flow, under each split."""
 
+import re
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
 from harness import SYNC_SENDS, Graph, assert_close, meshc, on_model, refusal, run, save_model
+from random_programs import RandomProgram
 
 ACROSS_MESHES = """
 mesh @a [x=2] devices [0, 1]
@@ -113,6 +116,34 @@ def test_through_messages_calls_forks_loops_and_branches(rng, flag):
     assert_close(outputs, expected | {"y": across_meshes(x, w, k, flag)}, 1e-10, 1e-12)
 
 
+def smooth_program(seed, ranks):
+    """A random program over several meshes, on floats and with two trips in each loop."""
+    case = RandomProgram(seed, ranks, length=12, depth=2)
+    text = re.sub(r"Mod\((%\w+), %modulus\)", r"Sin(\1)", case.text.replace("i64[5,5]", "f64[5,5]"))
+    for trips in re.findall(r"%(\w+)\.end,", text):
+        count = rf"(%{trips} = cluster \S+ {{\s+).*\s+.*"
+        text = re.sub(count, r"\1%digit = Add(%one, %one)", text)
+    text = text.replace(
+        "%digit = Mod(%sum,", "%whole = Cast(%sum) {to = i64}\n%digit = Mod(%whole,"
+    )
+    results = ", ".join(f"%{name}" for name in case.expected)
+    return text.replace(f"return {results}", f"%loss = Sum({results})\nreturn %loss")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_programs_against_a_difference_along_one_direction(rng, seed):
+    ranks = 2 + seed % 3
+    text = smooth_program(seed, ranks)
+    point, direction = ({f"x{i}": rng.normal(size=(5, 5)) / 2 for i in range(3)} for _ in range(2))
+    outputs = run(text, point, grad="x0,x1,x2", n=ranks, env=SYNC_SENDS)
+    ahead, behind = (
+        run(text, {k: point[k] + step * direction[k] for k in point}, n=ranks)["loss"].sum()
+        for step in (1e-7, -1e-7)
+    )
+    slope = sum(np.sum(outputs[f"{k}.grad"] * direction[k]) for k in point)
+    assert slope == pytest.approx((ahead - behind) / 2e-7, rel=1e-5, abs=1e-5)
+
+
 def tied_network(rng):
     """A model that embeds and classifies with one table, and the same in NumPy."""
     shapes = {"table": (9, 6), "up": (6, 10), "down": (10, 6), "bias": (6,)}
@@ -175,6 +206,12 @@ def test_a_plan_keeps_its_gradients_for_other_shapes(rng, tmp_path):
     assert_close(run(plan, {"ids": np.tile(g.feeds["ids"], (2, 1))}), doubled, 1e-9)
 
 
+def test_check_compares_the_gradients(rng):
+    g, expected = tied_network(rng)
+    printed = on_model("check", g.model(), g.feeds, grad="*", n=2, split="tensor").stdout
+    assert all(f"{name}: " in printed for name in expected)
+
+
 def test_through_a_long_scan(rng):
     body = Graph()
     state = body.input(np.zeros(2), "state")
@@ -195,6 +232,27 @@ def test_through_a_long_scan(rng):
         return np.array(states)
 
     assert_close(run(g.model(), g.feeds, grad="x,w"), derivatives(function, x=x, w=w), 1e-9)
+
+
+@pytest.mark.parametrize("options", [{"microbatches": 3}, {"n": 4, "split": "data=2,tensor=2"}])
+def test_lookups_in_a_large_table_make_one_gradient(rng, options):
+    table, ids = rng.normal(size=(40, 2)), rng.integers(-3, 9, size=(5, 3))
+    g = Graph()
+    looked_up = g.Gather(g.weight(table, "table"), g.input(ids, "ids"))
+    g.output(g.Sin(g.Mul(looked_up, g.Gather("table", np.int32([7, 7, 30])))))
+    expected = derivatives(lambda table: np.sin(table[ids] * table[[7, 7, 30]]), table=table)
+    assert_close(run(g.model(), g.feeds, grad="table", **options), expected, 1e-9)
+    lowered = on_model("opt", g.model(), grad="table", **options, **{"pass": "all"}).stdout
+    assert lowered.count("scatter_add(") == 1
+
+
+def test_a_weight_with_long_rows(rng):
+    """Its gradient is a product whose left side is copied, transposed, first."""
+    x, w = (rng.normal(size=shape).astype(np.float32) / 4 for shape in [(131, 261), (261, 130)])
+    g = Graph()
+    g.output(g.Sin(g.MatMul(g.input(x), g.weight(w, "w"))))
+    expected = {"w.grad": np.float32(x.T @ np.cos(np.float64(x) @ w))}
+    assert_close(run(g.model(), g.feeds, grad="w"), expected, atol=1e-4)
 
 
 def test_the_loss_may_be_any_value_and_what_it_ignores_gets_zeros():

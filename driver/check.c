@@ -108,7 +108,8 @@ static Status expose_every_value(Ctx *cx, void *checking) {
         o->split = checked->strategy;
         o->microbatches = checked->microbatches;
         o->memory_limit = 0;
-        o->outputs = (StringVec){0};
+        o->loss = NULL;
+        o->outputs = o->grad = (StringVec){0};
         PUSH(&cx->arena, &o->outputs, "*");
     }
     k->session = session_new(&cx->arena, c->world, &k->everything, c->options);
@@ -153,6 +154,8 @@ Status check_outputs(Ctx *cx, Check *c, const Session *s) {
     memcpy(found, cx->message, sizeof found);
     status = trace_difference(cx, &k);
     if (status == STATUS_DIFFERS) return status;
+    if (status == STATUS_OK && c->world->rank == 0 && c->model->options.grad.n)
+        return FAIL(cx, STATUS_DIFFERS, NO_LOC, "%s\nThe forward pass agrees.", found);
     return FAIL(cx, STATUS_DIFFERS, NO_LOC, "%s\nNo op can be named: %s", found,
                 status == STATUS_OK ? "with every value kept, and so no ops fused, the runs agree."
                                     : cx->message);

@@ -17,6 +17,8 @@ static const World lone = {.size = 1};
 Status model_on_one_rank(Ctx *cx, const Model *m, Model *out) {
     *out = (Model){.options = {.threads = m->options.threads,
                                .outputs = m->options.outputs,
+                               .grad = m->options.grad,
+                               .loss = m->options.loss,
                                .dims = m->options.dims,
                                .microbatches = 1,
                                .no_auto_fork = true}};
@@ -161,6 +163,8 @@ Status diagnose(Ctx *cx, const Model *m, const ExecutorOptions *options, const N
     *out = (Diagnosis){.loc = FILE_LOC(m->source->path), .cause = CAUSE_UNKNOWN};
     Inquiry q = {cx, options, inputs, values, tolerance};
     TRY(model_on_one_rank(cx, m, &q.alone));
+    q.alone.options.grad.n = 0;
+    q.alone.options.loss = NULL;
     const NamedTensor *first = NULL;
     TRY(find_first(&q, &first, out));
     if (!first) return STATUS_OK;

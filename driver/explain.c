@@ -54,7 +54,7 @@ static MeshSummary summarise_mesh(Arena *a, const Mesh *mesh, const Region *body
     MeshSummary s = {mesh};
     EACH_NESTED_NODE(n, body) {
         if (!n->op->prepare || (n->op->flags & OP_VIEW)) continue;
-        if (value_constant(n->out[0])) {
+        if (value_stored(n->out[0])) {
             s.n_weights += n->out[0]->type.rank > 0;
             s.n_split_weights += !layout_is_replicated(n->out[0]->layout, &n->out[0]->type);
             continue;

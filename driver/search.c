@@ -167,7 +167,7 @@ static int fewest_conceivable(const Module *typed, int64_t limit) {
         if ((double)type_bytes(&body->results.at[i]->type) > largest_output)
             largest_output = (double)type_bytes(&body->results.at[i]->type);
     EACH_NESTED_NODE(n, body)
-        if (node_is(n, "Constant")) weights += (double)type_bytes(&n->out[0]->type);
+        if (is_stored_tensor(n)) weights += (double)type_bytes(&n->out[0]->type);
     double ranks = weights / (double)limit;
     bool hopeless =
         inputs > (double)limit || largest_output > (double)limit || ranks > MAX_SUGGESTED_RANKS;

@@ -44,6 +44,7 @@ Operand *new_tile(KernelBinder *b, Call *c, const Value *v) {
 static bool reuse_derived(KernelBinder *b, const CallJob *job) {
     const Operand *source = job->operands.at[0];
     Storage *result = job->operands.at[1]->storage;
+    if (result->owner) return false; /* A message already refers to its own buffer. */
     const int64_t facts[] = {buffer_of(b, source->storage)->id, source->view.offset,
                              source->view.type.rank, result->bytes};
     size_t axes_bytes = (size_t)source->view.type.rank * sizeof(int64_t);

@@ -250,3 +250,27 @@ def test_a_message_past_two_gibibytes():
     text = program([ONE, OTHER], feeds, body, expected)
     assert bytes_by_key(text)["all"] == 2**31 + 1
     assert_close(run(text, feeds), expected)
+
+
+def test_a_constant_that_is_gathered_for_two_messages():
+    """Both transfers cut the same short runs from it, at load."""
+    text = """
+    mesh @a [x=2] devices [0, 1]
+    mesh @b [x=2] devices [0, 1]
+    func @main(%x: f32[4,4]) {
+      cluster @a {
+        %rows = Constant() {value = f32[4,4] [7.0]} : <x, _>
+        %tiles = Neg(%rows) : <x, _>
+        send(%tiles) {key = "one"}
+        send(%tiles) {key = "two"}
+      }
+      %y = cluster @b {
+        %one = recv() {key = "one"} : f32[4,4] <_, x>
+        %two = recv() {key = "two"} : f32[4,4] <_, x>
+        %sum = Sum(%x, %one, %two)
+        yield %sum
+      }
+      return %y
+    }"""
+    outputs = run(text, {"x": np.zeros((4, 4), np.float32)})
+    np.testing.assert_array_equal(outputs["y"], np.full((4, 4), -14))

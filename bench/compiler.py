@@ -62,7 +62,7 @@ def compile_cost(text: str) -> Cost:
 
 
 def time_minilm() -> None:
-    """Whole processes. `opt` reads, lowers, checks and prints; `compile` also copies the weights."""
+    """Whole processes. `opt` lowers, checks and prints; `compile` also copies the weights."""
     model = model_path("minilm", ROOT / ".cache" / "models")
     shape = ["--dim", "batch_size=8", "--dim", "sequence_length=128"]
     print_header(["MiniLM, 8x128", "Best ms", "Median ms"])

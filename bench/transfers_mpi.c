@@ -43,7 +43,8 @@ static void reshard(char *buffers[2], int side, int hops) {
 
 static void gather(char *buffers[2], int bytes, int hops) {
     for (int hop = 0; hop < hops; hop++)
-        MPI_Allgather(buffers[0], bytes / 2, MPI_BYTE, buffers[1], bytes / 2, MPI_BYTE, MPI_COMM_WORLD);
+        MPI_Allgather(buffers[0], bytes / 2, MPI_BYTE, buffers[1], bytes / 2, MPI_BYTE,
+                      MPI_COMM_WORLD);
 }
 
 static int number(const char *text) { return (int)strtol(text, NULL, 10); }

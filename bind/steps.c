@@ -140,7 +140,7 @@ static Status trace_decision(const StepBinder *b, Step *step, const Value *condi
         const Node *send = map_get(&b->index->sends, &id, sizeof id);
         source = send ? send->in[0]->def : NULL;
     }
-    if (!node_is(source, "decide") || !source->mesh || source->mesh->n_devices != 1)
+    if (!source || !node_is(source, "decide") || !source->mesh || source->mesh->n_devices != 1)
         return REFUSE_NODE(b->cx, step->node,
                            "can hang: its condition is not one device's decision");
     step->decided_at = source->order;

@@ -106,12 +106,24 @@ void node_unlink(Node *n) {
     n->prev = n->next = NULL;
 }
 
+static void append_value(Arena *a, ValueVec *grown, Value ***values, int *n, Value *v) {
+    if (grown->at != *values) *grown = (ValueVec){*values, *n, *n};
+    grown->n = *n;
+    PUSH(a, grown, v);
+    *values = grown->at;
+    *n = grown->n;
+}
+
 void node_insert_operand(Module *m, Node *n, int index, Value *v) {
-    Value **in = NEW_ARRAY(m->arena, Value *, n->n_in + 1);
-    for (int i = 0; i < n->n_in; i++) in[i + (i >= index)] = n->in[i];
-    in[index] = v;
-    n->in = in;
-    n->n_in++;
+    append_value(m->arena, &n->grown_in, &n->in, &n->n_in, v);
+    for (int i = n->n_in - 1; i > index; i--) n->in[i] = n->in[i - 1];
+    n->in[index] = v;
+}
+
+void node_adopt_result(Module *m, Node *n, Value *v) {
+    v->def = n;
+    v->index = n->n_out;
+    append_value(m->arena, &n->grown_out, &n->out, &n->n_out, v);
 }
 
 Value *region_add_arg(Module *m, Region *r, const Type *type, const char *name) {

@@ -82,6 +82,7 @@ struct Node {
 
     Region *parent;
     Node *prev, *next;
+    ValueVec grown_in, grown_out; /* Hold `in` and `out` once they have grown. */
 };
 
 /* Nodes may use the values of enclosing regions. */
@@ -143,6 +144,9 @@ Node *node_new(Module *m, const OpDef *op, const Origin *origin, Values in, Attr
 void node_insert(Region *r, Node *before, Node *n);
 void node_unlink(Node *n);
 void node_insert_operand(Module *m, Node *n, int index, Value *v);
+
+/* Makes an existing value the next result of `n`, so that its uses stay as they are. */
+void node_adopt_result(Module *m, Node *n, Value *v);
 
 /* Of unknown type, and yet to be given to a node or region as its value number `index`. */
 Value *value_new(Module *m, int index);

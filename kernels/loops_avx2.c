@@ -149,8 +149,8 @@ static inline __attribute__((always_inline)) bool convert8(int64_t n, char *to, 
 #define CONVERSIONS(F)                                                                             \
     F(F16, 2, F32, 4)                                                                              \
     F(I32, 4, F32, 4)                                                                              \
-    F(I8, 1, F32, 4) F(U8, 1, F32, 4) F(F32, 4, F16, 2) F(F32, 4, I32, 4) F(F32, 4, I8, 1)         \
-        F(F32, 4, U8, 1)
+    F(I8, 1, F32, 4)                                                                               \
+    F(U8, 1, F32, 4) F(F32, 4, F16, 2) F(F32, 4, I32, 4) F(F32, 4, I8, 1) F(F32, 4, U8, 1)
 
 #define DEFINE_CONVERSION(from, from_size, to, to_size)                                            \
     static bool from##_to_##to(int64_t n, void *out, const void *const *in) {                      \

@@ -30,6 +30,8 @@ static Status check_fork(Ctx *cx, const Node *fork, ValueVec *uses) {
     node_dependencies(&cx->scratch, fork, uses);
     for (int i = 0; i < uses->n; i++) {
         const Value *v = uses->at[i];
+        for (int k = 0; k < MAX_NESTING && node_is(v->def, "cluster"); k++)
+            v = v->def->regions[0]->results.at[v->index];
         if (node_is(v->def, "fork") && enclosing_parallel(v->def) == parallel)
             return REFUSE_NODE(cx, fork,
                                "uses %%%s, the result of its sibling on line %d; forks of one "

@@ -45,9 +45,11 @@ bool *find_constants(const Module *m, ConstantKind kind) {
         }
         for (int i = 0; kind == FLOATING_CONSTANTS && i < n->n_out; i++)
             is_constant &= !n->out[i]->layout;
-        for (int i = 0; is_constant && deepest < MAX_CONSTANT_DEPTH && i < n->n_out; i++) {
+        /* An op that has been left to float goes on floating, though passes may deepen it. */
+        is_constant &= deepest < MAX_CONSTANT_DEPTH || (m->form >= FORM_PLACED && !n->mesh);
+        for (int i = 0; is_constant && i < n->n_out; i++) {
             constant[n->out[i]->id] = true;
-            depth[n->out[i]->id] = (uint8_t)(deepest + 1);
+            depth[n->out[i]->id] = (uint8_t)min_i64(deepest + 1, MAX_CONSTANT_DEPTH);
         }
     }
     return constant;
@@ -115,15 +117,6 @@ Value *add_transfer(Module *m, Site site, Value *v, const Layout *to, const char
                   ATTRS(STRING_ATTR("key", key), STRING_ATTR("kind", kind)), &v->type, to);
     moved->name = v->name;
     return moved;
-}
-
-void node_adopt_result(Module *m, Node *n, Value *v) {
-    Value **out = NEW_ARRAY(m->arena, Value *, n->n_out + 1);
-    for (int i = 0; i < n->n_out; i++) out[i] = n->out[i];
-    v->def = n;
-    v->index = n->n_out++;
-    out[v->index] = v;
-    n->out = out;
 }
 
 void splice_region(Region *from, Region *to, Node *before) {

@@ -92,9 +92,6 @@ Value *add_value(Module *m, Site site, const char *op, Values in, Attrs attrs, c
 /* A transfer whose key is `kind`:NAME, after the value or else its op. */
 Value *add_transfer(Module *m, Site site, Value *v, const Layout *to, const char *kind);
 
-/* Makes an existing value the next result of `n`, so that its uses stay as they are. */
-void node_adopt_result(Module *m, Node *n, Value *v);
-
 /* Moves every node of `from` into `to`. */
 void splice_region(Region *from, Region *to, Node *before);
 

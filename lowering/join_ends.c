@@ -70,6 +70,13 @@ static void search_from(Search *s, Node *root) {
     }
 }
 
+/* Within a branch, a result of its own `if` is just what that branch yields. */
+static void use_yields(const Region *branch, Value **uses, int n_uses) {
+    for (int i = 0; i < n_uses; i++)
+        for (int k = 0; uses[i] && uses[i]->def == branch->owner && k < branch->results.n; k++)
+            uses[i] = branch->results.at[uses[i]->index];
+}
+
 static void merge_ifs(Module *m, Node *kept, Node *merged) {
     for (int r = 0; r < 2; r++) {
         Region *from = merged->regions[r], *to = kept->regions[r];
@@ -78,6 +85,15 @@ static void merge_ifs(Module *m, Node *kept, Node *merged) {
     }
     for (int i = 0; i < merged->n_out; i++) node_adopt_result(m, kept, merged->out[i]);
     node_unlink(merged);
+    for (int r = 0; r < 2; r++) {
+        const Region *branch = kept->regions[r];
+        use_yields(branch, branch->results.at, branch->results.n);
+        EACH_NESTED_NODE(n, branch) {
+            use_yields(branch, n->in, n->n_in);
+            for (int k = 0; k < n->n_regions; k++)
+                use_yields(branch, n->regions[k]->results.at, n->regions[k]->results.n);
+        }
+    }
 }
 
 /* The new result of the `if` around `branch` that is `v` whenever that branch runs. */

@@ -166,18 +166,33 @@ static void copy_op(Batcher *b, const Node *n) {
     node_insert(n->parent, NULL, copy);
 }
 
+/* The host's first use of a part is where it waits for it, which lets the last stage free it. */
+static Value *collect_rows(const Batcher *b, const Value *whole, Value *part) {
+    Module *m = b->module;
+    Type rows = row_shape(&part->type, b->flood->marks[whole->id]);
+    Value *collected =
+        add_value(m, (Site){main_body(m), NULL, whole->def->origin}, "reshape", VALUES(part),
+                  NO_ATTRS, &rows, layout_keep(m, (Layout){.mesh = host_mesh(m)}));
+    collected->def->microbatch = b->number;
+    return collected;
+}
+
 static Value *join_rows(const Batcher *b, const Value *whole, ValueVec parts) {
     Builder builder = builder_at_end(b, whole->def->origin, host_mesh(b->module));
     const Node *last = builder.region->last;
-    Split batch = b->flood->marks[whole->id];
-    for (int i = 0; i < parts.n; i++) {
-        Type rows = row_shape(&parts.at[i]->type, batch);
-        parts.at[i] = build_typed(&builder, "reshape", VALUES(parts.at[i]), NO_ATTRS, &rows);
-    }
     Value *joined = build(&builder, "Concat", VALUES_OF(parts), ATTRS(INT_ATTR("axis", 1)));
     Value *result = build_typed(&builder, "reshape", VALUES(joined), NO_ATTRS, &whole->type);
     replicate_after(b->module, last, builder.mesh);
     return result;
+}
+
+static void copy_microbatch(Batcher *b, NodeVec batched, int count, int index) {
+    b->number = index + 1;
+    b->first = part_start(b->rows, count, index);
+    b->count = part_start(b->rows, count, index + 1) - b->first;
+    b->copies = (Cloner){.module = b->module, .arena = &b->module->cx->scratch};
+    b->slices = (Map){0};
+    for (int k = 0; k < batched.n; k++) copy_op(b, batched.at[k]);
 }
 
 static void repeat_graph(Batcher *b, int count) {
@@ -187,19 +202,19 @@ static void repeat_graph(Batcher *b, int count) {
     EACH_NODE(n, body)
         if (b->flood->works[n->id].factor >= 0) PUSH(scratch, &batched, n);
     ValueVec *parts = NEW_ARRAY(scratch, ValueVec, body->results.n);
-    for (int i = 0; i < count; i++) {
-        b->number = i + 1;
-        b->first = part_start(b->rows, count, i);
-        b->count = part_start(b->rows, count, i + 1) - b->first;
-        b->copies = (Cloner){.module = b->module, .arena = scratch};
-        b->slices = (Map){0};
-        for (int k = 0; k < batched.n; k++) copy_op(b, batched.at[k]);
-        for (int r = 0; r < body->results.n; r++)
-            PUSH(scratch, &parts[r], cloner_get(&b->copies, body->results.at[r]));
+    /* By this many micro-batches later, one has left the pipeline, and rank 0 need not stall. */
+    int lag = b->module->meshes.n - 1;
+    for (int i = 0; i < count + lag; i++) {
+        if (i < count) copy_microbatch(b, batched, count, i);
+        for (int r = 0; r < body->results.n; r++) {
+            Value *whole = body->results.at[r];
+            if (!whole->def || !is_batched(b, whole)) continue;
+            if (i < count) PUSH(scratch, &parts[r], cloner_get(&b->copies, whole));
+            if (i >= lag) parts[r].at[i - lag] = collect_rows(b, whole, parts[r].at[i - lag]);
+        }
     }
     for (int r = 0; r < body->results.n; r++)
-        if (body->results.at[r]->def && is_batched(b, body->results.at[r]))
-            body->results.at[r] = join_rows(b, body->results.at[r], parts[r]);
+        if (parts[r].n) body->results.at[r] = join_rows(b, body->results.at[r], parts[r]);
 }
 
 /* Meshes that the program itself declares keep its transfers as written, unless asked. */

@@ -145,16 +145,17 @@ static Value *copy_constant(Partitioner *p, Value *v, const Layout *layout) {
     return move_to(p, site, copy->out[v->index], layout, NULL);
 }
 
-/* A version without partial sums to start from: one that holds everything on the target's mesh,
- * so that nothing moves, or else the value itself. */
+/* A version without partial sums to start from: one that is on the target's mesh already, best
+ * of all whole, or else the value itself. */
 static Value *source_for(Partitioner *p, Value *v, const Layout *layout) {
     ValueVec *versions = versions_of(p, v);
     Value *source = layout_has_partial(v->layout) ? NULL : v;
     for (int i = 0; i < versions->n; i++) {
         Value *other = versions->at[i];
         if (layout_has_partial(other->layout)) continue;
-        if (!source ||
-            (other->layout->mesh == layout->mesh && layout_is_replicated(other->layout, &v->type)))
+        if (!source || (other->layout->mesh == layout->mesh &&
+                        (source->layout->mesh != layout->mesh ||
+                         layout_is_replicated(other->layout, &v->type))))
             source = other;
     }
     if (source) return source;

@@ -133,7 +133,7 @@ Status evaluate(Evaluator *e, const Value *v, const Tensor **out) {
         const Value *u = e->stack.at[top - 1];
         Fact *fact = fact_of(e, u);
         if (!fact->tensor && (!u->def || value_constant(u))) TRY(load_leaf(e, u, fact));
-        for (int i = 0; !fact->tensor && i < u->def->n_in; i++)
+        for (int i = 0; !fact->tensor && u->def && i < u->def->n_in; i++)
             if (u->def->in[i] && !fact_of(e, u->def->in[i])->tensor)
                 PUSH(e->arena, &e->stack, u->def->in[i]);
         if (e->stack.n > top) continue;

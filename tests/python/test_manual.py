@@ -333,7 +333,8 @@ def test_a_second_round_cures_the_neighbour_barrier():
 
 
 def test_refusals_outside_a_region():
-    stray = "func @main(%x: f32[2]) {\ncall @f()\nreturn %x\n}\nfunc @f() {\n%s = semaphore()\nsem_signal(%s)\n}"
+    stray = "func @main(%x: f32[2]) {\ncall @f()\nreturn %x\n}\n"
+    stray += "func @f() {\n%s = semaphore()\nsem_signal(%s)\n}"
     assert "put it in a `manual` region" in refusal(stray, command="explain")
     assert "lists no devices" in refusal("assignment []\n" + stray, command="explain")
     uneven = region("").replace("%x: f32[4,6]", "%x: f32[3,6]")

@@ -350,3 +350,28 @@ def test_one_rank_fails_and_the_job_ends(body, tmp_path):
     message = error_of(result)
     assert result.returncode == 3 and "Gather" in message and "rank 1" in message, message
     assert not list(tmp_path.glob("out/*")) and not live_processes(job)
+
+
+def test_ifs_that_need_each_other_may_also_share_a_result():
+    program = """func @main(%x: f32[4], %c: bool[]) {
+      %u = if (%c) {
+        %h = Neg(%x)
+        send(%h) {key = "go"}
+        %r = recv() {key = "back"}
+        yield %r
+      } else {
+        yield %x
+      }
+      %v = if (%c) {
+        %r = recv() {key = "go"}
+        send(%r) {key = "back"}
+        %s = Add(%u, %r)
+        yield %s
+      } else {
+        yield %u
+      }
+      return %v
+    }"""
+    x = np.float32([1, 2, 3, 4])
+    for flag, factor in [(True, -2), (False, 1)]:
+        np.testing.assert_array_equal(run(program, {"x": x, "c": np.bool_(flag)})["v"], factor * x)

@@ -132,3 +132,22 @@ def test_real_exports_are_split_by_rows_and_by_heads(exported, name, exporter):
 
     assert kinds("data") == []
     assert kinds("tensor") == ["reduce"] * 7  # Three layers, and the embedding.
+
+
+def test_the_last_stage_lets_go_of_its_outputs():
+    program = stages("ab", [("a", "%p = Tanh(%x)"), ("b", "%y = Add(%p, %one)")], "%y")
+    report = on_model("explain", program, dim=f"n={1 << 20}", microbatches=32, json=True)
+    assert json.loads(report.stdout)["ranks"][1]["peak_bytes"] < (4 << 20) / 3
+
+
+@pytest.mark.parametrize("depth", [61, 63, 70])
+def test_a_deep_constant_expression_that_has_rows(depth):
+    chain = "\n".join(f"%c{i + 1} = Neg(%c{i})" for i in range(depth))
+    program = f"""func @main(%x: f32[4,128]) {{
+      %c0 = Constant() {{value = f32[4,128] [2.0]}}
+      {chain}
+      %y = Add(%x, %c{depth})
+      return %y
+    }}"""
+    y = run(program, {"x": np.ones((4, 128), np.float32)}, microbatches=2)["y"]
+    np.testing.assert_array_equal(y, np.full((4, 128), 1 + 2 * (-1) ** depth))

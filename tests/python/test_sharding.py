@@ -257,3 +257,22 @@ def test_names_lists_what_globs_match(rng):
     listed = on_model("explain", mlp(rng).model(), names=True).stdout
     assert re.search(r"^node +layer2\.up\.matmul$", listed, re.MULTILINE)
     assert re.search(r"^weight +layer2\.up\.weight$", listed, re.MULTILINE)
+
+
+def test_a_value_crosses_to_a_mesh_once_for_two_layouts():
+    program = """mesh @a [] devices [0]
+    mesh @b [y=2] devices [1, 2]
+    func @main(%x: f32[10,10]) {
+      %h = cluster @a {
+        %t = Neg(%x)
+        yield %t
+      }
+      %p, %q = cluster @b {
+        %rows = Abs(%h) : <y, _>
+        %whole = Softmax(%h) {axis = 0} : <_, _>
+        yield %rows, %whole
+      }
+      return %p, %q
+    }"""
+    inner = [t["bytes"] for t in explain(program)["transfers"] if t["kind"] != "output"]
+    assert sum(inner) == 2 * 400

@@ -14,7 +14,7 @@ void training_state_list(Arena *a, TrainingState *s, Weights *weights, Optimiser
         const Weight *w = weights_at(weights, i);
         if (!w->has_gradient) continue;
         PUSH(a, &s->trained, i);
-        for (int part = 0; part < state_parts(optimiser); part++)
+        for (int part = 0; part < s->n_parts && part < COUNT_OF(parts); part++)
             PUSH(a, &s->checkpoint.tensors,
                  (NamedTensor){arena_printf(a, "%s/%s", parts[part], w->name), {w->value->type}});
     }

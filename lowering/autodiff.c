@@ -187,7 +187,8 @@ static void pull_back(Pullback *p, const Node *n) {
     Builder b = builder_in(m, &f->body, n->origin, n->mesh);
     ValueVec inputs =
         n->op->syntax == SYNTAX_IF ? pull_back_if(p, &b, n, results) : pull_back_by_rule(p, &b, n);
-    EACH_NODE(inner, &f->body) inner->microbatch = n->microbatch;
+    /* The host collects a micro-batch's rows during a later one, but its seed is due at once. */
+    EACH_NODE(inner, &f->body) inner->microbatch = n->mesh == host_mesh(m) ? 0 : n->microbatch;
 
     Value *closure = close_over(m, f, n);
     PUSH(p->scratch, &p->closures, closure);

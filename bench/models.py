@@ -14,6 +14,7 @@ import argparse
 import functools
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -161,18 +162,23 @@ def memory(args: argparse.Namespace) -> None:
         print_row([f"{length} tokens", *sizes, f"{timing.best_ms:.1f}"])
 
 
-def main() -> None:
-    tables = {table.__name__: table for table in [speed, peak, start, memory]}
+def model_options(description: str, rounds: int, iterations: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("tables", nargs="*", help=f"default: all of {', '.join(tables)}")
-    parser.add_argument("--models", nargs="+", choices=TITLES, default=list(TITLES))
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=4, help="turns that each side takes")
-    parser.add_argument("--iterations", type=int, default=5, help="timed runs in each turn")
+    parser.add_argument("tables", nargs="*", help="default: all")
+    parser.add_argument("--models", nargs="*", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--rounds", type=int, default=rounds, help="turns that each side takes")
+    parser.add_argument("--iterations", type=int, default=iterations, help="timed runs in a turn")
     parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "models")
+    return parser
+
+
+def print_tables(
+    parser: argparse.ArgumentParser, printers: Sequence[Callable[[argparse.Namespace], None]]
+) -> None:
+    """Runs the printers that the command line names, with a scratch folder in `args.folder`."""
+    tables = {printer.__name__: printer for printer in printers}
     args = parser.parse_args()
     if unknown := [name for name in args.tables if name not in tables]:
         parser.error(f"unknown table {unknown[0]}; choose from {', '.join(tables)}")
@@ -181,6 +187,13 @@ def main() -> None:
         args.folder = Path(folder)
         for name in args.tables or tables:
             tables[name](args)
+
+
+def main() -> None:
+    parser = model_options(__doc__, rounds=4, iterations=5)
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    print_tables(parser, [speed, peak, start, memory])
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from __future__ import annotations
 import argparse
 import functools
 import json
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,7 +25,6 @@ from common import (
     MESHC,
     ROOT,
     Timing,
-    cpu_name,
     interleave,
     ort_session,
     output_of,
@@ -36,7 +34,7 @@ from common import (
     time_calls,
     time_meshc,
 )
-from models import LENGTH, TITLES, make_feeds, model_path, save_feeds
+from models import LENGTH, TITLES, make_feeds, model_options, model_path, print_tables, save_feeds
 
 
 def print_times(title: str, times: Mapping[str, Timing]) -> None:
@@ -174,23 +172,8 @@ def link(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in [pipeline, forks, link]}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("tables", nargs="*", help=f"default: all of {', '.join(tables)}")
-    parser.add_argument("--models", nargs="*", choices=TITLES, default=list(TITLES))
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each side takes")
-    parser.add_argument("--iterations", type=int, default=10, help="timed runs in each turn")
-    parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "models")
-    args = parser.parse_args()
-    if unknown := [name for name in args.tables if name not in tables]:
-        parser.error(f"unknown table {unknown[0]}; choose from {', '.join(tables)}")
-    print(cpu_name())
-    with tempfile.TemporaryDirectory() as folder:
-        args.folder = Path(folder)
-        for name in args.tables or tables:
-            tables[name](args)
+    parser = model_options(__doc__, rounds=2, iterations=10)
+    print_tables(parser, [pipeline, forks, link])
 
 
 if __name__ == "__main__":

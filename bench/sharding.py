@@ -15,7 +15,6 @@ import argparse
 import functools
 import json
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,6 @@ from common import (
     MESHC,
     ROOT,
     Timing,
-    cpu_name,
     interleave,
     meshc_json,
     ort_session,
@@ -37,7 +35,7 @@ from common import (
     time_calls,
     time_meshc,
 )
-from models import LENGTH, TITLES, make_feeds, model_path, save_feeds
+from models import LENGTH, TITLES, make_feeds, model_options, model_path, print_tables, save_feeds
 
 MIB = 2**20
 
@@ -190,24 +188,9 @@ def large(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in [tensor, auto, scaling, large]}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("tables", nargs="*", help=f"default: all of {', '.join(tables)}")
-    parser.add_argument("--models", nargs="+", choices=TITLES, default=list(TITLES))
+    parser = model_options(__doc__, rounds=2, iterations=10)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 4])
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each side takes")
-    parser.add_argument("--iterations", type=int, default=10, help="timed runs in each turn")
-    parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "models")
-    args = parser.parse_args()
-    if unknown := [name for name in args.tables if name not in tables]:
-        parser.error(f"unknown table {unknown[0]}; choose from {', '.join(tables)}")
-    print(cpu_name())
-    with tempfile.TemporaryDirectory() as folder:
-        args.folder = Path(folder)
-        for name in args.tables or tables:
-            tables[name](args)
+    print_tables(parser, [tensor, auto, scaling, large])
 
 
 if __name__ == "__main__":

@@ -129,10 +129,14 @@ static bool must_await(const Engine *e, const Step *step) {
     return false;
 }
 
+static void find_operands(const Engine *e, const Kernel *kernel, void **data) {
+    for (int i = 0; i < kernel->n_operands; i++)
+        data[i] = memory_at(e->memory, kernel->operands[i]);
+}
+
 static void start_kernel(Engine *e, Strand *s) {
     s->kernel = &s->step->kernels.at[s->next_kernel++];
-    for (int i = 0; i < s->kernel->n_operands; i++)
-        s->data[i] = memory_at(e->memory, s->kernel->operands[i]);
+    find_operands(e, s->kernel, s->data);
     atomic_store_explicit(&s->next_block, 0, memory_order_relaxed);
     s->state = STRAND_COMPUTING;
 }
@@ -329,21 +333,54 @@ static int64_t claim_block(Strand *s) {
     return atomic_fetch_add_explicit(&s->next_block, 1, memory_order_relaxed);
 }
 
-static void run_blocks(Engine *e, Strand *s, int64_t block, int thread) {
-    const Job *job = &s->kernel->job;
+static void run_block(Engine *e, const Kernel *kernel, void *const *data, int64_t block,
+                      int thread) {
     char error[JOB_ERROR_BYTES];
-    Work work = {s->data, block, memory_scratch(e->memory, thread), error};
+    Work work = {data, block, memory_scratch(e->memory, thread), error};
     double start = clock_if_recording(e);
-    for (; work.block < job->n_blocks; work.block = claim_block(s)) {
-        double block_start = clock_if_recording(e);
-        if (!is_set(&e->failed) && !job->run(job->params, &work)) fail(e, s->kernel->node, error);
-        if (thread != 0) continue;
-        if (e->record) e->record->times->compute += clock_if_recording(e) - block_start;
-        serve(e);
-    }
+    if (!is_set(&e->failed) && !kernel->job.run(kernel->job.params, &work))
+        fail(e, kernel->node, error);
+    if (thread != 0) return;
+    if (e->record) e->record->times->compute += clock_if_recording(e) - start;
+    serve(e);
+}
+
+static void record_kernel(Engine *e, const Kernel *kernel, int thread, double start) {
     if (e->record)
-        record_event(e, (Event){EVENT_KERNEL, 0, thread, s->kernel->node->order, -1, start,
+        record_event(e, (Event){EVENT_KERNEL, 0, thread, kernel->node->order, -1, start,
                                 clock_if_recording(e)});
+}
+
+/* The strand's next kernel, if it is one block and no other strand has a say in it. */
+static const Kernel *next_small_kernel(Strand *s) {
+    const Step *step = s->step;
+    if (s->next_kernel == step->kernels.n) {
+        const Step *next = step->next;
+        if (step->kind != STEP_COMPUTE || step->awaited || !next || next->awaits.n ||
+            !next->kernels.n)
+            return NULL;
+        go_to(s, next);
+    }
+    const Kernel *kernel = &s->step->kernels.at[s->next_kernel];
+    if (kernel->job.n_blocks > 1) return NULL;
+    s->next_kernel++;
+    return kernel;
+}
+
+static void run_blocks(Engine *e, Strand *s, int64_t block, int thread) {
+    const Kernel *kernel = s->kernel;
+    double start = clock_if_recording(e);
+    for (; block < kernel->job.n_blocks; block = claim_block(s))
+        run_block(e, kernel, s->data, block, thread);
+    record_kernel(e, kernel, thread, start);
+    /* No other thread can have joined a kernel of one block. So the strand is this thread's alone,
+     * and a chain of small ops needs no lock. */
+    while (kernel && kernel->job.n_blocks == 1 && (kernel = next_small_kernel(s))) {
+        start = clock_if_recording(e);
+        find_operands(e, kernel, s->data);
+        run_block(e, kernel, s->data, 0, thread);
+        record_kernel(e, kernel, thread, start);
+    }
 }
 
 static void idle(Engine *e, int thread) {

@@ -214,7 +214,8 @@ static void repeat_graph(Batcher *b, int count) {
         }
     }
     for (int r = 0; r < body->results.n; r++)
-        if (parts[r].n) body->results.at[r] = join_rows(b, body->results.at[r], parts[r]);
+        if (parts[r].n && body->results.at[r]->def)
+            body->results.at[r] = join_rows(b, body->results.at[r], parts[r]);
 }
 
 /* Meshes that the program itself declares keep its transfers as written, unless asked. */

@@ -49,7 +49,7 @@ static void split(Splitter *s, Node *transfer, LastOp receivers_last) {
     node_adopt_result(m, recv, result);
 
     const Node *owner = transfer->parent->owner;
-    site.before = transfer;
+    site.before = early ? transfer : recv;
     site.fork = (int)node_int(transfer, "sender", owner ? owner->fork : 0);
     Value *request = add_value(m, site, "start_send", VALUES(source),
                                ATTRS(id, key, kind, LAYOUT_ATTR("to", result->layout)),
@@ -95,6 +95,9 @@ static void split_region(Splitter *s, Region *r) {
     LastOp *last = NEW_ARRAY(s->scratch, LastOp, s->module->meshes.n);
     EACH_NODE_SAFE(n, r) {
         if (node_is(n, "transfer")) {
+            /* A mesh that passes a message on has waited for it, so its last op is long past. */
+            if (node_is(n->in[0]->def, "start_recv"))
+                last[n->in[0]->layout->mesh->index] = (LastOp){0};
             split(s, n, last[n->mesh->index]);
             continue;
         }

@@ -124,7 +124,8 @@ static Status name_first_op(Ctx *cx, void *checking) {
                             "in its operands. Raise --rtol or --atol to accept it.",
         [CAUSE_FAULT] = "Rounding does not explain this, so it is a sharding fault in meshc. "
                         "Please report it; another --split may avoid it.",
-        [CAUSE_UNKNOWN] = "The cause lies inside or before this op, where values have no names.",
+        [CAUSE_UNKNOWN] =
+            "The cause lies inside or before this op, where values have no names of their own.",
     };
     const Checking *k = checking;
     const Check *c = k->check;

@@ -43,6 +43,12 @@ typedef struct {
     Model alone;
 } Inquiry;
 
+static bool is_repeated(const NamedTensors *values, const char *name) {
+    int count = 0;
+    for (int i = 0; name && i < values->n; i++) count += same_text(values->at[i].name, name);
+    return count > 1;
+}
+
 static Node *definition(const Module *m, const char *name) {
     EACH_NESTED_NODE(n, &module_main(m)->body)
         for (int i = 0; i < n->n_out; i++)
@@ -112,6 +118,8 @@ static Status find_cause(Inquiry *q, Node *n, const NamedTensor *value, Cause *c
     for (int i = 0; i < q->inputs->n; i++) PUSH(a, &inputs, q->inputs->at[i]);
     *cause = CAUSE_UNKNOWN;
     if (n->n_regions || node_is(n, "call")) return STATUS_OK;
+    for (int i = 0; i < n->n_in; i++)
+        if (n->in[i] && is_repeated(q->values, n->in[i]->name)) return STATUS_OK;
     cut_off_operands(q, n, &inputs);
     if (inputs.n == q->inputs->n && n->n_in == 0) return STATUS_OK;
 
@@ -142,13 +150,18 @@ static Status find_first(Inquiry *q, const NamedTensor **first, Diagnosis *out) 
     TRY(session_prepare(s, q->inputs));
     TRY(session_run(s));
     const NamedTensors *expected = session_outputs(s);
+    /* Names may repeat, but both runs list their values in the program's order. */
     Map by_name = {0};
-    for (int i = 0; i < expected->n; i++)
-        *map_slot_name(work, &by_name, expected->at[i].name) = &expected->at[i].tensor;
+    for (int i = expected->n - 1; i >= 0; i--) {
+        void **slot = map_slot_name(work, &by_name, expected->at[i].name);
+        if (!*slot) *slot = NEW(work, IntVec);
+        PUSH(work, (IntVec *)*slot, i);
+    }
     for (int i = 0; i < q->values->n && !*first; i++) {
         const NamedTensor *value = &q->values->at[i];
-        const Tensor *wanted = map_get_name(&by_name, value->name);
-        if (!wanted) continue;
+        IntVec *namesakes = map_get_name(&by_name, value->name);
+        if (!namesakes || !namesakes->n) continue;
+        const Tensor *wanted = &expected->at[namesakes->at[--namesakes->n]].tensor;
         Difference d = compare_tensors(&value->tensor, wanted, q->tolerance);
         if (!differs(d)) continue;
         *first = value;
@@ -170,7 +183,7 @@ Status diagnose(Ctx *cx, const Model *m, const ExecutorOptions *options, const N
     if (!first) return STATUS_OK;
     out->value = arena_strdup(&cx->arena, first->name);
     Node *n = definition(q.alone.source, first->name);
-    if (!n) return STATUS_OK;
+    if (!n || is_repeated(values, first->name)) return STATUS_OK;
     out->loc = node_loc(n);
     if (!out->loc.op) out->loc.op = n->op->name;
     return find_cause(&q, n, first, &out->cause);

@@ -74,3 +74,11 @@ def test_expect_one_tensor(tmp_path):
     np.save(tmp_path / "y.npy", -x)
     on_model("check", PAIR, {"x": x}, expect=tmp_path / "y.npy", output="y")
     assert "--output" in refusal(PAIR, {"x": x}, command="check", expect=tmp_path / "y.npy")
+
+
+def test_a_repeated_name_is_not_taken_for_its_namesake():
+    twin = "%z = cluster @m {\n%terms = Abs(%x)\nyield %terms\n}\nreturn %y, %z"
+    program = SUM.replace("return %y", twin)
+    message = refusal(program, {"x": TERMS}, command="check", status=4)
+    assert "ReduceSum" in message
+    assert "sharding fault" not in message

@@ -211,3 +211,13 @@ def test_the_sample_of_format_1_still_runs():
     x = np.arange(300, dtype=np.float32).reshape(3, 100)
     assert_close(run(sample, {"x": x}), {"y": np.maximum(x - np.arange(100) * 2, 0).astype("f")})
     assert "2 ranks" in error_of(meshc("run", sample, n=1, status=1))
+
+
+def test_a_plan_of_release_0_1_0_still_runs():
+    """While the version is 0.1.0 this runs the stored lowering. If a change to lowered ops breaks
+    it, raise the version in CMakeLists.txt, so that such plans are lowered again."""
+    x = np.linspace(-1, 1, 24, dtype=np.float32).reshape(4, 6)
+    y = np.roll(np.maximum(0.5 * x.sum(1, keepdims=True) + np.float32([1, -2, 3]), 0), 2, 0)
+    for _ in range(2):
+        y = y + np.exp(y) / np.exp(y).sum(1, keepdims=True)
+    assert_close(run(ROOT / "tests" / "data" / "many-ops-0.1.0.plan", {"x": x}), {"y": y})

@@ -52,7 +52,8 @@ def peak_resident(folder: Path, ranks: int, *words: object) -> list[int]:
 
 def time_dtensor(iterations: int) -> Timing:
     script = ROOT / "bench" / "dtensor" / "bert.py"
-    return Timing(**json.loads(output_of(sys.executable, script, LENGTH, iterations)))
+    printed = output_of(sys.executable, script, LENGTH, iterations)  # Gloo prints too.
+    return Timing(**json.loads(printed.splitlines()[-1]))
 
 
 def tensor(args: argparse.Namespace) -> None:

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 static void relay(int rank, char *buffers[2], int bytes, int hops) {
     for (int hop = 0; hop < hops; hop++) {
@@ -47,6 +48,14 @@ static void gather(char *buffers[2], int bytes, int hops) {
                       MPI_COMM_WORLD);
 }
 
+/* As the launcher does: large blocks get huge pages. */
+static char *allocate(size_t bytes) {
+    enum { HUGE_PAGE = 2 << 20 };
+    char *memory = aligned_alloc(HUGE_PAGE, (bytes / HUGE_PAGE + 1) * HUGE_PAGE);
+    if (memory && bytes >= 4 * (size_t)HUGE_PAGE) madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+}
+
 static int number(const char *text) { return (int)strtol(text, NULL, 10); }
 
 int main(int argc, char **argv) {
@@ -54,7 +63,7 @@ int main(int argc, char **argv) {
     int rank = 0, size = number(argv[2]), hops = number(argv[3]);
     int resharding = strcmp(argv[1], "reshard") == 0;
     size_t bytes = resharding ? sizeof(float) * size * size / 2 : (size_t)size;
-    char *memory = malloc(2 * bytes);
+    char *memory = allocate(2 * bytes);
     if (!memory) return 1;
     char *buffers[2] = {memset(memory, 1, 2 * bytes), memory + bytes};
 

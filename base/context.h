@@ -32,12 +32,20 @@ typedef struct {
 
 enum { MESSAGE_BYTES = 8192 }; /* A longer message is cut. */
 
+/* How far some long work has come. It has ended when `done` reaches `total`. */
+typedef struct {
+    const char *work; /* "Loading weights". */
+    const char *unit; /* "rows"; NULL for bytes. */
+    int64_t done, total;
+} Progress;
+
 /* Used by one thread at a time, and never moved after ctx_init. */
 struct Ctx {
     Arena arena;                 /* Lives as long as the context. */
     Arena scratch;               /* Reset after each pass. */
     char message[MESSAGE_BYTES]; /* The last failure: "place: cause; what to do". */
     void (*on_notice)(void *user, const char *text);
+    void (*on_progress)(void *user, const Progress *progress);
     void *user;
     int64_t allocations_left; /* Tests count this down to a failure. Negative: no limit. */
     jmp_buf *guard;
@@ -60,6 +68,11 @@ Status ctx_fail(Ctx *cx, Status status, Loc loc, const char *format, ...)
 
 /* Tells the user something that is not a failure. */
 void ctx_notice(Ctx *cx, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Cheap enough to call for each small piece of the work: the listener decides when to show it. */
+static inline void ctx_progress(Ctx *cx, Progress progress) {
+    if (cx->on_progress) cx->on_progress(cx->user, &progress);
+}
 
 /* `model.onnx: node "fc1" (Gemm)` or `ring.meshir:12:3`; empty for NO_LOC. */
 const char *loc_text(Arena *a, Loc loc);

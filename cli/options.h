@@ -7,10 +7,8 @@
 typedef struct {
     const char *data, *labels, *eval, *optimiser, *checkpoint;
     double rate;
-    int batch_size, epochs;
-    int64_t seed;
+    int epochs;
     StringVec train, freeze;
-    bool resume;
 } TrainArgs;
 
 /* What the user asked for. Zero stands for an option that was left out. */
@@ -24,6 +22,10 @@ typedef struct {
 
     const char *hostfile, *mpirun_args;
     int ranks_per_host;
+
+    int batch_size;
+    int64_t seed;
+    bool resume;
 
     const char *output_dir, *plan;
     int iterations;

@@ -26,7 +26,7 @@ static void print_weights(Arena *a, const Compiled *compiled, const Weights *wei
 
 static double mean_of(double sum, const Score *score) { return sum / fmax(score->terms, 1); }
 
-static void print_progress(const TrainOptions *o, const Progress *p) {
+static void print_progress(const TrainOptions *o, const TrainingReport *p) {
     printf("epoch %" PRId64 "/%d  step %" PRId64 "/%" PRId64 "  loss %.6g  %.4g ms/step", p->epoch,
            o->epochs, p->step, p->steps, mean_of(p->score.loss, &p->score), p->step_ms);
     if (p->eval) printf("  eval loss %.6g", mean_of(p->eval->loss, p->eval));
@@ -50,7 +50,7 @@ static Status read_options(Ctx *cx, const Args *args, TrainOptions *o) {
     const TrainArgs *t = &args->training;
     if (!t->data) return USAGE(cx, "missing --data FILE, the examples to train on");
     if (!args->plan) return USAGE(cx, "missing -o FILE, the ONNX model to write");
-    if (t->resume && !t->checkpoint) return USAGE(cx, "--resume needs --checkpoint DIR");
+    if (args->resume && !t->checkpoint) return USAGE(cx, "--resume needs --checkpoint DIR");
     bool sgd = t->optimiser && same_text(t->optimiser, "sgd");
     if (t->optimiser && !sgd && !same_text(t->optimiser, "adamw"))
         return USAGE(cx, "--optimizer %s: expected sgd or adamw", t->optimiser);
@@ -58,13 +58,13 @@ static Status read_options(Ctx *cx, const Args *args, TrainOptions *o) {
                         .eval = t->eval,
                         .optimiser = sgd ? OPTIMISER_SGD : OPTIMISER_ADAMW,
                         .rate = t->rate > 0 ? t->rate : DEFAULT_RATE,
-                        .batch_size = t->batch_size ? t->batch_size : DEFAULT_BATCH_SIZE,
+                        .batch_size = args->batch_size ? args->batch_size : DEFAULT_BATCH_SIZE,
                         .epochs = t->epochs ? t->epochs : 1,
-                        .seed = t->seed,
+                        .seed = args->seed,
                         .train = t->train,
                         .freeze = t->freeze,
                         .checkpoint = t->checkpoint,
-                        .resume = t->resume,
+                        .resume = args->resume,
                         .output = args->plan};
     const char *loss = args->lowering.loss ? args->lowering.loss : "cross-entropy";
     return objective_parse(cx, loss, t->labels, &o->objective);

@@ -42,6 +42,7 @@ Session *session_new(Arena *a, const World *w, const Model *model, const Executo
     s->model.options.n_ranks = w->size;
     ctx_init(&s->own);
     s->own.on_notice = a->cx->on_notice;
+    s->own.on_progress = a->cx->on_progress;
     s->own.user = a->cx->user;
     arena_defer(a, unload, s);
     return s;
@@ -194,6 +195,22 @@ Status session_run(Session *s) { return inside_collective(s, run); }
 Status session_run_recorded(Session *s, Record *record) {
     s->loaded.record = record;
     return session_run(s);
+}
+
+Status session_stream(Session *s, const Feed *feed) {
+    for (bool leads = s->world->rank == 0;;) {
+        Request request = {0};
+        Offer offer = OFFER_NOTHING_YET;
+        while (leads && offer == OFFER_NOTHING_YET) offer = feed->next(feed->user, true, &request);
+        TRY(world_share(s->caller, s->world, &offer, sizeof offer));
+        if (offer == OFFER_END) return STATUS_OK;
+        Status status = session_prepare(s, &request.inputs);
+        if (status == STATUS_OK) status = session_run(s);
+        if (world_is_lost(s->world)) return status;
+        const NamedTensors *outputs = status == STATUS_OK ? session_outputs(s) : NULL;
+        status = leads ? feed->done(feed->user, &request, status, outputs) : STATUS_OK;
+        TRY(world_agree(s->caller, s->world, status));
+    }
 }
 
 const NamedTensors *session_outputs(const Session *s) { return &s->loaded.outputs; }

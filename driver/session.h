@@ -28,6 +28,32 @@ Status session_run_recorded(Session *s, Record *record);
 /* On rank 0: the last run's results, until the next call on the session. */
 const NamedTensors *session_outputs(const Session *s);
 
+/* One run of a stream. */
+typedef struct {
+    NamedTensors inputs; /* Borrowed until the run is done. */
+    void *user;
+} Request;
+
+typedef enum { OFFER_REQUEST, OFFER_NOTHING_YET, OFFER_END } Offer;
+
+/* Where rank 0 gets a stream's requests, and leaves their results. */
+typedef struct {
+    /* Asked whenever there is room for another run. With `idle` none is under way, so it may
+     * block; otherwise it must not. After OFFER_END it is not asked again. */
+    Offer (*next)(void *user, bool idle, Request *out);
+    /* Called once for each request, in their order. `outputs` are valid during the call. If the
+     * request was refused or failed they are NULL, and the caller's context has the message.
+     * Returning a failure ends the stream, with that status and without further calls. */
+    Status (*done)(void *user, const Request *request, Status status, const NamedTensors *outputs);
+    void *user;
+} Feed;
+
+enum { MAX_RUNS_IN_FLIGHT = 16 };
+
+/* Collective; other ranks than 0 pass NULL. Runs the feed's requests, as many at once as keep a
+ * pipeline full. They may differ in shape. Needs no session_prepare. */
+Status session_stream(Session *s, const Feed *feed);
+
 /* The prepared program. Other ranks than 0 know only `lowered`. */
 const Compiled *session_compiled(const Session *s);
 

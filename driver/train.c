@@ -38,7 +38,7 @@ struct Trainer {
     Model eval_model;
     const char *model_path;
     TrainingState state;
-    Progress progress;
+    TrainingReport progress;
     int64_t reported_step;
     double reported_at, saved_at, saving_ms;
 };
@@ -189,7 +189,7 @@ static Status save_checkpoint(Ctx *cx, void *trainer) {
 }
 
 static Status report(Trainer *t, bool ends_epoch) {
-    Progress *p = &t->progress;
+    TrainingReport *p = &t->progress;
     Score eval = {0};
     p->step = t->step;
     p->epoch = ceil_div(t->step, t->steps_per_epoch);
@@ -197,7 +197,7 @@ static Status report(Trainer *t, bool ends_epoch) {
     p->eval = ends_epoch && t->eval.session ? &eval : NULL;
     if (p->eval) TRY(evaluate(t, &eval));
     if (t->world->rank == 0) t->reporter->progress(t->options, p);
-    *p = (Progress){.steps = p->steps};
+    *p = (TrainingReport){.steps = p->steps};
     t->reported_step = t->step;
     t->reported_at = clock_ms();
     return STATUS_OK;

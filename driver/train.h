@@ -24,12 +24,12 @@ typedef struct {
     Score score;
     double step_ms;
     const Score *eval; /* At the end of an epoch, if there is such data. */
-} Progress;
+} TrainingReport;
 
 /* Called on rank 0. */
 typedef struct {
     void (*begin)(Arena *a, const Compiled *compiled, const Weights *weights);
-    void (*progress)(const TrainOptions *options, const Progress *progress);
+    void (*progress)(const TrainOptions *options, const TrainingReport *progress);
 } TrainReporter;
 
 typedef struct Trainer Trainer;

@@ -84,11 +84,18 @@ target_include_directories(meshc_core PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(meshc_core SYSTEM PUBLIC ${generated_dir})
 target_link_libraries(meshc_core PUBLIC PkgConfig::DEPS MPI::MPI_C ${LIBOMP} Threads::Threads m)
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
-if(cli_sources)
-  add_executable(meshc ${cli_sources})
-  target_link_libraries(meshc PRIVATE meshc_core)
+# Only the program serves HTTP, so the library does without these dependencies.
+pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.71 zlib)
+file(GLOB service_sources CONFIGURE_DEPENDS service/*.c)
+add_library(meshc_service STATIC ${service_sources})
+target_link_libraries(meshc_service PUBLIC meshc_core PkgConfig::HTTP)
+if(MESHC_SANITIZE MATCHES "address" AND CMAKE_C_COMPILER_ID MATCHES "Clang")
+  target_compile_options(meshc_service PRIVATE -fsanitize=fuzzer-no-link)
 endif()
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(meshc ${cli_sources})
+target_link_libraries(meshc PRIVATE meshc_service)
 
 add_executable(matmul_timer EXCLUDE_FROM_ALL bench/matmul_timer.c)
 target_link_libraries(matmul_timer PRIVATE meshc_core ${CMAKE_DL_LIBS})

@@ -32,7 +32,8 @@ typedef struct {
 
 enum { MESSAGE_BYTES = 8192 }; /* A longer message is cut. */
 
-/* How far some long work has come. It has ended when `done` reaches `total`. */
+/* How far some long work has come. It has ended when `done` reaches `total`, which is negative
+ * while it is unknown. The first report starts its clock. */
 typedef struct {
     const char *work; /* "Loading weights". */
     const char *unit; /* "rows"; NULL for bytes. */
@@ -72,6 +73,17 @@ void ctx_notice(Ctx *cx, const char *format, ...) __attribute__((format(printf, 
 /* Cheap enough to call for each small piece of the work: the listener decides when to show it. */
 static inline void ctx_progress(Ctx *cx, Progress progress) {
     if (cx->on_progress) cx->on_progress(cx->user, &progress);
+}
+
+static inline void ctx_advance(Ctx *cx, Progress *progress, int64_t amount) {
+    progress->done += amount;
+    ctx_progress(cx, *progress);
+}
+
+/* For work that ends before its total, or had none. */
+static inline void ctx_finish(Ctx *cx, Progress progress) {
+    progress.total = progress.done;
+    ctx_progress(cx, progress);
 }
 
 /* `model.onnx: node "fc1" (Gemm)` or `ring.meshir:12:3`; empty for NO_LOC. */

@@ -114,11 +114,14 @@ Status data_file_add_checksums(DataFile *f) {
     uint64_t *checksums = NEW_ARRAY(f->arena, uint64_t, n_chunks);
     Arena *work = arena_child(f->arena);
     char *chunk = NEW_ARRAY(work, char, CHECKED_CHUNK_BYTES);
+    Progress progress = {"Checksumming weights", NULL, 0, f->size};
+    ctx_progress(work->cx, progress);
     for (int64_t i = 0; i < n_chunks; i++) {
         int64_t start = i * CHECKED_CHUNK_BYTES;
         int64_t length = min_i64(CHECKED_CHUNK_BYTES, f->size - start);
         TRY(data_file_read(f, start, length, chunk));
         checksums[i] = XXH3_64bits(chunk, (size_t)length);
+        ctx_advance(work->cx, &progress, length);
     }
     arena_reset(work);
     f->checksums = checksums;

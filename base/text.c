@@ -83,9 +83,15 @@ const char *nearest_hint(Arena *a, const Nearest *n) {
     return n->best ? arena_printf(a, "; did you mean \"%s\"?", n->best) : "";
 }
 
-const char *bytes_text(Arena *a, double bytes) {
+void format_bytes(char to[BYTES_TEXT_BYTES], double bytes) {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
     int unit = 0;
     for (; bytes >= 1024 && unit < COUNT_OF(units) - 1; unit++) bytes /= 1024;
-    return arena_printf(a, "%.*f %s", unit ? 1 : 0, bytes, units[unit]);
+    snprintf(to, BYTES_TEXT_BYTES, "%.*f %s", unit ? 1 : 0, bytes, units[unit]);
+}
+
+const char *bytes_text(Arena *a, double bytes) {
+    char text[BYTES_TEXT_BYTES];
+    format_bytes(text, bytes);
+    return arena_strdup(a, text);
 }

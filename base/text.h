@@ -37,3 +37,8 @@ const char *nearest_hint(Arena *a, const Nearest *n);
 
 /* "512 B", "1.5 MiB". */
 const char *bytes_text(Arena *a, double bytes);
+
+enum { BYTES_TEXT_BYTES = 32 };
+
+/* The same, for where there is no arena. */
+void format_bytes(char to[BYTES_TEXT_BYTES], double bytes);

@@ -235,6 +235,8 @@ static Status check_ranks(Arena *a, const Module *lowered) {
     ModuleIndex index;
     TRY(index_module(a, lowered, &index));
     Play p = {a->cx, a, NEW_ARRAY(a, StepState *, lowered->assignment.n)};
+    Progress progress = {"Checking for deadlocks", "ranks", 0, lowered->assignment.n};
+    ctx_progress(a->cx, progress);
     for (int rank = 0; rank < lowered->assignment.n; rank++) {
         RankProgram *program = NULL;
         TRY(bind_steps(a, &index, rank, &program));
@@ -242,6 +244,7 @@ static Status check_ranks(Arena *a, const Module *lowered) {
         for (int i = 0; i < program->steps.n; i++)
             if (has_gate(program->steps.at[i])) TRY(enrol(&p, program->steps.at[i]));
         start_player(&p, rank, program->first, NULL);
+        ctx_advance(a->cx, &progress, 1);
     }
     while (p.runnable.n) TRY(play(&p, p.runnable.at[--p.runnable.n]));
     return refuse_if_stuck(&p, lowered->path);

@@ -3,7 +3,9 @@
 #include <stdio.h>
 
 #include "cli/options.h"
+#include "cli/progress.h"
 #include "cli/report.h"
+#include "cli/terminal.h"
 #include "launcher/startup.h"
 
 #define COMMAND(name) extern const Command name##_command;
@@ -70,12 +72,14 @@ int main(int argc, char **argv) {
     static Ctx cx;
     ctx_init(&cx);
     cx.on_notice = report_notice;
+    if (terminal_open()) cx.on_progress = show_progress;
     Status status = ctx_guard(&cx, dispatch, argv + (argc > 0));
     if (status == STATUS_OK) status = flush_output(&cx);
     /* Every task of a job meets the same wrong usage. The others leave the word to the first,
      * and succeed so that the launcher does not end it before it has spoken. */
     if (status == STATUS_USAGE && launcher_task().rank > 0) status = STATUS_OK;
     if (status != STATUS_OK) report_error(&cx);
+    terminal_status("");
     ctx_destroy(&cx);
     return (int)status;
 }

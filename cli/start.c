@@ -1,9 +1,9 @@
 #include "cli/start.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "cli/report.h"
+#include "cli/terminal.h"
 #include "driver/outputs.h"
 #include "driver/trace.h"
 #include "driver/tune.h"
@@ -95,8 +95,6 @@ static Status be_a_rank(Ctx *cx, Start *s) {
     return status;
 }
 
-static void relay(const char *text, size_t length) { fwrite(text, 1, length, stderr); }
-
 Status start_job(Ctx *cx, const Args *args, Status (*body)(Ctx *, Rank *)) {
     return start_adapted_job(cx, args, NULL, body, NULL);
 }
@@ -111,11 +109,12 @@ Status start_adapted_job(Ctx *cx, const Args *args, Status (*adapt)(Ctx *, Rank 
         n_ranks = model_ranks(&start.rank.model);
     }
     if (n_ranks == 1 && !args->hostfile && !args->mpirun_args) return be_a_rank(cx, &start);
+    terminal_expect_relay();
     return mpirun_launch(cx, &(Launch){.n_ranks = n_ranks,
                                        .ranks_per_host = args->ranks_per_host,
                                        .hostfile = args->hostfile,
                                        .extra = args->mpirun_args,
                                        .arguments = args->words,
                                        .error_prefix = ERROR_PREFIX,
-                                       .relay = relay});
+                                       .relay = terminal_relay});
 }

@@ -84,9 +84,6 @@ static Status tune_one(Ctx *cx, Tuner *t, int index) {
     const Args *args = t->args;
     const GemmProblem *p = &t->problems.at[index];
     Arena *scratch = &cx->scratch;
-    printf("[%d/%d] %s %s %s%s: ", index + 1, t->problems.n, problem_sizes_text(scratch, p),
-           spec_name(p->spec), mode_name(p->mode), p->packed ? ", weights packed" : "");
-    TRY(flush_output(cx));
     TuneReport report;
     TRY(args->configs ? tune_replay(cx, p, &t->given, &t->options, &report)
                       : tune_search(cx, p, &t->options, &report));
@@ -96,6 +93,8 @@ static Status tune_one(Ctx *cx, Tuner *t, int index) {
         TRY(tuning_save(scratch, args->save_dir, &report.best, !args->configs));
         TRY(tuning_save_results(scratch, args->save_dir, &t->winners, args->configs != NULL));
     }
+    printf("[%d/%d] %s %s %s%s: ", index + 1, t->problems.n, problem_sizes_text(scratch, p),
+           spec_name(p->spec), mode_name(p->mode), p->packed ? ", weights packed" : "");
     print_report(&report);
     TRY(flush_output(cx));
     if (args->object_dir) TRY(tune_write_object(scratch, args->object_dir, &report.best));
@@ -108,7 +107,14 @@ static Status run(Ctx *cx, const Args *args) {
     TRY(list_problems(cx, &t));
     if (args->save_dir) TRY(make_folders(&cx->arena, args->save_dir));
     if (args->object_dir) TRY(make_folders(&cx->arena, args->object_dir));
-    for (int i = 0; i < t.problems.n; i++) TRY(tune_one(cx, &t, i));
+    Progress progress = {"Tuning", "steps", 0, (int64_t)t.problems.n * TUNE_STEPS};
+    t.options.progress = &progress;
+    ctx_progress(cx, progress);
+    for (int i = 0; i < t.problems.n; i++) {
+        TRY(tune_one(cx, &t, i));
+        progress.done = (int64_t)(i + 1) * TUNE_STEPS;
+        ctx_progress(cx, progress);
+    }
     printf("%.2f times the untuned speed (geometric mean), on %d thread%s with the %s kernel\n",
            exp(t.log_gain / t.problems.n), t.options.threads, t.options.threads > 1 ? "s" : "",
            gemm_kernel()->name);

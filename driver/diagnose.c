@@ -41,6 +41,7 @@ typedef struct {
     const NamedTensors *inputs, *values;
     Tolerance tolerance;
     Model alone;
+    Progress progress;
 } Inquiry;
 
 static bool is_repeated(const NamedTensors *values, const char *name) {
@@ -87,10 +88,12 @@ static Status shake(Arena *a, Tensor *t, uint64_t *seed) {
     return STATUS_OK;
 }
 
-static Status evaluate(Session *s, const NamedTensors *inputs, const char *name, Tensor *out) {
+static Status evaluate(Inquiry *q, Session *s, const NamedTensors *inputs, const char *name,
+                       Tensor *out) {
     TRY(session_prepare(s, inputs));
     TRY(session_run(s));
     *out = named_tensor_find(session_outputs(s), name)->tensor;
+    ctx_advance(q->cx, &q->progress, 1);
     return STATUS_OK;
 }
 
@@ -105,7 +108,7 @@ static Status measure_noise(Inquiry *q, Session *s, const NamedTensors *inputs, 
         for (int i = first_operand; i < shaken.n; i++)
             TRY(shake(trial, &shaken.at[i].tensor, &seed));
         Tensor result;
-        TRY(evaluate(s, &shaken, calm->name, &result));
+        TRY(evaluate(q, s, &shaken, calm->name, &result));
         *noise = fmax(*noise, compare_tensors(&result, &calm->tensor, q->tolerance).largest);
         arena_reset(trial);
     }
@@ -127,7 +130,7 @@ static Status find_cause(Inquiry *q, Node *n, const NamedTensor *value, Cause *c
     PUSH(a, &q->alone.options.outputs, value->name);
     Session *s = session_new(a, &lone, &q->alone, q->options);
     NamedTensor calm = {.name = value->name};
-    TRY(evaluate(s, &inputs, calm.name, &calm.tensor));
+    TRY(evaluate(q, s, &inputs, calm.name, &calm.tensor));
     TRY(copy_tensor(a, &calm.tensor, &calm.tensor));
     Difference rest = compare_tensors(&value->tensor, &calm.tensor, q->tolerance);
     if (!differs(rest)) {
@@ -149,6 +152,7 @@ static Status find_first(Inquiry *q, const NamedTensor **first, Diagnosis *out) 
     Session *s = session_new(work, &lone, &q->alone, q->options);
     TRY(session_prepare(s, q->inputs));
     TRY(session_run(s));
+    ctx_advance(q->cx, &q->progress, 1);
     const NamedTensors *expected = session_outputs(s);
     /* Names may repeat, but both runs list their values in the program's order. */
     Map by_name = {0};
@@ -171,20 +175,28 @@ static Status find_first(Inquiry *q, const NamedTensor **first, Diagnosis *out) 
     return STATUS_OK;
 }
 
+static Status inquire(Inquiry *q, Diagnosis *out) {
+    const NamedTensor *first = NULL;
+    TRY(find_first(q, &first, out));
+    if (!first) return STATUS_OK;
+    out->value = arena_strdup(&q->cx->arena, first->name);
+    Node *n = definition(q->alone.source, first->name);
+    if (!n || is_repeated(q->values, first->name)) return STATUS_OK;
+    out->loc = node_loc(n);
+    if (!out->loc.op) out->loc.op = n->op->name;
+    return find_cause(q, n, first, &out->cause);
+}
+
 Status diagnose(Ctx *cx, const Model *m, const ExecutorOptions *options, const NamedTensors *inputs,
                 const NamedTensors *values, Tolerance tolerance, Diagnosis *out) {
     *out = (Diagnosis){.loc = FILE_LOC(m->source->path), .cause = CAUSE_UNKNOWN};
-    Inquiry q = {cx, options, inputs, values, tolerance};
+    Inquiry q = {cx,     options,   inputs,
+                 values, tolerance, .progress = {"Tracing the difference", "runs", 0, 2 + SHAKES}};
     TRY(model_on_one_rank(cx, m, &q.alone));
     q.alone.options.grad.n = 0;
     q.alone.options.loss = NULL;
-    const NamedTensor *first = NULL;
-    TRY(find_first(&q, &first, out));
-    if (!first) return STATUS_OK;
-    out->value = arena_strdup(&cx->arena, first->name);
-    Node *n = definition(q.alone.source, first->name);
-    if (!n || is_repeated(values, first->name)) return STATUS_OK;
-    out->loc = node_loc(n);
-    if (!out->loc.op) out->loc.op = n->op->name;
-    return find_cause(&q, n, first, &out->cause);
+    ctx_progress(cx, q.progress);
+    TRY(inquire(&q, out));
+    ctx_finish(cx, q.progress);
+    return STATUS_OK;
 }

@@ -71,6 +71,8 @@ static Candidates list_splits(const Module *typed, const LowerOptions *options) 
 
 static Status predict_times(const Module *typed, const LowerOptions *options, Candidates list) {
     Arena *trial = arena_child(typed->arena);
+    Progress progress = {"Comparing splits", "splits", 0, list.n};
+    ctx_progress(typed->cx, progress);
     for (int i = 0; i < list.n; i++) {
         const Module *scheduled = NULL;
         TRY(lower_copy(trial, typed, options, FORM_SCHEDULED, &list.at[i], &scheduled));
@@ -80,6 +82,7 @@ static Status predict_times(const Module *typed, const LowerOptions *options, Ca
         for (; at > 0 && list.at[at - 1].predicted_ms > c.predicted_ms; at--)
             list.at[at] = list.at[at - 1];
         list.at[at] = c;
+        ctx_advance(typed->cx, &progress, 1);
     }
     return STATUS_OK;
 }
@@ -136,16 +139,21 @@ Status choose_split(const Module *typed, const LowerOptions *options, Candidate 
     *out = list.at[0];
     *fits = true;
     if (!limit || generous_bytes(typed, options) < (double)limit) return STATUS_OK;
-    for (int i = 0; i < (options->microbatches ? 1 : 2) * list.n; i++) {
+    int n_tries = (options->microbatches ? 1 : 2) * list.n;
+    Progress progress = {"Fitting the memory limit", "splits", 0, n_tries};
+    ctx_progress(typed->cx, progress);
+    *fits = false;
+    for (int i = 0; i < n_tries && !*fits; i++) {
         Candidate c = list.at[i % list.n];
         if (i >= list.n) c.microbatches = MICROBATCHES_TO_SAVE_MEMORY;
         Status status = measure_memory(typed, options, &c);
         if (status == STATUS_REFUSED && i >= list.n) break; /* Its rows are not independent. */
         TRY(status);
         if (i == 0 || c.peak_bytes < out->peak_bytes) *out = c;
-        if (c.peak_bytes <= limit) return STATUS_OK;
+        *fits = c.peak_bytes <= limit;
+        ctx_advance(typed->cx, &progress, 1);
     }
-    *fits = false;
+    ctx_finish(typed->cx, progress);
     return STATUS_OK;
 }
 

@@ -148,12 +148,15 @@ static Status evaluate(Trainer *t, Score *score) {
     int64_t sizes[] = {data->rows, data->batch_size};
     TRY(world_share(t->cx, t->world, sizes, sizeof sizes));
     TRY(copy_weights(t->brief, t->train.weights, t->eval.weights));
+    Progress progress = {"Evaluating", "rows", 0, sizes[0]};
+    ctx_progress(t->cx, progress);
     for (int64_t first = 0; first < sizes[0]; first += sizes[1]) {
         if (t->world->rank == 0) dataset_take(data, first);
         TRY(session_run(t->eval.session));
         if (t->world->rank == 0)
             objective_score(&t->options->objective, data, session_outputs(t->eval.session),
                             min_i64(sizes[1], sizes[0] - first), score);
+        ctx_advance(t->cx, &progress, sizes[1]);
     }
     return STATUS_OK;
 }
@@ -244,6 +247,8 @@ Status trainer_run(Trainer *t, const World *w, Session *session, const ExecutorO
     TRY(weights_access(t->train.weights, begin, t));
     TRY(world_share(t->cx, w, &t->steps_per_epoch, sizeof t->steps_per_epoch));
     TRY(world_share(t->cx, w, &t->step, sizeof t->step));
-    while (t->step < t->steps_per_epoch * t->options->epochs) TRY(take_step(t));
+    Progress progress = {"Training", "steps", t->step, t->steps_per_epoch * t->options->epochs};
+    for (ctx_progress(t->cx, progress); t->step < progress.total; ctx_advance(t->cx, &progress, 1))
+        TRY(take_step(t));
     return weights_access(t->train.weights, save_model, t);
 }

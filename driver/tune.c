@@ -11,7 +11,7 @@
 enum {
     FEWEST_SAMPLES = 3,
     MOST_SAMPLES = 21,
-    REFINED_STRATEGIES = 3,
+    REFINED_STRATEGIES = TUNE_STEPS - 2, /* The others are the first survey, and the final. */
     MAX_SWEEPS = 3,
     FINAL_ROUNDS = 3
 };
@@ -24,12 +24,13 @@ typedef struct {
     Map tried; /* Schedules, since many configurations come to the same one. */
     TunedGemm leaders[GEMM_STRATEGIES];
     TuneReport *report;
+    Progress *progress;
 } Search;
 
 static Status search_start(Ctx *cx, const GemmProblem *p, const TuneOptions *options,
                            TuneReport *report, Search *s) {
     *report = (TuneReport){{*p}};
-    *s = (Search){cx, .samples = options->samples, .report = report};
+    *s = (Search){cx, .samples = options->samples, .report = report, .progress = options->progress};
     TRY(trial_new(&cx->scratch, p, options->threads, &s->trial));
     s->shape = gemm_shape(&s->trial.gemm);
     double flops = 2 * (double)p->batch * (double)dims_product(p->sizes, 0, GEMM_AXES);
@@ -69,6 +70,7 @@ static Status try_candidate(Search *s, const GemmConfig *config) {
     if (s->samples > FEWEST_SAMPLES && tuned.gflops > HOPELESS * report->best.gflops)
         tuned.gflops = trial_gflops(t, trial_run, s->samples);
     report->n_candidates++;
+    ctx_progress(s->cx, *s->progress);
     if (tuned.gflops <= WORTHWHILE * s->leaders[config->strategy].gflops) return STATUS_OK;
     s->leaders[config->strategy] = tuned;
     report->by_strategy[config->strategy] = tuned.gflops;
@@ -154,8 +156,12 @@ Status tune_search(Ctx *cx, const GemmProblem *p, const TuneOptions *options, Tu
             TRY(try_candidate(&s, &config));
     }
     const TuneReport first = *out;
-    for (GemmStrategy i = 0; i < GEMM_STRATEGIES; i++)
-        if (count_faster(first.by_strategy, i) < REFINED_STRATEGIES) TRY(refine(&s, i));
+    int64_t last_step = ++s.progress->done + REFINED_STRATEGIES;
+    for (GemmStrategy i = 0; i < GEMM_STRATEGIES; i++) {
+        if (count_faster(first.by_strategy, i) >= REFINED_STRATEGIES) continue;
+        TRY(refine(&s, i));
+        ctx_advance(cx, s.progress, s.progress->done < last_step);
+    }
     TunedGemm untuned;
     TRY(time_final(&s, &untuned));
     if (out->best.gflops < WORTHWHILE * untuned.gflops) out->best = untuned;

@@ -8,7 +8,10 @@
 typedef struct {
     int threads;
     int samples; /* Timings per candidate, at most MAX_SAMPLES; 0 for as many as suit the size. */
+    Progress *progress; /* A search advances it by less than TUNE_STEPS. */
 } TuneOptions;
+
+enum { TUNE_STEPS = 5 };
 
 typedef struct {
     TunedGemm best;

@@ -156,6 +156,8 @@ static ProtobufCBinaryData module_text(const Module *m, Weights *w) {
 static Status write_weights(OutFile *file, const Weights *w, uint64_t *checksums) {
     char *chunk = NEW_ARRAY(w->arena, char, CHECKED_CHUNK_BYTES);
     int next = 0; /* The first weight that is not wholly written. */
+    Progress progress = {"Writing the plan", NULL, 0, w->bytes};
+    ctx_progress(w->arena->cx, progress);
     for (int64_t start = 0; start < w->bytes; start += CHECKED_CHUNK_BYTES) {
         int64_t end = min_i64(start + CHECKED_CHUNK_BYTES, w->bytes);
         memset(chunk, 0, CHECKED_CHUNK_BYTES);
@@ -169,6 +171,7 @@ static Status write_weights(OutFile *file, const Weights *w, uint64_t *checksums
         }
         checksums[start / CHECKED_CHUNK_BYTES] = XXH3_64bits(chunk, (size_t)(end - start));
         TRY(out_file_write(file, chunk, (size_t)(end - start)));
+        ctx_advance(w->arena->cx, &progress, end - start);
     }
     return STATUS_OK;
 }

@@ -72,9 +72,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # `meshc tune --object-dir` writes these sources out again, so the program carries their text.
-foreach(path base/arena.h kernels/gemm_tile.h kernels/gemm_tile_body.h kernels/gemm_nest.h
-        kernels/gemm_nest.c kernels/gemm_portable.c kernels/gemm_neon.c kernels/gemm_avx2.c
-        kernels/gemm_avx512.c)
+file(GLOB bodies RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS kernels/gemm_*body.h)
+foreach(path base/arena.h ${bodies} kernels/gemm_tile.h kernels/gemm_nest.h kernels/gemm_nest.c
+        kernels/gemm_portable.c kernels/gemm_neon.c kernels/gemm_avx2.c kernels/gemm_avx512.c)
   file(READ ${path} bytes HEX)
   string(REGEX REPLACE "(..)" "0x\\1," bytes ${bytes})
   string(APPEND kernel_sources "{\"${path}\", (const unsigned char[]){${bytes}0}},\n")
@@ -104,6 +104,9 @@ add_executable(matmul_timer EXCLUDE_FROM_ALL bench/matmul_timer.c)
 target_link_libraries(matmul_timer PRIVATE meshc_core ${CMAKE_DL_LIBS})
 add_executable(fma_peak EXCLUDE_FROM_ALL bench/fma_peak.c)
 target_compile_options(fma_peak PRIVATE -march=native -ffp-contract=fast)
+add_executable(memory_peak EXCLUDE_FROM_ALL bench/memory_peak.c)
+target_compile_options(memory_peak PRIVATE -march=native -fopenmp)
+target_link_libraries(memory_peak PRIVATE ${LIBOMP})
 add_executable(transfers_mpi EXCLUDE_FROM_ALL bench/transfers_mpi.c)
 target_link_libraries(transfers_mpi PRIVATE MPI::MPI_C)
 

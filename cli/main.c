@@ -23,7 +23,7 @@ static void print_help(void) {
          "Runs one tensor graph across MPI ranks. MODEL is an .onnx, .meshir or .plan file.\n\n"
          "Commands:");
     for (int i = 0; i < COUNT_OF(commands); i++)
-        printf("  %-8s %s\n", commands[i]->name, commands[i]->summary);
+        if (commands[i]->summary) printf("  %-8s %s\n", commands[i]->name, commands[i]->summary);
     puts(
         "\nFor example:\n"
         "  meshc run model.onnx -n 4 --inputs batch.npz --output-dir out\n\n"
@@ -37,7 +37,7 @@ static Status find_command(Ctx *cx, const char *name, const Command **out) {
     for (int i = 0; i < COUNT_OF(commands); i++) {
         *out = commands[i];
         if (same_text(commands[i]->name, name)) return STATUS_OK;
-        nearest_offer(&nearest, commands[i]->name);
+        if (commands[i]->summary) nearest_offer(&nearest, commands[i]->name);
     }
     nearest_offer(&nearest, "--help");
     nearest_offer(&nearest, "--version");
@@ -62,7 +62,7 @@ static Status dispatch(Ctx *cx, void *argument) {
     TRY(find_command(cx, words[help ? 1 : 0], &command));
     Args args = {.help = help};
     if (!help) TRY(parse_args(cx, command, words + 1, &args));
-    if (!args.help) return command->run(cx, &args);
+    if (!args.help || !command->summary) return command->run(cx, &args);
     print_command_help(command);
     return STATUS_OK;
 }

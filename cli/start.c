@@ -41,6 +41,7 @@ Status write_trace_if_asked(Ctx *cx, const Rank *rank, const Record *record) {
 typedef struct {
     Rank rank;
     Status (*adapt)(Ctx *, Rank *), (*body)(Ctx *, Rank *);
+    bool prepares;
     bool agreed; /* No jump has taken this rank out of step with the others. */
 } Start;
 
@@ -72,7 +73,7 @@ static Status take_steps(Ctx *cx, Start *s) {
     TRY(on_rank_0(cx, r, read_model_and_inputs, s));
     if (r->args->tuning) TRY(tune_share(cx, &r->world, r->args->tuning, &r->options.tuning));
     r->session = session_new(&cx->arena, &r->world, &r->model, &r->options);
-    TRY(session_prepare(r->session, &r->inputs));
+    if (s->prepares) TRY(session_prepare(r->session, &r->inputs));
     return s->body(cx, r);
 }
 
@@ -95,13 +96,9 @@ static Status be_a_rank(Ctx *cx, Start *s) {
     return status;
 }
 
-Status start_job(Ctx *cx, const Args *args, Status (*body)(Ctx *, Rank *)) {
-    return start_adapted_job(cx, args, NULL, body, NULL);
-}
-
-Status start_adapted_job(Ctx *cx, const Args *args, Status (*adapt)(Ctx *, Rank *),
-                         Status (*body)(Ctx *, Rank *), void *user) {
-    Start start = {{.args = args, .world = {.size = 1}, .user = user}, adapt, body};
+static Status launch(Ctx *cx, const Args *args, Start start) {
+    start.rank.args = args;
+    start.rank.world = (World){.size = 1};
     if (launcher_task().size) return be_a_rank(cx, &start);
     int n_ranks = args->lowering.n_ranks;
     if (!n_ranks) {
@@ -117,4 +114,18 @@ Status start_adapted_job(Ctx *cx, const Args *args, Status (*adapt)(Ctx *, Rank 
                                        .arguments = args->words,
                                        .error_prefix = ERROR_PREFIX,
                                        .relay = terminal_relay});
+}
+
+Status start_job(Ctx *cx, const Args *args, Status (*body)(Ctx *, Rank *)) {
+    return start_adapted_job(cx, args, NULL, body, NULL);
+}
+
+Status start_adapted_job(Ctx *cx, const Args *args, Status (*adapt)(Ctx *, Rank *),
+                         Status (*body)(Ctx *, Rank *), void *user) {
+    return launch(cx, args, (Start){{.user = user}, adapt, body, .prepares = true});
+}
+
+Status start_unprepared_job(Ctx *cx, const Args *args, Status (*adapt)(Ctx *, Rank *),
+                            Status (*body)(Ctx *, Rank *), void *user) {
+    return launch(cx, args, (Start){{.user = user}, adapt, body});
 }

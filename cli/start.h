@@ -28,6 +28,11 @@ Status start_job(Ctx *cx, const Args *args, Status (*body)(Ctx *, Rank *));
 Status start_adapted_job(Ctx *cx, const Args *args, Status (*adapt)(Ctx *, Rank *),
                          Status (*body)(Ctx *, Rank *), void *user);
 
+/* The same, with a session that is not yet prepared, so inputs may be missing. `adapt` may be
+ * NULL. */
+Status start_unprepared_job(Ctx *cx, const Args *args, Status (*adapt)(Ctx *, Rank *),
+                            Status (*body)(Ctx *, Rank *), void *user);
+
 /* Collective. All ranks get the status of rank 0's `step`. */
 Status on_rank_0(Ctx *cx, const Rank *rank, Status (*step)(Ctx *, void *), void *argument);
 

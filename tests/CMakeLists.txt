@@ -18,10 +18,12 @@ foreach(source ${fuzz_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} EXCLUDE_FROM_ALL ${source} fuzz/fuzz.c)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer)
-  target_link_libraries(${name} PRIVATE meshc_core)
+  target_link_libraries(${name} PRIVATE meshc_service)
   add_dependencies(fuzzers ${name})
 endforeach()
 
 # Emulated intrinsics take long to optimise, and the tests are small.
 target_compile_options(test_gemm_avx512 PRIVATE -O1 -Wno-psabi)
 target_compile_options(test_gemm_neon PRIVATE -O1)
+
+add_dependencies(test_crew meshc)

@@ -1,0 +1,11 @@
+/* What the ranks of a crew and those of a service have in common. */
+#pragma once
+
+#include "cli/start.h"
+#include "driver/signature.h"
+
+/* The options that such ranks take. */
+#define CREW_OPTIONS JOB_OPTIONS
+
+/* Collective. Loads the model ahead of requests; rank 0 gets its signature. */
+Status load_for_requests(Ctx *cx, const Rank *rank, Signature *out);

@@ -1,0 +1,141 @@
+#include "driver/child.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/text.h"
+
+static const char *after(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
+}
+
+/* This process may be a task of some job, which the child must not take itself to be. */
+static StringVec environment(Arena *a, const char *variable) {
+    static const char *const marks[] = {"OMPI_COMM_WORLD_", "PMI_RANK=", "SLURM_STEP_ID="};
+    StringVec entries = {0};
+    if (variable) PUSH(a, &entries, variable);
+    for (char **entry = environ; *entry; entry++) {
+        bool dropped = variable && strncmp(*entry, variable, strcspn(variable, "=") + 1) == 0;
+        for (int i = 0; i < COUNT_OF(marks); i++) dropped |= after(*entry, marks[i]) != NULL;
+        if (!dropped) PUSH(a, &entries, *entry);
+    }
+    PUSH(a, &entries, NULL);
+    return entries;
+}
+
+/* Returns an errno. */
+static int spawn(const char *const *words, StringVec variables, const int streams[3], pid_t *pid) {
+    posix_spawn_file_actions_t files;
+    posix_spawn_file_actions_init(&files);
+    for (int fd = 0; fd < 3; fd++)
+        if (streams[fd] >= 0)
+            posix_spawn_file_actions_adddup2(&files, streams[fd], fd);
+        else
+            posix_spawn_file_actions_addopen(&files, fd, "/dev/null", O_WRONLY, 0);
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    sigset_t none, all;
+    sigemptyset(&none);
+    sigfillset(&all);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setsigdefault(&attributes, &all);
+    posix_spawnattr_setflags(&attributes,
+                             POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+    int cause = posix_spawn(pid, words[0], &files, &attributes, (char *const *)words,
+                            (char *const *)variables.at);
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&files);
+    return cause;
+}
+
+Status child_start(Arena *scratch, const char *const *words, const char *variable, int output,
+                   Child *out) {
+    *out = NO_CHILD;
+    StringVec variables = environment(scratch, variable);
+    int lifeline[2] = {-1, -1}, errors[2] = {-1, -1};
+    int cause = pipe2(lifeline, O_CLOEXEC) || pipe2(errors, O_CLOEXEC)
+                    ? errno
+                    : spawn(words, variables, (int[]){lifeline[0], output, errors[1]}, &out->pid);
+    if (lifeline[0] >= 0) close(lifeline[0]);
+    if (errors[1] >= 0) close(errors[1]);
+    out->lifeline = lifeline[1];
+    out->errors = errors[0];
+    if (!cause) {
+        fcntl(out->errors, F_SETFL, O_NONBLOCK);
+        return STATUS_OK;
+    }
+    child_close(out);
+    return FAIL(scratch->cx, STATUS_FAILED, FILE_LOC(words[0]), "cannot start: %s",
+                strerror(cause));
+}
+
+/* The lines after an error's first, such as a quoted line of source, belong to it. */
+static void end_line(Child *c, void (*on_line)(void *, const char *), void *user) {
+    c->line[c->line_length] = '\0';
+    c->line_length = 0;
+    const char *error = after(c->line, "meshc: error: "), *note = after(c->line, "meshc: note: ");
+    size_t used = strlen(c->error);
+    if (error || (used && !note))
+        snprintf(c->error + used, sizeof c->error - used, "%s%.*s", used ? "\n" : "",
+                 MESSAGE_BYTES - 2, error ? error : c->line);
+    else if (on_line && c->line[0])
+        on_line(user, note ? note : c->line);
+}
+
+void child_listen(Child *c, void (*on_line)(void *user, const char *text), void *user) {
+    while (c->errors >= 0) {
+        char piece[4096];
+        ssize_t got = read(c->errors, piece, sizeof piece);
+        if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
+        for (ssize_t i = 0; i < got; i++)
+            if (piece[i] == '\n')
+                end_line(c, on_line, user);
+            else if (c->line_length + 1 < sizeof c->line)
+                c->line[c->line_length++] = piece[i];
+        if (got > 0) continue;
+        if (c->line_length) end_line(c, on_line, user);
+        close(c->errors);
+        c->errors = -1;
+    }
+}
+
+bool child_reap(Child *c) {
+    if (!c->pid) return true;
+    int status = 0;
+    pid_t reaped = waitpid(c->pid, &status, WNOHANG);
+    if (reaped == 0) return false;
+    /* Where SIGCHLD is ignored, the status is lost. */
+    c->code = reaped < 0          ? STATUS_FAILED
+              : WIFEXITED(status) ? WEXITSTATUS(status)
+                                  : 128 + WTERMSIG(status);
+    c->pid = 0;
+    return true;
+}
+
+void child_signal(const Child *c, int number) {
+    if (!c->pid) return;
+    kill(number == SIGKILL ? -c->pid : c->pid, number);
+    kill(-c->pid, SIGCONT);
+}
+
+void child_close(Child *c) {
+    if (c->lifeline >= 0) close(c->lifeline);
+    if (c->errors >= 0) close(c->errors);
+    c->lifeline = c->errors = -1;
+}
+
+/* PR_SET_PDEATHSIG would fire when the parent's starting thread ends, and not the parent. */
+void child_follow_parent(void) {
+    signal(SIGPIPE,
+           SIG_IGN); /* Last words to a parent that has gone must not cut clean-up short. */
+    fcntl(STDIN_FILENO, F_SETOWN, getpid());
+    fcntl(STDIN_FILENO, F_SETSIG, SIGTERM);
+    fcntl(STDIN_FILENO, F_SETFL, O_ASYNC);
+    if (poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, 0) > 0) raise(SIGTERM);
+}

@@ -1,0 +1,12 @@
+/* The ranks' side of a crew. */
+#pragma once
+
+#include "driver/session.h"
+#include "driver/signature.h"
+
+/* For rank 0 of a job that a crew has started. The socket closes with `a`. */
+Status crew_connect(Arena *a, int *socket);
+
+/* Collective; only rank 0's socket and signature count. Tells the crew that the ranks are up,
+ * and runs its requests until it shuts the socket. */
+Status crew_work(Ctx *cx, const World *w, Session *s, int socket, const Signature *signature);

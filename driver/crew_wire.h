@@ -1,0 +1,54 @@
+/* What passes between a crew and its rank 0. Both ends are one version of meshc, on one host and
+ * of one user, so the form is native, trusted, and free to change.
+ *
+ * Rank 0 sends FRAME_READY once, then one FRAME_REPLY for each FRAME_REQUEST, in order. When the
+ * crew shuts its end, the ranks finish. A frame is a header and a body: a table of items, their
+ * names, and their data, each at a multiple of FRAME_ALIGNMENT, so it is used where it lands. */
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "driver/signature.h"
+
+/* In the ranks' environment: the abstract name of the crew's socket. */
+#define CREW_SOCKET_VARIABLE "MESHC_CREW_SOCKET"
+
+enum { FRAME_ALIGNMENT = 64 };
+
+typedef enum { FRAME_READY, FRAME_REQUEST, FRAME_REPLY } FrameKind;
+
+typedef struct {
+    char version[24]; /* Stays first in every version. */
+    FrameKind kind;
+    Status status; /* Of a reply. */
+    int64_t n_items;
+    size_t body_bytes;
+} FrameHeader;
+
+typedef struct {
+    FrameHeader header;
+    char *body;
+} Frame;
+
+/* A frame on its way out, which borrows the tensors' data. */
+typedef VEC(struct iovec) Pieces;
+
+Pieces pack_signature(Arena *a, const Signature *s);
+Pieces pack_tensors(Arena *a, FrameKind kind, const NamedTensors *tensors);
+Pieces pack_failure(Arena *a, Status status, const char *message);
+
+/* The results refer to the body. */
+Signature unpack_signature(Arena *a, const Frame *f);
+NamedTensors unpack_tensors(Arena *a, const Frame *f);
+const char *unpack_failure(const Frame *f);
+
+/* These block, raise no signal, and are false if the other end has gone. */
+bool wire_send(int socket, Pieces pieces);
+bool wire_receive(int socket, void *to, size_t bytes);
+
+/* An abstract address leaves no file behind, but anyone can reach it: see wire_peer_is_us. */
+socklen_t wire_address(const char *name, struct sockaddr_un *out);
+
+/* Whether the other end belongs to the same user. */
+bool wire_peer_is_us(int socket);

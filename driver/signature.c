@@ -1,0 +1,87 @@
+#include "driver/signature.h"
+
+#include <inttypes.h>
+
+#include "base/text.h"
+
+const Port *port_find(const Ports *ports, const char *name) {
+    for (int i = 0; i < ports->n; i++)
+        if (same_text(ports->at[i].name, name)) return &ports->at[i];
+    return NULL;
+}
+
+Status port_require(Arena *a, const Ports *ports, const char *kind, const char *name,
+                    const Port **out) {
+    *out = port_find(ports, name);
+    if (*out) return STATUS_OK;
+    Nearest nearest = {.typed = name};
+    Text all = {.arena = a};
+    for (int i = 0; i < ports->n; i++) {
+        nearest_offer(&nearest, ports->at[i].name);
+        if (!ports->at[i].optional)
+            text_printf(&all, "%s\"%s\"", all.length ? ", " : "", ports->at[i].name);
+    }
+    return REFUSE(a->cx, NO_LOC, "the model has no %s \"%s\"%s", kind, name,
+                  nearest.best ? nearest_hint(a, &nearest)
+                               : arena_printf(a, "; it has %s", all.length ? all.data : "none"));
+}
+
+/* "i64[batch,128]". */
+static const char *port_text(Arena *a, const Signature *s, const Port *port) {
+    const Type *t = &port->type;
+    if (t->rank == RANK_UNKNOWN) return type_text(a, t);
+    Text text = {.arena = a};
+    text_printf(&text, "%s[", dtype_name(t->dtype));
+    for (int d = 0; d < t->rank; d++) {
+        int symbol = symbol_of_dim(t->dims[d]);
+        if (d) text_put(&text, ",");
+        if (t->dims[d] >= 0)
+            text_printf(&text, "%" PRId64, t->dims[d]);
+        else
+            text_put(&text, symbol >= 0 ? s->symbols.at[symbol] : "?");
+    }
+    text_put(&text, "]");
+    return text.data;
+}
+
+typedef struct {
+    const char *by; /* NULL while the symbol is unbound. */
+    int64_t size;
+} Binding;
+
+static Status check_input(Arena *a, const Signature *s, const NamedTensor *input, Binding *bound) {
+    const Type *given = &input->tensor.type;
+    const Port *port;
+    TRY(port_require(a, &s->inputs, "input", input->name, &port));
+    if (!type_fits(given, &port->type))
+        return REFUSE(a->cx, NO_LOC, "the input \"%s\" must be %s, but is %s", input->name,
+                      port_text(a, s, port), type_text(a, given));
+    for (int d = 0; d < port->type.rank; d++) {
+        int symbol = symbol_of_dim(port->type.dims[d]);
+        if (symbol < 0) continue;
+        Binding *b = &bound[symbol];
+        if (b->by && b->size != given->dims[d])
+            return REFUSE(a->cx, NO_LOC,
+                          "the dimension %s is %" PRId64 " in the input \"%s\", but %" PRId64
+                          " in the input \"%s\"",
+                          s->symbols.at[symbol], b->size, b->by, given->dims[d], input->name);
+        *b = (Binding){input->name, given->dims[d]};
+    }
+    return STATUS_OK;
+}
+
+Status signature_check(Arena *a, const Signature *s, const NamedTensors *inputs) {
+    Binding *bound = NEW_ARRAY(a, Binding, s->symbols.n);
+    for (int i = 0; i < inputs->n; i++) {
+        TRY(check_input(a, s, &inputs->at[i], bound));
+        if (named_tensor_find(inputs, inputs->at[i].name) != &inputs->at[i])
+            return REFUSE(a->cx, NO_LOC, "the input \"%s\" is given twice", inputs->at[i].name);
+    }
+    for (int i = 0; i < s->inputs.n; i++) {
+        const Port *port = &s->inputs.at[i];
+        if (!port->optional && !named_tensor_find(inputs, port->name))
+            return REFUSE(a->cx, NO_LOC, "the input \"%s\" (%s) is missing", port->name,
+                          port_text(a, s, port));
+    }
+    return STATUS_OK;
+}

@@ -24,6 +24,7 @@ typedef struct {
     int ranks_per_host;
 
     int batch_size;
+    RowRange rows;
     int64_t seed;
     bool resume;
 
@@ -54,7 +55,7 @@ typedef struct {
 
 #define LOWERING_OPTIONS                                                                           \
     "-n --threads --split --mesh --dim --microbatches --fork --memory-limit --output "             \
-    "--grad --loss --input --inputs --random-inputs "
+    "--then --grad --loss --input --inputs --random-inputs "
 #define JOB_OPTIONS LOWERING_OPTIONS "--tuning --hostfile --ranks-per-host --mpirun-args "
 
 #define USAGE(cx, ...) FAIL(cx, STATUS_USAGE, NO_LOC, __VA_ARGS__)

@@ -5,8 +5,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "driver/inputs.h"
 #include "launcher/startup.h"
-#include "lowering/options.h"
 
 enum { MAX_COUNT = 100000000 };
 
@@ -118,6 +118,17 @@ const char *read_dim(Ctx *cx, const char *text, void *field) {
             return options->dims.at[i].size == dim.size ? NULL : "it was given another size before";
     PUSH(&cx->arena, &options->dims, dim);
     return NULL;
+}
+
+const char *read_rows(Ctx *cx, const char *text, void *field) {
+    RowRange *rows = field;
+    *rows = (RowRange){.given = true, .end = INT64_MAX};
+    char *end = arena_strdup(&cx->arena, text);
+    const char *first = strsep(&end, ":");
+    if (!end || (*first && !parse_whole(first, 0, INT64_MAX, &rows->first)) ||
+        (*end && !parse_whole(end, 0, INT64_MAX, &rows->end)))
+        return "expected the first row and the one after the last, such as 0:1000 or 1000:";
+    return rows->first <= rows->end ? NULL : "it ends before it starts";
 }
 
 const char *read_input(Ctx *cx, const char *text, void *field) {

@@ -20,4 +20,5 @@ ValueReader read_size;      /* int64_t, in bytes */
 ValueReader read_split;     /* Strategy */
 ValueReader read_fork;      /* bool: whether it is off */
 ValueReader read_dim;       /* LowerOptions */
+ValueReader read_rows;      /* RowRange */
 ValueReader read_input;     /* StringVec: one more NAME=FILE */

@@ -9,6 +9,12 @@ typedef struct {
     bool random;        /* Make up the inputs that no file gives. */
 } InputSources;
 
+/* Rows `first` to `end` - 1 of a data set, as far as it has them. */
+typedef struct {
+    bool given; /* Else all rows. */
+    int64_t first, end;
+} RowRange;
+
 /* Gives tensors in memory, of the element types that the model declares. */
 Status inputs_gather(Arena *a, const Model *m, const InputSources *sources, NamedTensors *out);
 

@@ -9,6 +9,7 @@
 #include "formats/meshir.h"
 #include "formats/onnx.h"
 #include "formats/sniff.h"
+#include "ir/append.h"
 
 static bool has_extension(const char *path, const char *extension) {
     const char *dot = strrchr(path, '.');
@@ -33,8 +34,7 @@ static Status read_program(Ctx *cx, const char *path, Model *m) {
     TRY(data_file_open(&cx->arena, path, &file));
     if (file_is_plan(file) || has_extension(path, ".plan")) {
         TRY(plan_open(file, &m->plan));
-        TRY(plan_read_module(cx, &m->plan, m->plan.description->source, &m->source));
-        return adopt_plan(cx, m);
+        return plan_read_module(cx, &m->plan, m->plan.description->source, &m->source);
     }
     FileKind kind;
     TRY(sniff_file(file, &kind));
@@ -43,11 +43,36 @@ static Status read_program(Ctx *cx, const char *path, Model *m) {
     return onnx_import(cx, path, m->options.n_ranks, &m->source);
 }
 
+static Status append_graph(Ctx *cx, const char *path, int n_ranks, Joined *joined) {
+    Model next = {.options.n_ranks = n_ranks};
+    TRY(read_program(cx, path, &next));
+    if (next.plan.description)
+        return REFUSE(cx, FILE_LOC(path),
+                      "is a plan; --then takes an ONNX model or a mesh program");
+    return module_append(joined, next.source);
+}
+
+static Status append_graphs(Ctx *cx, Model *m) {
+    const PlanDescription *d = m->plan.description;
+    if (d && (d->n_outputs || d->n_grad))
+        return REFUSE(cx, FILE_LOC(m->plan.file->path),
+                      "was compiled with %s, so nothing can be appended to it; give --then when "
+                      "you compile",
+                      d->n_outputs ? "--output" : "--grad");
+    m->plan_is_usable = false;
+    Joined joined = {m->source};
+    for (int i = 0; i < m->options.then.n; i++)
+        TRY(append_graph(cx, m->options.then.at[i], m->options.n_ranks, &joined));
+    return STATUS_OK;
+}
+
 Status model_open(Ctx *cx, const char *path, const char *mesh_path, const LowerOptions *requested,
                   Model *out) {
     *out = (Model){.options = *requested};
     if (mesh_path) TRY(read_mesh_file(cx, mesh_path, out));
-    return read_program(cx, path, out);
+    TRY(read_program(cx, path, out));
+    if (out->plan.description) TRY(adopt_plan(cx, out));
+    return requested->then.n ? append_graphs(cx, out) : STATUS_OK;
 }
 
 int model_ranks(const Model *m) {

@@ -15,8 +15,9 @@ typedef struct {
     bool plan_is_usable; /* Its lowered program suits this meshc and these options. */
 } Model;
 
-/* Reads an ONNX model, a mesh program or a plan into `cx`. `mesh_path` may be NULL. For a plan,
- * what is zero in `requested` stays as it was compiled, and a conflict is refused. */
+/* Reads an ONNX model, a mesh program or a plan into `cx`, and appends the graphs that `requested`
+ * names. `mesh_path` may be NULL. For a plan, what is zero in `requested` stays as it was compiled,
+ * and a conflict is refused. */
 Status model_open(Ctx *cx, const char *path, const char *mesh_path, const LowerOptions *requested,
                   Model *out);
 

@@ -45,6 +45,7 @@ typedef struct {
     StringVec grad;       /* Globs of the inputs and weights whose gradients are wanted. */
     const char *loss;     /* The value whose sum they are gradients of. NULL: the first output. */
     GradientUse gradient_use;
+    StringVec then; /* Files whose graphs are appended to the model's when it is opened. */
 
     /* Shapes come from `inputs` and `dims`, which must agree. An input here has a static type
      * with the element type that the model declares; its data is optional, and is looked at only

@@ -2,16 +2,6 @@
 
 #include <stdio.h>
 
-#include "cli/values.h"
-
-typedef struct {
-    const char *name;
-    const char *value; /* How the help names it; NULL for a flag. */
-    ValueReader *read;
-    size_t field;
-    const char *help;
-} Option;
-
 #define FIELD(member) offsetof(Args, member)
 
 static const Option options[] = {
@@ -56,29 +46,8 @@ static const Option options[] = {
     {"--inputs", "FILE", read_each_text, FIELD(inputs.archives),
      "named inputs, as .npz or .safetensors"},
     {"--random-inputs", NULL, read_flag, FIELD(inputs.random), "make up the other inputs, seeded"},
-    {"--dim", "NAME=N", read_dim, FIELD(lowering), "the size of a symbolic dimension"},
-    {"--then", "FILE", read_each_text, FIELD(lowering.then),
-     "append this graph to the model, joined by names"},
-    {"--output", "GLOB", read_each_text, FIELD(lowering.outputs),
-     "values to give instead of the model's outputs"},
-    {"--grad", "A,B", read_list, FIELD(lowering.grad),
-     "add the outputs A.grad and B.grad; names or globs of inputs or weights"},
-    {"--loss", "NAME", read_text, FIELD(lowering.loss),
-     "what to differentiate (for --grad, by default the first output)"},
 
-    {"-n", "N", read_ranks, FIELD(lowering.n_ranks), "ranks (default: what the model needs, or 1)"},
-    {"--threads", "T", read_threads, FIELD(lowering.threads),
-     "threads per rank (default: its share of the cores)"},
-    {"--split", "S", read_split, FIELD(lowering.split),
-     "auto, pipeline, tensor, data, or as pipeline=2,tensor=3"},
-    {"--mesh", "FILE", read_text, FIELD(mesh), "a mesh configuration, protobuf text or binary"},
-    {"--microbatches", "M", read_count, FIELD(lowering.microbatches),
-     "pieces of the batch in a pipeline (default: chosen)"},
-    {"--fork", "auto|off", read_fork, FIELD(lowering.no_auto_fork),
-     "run independent branches at once (default: auto)"},
-    {"--memory-limit", "SIZE", read_size, FIELD(lowering.memory_limit),
-     "per rank, such as 512M or 4G"},
-    {"--tuning", "DIR", read_text, FIELD(tuning), "use what \"meshc tune\" saved in DIR"},
+#include "driver/session_options.def"
 
     {"--hostfile", "FILE", read_text, FIELD(hostfile), "the hosts, for mpirun"},
     {"--ranks-per-host", "N", read_ranks, FIELD(ranks_per_host), "ranks on each host"},
@@ -92,39 +61,22 @@ static bool takes(const Command *command, const Option *option) {
     return false;
 }
 
-static Status find_option(Ctx *cx, const Command *command, const char *name, const Option **out) {
-    Nearest nearest = {.typed = name + strspn(name, "-")};
-    for (*out = options; *out < options + COUNT_OF(options); (*out)++) {
-        const char *known = (*out)->name;
-        if (same_text(known, name) && takes(command, *out)) return STATUS_OK;
-        if (same_text(known, name))
-            return USAGE(cx, "%s is not an option of \"%s\"; see \"meshc %s --help\"", name,
-                         command->name, command->name);
-        /* The dashes would make any two options seem alike. */
-        if (takes(command, *out)) nearest_offer(&nearest, known + strspn(known, "-"));
-    }
-    if (!nearest.best)
-        return USAGE(cx, "unknown option \"%s\"; see \"meshc %s --help\"", name, command->name);
-    nearest.best -= nearest.best[1] ? 2 : 1;
-    return USAGE(cx, "unknown option \"%s\"%s", name, nearest_hint(&cx->arena, &nearest));
+Options command_options(Arena *a, const Command *command) {
+    Options taken = {0};
+    for (int i = 0; i < COUNT_OF(options); i++)
+        if (takes(command, &options[i])) PUSH(a, &taken, &options[i]);
+    return taken;
 }
 
-/* Takes `--name`, `--name=value`, `--name value` or `-n4` from the front of `*rest`. */
-static Status parse_option(Ctx *cx, const Command *command, char ***rest, Args *args) {
-    const char *word = *(*rest)++;
-    bool glued = word[1] != '-' && word[2] >= '0' && word[2] <= '9';
-    size_t length = glued ? 2 : strcspn(word, "=");
-    const char *value = word[length] ? word + length + !glued : NULL;
-    const Option *option;
-    TRY(find_option(cx, command, arena_strndup(&cx->arena, word, length), &option));
-    if (!option->value && value) return USAGE(cx, "%s takes no value", option->name);
-    if (option->value && !value && **rest) value = *(*rest)++;
-    if (option->value && (!value || !*value))
-        return USAGE(cx, "%s needs a value: %s %s", option->name, option->name, option->value);
-    const char *wanted = option->read(cx, value, (char *)args + option->field);
-    if (wanted) return USAGE(cx, "%s %s: %s", option->name, value, wanted);
-    PUSH(&cx->arena, &args->words,
-         value ? arena_printf(&cx->arena, "%s=%s", option->name, value) : option->name);
+static Status parse_option(Ctx *cx, const Command *command, const char *const **rest, Args *args) {
+    Arena *a = &cx->arena;
+    const char *name = option_name(a, **rest), *joined;
+    const char *advice = arena_printf(a, "see \"meshc %s --help\"", command->name);
+    for (int i = 0; i < COUNT_OF(options); i++)
+        if (same_text(options[i].name, name) && !takes(command, &options[i]))
+            return USAGE(cx, "%s is not an option of \"%s\"; %s", name, command->name, advice);
+    TRY(option_parse(cx, command_options(a, command), advice, rest, args, &joined));
+    PUSH(a, &args->words, joined);
     return STATUS_OK;
 }
 
@@ -138,7 +90,8 @@ static Status parse_operand(Ctx *cx, const Command *command, const char *word, A
     return STATUS_OK;
 }
 
-Status parse_args(Ctx *cx, const Command *command, char **words, Args *out) {
+Status parse_args(Ctx *cx, const Command *command, char **arguments, Args *out) {
+    const char *const *words = (const char *const *)arguments;
     *out = (Args){.tolerance = {-1, -1}};
     PUSH(&cx->arena, &out->words, command->name);
     for (bool only_operands = false; *words && !out->help;) {

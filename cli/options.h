@@ -3,6 +3,7 @@
 
 #include "driver/compare.h"
 #include "driver/inputs.h"
+#include "driver/option.h"
 
 typedef struct {
     const char *data, *labels, *eval, *optimiser, *checkpoint;
@@ -58,9 +59,10 @@ typedef struct {
     "--then --grad --loss --input --inputs --random-inputs "
 #define JOB_OPTIONS LOWERING_OPTIONS "--tuning --hostfile --ranks-per-host --mpirun-args "
 
-#define USAGE(cx, ...) FAIL(cx, STATUS_USAGE, NO_LOC, __VA_ARGS__)
+/* In the order of the help. */
+Options command_options(Arena *a, const Command *command);
 
-/* `words` follow the command's name, and end with NULL. */
-Status parse_args(Ctx *cx, const Command *command, char **words, Args *out);
+/* `arguments` follow the command's name, and end with NULL. */
+Status parse_args(Ctx *cx, const Command *command, char **arguments, Args *out);
 
 void print_command_help(const Command *command);

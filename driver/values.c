@@ -1,4 +1,4 @@
-#include "cli/values.h"
+#include "driver/values.h"
 
 #include <ctype.h>
 #include <errno.h>

@@ -65,7 +65,8 @@ static Status read_model_and_inputs(Ctx *cx, void *start) {
 
 static Status take_steps(Ctx *cx, Start *s) {
     Rank *r = &s->rank;
-    TRY(world_start(cx, r->args->lowering.threads, &r->world, &r->share));
+    StartOptions start = {r->args->lowering.threads, 0, report_error};
+    TRY(world_start(cx, &start, &r->world, &r->share));
     if (r->world.rank != 0) cx->on_notice = NULL;
     const char *sync = getenv("MESHC_SYNC_SENDS");
     r->options.threads = r->share.threads;
@@ -92,7 +93,7 @@ static Status be_a_rank(Ctx *cx, Start *s) {
     if (!s->agreed) world_abort(&s->rank.world, status);
     cx->message[0] = '\0';
     arena_reset(&cx->arena); /* Sessions end before MPI does. */
-    world_stop();
+    world_stop(cx, &s->rank.world);
     return status;
 }
 

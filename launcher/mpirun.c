@@ -118,6 +118,7 @@ static void set_defaults(const Launch *l) {
         {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
     };
     for (int i = 0; i < COUNT_OF(defaults); i++) setenv(defaults[i][0], defaults[i][1], false);
+    setenv(LAUNCHED_MARK, "1", true);
     if (asks_for_binding(l->extra)) return;
     setenv("OMPI_MCA_hwloc_base_binding_policy", "none", false);
     setenv("PRTE_MCA_hwloc_default_binding_policy", "none", false);

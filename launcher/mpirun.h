@@ -5,6 +5,8 @@
 
 /* In a rank's environment: it was left unbound so that it can choose its own cores. */
 #define UNBOUND_MARK "MESHC_UNBOUND"
+/* Likewise: the launcher and its daemons were started for this job alone. */
+#define LAUNCHED_MARK "MESHC_LAUNCHED"
 
 typedef struct {
     int n_ranks;

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <mpi.h>
 #include <omp.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -10,6 +11,15 @@
 
 #include "launcher/host.h"
 #include "launcher/mpirun.h"
+#include "launcher/teardown.h"
+#include "launcher/time_limit.h"
+
+/* No rank can answer another while MPI starts or ends, which gets this much beyond the timeout. */
+enum { MPI_ALLOWANCE_SECONDS = 10 };
+
+/* There is one of each in a process, as there is one MPI. */
+static StartOptions settings;
+static Arena worlds_arena;
 
 /* The number that a variable starts with, or -1. */
 static int variable(const char *name) {
@@ -87,28 +97,67 @@ static void bind_to_slice(Cores cores, Neighbours n) {
     bind_to(&slice);
 }
 
+static void report(const char *message) {
+    Ctx cx;
+    ctx_init(&cx);
+    ctx_fail(&cx, STATUS_FAILED, NO_LOC, "%s", message);
+    settings.report(&cx);
+}
+
+/* The rank that speaks must not be killed first. */
+static void on_silence(const char *message, bool speaks) {
+    if (speaks) report(message);
+    ensure_teardown();
+    if (!speaks) sleep(TEARDOWN_SECONDS - 1);
+    MPI_Abort(MPI_COMM_WORLD, STATUS_FAILED);
+}
+
+/* The ranks cannot confer. So rank 0 speaks, and each of the next two only if it is still there. */
+static void on_mpi_stuck(void *call) {
+    Task task = launcher_task();
+    sleep(3 * (unsigned)min_i64(task.rank, 2));
+    char host[HOST_NAME_MAX + 1] = "", message[512];
+    gethostname(host, HOST_NAME_MAX);
+    snprintf(message, sizeof message,
+             "a rank has been silent for %g s while rank %d on host %s waited in %s; check the "
+             "hosts and their network, or raise the peer timeout",
+             settings.peer_timeout + MPI_ALLOWANCE_SECONDS, task.rank, host, (const char *)call);
+    report(message);
+    ensure_teardown();
+    _exit(STATUS_FAILED);
+}
+
+static TimeLimit limit_on(const char *call) {
+    return (TimeLimit){settings.peer_timeout + MPI_ALLOWANCE_SECONDS, on_mpi_stuck, (void *)call};
+}
+
 /* MPI_COMM_WORLD keeps its fatal error handler here: a job that cannot start has nothing to save.
  */
+static Status start_mpi(Ctx *cx, void *world) {
+    int size = launcher_task().size, provided, seen;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
+    MPI_Comm_size(MPI_COMM_WORLD, &seen);
+    if (seen != size)
+        return REFUSE(cx, NO_LOC,
+                      "the launcher started %d tasks, but MPI sees %d; use the mpirun of the MPI "
+                      "that meshc was built with, or srun --mpi=pmix",
+                      size, seen);
+    worlds_arena = (Arena){.cx = cx};
+    return world_open(&worlds_arena, MPI_Comm_c2f(MPI_COMM_WORLD),
+                      &(WorldOptions){settings.peer_timeout, on_silence}, world);
+}
+
 static Status join_job(Ctx *cx, Task task, World *w) {
     /* Probing for fabrics takes a fifth of a second, and one host needs none. */
     if (variable("OMPI_COMM_WORLD_LOCAL_SIZE") == task.size && !getenv("OMPI_MCA_mtl"))
         setenv("OMPI_MCA_pml", "ob1", false);
-    int provided, size;
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided);
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
-    if (size != task.size)
-        return REFUSE(cx, NO_LOC,
-                      "the launcher started %d tasks, but MPI sees %d; use the mpirun of the MPI "
-                      "that meshc was built with, or srun --mpi=pmix",
-                      task.size, size);
-    MPI_Comm comm;
-    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
-    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
-    MPI_Comm_rank(comm, &w->rank);
-    w->size = size;
-    w->lost = NEW(&cx->arena, bool);
-    w->comm = MPI_Comm_c2f(comm);
-    return STATUS_OK;
+    TimeLimit limit = limit_on("MPI_Init");
+    time_limit_start(&limit);
+    Status status = ctx_guard(cx, start_mpi, w);
+    time_limit_lift(&limit);
+    if (status == STATUS_OK && !w->watch && w->rank == 0)
+        ctx_notice(cx, "this MPI lacks MPI_THREAD_MULTIPLE, so a silent rank will go unnoticed");
+    return status;
 }
 
 static Neighbours meet_neighbours(Arena *a, const cpu_set_t *ours) {
@@ -138,7 +187,9 @@ static void start_openmp(Arena *a, bool oversubscribed) {
     shm_unlink(arena_printf(a, "/__KMP_REGISTERED_LIB_%d_%d", (int)getpid(), (int)getuid()));
 }
 
-Status world_start(Ctx *cx, int threads, World *w, Share *share) {
+Status world_start(Ctx *cx, const StartOptions *options, World *w, Share *share) {
+    settings = *options;
+    if (settings.peer_timeout <= 0) settings.peer_timeout = DEFAULT_PEER_TIMEOUT;
     *w = (World){.size = 1};
     Arena *a = &cx->arena;
     bool widen = bound_by_default();
@@ -153,26 +204,34 @@ Status world_start(Ctx *cx, int threads, World *w, Share *share) {
     Neighbours neighbours = w->size > 1 ? meet_neighbours(a, &ours) : (Neighbours){1, 1};
     Cores cores = host_cores(a, &ours);
     int each = cores_each(a, cores.n, neighbours);
-    share->threads = threads ? threads : choose_threads(each);
+    share->threads = options->threads ? options->threads : choose_threads(each);
     share->memory = host_memory(a) / neighbours.on_host;
-    w->several_hosts = neighbours.on_host < w->size;
     w->oversubscribed = share->threads > each;
     if (!w->oversubscribed && (widen || getenv(UNBOUND_MARK))) bind_to_slice(cores, neighbours);
     start_openmp(a, w->oversubscribed);
     return STATUS_OK;
 }
 
-void world_stop(void) {
+void world_stop(Ctx *cx, World *w) {
     int started;
     MPI_Initialized(&started);
-    if (started) MPI_Finalize();
+    if (!started) return;
+    if (world_close(cx, w) != STATUS_OK) on_silence(cx->message, true);
+    arena_reset(&worlds_arena);
+    TimeLimit limit = limit_on("MPI_Finalize");
+    time_limit_start(&limit);
+    MPI_Finalize();
+    time_limit_lift(&limit);
 }
 
 void world_abort(const World *w, Status status) {
-    if (w->size > 1) MPI_Abort(MPI_COMM_WORLD, (int)status);
+    if (w->size == 1) return;
+    ensure_teardown();
+    MPI_Abort(MPI_COMM_WORLD, (int)status);
 }
 
 /* LeakSanitizer asks this, in builds that have it. Open MPI leaks, so only lone ranks are checked.
  */
-int __lsan_is_turned_off(void); // NOLINT(bugprone-reserved-identifier)
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+__attribute__((visibility("default"))) int __lsan_is_turned_off(void);
 int __lsan_is_turned_off(void) { return launcher_task().size > 1; }

@@ -22,12 +22,20 @@ typedef struct {
 /* OMP_NUM_THREADS, else each rank's part of our cores if `n_ranks` were to run on this host. */
 int default_threads(Arena *a, int n_ranks);
 
+typedef struct {
+    int threads;         /* 0 for the default. */
+    double peer_timeout; /* Likewise. */
+    /* When a rank is silent, this gets the message on one rank, and on another thread. The job then
+     * ends with STATUS_FAILED, whatever its ranks are doing. */
+    void (*report)(Ctx *cx);
+} StartOptions;
+
 /* Collective. Joins the launcher's job, or makes a lone world, and binds the rank to its cores,
- * so it must come before any use of OpenMP. `threads` is 0 for the default. */
-Status world_start(Ctx *cx, int threads, World *w, Share *share);
+ * so it must come before any use of OpenMP. */
+Status world_start(Ctx *cx, const StartOptions *options, World *w, Share *share);
 
 /* Collective. Also needed after world_start has failed. */
-void world_stop(void);
+void world_stop(Ctx *cx, World *w);
 
 /* Ends every rank, for when they cannot agree. Returns only in a lone world. */
 void world_abort(const World *w, Status status);

@@ -1,27 +1,46 @@
-#include "launcher/world.h"
+#include "launcher/world_mpi.h"
 
-#include <mpi.h>
+#include <math.h>
 #include <sched.h>
+#include <stdio.h>
 #include <time.h>
 
+#include "base/clock.h"
 #include "base/text.h"
+#include "launcher/watch.h"
 
 enum { PIECE_BYTES = 1 << 30 }; /* MPI counts are ints. */
 
-/* A wait longer than this is for a rank that compiles or reads files: no core should spin. */
-static const double patience_seconds = 0.02;
-static const struct timespec nap = {.tv_nsec = 100000};
+/* A wait longer than this is for a rank that compiles, reads files or is idle: no core should spin.
+ * The naps then grow to a thousandth of the wait. */
+static const double PATIENCE_MS = 20, SHORTEST_NAP_MS = 0.1, LONGEST_NAP_MS = 2;
 
-/* Waits for the request, if the call that returned `code` started it. */
-static Status complete(Ctx *cx, const World *w, int code, MPI_Request *request) {
-    double start = MPI_Wtime();
-    for (int done = 0; code == MPI_SUCCESS;) {
+static void rest(const World *w, double waited_ms) {
+    double nap_ms = fmin(fmax(waited_ms / 1000, SHORTEST_NAP_MS), LONGEST_NAP_MS);
+    if (waited_ms > PATIENCE_MS)
+        nanosleep(&(struct timespec){.tv_nsec = (long)(nap_ms * 1e6)}, NULL);
+    else if (w->oversubscribed)
+        sched_yield();
+}
+
+void world_await(const World *w, int peer, const Node *node) {
+    if (w->watch) watch_await(w->watch, peer, node);
+}
+
+Status world_loss(Ctx *cx, const World *w) {
+    const char *verdict = w->watch ? watch_verdict(w->watch) : NULL;
+    if (verdict) return FAIL(cx, STATUS_FAILED, NO_LOC, "%s", verdict);
+    if (cx->message[0]) return STATUS_FAILED;
+    return FAIL(cx, STATUS_FAILED, NO_LOC, "rank %d has lost touch with the others", w->rank);
+}
+
+Status world_wait(Ctx *cx, const World *w, int peer, int code, MPI_Request *request) {
+    for (double start = clock_ms(); code == MPI_SUCCESS; rest(w, clock_ms() - start)) {
+        if (world_is_lost(w)) return world_loss(cx, w);
+        int done = 0;
         code = MPI_Test(request, &done, MPI_STATUS_IGNORE);
         if (done && code == MPI_SUCCESS) return STATUS_OK;
-        if (MPI_Wtime() - start > patience_seconds)
-            nanosleep(&nap, NULL);
-        else if (w->oversubscribed)
-            sched_yield();
+        world_await(w, peer, NULL);
     }
     world_lose(w);
     char cause[MPI_MAX_ERROR_STRING] = "";
@@ -31,13 +50,103 @@ static Status complete(Ctx *cx, const World *w, int code, MPI_Request *request) 
                 cause);
 }
 
+Status world_duplicate(Ctx *cx, const World *w, int *comm) {
+    if (world_is_lost(w)) return world_loss(cx, w);
+    MPI_Comm copy;
+    MPI_Request request;
+    int code = MPI_Comm_idup(MPI_Comm_f2c(w->comm), &copy, &request);
+    TRY(world_wait(cx, w, ANY_PEER, code, &request));
+    MPI_Comm_set_errhandler(copy, MPI_ERRORS_RETURN);
+    *comm = MPI_Comm_c2f(copy);
+    return STATUS_OK;
+}
+
+/* The first thing that ranks exchange. Its layout is the same in every version, for ever. */
+typedef struct {
+    char build[64];
+    HostName host;
+    double peer_timeout;
+    int64_t may_watch;
+} Card;
+
+static Card own_card(const WorldOptions *options) {
+    Card card = {.peer_timeout = options->peer_timeout};
+    char host[MPI_MAX_PROCESSOR_NAME] = "";
+    int length, level;
+    MPI_Get_processor_name(host, &length);
+    MPI_Query_thread(&level);
+    snprintf(card.build, sizeof card.build, "%s", MESHC_VERSION);
+    snprintf(card.host.text, HOST_NAME_BYTES, "%.*s", HOST_NAME_BYTES - 1, host);
+    card.may_watch = level == MPI_THREAD_MULTIPLE;
+    return card;
+}
+
+static Status exchange_cards(Arena *a, const World *w, const WorldOptions *options, Card **out) {
+    Card *cards = *out = NEW_ARRAY(a, Card, w->size);
+    cards[w->rank] = own_card(options);
+    MPI_Request request;
+    int code = MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, cards, sizeof(Card), MPI_BYTE,
+                              MPI_Comm_f2c(w->comm), &request);
+    TRY(world_wait(a->cx, w, ANY_PEER, code, &request));
+    for (int rank = 1; rank < w->size; rank++)
+        if (!same_text(cards[rank].build, cards[0].build))
+            return REFUSE(a->cx, NO_LOC,
+                          "rank 0 on host %s runs meshc %s, but rank %d on host %s runs %s; "
+                          "install the same on every host",
+                          cards[0].host.text, cards[0].build, rank, cards[rank].host.text,
+                          cards[rank].build);
+    return STATUS_OK;
+}
+
+static Status start_watch(Arena *a, World *w, const Card *cards, WorldOptions options) {
+    HostName *hosts = NEW_ARRAY(a, HostName, w->size);
+    for (int rank = 0; rank < w->size; rank++) {
+        if (!cards[rank].may_watch) return STATUS_OK;
+        hosts[rank] = cards[rank].host;
+    }
+    options.peer_timeout = cards[0].peer_timeout > 0 ? cards[0].peer_timeout : DEFAULT_PEER_TIMEOUT;
+    int comm = 0;
+    TRY(world_duplicate(a->cx, w, &comm));
+    Status status = watch_start(a, w, comm, hosts, &options, &w->watch);
+    if (status != STATUS_OK) world_lose(w);
+    return status;
+}
+
+Status world_open(Arena *a, int comm, const WorldOptions *options, World *w) {
+    *w = (World){.comm = comm};
+    MPI_Comm_rank(MPI_Comm_f2c(comm), &w->rank);
+    MPI_Comm_size(MPI_Comm_f2c(comm), &w->size);
+    if (w->size == 1) return STATUS_OK;
+    w->lost = NEW(a, atomic_bool);
+    TRY(world_duplicate(a->cx, w, &w->comm));
+    Card *cards;
+    TRY(exchange_cards(a, w, options, &cards));
+    for (int rank = 1; rank < w->size; rank++)
+        w->several_hosts |= !same_text(cards[rank].host.text, cards[0].host.text);
+    return start_watch(a, w, cards, *options);
+}
+
+Status world_close(Ctx *cx, World *w) {
+    if (w->size == 1) return STATUS_OK;
+    if (w->watch) {
+        world_agree(cx, w, STATUS_OK); /* It fails only if the world is lost. */
+        watch_end(w->watch);
+    }
+    if (world_is_lost(w)) return world_loss(cx, w);
+    MPI_Comm comm = MPI_Comm_f2c(w->comm);
+    MPI_Comm_free(&comm);
+    *w = (World){.size = 1};
+    return STATUS_OK;
+}
+
 static Status broadcast_from(Ctx *cx, const World *w, int root, void *data, size_t bytes) {
+    if (world_is_lost(w)) return world_loss(cx, w);
     for (size_t done = 0; done < bytes; done += PIECE_BYTES) {
         int count = (int)min_i64((int64_t)(bytes - done), PIECE_BYTES);
         MPI_Request request;
         int code =
             MPI_Ibcast((char *)data + done, count, MPI_BYTE, root, MPI_Comm_f2c(w->comm), &request);
-        TRY(complete(cx, w, code, &request));
+        TRY(world_wait(cx, w, ANY_PEER, code, &request));
     }
     return STATUS_OK;
 }
@@ -52,13 +161,14 @@ static void name_host(Ctx *cx, Status status) {
 
 Status world_agree(Ctx *cx, const World *w, Status status) {
     if (w->size == 1) return status;
+    if (world_is_lost(w)) return world_loss(cx, w);
     /* The smallest vote is that of the lowest rank that failed, and carries its status. */
     enum { STATUSES = STATUS_DIFFERS + 1 };
     int vote = (status == STATUS_OK ? w->size : w->rank) * STATUSES + (int)status;
     MPI_Request request;
     int code =
         MPI_Iallreduce(MPI_IN_PLACE, &vote, 1, MPI_INT, MPI_MIN, MPI_Comm_f2c(w->comm), &request);
-    TRY(complete(cx, w, code, &request));
+    TRY(world_wait(cx, w, ANY_PEER, code, &request));
     if (vote / STATUSES == w->size) return STATUS_OK;
     if (vote / STATUSES == w->rank && w->rank != 0 && w->several_hosts) name_host(cx, status);
     TRY(broadcast_from(cx, w, vote / STATUSES, cx->message, sizeof cx->message));
@@ -87,14 +197,16 @@ Status world_broadcast(Arena *a, const World *w, const void **data, size_t *byte
 }
 
 Status world_move(Ctx *cx, const World *w, int from, int to, void *data, size_t bytes) {
+    if (world_is_lost(w)) return world_loss(cx, w);
     MPI_Comm comm = MPI_Comm_f2c(w->comm);
     for (size_t done = 0; done < bytes; done += PIECE_BYTES) {
         int count = (int)min_i64((int64_t)(bytes - done), PIECE_BYTES);
         char *piece = (char *)data + done;
         MPI_Request request;
-        int code = w->rank == from ? MPI_Isend(piece, count, MPI_BYTE, to, 0, comm, &request)
-                                   : MPI_Irecv(piece, count, MPI_BYTE, from, 0, comm, &request);
-        TRY(complete(cx, w, code, &request));
+        int code = w->rank == from
+                       ? MPI_Isend(piece, count, MPI_BYTE, to, TAG_MOVE, comm, &request)
+                       : MPI_Irecv(piece, count, MPI_BYTE, from, TAG_MOVE, comm, &request);
+        TRY(world_wait(cx, w, w->rank == from ? to : from, code, &request));
     }
     return STATUS_OK;
 }

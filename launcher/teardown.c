@@ -1,0 +1,77 @@
+/* This runs after a fork in a process with threads, or when memory is short: so, no arenas. */
+#include "launcher/teardown.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "launcher/mpirun.h"
+
+enum { LOOKS_PER_SECOND = 50, MOST_DESCRIPTORS = 1 << 16 };
+
+typedef struct {
+    char name[16];
+    pid_t parent; /* 0 if the process has ended. */
+} Process;
+
+static Process look_at(pid_t pid) {
+    char path[32], line[128] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)pid);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return (Process){0};
+    ssize_t got = read(fd, line, sizeof line - 1);
+    close(fd);
+    /* "PID (NAME) STATE PARENT ..." */
+    const char *name = strchr(line, '('), *rest = strrchr(line, ')');
+    if (got <= 0 || !name || !rest || strlen(rest) < 5 || rest[2] == 'Z') return (Process){0};
+    Process p = {.parent = (pid_t)strtol(rest + 4, NULL, 10)};
+    snprintf(p.name, sizeof p.name, "%.*s", (int)(rest - name - 1), name + 1);
+    return p;
+}
+
+void kill_process_tree(pid_t root) {
+    if (root == getpid()) return;
+    kill(root, SIGSTOP); /* So that it neither starts nor loses a child meanwhile. */
+    DIR *all = opendir("/proc");
+    for (const struct dirent *entry; all && (entry = readdir(all));) {
+        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        if (pid > 0 && look_at(pid).parent == root) kill_process_tree(pid);
+    }
+    if (all) closedir(all);
+    kill(root, SIGKILL);
+}
+
+/* The process that started this host's ranks for this job alone, or else the rank itself. A
+ * scheduler's daemon is not ours to end, nor is a prted, which may serve other jobs, unless meshc
+ * started it. */
+static pid_t root_of_our_part(void) {
+    static const char *const launchers[] = {"mpirun",  "mpirun.openmpi",  "mpiexec", "orterun",
+                                            "prterun", "hydra_pmi_proxy", "orted"};
+    for (pid_t pid = getppid(); pid > 1; pid = look_at(pid).parent) {
+        Process p = look_at(pid);
+        if (same_text(p.name, "prted")) return getenv(LAUNCHED_MARK) ? pid : getpid();
+        if (same_text(p.name, "slurmstepd")) break;
+        for (int i = 0; i < COUNT_OF(launchers); i++)
+            if (same_text(p.name, launchers[i])) return pid;
+    }
+    return getpid();
+}
+
+void ensure_teardown(void) {
+    pid_t root = root_of_our_part();
+    if (fork() != 0) return;
+    /* A launcher kills a rank's whole group, and waits for the end of its output. */
+    setsid();
+    for (int fd = (int)min_i64(sysconf(_SC_OPEN_MAX), MOST_DESCRIPTORS); fd-- > 0;) close(fd);
+    for (int i = 0; i < TEARDOWN_SECONDS * LOOKS_PER_SECOND; i++) {
+        if (!look_at(root).parent) _exit(0);
+        nanosleep(&(struct timespec){.tv_nsec = 1000000000 / LOOKS_PER_SECOND}, NULL);
+    }
+    kill_process_tree(root);
+    _exit(0);
+}

@@ -1,0 +1,13 @@
+/* What the world shares with the other files that call MPI outside a run. */
+#pragma once
+
+#include <mpi.h>
+
+#include "launcher/world.h"
+
+/* The tags of messages between two ranks on the world's own communicator. */
+enum { TAG_MOVE };
+
+/* Waits for the request, if the call that returned `code` started it. `peer` is the rank at its
+ * other end, or ANY_PEER. After a failure the world is lost. */
+Status world_wait(Ctx *cx, const World *w, int peer, int code, MPI_Request *request);

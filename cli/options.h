@@ -23,6 +23,7 @@ typedef struct {
 
     const char *hostfile, *mpirun_args;
     int ranks_per_host;
+    double peer_timeout;
 
     int batch_size;
     RowRange rows;
@@ -57,7 +58,8 @@ typedef struct {
 #define LOWERING_OPTIONS                                                                           \
     "-n --threads --split --mesh --dim --microbatches --fork --memory-limit --output "             \
     "--then --grad --loss --input --inputs --random-inputs "
-#define JOB_OPTIONS LOWERING_OPTIONS "--tuning --hostfile --ranks-per-host --mpirun-args "
+#define JOB_OPTIONS                                                                                \
+    LOWERING_OPTIONS "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout "
 
 /* In the order of the help. */
 Options command_options(Arena *a, const Command *command);

@@ -65,7 +65,7 @@ static Status read_model_and_inputs(Ctx *cx, void *start) {
 
 static Status take_steps(Ctx *cx, Start *s) {
     Rank *r = &s->rank;
-    StartOptions start = {r->args->lowering.threads, 0, report_error};
+    StartOptions start = {r->args->lowering.threads, r->args->peer_timeout, report_error};
     TRY(world_start(cx, &start, &r->world, &r->share));
     if (r->world.rank != 0) cx->on_notice = NULL;
     const char *sync = getenv("MESHC_SYNC_SENDS");

@@ -66,23 +66,23 @@ static const char *input_hint(Arena *a, const Module *source, const char *name) 
     return arena_printf(a, "; it takes %s", all.length ? text_string(&all) : "none");
 }
 
-static Status add_input(Arena *a, const Module *source, const char *path, NamedTensor input,
-                        NamedTensors *out) {
-    const Value *arg = model_input(source, input.name);
-    if (named_tensor_find(out, input.name))
-        return REFUSE(a->cx, FILE_LOC(path), "the input \"%s\" is given twice", input.name);
-    TRY(tensor_convert_input(a, FILE_LOC(path), input.name, arg->type.dtype, &input.tensor));
+static Status add_input(Arena *a, const char *path, StoredTensor input, StoredTensors *out) {
+    for (int i = 0; i < out->n; i++)
+        if (same_text(out->at[i].name, input.name))
+            return REFUSE(a->cx, FILE_LOC(path), "the input \"%s\" is given twice", input.name);
     PUSH(a, out, input);
     return STATUS_OK;
 }
 
 /* Both the name and the path may hold `=`, so the model's own names decide where one ends. */
-static Status read_file(Arena *a, const Module *source, const char *pair, NamedTensors *out) {
+static Status open_file(Arena *a, const Module *source, const char *pair, StoredTensors *out) {
     for (const char *sign = strchr(pair, '='); sign; sign = strchr(sign + 1, '=')) {
-        NamedTensor input = {.name = arena_strndup(a, pair, (size_t)(sign - pair))};
-        if (!model_input(source, input.name)) continue;
-        TRY(tensor_file_read(a, sign + 1, &input.tensor));
-        return add_input(a, source, sign + 1, input, out);
+        const Value *arg = model_input(source, arena_strndup(a, pair, (size_t)(sign - pair)));
+        if (!arg) continue;
+        StoredTensor input;
+        TRY(tensor_file_open(a, sign + 1, &input));
+        input.name = arg->name;
+        return add_input(a, sign + 1, input, out);
     }
     const char *name = arena_strndup(a, pair, strcspn(pair, "="));
     return REFUSE(a->cx, FILE_LOC(source->path), "has no input \"%s\"%s", name,
@@ -90,13 +90,13 @@ static Status read_file(Arena *a, const Module *source, const char *pair, NamedT
 }
 
 /* A tokenizer's batch often holds more than one model takes, so the rest is no error. */
-static Status read_archive(Arena *a, const Module *source, const char *path, NamedTensors *out) {
-    NamedTensors all = {0};
-    TRY(tensor_archive_read(a, path, &all));
+static Status open_archive(Arena *a, const Module *source, const char *path, StoredTensors *out) {
+    StoredTensors all;
+    TRY(tensor_archive_open(a, path, &all));
     for (int i = 0; i < all.n; i++) {
         const char *name = all.at[i].name;
         if (model_input(source, name))
-            TRY(add_input(a, source, path, all.at[i], out));
+            TRY(add_input(a, path, all.at[i], out));
         else
             ctx_notice(a->cx, "%s: ignoring \"%s\", which is no input of the model%s", path, name,
                        input_hint(a, source, name));
@@ -104,12 +104,31 @@ static Status read_archive(Arena *a, const Module *source, const char *path, Nam
     return STATUS_OK;
 }
 
+Status inputs_open(Arena *a, const Module *source, const InputSources *sources,
+                   StoredTensors *out) {
+    *out = (StoredTensors){0};
+    for (int i = 0; i < sources->files.n; i++) TRY(open_file(a, source, sources->files.at[i], out));
+    for (int i = 0; i < sources->archives.n; i++)
+        TRY(open_archive(a, source, sources->archives.at[i], out));
+    return STATUS_OK;
+}
+
+Status input_load(Arena *a, const Module *source, const StoredTensor *input, NamedTensors *out) {
+    const Value *arg = model_input(source, input->name);
+    Tensor tensor;
+    TRY(stored_load(a, input, &tensor));
+    TRY(tensor_convert_input(a, FILE_LOC(input->source.path), arg->name, arg->type.dtype, &tensor));
+    PUSH(a, out, (NamedTensor){arg->name, tensor});
+    return STATUS_OK;
+}
+
 Status inputs_gather(Arena *a, const Model *m, const InputSources *sources, NamedTensors *out) {
     *out = (NamedTensors){0};
-    for (int i = 0; i < sources->files.n; i++)
-        TRY(read_file(a, m->source, sources->files.at[i], out));
-    for (int i = 0; i < sources->archives.n; i++)
-        TRY(read_archive(a, m->source, sources->archives.at[i], out));
+    Arena *brief = arena_child(a);
+    StoredTensors stored;
+    TRY(inputs_open(brief, m->source, sources, &stored));
+    for (int i = 0; i < stored.n; i++) TRY(input_load(a, m->source, &stored.at[i], out));
+    arena_reset(brief);
     return sources->random ? add_random_inputs(a, m, out) : STATUS_OK;
 }
 

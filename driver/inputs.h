@@ -2,6 +2,7 @@
 #pragma once
 
 #include "driver/model.h"
+#include "formats/stored_tensor.h"
 
 typedef struct {
     StringVec files;    /* Each is NAME=FILE. */
@@ -14,6 +15,12 @@ typedef struct {
     bool given; /* Else all rows. */
     int64_t first, end;
 } RowRange;
+
+/* Finds the inputs in their files, which stay open as long as `a`. Makes none up. */
+Status inputs_open(Arena *a, const Module *source, const InputSources *sources, StoredTensors *out);
+
+/* Appends one of those, in memory and of the element type that the model declares. */
+Status input_load(Arena *a, const Module *source, const StoredTensor *input, NamedTensors *out);
 
 /* Gives tensors in memory, of the element types that the model declares. */
 Status inputs_gather(Arena *a, const Model *m, const InputSources *sources, NamedTensors *out);

@@ -41,7 +41,7 @@ static bool claim(Arena *a, Map *taken, const char *stem) {
 }
 
 /* A name that needs no change has first claim on its file, and a numbered one has last. */
-static const char **choose_stems(Arena *a, const NamedTensors *outputs) {
+const char **output_stems(Arena *a, const NamedTensors *outputs) {
     const char **stems = NEW_ARRAY(a, const char *, outputs->n);
     Map taken = {0};
     for (int changed = 0; changed <= 1; changed++)
@@ -65,7 +65,7 @@ static const char **choose_stems(Arena *a, const NamedTensors *outputs) {
 
 static Status write_all(Arena *a, const char *folder, const NamedTensors *outputs) {
     TRY(make_folders(a, folder));
-    const char **stems = choose_stems(a, outputs);
+    const char **stems = output_stems(a, outputs);
     OutFile **files = NEW_ARRAY(a, OutFile *, outputs->n);
     for (int i = 0; i < outputs->n; i++) {
         TRY(out_file_create(a, arena_printf(a, "%s/%s.npy", folder, stems[i]), &files[i]));

@@ -9,5 +9,8 @@ Status outputs_check_folder(Arena *a, const char *folder);
 /* The name with `_` for each character but ASCII letters, digits, `.`, `_` and `-`. */
 const char *output_stem(Arena *a, const char *name);
 
+/* For each output its stem, with a number and a notice where several have the same. */
+const char **output_stems(Arena *a, const NamedTensors *outputs);
+
 /* Replaces no earlier file unless all the new ones are complete. */
 Status outputs_write(Arena *a, const char *folder, const NamedTensors *outputs);

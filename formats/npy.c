@@ -5,10 +5,8 @@
 #include <stdio.h>
 
 #include "base/text.h"
-#include "formats/folder.h"
 #include "formats/tensor_file.h"
 #include "mesh/half.h"
-#include "mesh/view.h"
 
 static const char magic[] = "\x93NUMPY";
 enum { MAGIC_BYTES = sizeof magic - 1, MAX_HEADER_BYTES = 1 << 16, DATA_ALIGNMENT = 64 };
@@ -21,16 +19,12 @@ static const char *const type_codes[DTYPE_END] = {
     [DTYPE_BF16] = "V2",
 };
 
-typedef struct {
-    Type type;
-    bool big_endian, fortran_order;
-} Header;
-
-static Status take(Ctx *cx, NpyStream *s, int64_t bytes, void *to) {
-    if (bytes > s->size - s->at)
-        return REFUSE(cx, FILE_LOC(s->path), "is truncated: it ends inside its header");
-    TRY(s->read(s, bytes, to));
-    s->at += bytes;
+/* Reads on from where the header has come to. */
+static Status take(Ctx *cx, StoredTensor *s, int64_t bytes, void *to) {
+    if (bytes > s->source.size - s->offset)
+        return REFUSE(cx, FILE_LOC(s->source.path), "is truncated: it ends inside its header");
+    TRY(s->source.read(&s->source, s->offset, bytes, to));
+    s->offset += bytes;
     return STATUS_OK;
 }
 
@@ -46,7 +40,7 @@ static const char *find_value(const char *header, const char *key) {
     return *at == ':' ? skip_spaces(at + 1) : "";
 }
 
-static bool parse_descr(const char *text, Header *h) {
+static bool parse_descr(const char *text, StoredTensor *h) {
     const char quote = *text++;
     if (quote != '\'' && quote != '"') return false;
     h->big_endian = *text == '>';
@@ -72,9 +66,9 @@ static bool parse_shape(const char *text, Type *type) {
     return *text == ')';
 }
 
-static Status parse_header(Ctx *cx, const char *path, const char *text, Header *h) {
+static Status parse_header(Ctx *cx, const char *path, const char *text, StoredTensor *h) {
     const char *descr = find_value(text, "descr"), *order = find_value(text, "fortran_order");
-    *h = (Header){.fortran_order = strncmp(order, "True", 4) == 0};
+    h->fortran_order = strncmp(order, "True", 4) == 0;
     if (!*descr || (!h->fortran_order && strncmp(order, "False", 5) != 0) ||
         !parse_shape(find_value(text, "shape"), &h->type))
         return REFUSE(cx, FILE_LOC(path), "is damaged: its header is not that of a NumPy array");
@@ -86,107 +80,41 @@ static Status parse_header(Ctx *cx, const char *path, const char *text, Header *
     return REFUSE(cx, FILE_LOC(path), "exceeds the limits of %d axes and 2^48 elements", MAX_RANK);
 }
 
-/* Leaves the stream at the elements, which are all there. */
-static Status read_header(Arena *a, NpyStream *s, Header *h) {
+Status npy_open(Arena *a, ByteSource source, StoredTensor *out) {
     Ctx *cx = a->cx;
+    Loc loc = FILE_LOC(source.path);
+    *out = (StoredTensor){.source = source};
     uint8_t start[MAGIC_BYTES + 2];
-    TRY(take(cx, s, sizeof start, start));
-    if (memcmp(start, magic, MAGIC_BYTES) != 0)
-        return REFUSE(cx, FILE_LOC(s->path), "is not a NumPy array");
+    TRY(take(cx, out, sizeof start, start));
+    if (memcmp(start, magic, MAGIC_BYTES) != 0) return REFUSE(cx, loc, "is not a NumPy array");
     int version = start[MAGIC_BYTES];
     if (version < 1 || version > 3)
-        return REFUSE(cx, FILE_LOC(s->path), "has .npy version %d; 1 to 3 are supported", version);
+        return REFUSE(cx, loc, "has .npy version %d; 1 to 3 are supported", version);
     uint32_t length = 0;
-    TRY(take(cx, s, version == 1 ? 2 : 4, &length));
+    TRY(take(cx, out, version == 1 ? 2 : 4, &length));
     if (length > MAX_HEADER_BYTES)
-        return REFUSE(cx, FILE_LOC(s->path), "has a header longer than the limit of %d bytes",
-                      MAX_HEADER_BYTES);
+        return REFUSE(cx, loc, "has a header longer than the limit of %d bytes", MAX_HEADER_BYTES);
     char *text = NEW_ARRAY(a, char, length + 1);
-    TRY(take(cx, s, length, text));
-    TRY(parse_header(cx, s->path, text, h));
-    int64_t left = s->size - s->at, needed = type_bytes(&h->type);
+    TRY(take(cx, out, length, text));
+    TRY(parse_header(cx, source.path, text, out));
+    int64_t left = source.size - out->offset, needed = type_bytes(&out->type);
     if (left == needed) return STATUS_OK;
-    return REFUSE(cx, FILE_LOC(s->path), "%s: %s needs %" PRId64 " bytes, and there are %" PRId64,
+    return REFUSE(cx, loc, "%s: %s needs %" PRId64 " bytes, and there are %" PRId64,
                   left < needed ? "is truncated" : "holds more than one array, or is damaged",
-                  type_text(a, &h->type), needed, left);
-}
-
-static void swap_bytes(const Tensor *t) {
-    int size = dtype_size(t->type.dtype);
-    for (char *e = t->data, *end = e + type_bytes(&t->type); e < end; e += size)
-        for (int i = 0; i < size / 2; i++) {
-            char byte = e[i];
-            e[i] = e[size - 1 - i];
-            e[size - 1 - i] = byte;
-        }
-}
-
-static void copy_from_fortran_order(const char *from, const Tensor *to) {
-    const Type *type = &to->type;
-    View view = {.type = *type};
-    for (int i = 0; i < type->rank; i++) view.strides[i] = dims_product(type->dims, 0, i);
-    const int last = type->rank - 1;
-    const int64_t size = dtype_size(type->dtype), step = view.strides[last] * size;
-    char *next = to->data;
-    for (int64_t row = 0, n_rows = dims_product(type->dims, 0, last); row < n_rows; row++) {
-        const char *first = from + view_offset_of(&view, last, row) * size;
-        for (int64_t i = 0; i < type->dims[last]; i++, next += size)
-            memcpy(next, first + i * step, (size_t)size);
-    }
-}
-
-static bool is_transposed(const Header *h) {
-    return h->fortran_order && h->type.rank > 1 && type_elements(&h->type) > 0;
-}
-
-static Status read_elements(Arena *a, NpyStream *s, const Header *h, Tensor *out) {
-    TRY(tensor_allocate(a, FILE_LOC(s->path), &h->type, out));
-    if (is_transposed(h)) {
-        Arena *brief = arena_child(a);
-        Tensor stored;
-        TRY(tensor_allocate(brief, FILE_LOC(s->path), &h->type, &stored));
-        TRY(take(a->cx, s, type_bytes(&h->type), stored.data));
-        copy_from_fortran_order(stored.data, out);
-        arena_reset(brief);
-    } else {
-        TRY(take(a->cx, s, type_bytes(&h->type), out->data));
-    }
-    if (h->big_endian) swap_bytes(out);
-    tensor_normalise_bools(out);
-    return STATUS_OK;
-}
-
-Status npy_read(Arena *a, NpyStream *s, Tensor *out) {
-    Header h;
-    TRY(read_header(a, s, &h));
-    return read_elements(a, s, &h, out);
-}
-
-static Status read_from_file(NpyStream *s, int64_t bytes, void *to) {
-    return data_file_read(s->source, s->at, bytes, to);
-}
-
-static NpyStream file_stream(DataFile *file) {
-    return (NpyStream){file->path, file->size, .read = read_from_file, .source = file};
-}
-
-Status npy_read_file(Arena *a, DataFile *file, Tensor *out) {
-    NpyStream s = file_stream(file);
-    return npy_read(a, &s, out);
+                  type_text(a, &out->type), needed, left);
 }
 
 Status npy_refer(Arena *a, DataFile *file, Tensor *out) {
-    NpyStream s = file_stream(file);
-    Header h;
-    TRY(read_header(a, &s, &h));
-    if (h.big_endian || is_transposed(&h)) return read_elements(a, &s, &h, out);
-    *out = (Tensor){.type = h.type, .file = file, .offset = s.at};
+    StoredTensor s;
+    TRY(npy_open(a, bytes_of_file(file), &s));
+    if (s.big_endian || stored_is_transposed(&s)) return stored_load(a, &s, out);
+    *out = (Tensor){.type = s.type, .file = file, .offset = s.offset};
     return STATUS_OK;
 }
 
-static Status write_header(OutFile *file, const Type *type, DType dtype) {
+int npy_header(const Type *type, char header[MAX_NPY_HEADER_WRITTEN]) {
     enum { START = MAGIC_BYTES + 4 };
-    char header[128 + 24 * MAX_RANK + DATA_ALIGNMENT];
+    DType dtype = npy_dtype(type->dtype);
     int n = START + sprintf(header + START, "{'descr': '%c%s', 'fortran_order': False, 'shape': (",
                             dtype_size(dtype) == 1 ? '|' : '<', type_codes[dtype]);
     for (int i = 0; i < type->rank; i++)
@@ -197,7 +125,7 @@ static Status write_header(OutFile *file, const Type *type, DType dtype) {
     memcpy(header, magic, MAGIC_BYTES);
     const uint8_t version_and_length[] = {1, 0, (uint8_t)(n - START), (uint8_t)((n - START) >> 8)};
     memcpy(header + MAGIC_BYTES, version_and_length, sizeof version_and_length);
-    return out_file_write(file, header, (size_t)n);
+    return n;
 }
 
 static Status write_widened(OutFile *file, const uint16_t *halves, int64_t count) {
@@ -212,8 +140,8 @@ static Status write_widened(OutFile *file, const uint16_t *halves, int64_t count
 
 Status npy_write(OutFile *file, const Tensor *tensor) {
     const Type *type = &tensor->type;
-    bool widen = type->dtype == DTYPE_BF16;
-    TRY(write_header(file, type, widen ? DTYPE_F32 : type->dtype));
-    if (widen) return write_widened(file, tensor->data, type_elements(type));
+    char header[MAX_NPY_HEADER_WRITTEN];
+    TRY(out_file_write(file, header, (size_t)npy_header(type, header)));
+    if (type->dtype == DTYPE_BF16) return write_widened(file, tensor->data, type_elements(type));
     return out_file_write(file, tensor->data, (size_t)type_bytes(type));
 }

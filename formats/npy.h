@@ -4,19 +4,18 @@
  *   the header {'descr': '<f4', 'fortran_order': False, 'shape': (3, 5), }, the elements. */
 #pragma once
 
-#include "ir/tensor.h"
+#include "formats/stored_tensor.h"
 
-/* Bytes that are read once, from first to last: a file, or an entry of a zip archive. */
-typedef struct NpyStream {
-    const char *path; /* For messages. */
-    int64_t size, at;
-    Status (*read)(struct NpyStream *s, int64_t bytes, void *to); /* From `at`. */
-    void *source;
-} NpyStream;
-
-/* Reads the array into memory, row-major and little-endian. */
-Status npy_read(Arena *a, NpyStream *s, Tensor *out);
-Status npy_read_file(Arena *a, DataFile *file, Tensor *out);
+/* Reads the header, and sees that the elements are all there. */
+Status npy_open(Arena *a, ByteSource source, StoredTensor *out);
 
 /* Gives a reference to the file where its elements already lie as a Tensor's do. */
 Status npy_refer(Arena *a, DataFile *file, Tensor *out);
+
+enum { MAX_NPY_HEADER_WRITTEN = 192 + 24 * MAX_RANK };
+
+/* What an element type is written as. NumPy has no bfloat16, and float32 holds each exactly. */
+static inline DType npy_dtype(DType dtype) { return dtype == DTYPE_BF16 ? DTYPE_F32 : dtype; }
+
+/* All that comes before the elements of such a tensor. Returns its length. */
+int npy_header(const Type *type, char header[MAX_NPY_HEADER_WRITTEN]);

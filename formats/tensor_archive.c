@@ -6,7 +6,7 @@
 #include <jansson.h>
 #include <zip.h>
 
-#include "formats/folder.h"
+#include "base/map.h"
 #include "formats/npy.h"
 #include "formats/sniff.h"
 #include "formats/tensor_file.h"
@@ -17,47 +17,85 @@ enum { MAX_ARCHIVE_TENSORS = 1 << 16, MAX_JSON_BYTES = 16 << 20 };
 /* The most that deflate can expand. A larger claim is refused before memory is set aside for it. */
 enum { MAX_INFLATION = 1032 };
 
+/* A shorter gap is read through, so that an entry's checksum is still compared. */
+enum { SKIPPED_BYTES = 1 << 17 };
+
 typedef struct {
     Ctx *cx;
     Arena *arena, *brief;
     DataFile *file;
-    NamedTensors *list;
+    StoredTensors *list;
     Map names;
 } Archive;
 
-static Status add_tensor(Archive *r, const char *name, size_t length, const Tensor *tensor) {
+static Status add_tensor(Archive *r, const char *name, size_t length, StoredTensor tensor) {
     Text clean = {.arena = r->arena};
     text_put_as_utf8(&clean, name, length);
-    name = text_string(&clean);
-    void **slot = map_slot_name(r->brief, &r->names, name);
+    tensor.name = text_string(&clean);
+    void **slot = map_slot_name(r->brief, &r->names, tensor.name);
     if (*slot)
-        return REFUSE(r->cx, FILE_LOC(r->file->path), "\"%s\" is given twice; keep one", name);
+        return REFUSE(r->cx, FILE_LOC(r->file->path), "\"%s\" is given twice; keep one",
+                      tensor.name);
     if (r->list->n >= MAX_ARCHIVE_TENSORS)
         return REFUSE(r->cx, FILE_LOC(r->file->path), "holds more than the limit of %d tensors",
                       MAX_ARCHIVE_TENSORS);
     *slot = r;
-    PUSH(r->arena, r->list, (NamedTensor){name, *tensor});
+    PUSH(r->arena, r->list, tensor);
     return STATUS_OK;
 }
 
 typedef struct {
     Ctx *cx;
-    zip_file_t *file;
+    zip_t *zip;
+    uint64_t index;
+    zip_file_t *file; /* Open only part of the way through, since there may be many entries. */
+    int64_t at;
 } ZipEntry;
 
 static void close_zip(void *zip) { zip_discard(zip); }
-static void close_entry(void *file) { zip_fclose(file); }
 
-static Status read_from_entry(NpyStream *s, int64_t bytes, void *to) {
-    const ZipEntry *entry = s->source;
+static void close_entry(void *zip_entry) {
+    ZipEntry *entry = zip_entry;
+    if (entry->file) zip_fclose(entry->file);
+    entry->file = NULL;
+    entry->at = 0;
+}
+
+static bool read_on(ZipEntry *entry, int64_t bytes, void *to) {
+    entry->at += bytes;
+    return zip_fread(entry->file, to, (uint64_t)bytes) == bytes;
+}
+
+static bool move_to(const ByteSource *s, int64_t offset) {
+    ZipEntry *entry = s->state;
+    if (!s->compressed && offset - entry->at > SKIPPED_BYTES) {
+        entry->at = offset;
+        return zip_fseek(entry->file, offset, SEEK_SET) == 0;
+    }
+    char passed[1 << 14];
+    while (entry->at < offset)
+        if (!read_on(entry, min_i64(offset - entry->at, sizeof passed), passed)) return false;
+    return true;
+}
+
+static Status read_from_entry(const ByteSource *s, int64_t offset, int64_t bytes, void *to) {
+    ZipEntry *entry = s->state;
+    Loc loc = FILE_LOC(s->path);
+    if (offset < entry->at) close_entry(entry);
+    if (!entry->file) entry->file = zip_fopen_index(entry->zip, entry->index, 0);
+    if (!entry->file) return REFUSE(entry->cx, loc, "cannot read: %s", zip_strerror(entry->zip));
+    Status status = STATUS_OK;
+    bool ends = offset + bytes == s->size;
     char past_end = 0;
     /* The checksum is compared only by the read that meets the end. */
-    if (zip_fread(entry->file, to, (uint64_t)bytes) == bytes &&
-        (s->at + bytes < s->size || zip_fread(entry->file, &past_end, 1) == 0))
-        return STATUS_OK;
-    bool explained = zip_error_code_zip(zip_file_get_error(entry->file)) != ZIP_ER_OK;
-    return REFUSE(entry->cx, FILE_LOC(s->path), "is damaged (%s); copy or save it again",
-                  explained ? zip_file_strerror(entry->file) : "its size is not as stated");
+    if (!move_to(s, offset) || !read_on(entry, bytes, to) ||
+        (ends && zip_fread(entry->file, &past_end, 1) != 0)) {
+        bool explained = zip_error_code_zip(zip_file_get_error(entry->file)) != ZIP_ER_OK;
+        status = REFUSE(entry->cx, loc, "is damaged (%s); copy or save it again",
+                        explained ? zip_file_strerror(entry->file) : "its size is not as stated");
+    }
+    if (ends || status != STATUS_OK) close_entry(entry);
+    return status;
 }
 
 static Status read_npz_entry(Archive *r, zip_t *zip, uint64_t index) {
@@ -72,19 +110,17 @@ static Status read_npz_entry(Archive *r, zip_t *zip, uint64_t index) {
     if (info.size / MAX_INFLATION > (uint64_t)r->file->size)
         return REFUSE(r->cx, loc, "is damaged: \"%s\" claims more than the file can hold",
                       info.name);
-    Arena *open = arena_child(r->brief);
-    ZipEntry entry = {r->cx, zip_fopen_index(zip, index, 0)};
-    if (!entry.file)
-        return REFUSE(r->cx, loc, "cannot read \"%s\": %s", info.name, zip_strerror(zip));
-    arena_defer(open, close_entry, entry.file);
-    NpyStream stream = {.path = arena_printf(open, "%s: %s", loc.file, info.name),
-                        .size = (int64_t)info.size,
-                        .read = read_from_entry,
-                        .source = &entry};
-    Tensor tensor;
-    TRY(npy_read(r->arena, &stream, &tensor));
-    arena_reset(open);
-    return add_tensor(r, info.name, length - 4, &tensor);
+    ZipEntry *entry = NEW(r->arena, ZipEntry);
+    *entry = (ZipEntry){r->cx, zip, index};
+    arena_defer(r->arena, close_entry, entry);
+    ByteSource source = {arena_printf(r->arena, "%s: %s", loc.file, info.name), (int64_t)info.size,
+                         read_from_entry, entry, .compressed = info.comp_method != ZIP_CM_STORE};
+    Arena *header = arena_child(r->brief);
+    StoredTensor tensor;
+    TRY(npy_open(header, source, &tensor));
+    arena_reset(header);
+    close_entry(entry);
+    return add_tensor(r, info.name, length - 4, tensor);
 }
 
 static Status read_npz(Archive *r) {
@@ -92,7 +128,7 @@ static Status read_npz(Archive *r) {
     if (!zip)
         return REFUSE(r->cx, FILE_LOC(r->file->path),
                       "is a truncated or damaged zip archive; copy or save it again");
-    arena_defer(r->brief, close_zip, zip);
+    arena_defer(r->arena, close_zip, zip);
     for (int64_t i = 0, n = zip_get_num_entries(zip, 0); i < n; i++)
         TRY(read_npz_entry(r, zip, (uint64_t)i));
     return STATUS_OK;
@@ -143,9 +179,7 @@ static Status read_safetensor(Archive *r, const char *name, json_t *entry, int64
     if (*unclaimed < 0) return REFUSE(r->cx, loc, "is damaged: its tensors overlap");
     tensor.file = r->file;
     tensor.offset = start + begin;
-    TRY(tensor_load(r->arena, &tensor, &tensor));
-    tensor_normalise_bools(&tensor);
-    return add_tensor(r, name, strlen(name), &tensor);
+    return add_tensor(r, name, strlen(name), stored_from(r->arena, loc.file, &tensor));
 }
 
 static Status read_safetensors(Archive *r) {
@@ -173,7 +207,7 @@ static Status read_safetensors(Archive *r) {
 
 static Status read_archive(Archive *r, const char *path) {
     FileKind kind = FILE_BINARY;
-    TRY(data_file_open(r->brief, path, &r->file));
+    TRY(data_file_open(r->arena, path, &r->file));
     TRY(sniff_file(r->file, &kind));
     if (kind == FILE_ZIP) return read_npz(r);
     if (kind == FILE_SAFETENSORS) return read_safetensors(r);
@@ -184,10 +218,23 @@ static Status read_archive(Archive *r, const char *path) {
     return refuse_file_kind(r->cx, path, kind, "an .npz or .safetensors file");
 }
 
-Status tensor_archive_read(Arena *a, const char *path, NamedTensors *list) {
-    Archive r = {.cx = a->cx, .arena = a, .brief = arena_child(a), .list = list};
-    for (int i = 0; i < list->n; i++) *map_slot_name(r.brief, &r.names, list->at[i].name) = &r;
+Status tensor_archive_open(Arena *a, const char *path, StoredTensors *out) {
+    *out = (StoredTensors){0};
+    Archive r = {.cx = a->cx, .arena = a, .brief = arena_child(a), .list = out};
     Status status = read_archive(&r, path);
     arena_reset(r.brief);
     return status;
+}
+
+Status tensor_archive_read(Arena *a, const char *path, NamedTensors *out) {
+    *out = (NamedTensors){0};
+    Arena *brief = arena_child(a);
+    StoredTensors stored;
+    TRY(tensor_archive_open(brief, path, &stored));
+    for (int i = 0; i < stored.n; i++) {
+        PUSH(a, out, (NamedTensor){arena_strdup(a, stored.at[i].name)});
+        TRY(stored_load(a, &stored.at[i], &out->at[i].tensor));
+    }
+    arena_reset(brief);
+    return STATUS_OK;
 }

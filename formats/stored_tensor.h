@@ -1,0 +1,51 @@
+/* A tensor that stays in its file, in whatever order, and is read whole or some rows at a time. */
+#pragma once
+
+#include "ir/tensor.h"
+
+/* A file, or an entry of a zip archive. */
+typedef struct ByteSource {
+    const char *path; /* For messages. */
+    int64_t size;
+    Status (*read)(const struct ByteSource *s, int64_t offset, int64_t bytes, void *to);
+    void *state;
+    bool compressed; /* Going back means reading again from the start. */
+} ByteSource;
+
+ByteSource bytes_of_file(DataFile *file);
+
+typedef struct {
+    const char *name; /* Set by an archive. */
+    Type type;
+    ByteSource source;
+    int64_t offset; /* Of the elements. */
+    bool big_endian, fortran_order;
+} StoredTensor;
+
+typedef VEC(StoredTensor) StoredTensors;
+
+/* For one that is in memory, or refers to a file. */
+StoredTensor stored_from(Arena *a, const char *path, const Tensor *t);
+
+/* Whether the elements lie in another order than a Tensor's. */
+bool stored_is_transposed(const StoredTensor *s);
+
+Status stored_load(Arena *a, const StoredTensor *s, Tensor *out);
+
+/* Reads rows, the parts along axis 0, with bounded memory. Ascending order is the fastest. */
+typedef struct {
+    StoredTensor stored;
+    int64_t row_bytes;
+    /* In Fortran order a row is spread over the whole file, so several are read ahead. */
+    Tensor window;
+    int64_t window_first, window_rows;
+} RowReader;
+
+enum { MAX_WINDOW_BYTES = 64 << 20 };
+
+/* For reads of at most `most_rows`. Refuses what could only be read whole, if that takes more than
+ * MAX_WINDOW_BYTES. */
+Status row_reader_start(Arena *a, const StoredTensor *s, int64_t most_rows, RowReader *out);
+
+/* Fills `to`, which has the stored type but for its number of rows, from row `first` on. */
+Status row_reader_read(RowReader *r, int64_t first, const Tensor *to);

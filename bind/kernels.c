@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 
+#include "bind/identity.h"
 #include "lowering/graph.h"
 #include "ops/build.h"
 
@@ -71,7 +72,9 @@ void take_jobs(KernelBinder *b, const Call *c, Step *step, bool at_load) {
                          job->operands.n, job->n_read};
         for (int i = 0; i < kernel.n_operands; i++)
             kernel.operands[i] = ref_to(b, job->operands.at[i]);
-        PUSH(b->arena, at_load || derives_constant ? &p->setup : &step->kernels, kernel);
+        bool in_setup = at_load || derives_constant;
+        if (in_setup) kernel.key = job_key(c, j, p->device);
+        PUSH(b->arena, in_setup ? &p->setup : &step->kernels, kernel);
         p->max_operands = (int)max_i64(p->max_operands, kernel.n_operands);
         p->scratch_bytes =
             max_i64(p->scratch_bytes, round_up((int64_t)kernel.job.scratch_bytes, 64));

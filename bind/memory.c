@@ -227,9 +227,7 @@ static int64_t plan_constants(Arena *a, RankProgram *p) {
     for (int id = 0; id < p->buffers.n; id++) {
         Buffer *b = p->buffers.at[id];
         if (b->source && (b->resident || b->last_use >= 0)) p->weight_bytes += b->bytes;
-        if (!b->resident) continue;
-        b->offset = p->resident_bytes;
-        p->resident_bytes += round_up(b->bytes, ALIGNMENT);
+        if (b->resident) p->resident_bytes += round_up(b->bytes, ALIGNMENT);
     }
     int64_t *held = NEW_ARRAY(a, int64_t, p->buffers.n), now = 0, peak = 0;
     for (int k = 0; k < p->setup.n; k++) {

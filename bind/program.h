@@ -7,7 +7,7 @@
 typedef enum {
     BUFFER_WORK,     /* At `offset` in the rank's working memory, which buffers share over time. */
     BUFFER_INPUT,    /* The caller's input number `input`. */
-    BUFFER_CONSTANT, /* Made at load. If `resident`, at `offset` in the rank's weights. */
+    BUFFER_CONSTANT, /* Made at load. If `resident`, kept in the rank's store. */
 } BufferKind;
 
 typedef struct {
@@ -28,11 +28,17 @@ typedef struct {
     int64_t offset; /* In bytes. */
 } Ref;
 
+/* A hash that stands for some contents; see identity.h. */
+typedef struct {
+    uint64_t low, high;
+} Key;
+
 typedef struct {
     Job job;
     const Node *node;
     Ref *operands;
     int n_operands, n_read; /* Those that it reads come first. */
+    Key key;                /* Of a setup kernel's job. */
 } Kernel;
 
 typedef VEC(Kernel) KernelVec;

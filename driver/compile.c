@@ -39,6 +39,6 @@ Status compile(Ctx *cx, const Module *source, const LowerOptions *options, Compi
     LowerOptions chosen = options_for(options, &best);
     l.options = &chosen;
     TRY(lower_to(&l, FORM_LOWERED));
-    *out = (Compiled){l.module, l.strategy, l.microbatches, l.shape_inputs, l.predicted_ms};
+    *out = (Compiled){l.module, l.strategy, l.microbatches, l.shape_inputs, l.predicted_ms, l.cuts};
     return check_communication(cx, l.module);
 }

@@ -9,6 +9,7 @@ typedef struct {
     int microbatches;
     StringVec shape_inputs; /* Inputs whose values, and not only shapes, it is specific to. */
     double predicted_ms;
+    Cuts cuts;
 } Compiled;
 
 /* Chooses the split if the options leave it open, and keeps to their memory limit.

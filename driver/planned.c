@@ -152,7 +152,8 @@ Status read_planned_lowering(Ctx *cx, const Model *m, Compiled *out) {
     const PlanDescription *d = m->plan.description;
     *out = (Compiled){.strategy = strategy_of(d->chosen_split),
                       .microbatches = d->chosen_microbatches,
-                      .predicted_ms = d->predicted_ms};
+                      .predicted_ms = d->predicted_ms,
+                      .cuts = {d->cuts, (int)d->n_cuts}};
     TRY(plan_read_module(cx, &m->plan, d->lowered, &out->lowered));
     if (out->lowered->form == FORM_LOWERED && out->lowered->assignment.n == d->ranks)
         return STATUS_OK;
@@ -196,6 +197,8 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     d.grad = (char **)o->grad.at;
     d.loss = (char *)o->loss;
     d.predicted_ms = compiled->predicted_ms;
+    d.n_cuts = (size_t)compiled->cuts.n;
+    d.cuts = compiled->cuts.at;
     describe_dims(a, m->source, compiled->lowered, &d);
     return plan_write(a, path, d, m->source, compiled->shape_inputs.n ? NULL : compiled->lowered);
 }

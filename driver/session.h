@@ -15,8 +15,8 @@ typedef struct Session Session;
 Session *session_new(Arena *a, const World *w, const Model *model, const ExecutorOptions *options);
 
 /* Collective. Makes these the inputs of the runs that follow, and borrows them until the next
- * call; other ranks than 0 pass NULL. Lowers again, under the same split, if a shape or a value
- * that decides one has changed. */
+ * call; other ranks than 0 pass NULL. For shapes, or values that decide them, that it has not met
+ * lately, it lowers again under the same split; the weights stay where they are. */
 Status session_prepare(Session *s, const NamedTensors *inputs);
 
 /* Collective, after session_prepare has succeeded. Allocates nothing. */
@@ -54,7 +54,8 @@ enum { MAX_RUNS_IN_FLIGHT = 16 };
  * pipeline full. They may differ in shape. Needs no session_prepare. */
 Status session_stream(Session *s, const Feed *feed);
 
-/* The prepared program. Other ranks than 0 know only `lowered`. */
+/* The program that was last prepared or started; NULL if none. Other ranks than 0 know only
+ * `lowered`. */
 const Compiled *session_compiled(const Session *s);
 
 /* Until the next call of session_prepare. */

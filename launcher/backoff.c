@@ -3,7 +3,12 @@
 #include <sched.h>
 #include <time.h>
 
+#include "base/arena.h"
+
 enum { SPINS_BEFORE_YIELDING = 4000, NAP_NANOSECONDS = 50000 };
+
+/* An idle rank naps for a share of the time that it has waited, up to a limit. */
+enum { IDLE_NAP_NANOSECONDS_PER_SECOND = 10000000, LONGEST_NAP_NANOSECONDS = 4000000 };
 
 /* A nap may delay the wake-up by a tenth of a millisecond, which is little after this long. */
 static const double NAP_AFTER_SECONDS = 0.05, SHARED_NAP_AFTER_SECONDS = 0.001;
@@ -17,8 +22,11 @@ void backoff(Backoff *b) {
         return;
     }
     if (b->since == 0) b->since = now_seconds();
-    if (now_seconds() - b->since < (b->shares_core ? SHARED_NAP_AFTER_SECONDS : NAP_AFTER_SECONDS))
+    double waited = now_seconds() - b->since;
+    if (waited < (b->shares_core ? SHARED_NAP_AFTER_SECONDS : NAP_AFTER_SECONDS)) {
         sched_yield();
-    else
-        nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
+        return;
+    }
+    int64_t nap = NAP_NANOSECONDS + (int64_t)(b->idle * waited * IDLE_NAP_NANOSECONDS_PER_SECOND);
+    nanosleep(&(struct timespec){.tv_nsec = min_i64(nap, LONGEST_NAP_NANOSECONDS)}, NULL);
 }

@@ -8,6 +8,7 @@
 /* Start one as `Backoff b = {.shares_core = ...}` for each wait. */
 typedef struct {
     bool shares_core;
+    bool idle; /* No run is under way, so nothing is lost by sleeping longer. */
     int spins;
     double since;
 } Backoff;

@@ -83,7 +83,7 @@ static void connect_region(Arena *a, Devices *d, const World *w, Visit *v) {
     for (int i = 0; i < 2 * region->ops.n; i++) {
         const DeviceOp *op = region->ops.at[i / 2];
         if (op->sent.base)
-            v->shapes[i] = messenger_shape(d->messenger, i % 2 ? &op->to.view : &op->from.view);
+            v->shapes[i] = messenger_shape(a, d->messenger, i % 2 ? &op->to.view : &op->from.view);
     }
     v->flights = NEW_ARRAY(a, Flight, 2 * MAX_FLIGHTS);
     v->requests = NEW_ARRAY(a, MPI_Request, 2 * MAX_FLIGHTS);

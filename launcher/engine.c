@@ -1,7 +1,8 @@
 /* A strand is a place in the program. It is not tied to a thread: where it cannot go on, it is set
  * aside, and whichever thread removes the obstacle moves it on.
  *
- * One OpenMP region lasts for the whole run. Its threads take blocks of whatever kernels the
+ * One OpenMP region lasts for the whole run, or for one turn if it shares the rank with other runs.
+ * Its threads take blocks of whatever kernels the
  * strands stand at, so forks and the ops inside them share the threads, however many there are of
  * each. Thread 0 alone calls MPI, and does so between blocks too, which keeps transfers moving
  * during computation. One lock guards the strands; kernels and MPI run outside it. */
@@ -16,6 +17,9 @@ enum { CACHE_LINE = 64 };
 
 /* An MPI call that found nothing to do returns sooner than this. */
 static const double IDLE_CALL_SECONDS = 4e-6;
+
+/* Long enough that changing runs costs nothing, and too short to delay a request noticeably. */
+static const double TURN_SECONDS = 1e-3;
 
 typedef enum { STRAND_PARKED, STRAND_AWAITING, STRAND_COMPUTING } StrandState;
 
@@ -49,11 +53,14 @@ struct Engine {
     Strand *strands;
     Record *record;
     double start;
+    bool alone;
+    double turn_ends;
     StrandList served; /* Thread 0's own: strands at a step that needs MPI. */
 
     /* Idle threads watch these. */
     char padding_before[CACHE_LINE];
-    atomic_bool beckoning; /* A block is free, or the run is over. */
+    atomic_bool beckoning; /* A block is free, or the threads are to leave. */
+    atomic_bool stalled;   /* The run is not alone, and no strand is at a kernel. */
     atomic_bool calling;   /* `callers` is not empty. */
     atomic_bool failed, own_failure;
     char padding_after[CACHE_LINE];
@@ -63,7 +70,7 @@ struct Engine {
     int64_t *done_in; /* By step id: the round of its STEP_PARALLEL in which it last ended. */
     int64_t *round;   /* By the id of a STEP_PARALLEL. */
     bool may_resume;  /* An awaited step has ended. */
-    bool finished;
+    bool finished, pausing;
     Failure failure;
     atomic_int n_events;
 };
@@ -88,7 +95,10 @@ static void set_flag(atomic_bool *flag, bool value) {
 }
 
 static void unlock(Engine *e) {
-    bool beckon = e->finished;
+    bool beckon = e->finished || e->pausing, stalled = !e->alone;
+    for (int i = 0; stalled && i < e->live.n; i++)
+        stalled = e->live.at[i]->state != STRAND_COMPUTING;
+    set_flag(&e->stalled, stalled);
     for (int i = 0; !beckon && i < e->live.n; i++) beckon = has_free_block(e->live.at[i]);
     set_flag(&e->beckoning, beckon);
     set_flag(&e->calling, e->callers.n > 0);
@@ -256,7 +266,10 @@ static bool try_device_step(Engine *e, const Step *step) {
     char error[JOB_ERROR_BYTES];
     Outcome outcome = devices_try(e->devices, step, is_set(&e->failed), error);
     if (outcome == OUTCOME_FAILED) fail(e, step->node, error);
-    if (outcome == OUTCOME_BLOCKED) hear_failures(e);
+    if (outcome == OUTCOME_BLOCKED) {
+        world_await(e->world, ANY_PEER, step->node);
+        hear_failures(e);
+    }
     return outcome != OUTCOME_BLOCKED;
 }
 
@@ -292,7 +305,7 @@ static bool serve(Engine *e) {
         take_callers(e);
         unlock(e);
     }
-    if (e->served.n == 0 && messenger_is_busy(e->messenger)) {
+    if (e->served.n == 0 && (!e->alone || messenger_is_busy(e->messenger))) {
         double start = clock_if_recording(e);
         hear_failures(e);
         if (e->record) e->record->times->transfer += clock_if_recording(e) - start;
@@ -385,18 +398,25 @@ static void run_blocks(Engine *e, Strand *s, int64_t block, int thread) {
 
 static void idle(Engine *e, int thread) {
     Backoff patience = {.shares_core = e->world->oversubscribed};
-    while (!(thread == 0 && serve(e)) && !is_set(&e->beckoning)) backoff(&patience);
+    while (!(thread == 0 && (serve(e) || is_set(&e->stalled))) && !is_set(&e->beckoning))
+        backoff(&patience);
+}
+
+static bool turn_is_over(Engine *e) {
+    return !e->alone &&
+           ((is_set(&e->stalled) && !is_set(&e->calling)) || now_seconds() > e->turn_ends);
 }
 
 static void work(Engine *e, int thread) {
     Strand *s = NULL;
     lock(e);
-    while (!e->finished) {
+    while (!e->finished && !e->pausing) {
         Strand *next = pick(e, s);
         if (!next) {
             unlock(e);
             idle(e, thread);
             lock(e);
+            e->pausing |= thread == 0 && turn_is_over(e);
             continue;
         }
         s = next;
@@ -406,6 +426,7 @@ static void work(Engine *e, int thread) {
         run_blocks(e, s, block, thread);
         lock(e);
         if (--s->n_workers == 0) advance(e, s);
+        e->pausing |= thread == 0 && turn_is_over(e);
     }
     unlock(e);
 }
@@ -431,7 +452,8 @@ Engine *engine_new(Arena *a, const World *w, const RankProgram *program, const M
     return e;
 }
 
-const Failure *engine_run(Engine *e, Record *record) {
+void engine_start(Engine *e, bool alone, Record *record) {
+    e->alone = alone;
     e->record = record;
     e->start = record ? now_seconds() : 0;
     e->finished = false;
@@ -443,16 +465,33 @@ const Failure *engine_run(Engine *e, Record *record) {
     lock(e);
     advance(e, &e->strands[0]);
     unlock(e);
+}
+
+static void take_turn(Engine *e) {
+    e->turn_ends = e->alone ? 0 : now_seconds() + TURN_SECONDS;
     if (e->threads == 1) {
         work(e, 0);
     } else {
 #pragma omp parallel num_threads(e->threads)
         work(e, omp_get_thread_num());
     }
-    announce_own_failure(e);
-    if (record) {
-        record->truncated = e->n_events > MAX_EVENTS_PER_RANK;
-        record->n_events = (int)min_i64(e->n_events, MAX_EVENTS_PER_RANK);
-    }
-    return &e->failure;
+    lock(e);
+    e->pausing = false;
+    unlock(e);
 }
+
+bool engine_advance(Engine *e) {
+    bool moved = !e->alone && serve(e);
+    if (!e->finished && !e->alone && !is_set(&e->beckoning)) return moved;
+    if (!e->finished) take_turn(e);
+    announce_own_failure(e);
+    if (e->record) {
+        e->record->truncated = e->n_events > MAX_EVENTS_PER_RANK;
+        e->record->n_events = (int)min_i64(e->n_events, MAX_EVENTS_PER_RANK);
+    }
+    return true;
+}
+
+bool engine_has_ended(const Engine *e) { return e->finished; }
+
+const Failure *engine_failure(const Engine *e) { return &e->failure; }

@@ -16,7 +16,16 @@ typedef struct {
     char cause[JOB_ERROR_BYTES];
 } Failure;
 
-/* Runs every step, on the calling thread and OpenMP's. After a failure on any rank it skips the
- * kernels, but completes the transfers. It returns early only if the messenger breaks.
- * `record` is optional, with room for MAX_EVENTS_PER_RANK events and one RankTimes. */
-const Failure *engine_run(Engine *e, Record *record);
+/* Begins a run. `record` is optional, with room for MAX_EVENTS_PER_RANK events and one RankTimes.
+ */
+void engine_start(Engine *e, bool alone, Record *record);
+
+/* Runs steps, on the calling thread and OpenMP's, and returns whether any moved. After a failure
+ * on any rank it skips the kernels, but completes the transfers. A run that is `alone` goes on to
+ * its end. Another pauses whenever it must wait, and between kernels once it has had its turn. */
+bool engine_advance(Engine *e);
+
+/* A run ends early only if the messenger breaks. */
+bool engine_has_ended(const Engine *e);
+
+const Failure *engine_failure(const Engine *e);

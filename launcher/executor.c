@@ -2,59 +2,197 @@
 
 #include "launcher/backoff.h"
 #include "launcher/engine.h"
+#include "launcher/store.h"
+
+typedef struct {
+    Messenger *messenger; /* NULL until the lane is first needed. */
+    Arena *holder;
+    char *block; /* Each thread's scratch, then the values. */
+    int64_t bytes;
+} Lane;
+
+struct Workspace {
+    Arena *arena;
+    const World *world;
+    ExecutorOptions options;
+    Store store;
+    Lane lanes[MAX_LANES];
+};
+
+/* A program on one lane. */
+typedef struct {
+    Memory memory;
+    Messages *messages;
+    Devices *devices;
+    Engine *engine;
+    bool engine_ended;
+} Track;
 
 struct Executor {
     Arena *arena;
-    const World *world;
+    Workspace *workspace;
     const RankProgram *program;
-    int threads;
-    Memory memory;
-    Messenger *messenger;
-    Devices *devices;
-    Engine *engine;
+    Claim *claim;
     VEC(const Buffer *) inputs;
+    Track *tracks;
+    int n_tracks;
 };
+
+Workspace *workspace_new(Arena *a, const World *w, const ExecutorOptions *options) {
+    Workspace *ws = NEW(a, Workspace);
+    *ws = (Workspace){arena_child(a), w, *options};
+    for (int i = 0; i < MAX_LANES; i++) ws->lanes[i].holder = arena_child(a);
+    return ws;
+}
+
+static void empty_lane(Lane *lane) {
+    arena_reset(lane->holder);
+    lane->block = NULL;
+    lane->bytes = 0;
+}
+
+void workspace_shrink(Workspace *ws) {
+    for (int i = 0; i < MAX_LANES; i++) empty_lane(&ws->lanes[i]);
+}
+
+Executor *executor_new(Arena *a, Workspace *ws, const RankProgram *program) {
+    Executor *e = NEW(a, Executor);
+    *e = (Executor){a, ws, program, store_claim(a, &ws->store, program),
+                    .tracks = NEW_ARRAY(a, Track, MAX_LANES)};
+    for (int id = 0; id < program->buffers.n; id++)
+        if (program->buffers.at[id]->kind == BUFFER_INPUT)
+            PUSH(a, &e->inputs, program->buffers.at[id]);
+    return e;
+}
+
+static int64_t all_scratch_bytes(const Executor *e) {
+    return e->program->scratch_bytes * e->workspace->options.threads;
+}
+
+static int64_t lane_bytes(const Executor *e) {
+    return all_scratch_bytes(e) + e->program->work_bytes;
+}
+
+int executor_lanes_that_fit(const Executor *e, int wanted, int64_t limit) {
+    const Workspace *ws = e->workspace;
+    int64_t held = ws->store.bytes + claim_missing_bytes(e->claim);
+    for (int i = 0; i < MAX_LANES; i++) held += ws->lanes[i].bytes;
+    for (int n = 0; n < wanted; n++) {
+        held += max_i64(lane_bytes(e) - ws->lanes[n].bytes, 0);
+        for (int i = 0; i < e->inputs.n; i++) held += e->inputs.at[i]->bytes;
+        if (held > limit) return n;
+    }
+    return wanted;
+}
+
+/* A lane's block moves when a larger program is loaded. */
+static void follow_block(const Executor *e, int lane) {
+    Memory *m = &e->tracks[lane].memory;
+    char *block = e->workspace->lanes[lane].block;
+    if (m->scratch == block) return;
+    m->scratch = block;
+    for (int id = 0; id < e->program->buffers.n; id++) {
+        const Buffer *b = e->program->buffers.at[id];
+        if (b->kind == BUFFER_WORK) m->addresses[id] = block + all_scratch_bytes(e) + b->offset;
+    }
+}
+
+/* The old block stays if there is no memory for a new one, since other programs run in it. */
+static Status widen_lane(const Executor *e, Lane *lane) {
+    if (lane->block && lane->bytes >= lane_bytes(e)) return STATUS_OK;
+    Arena larger = {.cx = lane->holder->cx};
+    char *block = NULL;
+    TRY(memory_allocate(&larger, e->program->rank, lane_bytes(e), "its values", &block));
+    empty_lane(lane);
+    *lane->holder = larger;
+    lane->block = block;
+    lane->bytes = lane_bytes(e);
+    return STATUS_OK;
+}
 
 static Status load(Ctx *cx, void *executor) {
     (void)cx;
     Executor *e = executor;
+    Workspace *ws = e->workspace;
     const RankProgram *p = e->program;
-    for (int id = 0; id < p->buffers.n; id++)
-        if (p->buffers.at[id]->kind == BUFFER_INPUT) PUSH(e->arena, &e->inputs, p->buffers.at[id]);
-    e->engine = engine_new(e->arena, e->world, p, &e->memory, e->messenger, e->devices, e->threads);
-    TRY(messenger_prepare(e->messenger, p, &e->memory));
-    return memory_load(e->arena, p, e->threads, &e->memory);
+    for (int i = 0; i < e->n_tracks; i++) TRY(widen_lane(e, &ws->lanes[i]));
+    TRY(claim_fill(e->claim, ws->options.threads));
+    for (int i = 0; i < e->n_tracks; i++) {
+        Track *t = &e->tracks[i];
+        t->memory = (Memory){NEW_ARRAY(e->arena, char *, p->buffers.n), NULL, p->scratch_bytes};
+        for (int id = 0; id < p->buffers.n; id++)
+            if (p->buffers.at[id]->resident)
+                t->memory.addresses[id] = claim_address(e->claim, p->buffers.at[id]);
+        follow_block(e, i);
+        TRY(messages_prepare(e->arena, ws->lanes[i].messenger, p, &t->memory, &t->messages));
+        t->engine = engine_new(e->arena, ws->world, p, &t->memory, ws->lanes[i].messenger,
+                               t->devices, ws->options.threads);
+    }
+    return STATUS_OK;
 }
 
-Status executor_load(Arena *a, const World *w, const RankProgram *program,
-                     const ExecutorOptions *options, Executor **out) {
-    Executor *e = *out = NEW(a, Executor);
-    *e = (Executor){a, w, program, options->threads};
-    TRY(messenger_open(a, w, options->synchronous_sends, &e->messenger));
-    TRY(devices_open(a, w, program, &e->memory, e->messenger, options->synchronous_sends,
-                     &e->devices));
-    return world_agree(a->cx, w, ctx_guard(a->cx, load, e));
+Status executor_load(Executor *e, int n_lanes) {
+    Workspace *ws = e->workspace;
+    bool synchronous = ws->options.synchronous_sends;
+    e->n_tracks = n_lanes;
+    for (int i = 0; i < n_lanes; i++) {
+        Messenger **messenger = &ws->lanes[i].messenger;
+        if (!*messenger) TRY(messenger_open(ws->arena, ws->world, synchronous, messenger));
+        TRY(devices_open(e->arena, ws->world, e->program, &e->tracks[i].memory, *messenger,
+                         synchronous, &e->tracks[i].devices));
+    }
+    return world_agree(e->arena->cx, ws->world, ctx_guard(e->arena->cx, load, e));
 }
 
-static Status run(Executor *e, const Tensor *inputs, Tensor *outputs, Record *record) {
-    Ctx *cx = e->arena->cx;
-    const RankProgram *p = e->program;
+static void start(Executor *e, int lane, const Tensor *inputs, bool alone, Record *record) {
+    Track *t = &e->tracks[lane];
+    follow_block(e, lane);
     for (int i = 0; i < e->inputs.n; i++)
-        e->memory.addresses[e->inputs.at[i]->id] = inputs[e->inputs.at[i]->input].data;
-    const Failure *failure = engine_run(e->engine, record);
+        t->memory.addresses[e->inputs.at[i]->id] = inputs[e->inputs.at[i]->input].data;
+    t->engine_ended = false;
+    messenger_begin_run(e->workspace->lanes[lane].messenger, t->messages);
+    engine_start(t->engine, alone, record);
+}
+
+void executor_start(Executor *e, int lane, const Tensor *inputs, bool alone) {
+    start(e, lane, inputs, alone, NULL);
+}
+
+RunState executor_advance(Executor *e, int lane) {
+    Track *t = &e->tracks[lane];
+    Messenger *messenger = e->workspace->lanes[lane].messenger;
+    if (t->engine_ended) return messenger_run_has_ended(messenger) ? RUN_ENDED : RUN_BLOCKED;
+    bool moved = engine_advance(t->engine);
+    t->engine_ended = engine_has_ended(t->engine);
+    if (t->engine_ended) messenger_end_run(messenger);
+    return moved ? RUN_MOVED : RUN_BLOCKED;
+}
+
+Status executor_finish(Executor *e, int lane, Tensor *outputs) {
+    const Workspace *ws = e->workspace;
+    Ctx *cx = ws->arena->cx;
+    const RankProgram *p = e->program;
+    const Track *t = &e->tracks[lane];
+    const Failure *failure = engine_failure(t->engine);
     /* A failure may cause others downstream, so the earliest in the program is the one to tell. */
     int culprit = -1;
     int precedence = failure->node ? failure->node->order + (failure->secondary << 30) : 0;
-    if (!executor_lost_peer(e)) messenger_agree(e->messenger, precedence, &culprit);
-    if (executor_lost_peer(e)) return STATUS_FAILED;
+    messenger_agree(ws->lanes[lane].messenger, precedence, &culprit);
+    if (world_is_lost(ws->world)) return world_loss(cx, ws->world);
     if (culprit == p->rank && failure->node)
         ctx_fail(cx, STATUS_FAILED, node_loc(failure->node), "on rank %d: %s", p->rank,
                  failure->cause);
     if (culprit >= 0)
-        return world_agree(cx, e->world, culprit == p->rank ? STATUS_FAILED : STATUS_OK);
+        return world_agree(cx, ws->world, culprit == p->rank ? STATUS_FAILED : STATUS_OK);
     for (int i = 0; outputs && i < p->outputs.n; i++)
-        outputs[i] = (Tensor){p->outputs.at[i].type, memory_at(&e->memory, p->outputs.at[i].at)};
+        outputs[i] = (Tensor){p->outputs.at[i].type, memory_at(&t->memory, p->outputs.at[i].at)};
     return STATUS_OK;
+}
+
+static Status run(Executor *e, const Tensor *inputs, Tensor *outputs, Record *record) {
+    start(e, 0, inputs, true, record);
+    executor_advance(e, 0);
+    return executor_finish(e, 0, outputs);
 }
 
 Status executor_run(Executor *e, const Tensor *inputs, Tensor *outputs) {
@@ -63,19 +201,18 @@ Status executor_run(Executor *e, const Tensor *inputs, Tensor *outputs) {
 
 Status executor_run_recorded(Executor *e, const Tensor *inputs, Tensor *outputs, Arena *a,
                              Record *record) {
+    const World *w = e->workspace->world;
     Record own = {arena_try_bulk(a, MAX_EVENTS_PER_RANK * sizeof(Event)),
                   .times = NEW(a, RankTimes)};
     /* Agreeing also starts the ranks' clocks together. */
-    TRY(world_agree(a->cx, e->world,
+    TRY(world_agree(a->cx, w,
                     own.events ? STATUS_OK : FAIL(a->cx, STATUS_FAILED, NO_LOC, "out of memory")));
-    double start = now_seconds();
+    double began = now_seconds();
     TRY(run(e, inputs, outputs, &own));
-    own.times->waiting = now_seconds() - start - own.times->compute - own.times->transfer;
-    return record_gather(a, e->world, &own, record);
+    own.times->waiting = now_seconds() - began - own.times->compute - own.times->transfer;
+    return record_gather(a, w, &own, record);
 }
-
-bool executor_lost_peer(const Executor *e) { return messenger_is_broken(e->messenger); }
 
 const RankProgram *executor_program(const Executor *e) { return e->program; }
 
-void *executor_address(const Executor *e, Ref ref) { return memory_at(&e->memory, ref); }
+void *executor_address(const Executor *e, Ref ref) { return memory_at(&e->tracks[0].memory, ref); }

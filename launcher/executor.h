@@ -1,10 +1,8 @@
-/* Runs one rank's bound program, on OpenMP threads and MPI. */
+/* Runs one rank's bound programs, on OpenMP threads and MPI. */
 #pragma once
 
 #include "bind/program.h"
 #include "launcher/record.h"
-
-typedef struct Executor Executor;
 
 typedef struct {
     int threads;
@@ -12,23 +10,53 @@ typedef struct {
     bool synchronous_sends; /* No send ends before its receive starts: exposes reliance on that. */
 } ExecutorOptions;
 
-/* Collective, and the ranks agree on the status. Allocates the rank's memory, and reads, folds
- * and packs its weights. The executor ends with `a`, which must be before MPI does. */
-Status executor_load(Arena *a, const World *w, const RankProgram *program,
-                     const ExecutorOptions *options, Executor **out);
+/* What the programs of one session share: the store of weights, and the lanes. A lane has the
+ * working memory and the communicators for one run at a time, of any of the programs. */
+typedef struct Workspace Workspace;
+
+enum { MAX_LANES = 16 };
+
+/* Not collective. It ends with `a`, which must be after its executors and before MPI. */
+Workspace *workspace_new(Arena *a, const World *w, const ExecutorOptions *options);
+
+typedef struct Executor Executor;
+
+/* Not collective. Keeps those of the program's weights that the workspace has already. The
+ * executor ends with `a`. */
+Executor *executor_new(Arena *a, Workspace *ws, const RankProgram *program);
+
+/* How many lanes, up to `wanted`, the rank could load it on and hold at most `limit` bytes. */
+int executor_lanes_that_fit(const Executor *e, int wanted, int64_t limit);
+
+/* Frees the working memory. All executors that were loaded must have ended. */
+void workspace_shrink(Workspace *ws);
+
+/* Collective, with no run under way, and the ranks agree on the status. Reads, folds and packs the
+ * weights that are missing, and makes room on the first `n_lanes` lanes. */
+Status executor_load(Executor *e, int n_lanes);
 
 /* Collective, and the ranks agree on the status. Allocates nothing. A data error, such as an
  * index out of range, fails this run alone, with a message that names the node and the rank.
  * On rank 0, `inputs` has one in-memory tensor per argument of the lowered @main, of its type, and
- * `outputs` gets one per result, valid until the next run. Other ranks pass NULL. */
+ * `outputs` gets one per result, valid until the lane's next run or the next load. Other ranks
+ * pass NULL. It takes lane 0. */
 Status executor_run(Executor *e, const Tensor *inputs, Tensor *outputs);
 
 /* The same, and rank 0 also gets what happened on every rank, in `a`. */
 Status executor_run_recorded(Executor *e, const Tensor *inputs, Tensor *outputs, Arena *a,
                              Record *record);
 
-/* After a failure: MPI itself failed, so the ranks could not agree. The job must be aborted. */
-bool executor_lost_peer(const Executor *e);
+/* The same in parts, so that runs on other lanes can go on while one waits. A run is advanced
+ * until it has ended, and every rank then finishes the runs in one order. With `alone`, no other
+ * run will want the threads, and one advance takes it to its end. */
+void executor_start(Executor *e, int lane, const Tensor *inputs, bool alone);
+
+typedef enum { RUN_BLOCKED, RUN_MOVED, RUN_ENDED } RunState;
+
+RunState executor_advance(Executor *e, int lane);
+Status executor_finish(Executor *e, int lane, Tensor *outputs);
 
 const RankProgram *executor_program(const Executor *e);
+
+/* On lane 0. That of a value holds from a run until the next load. */
 void *executor_address(const Executor *e, Ref ref);

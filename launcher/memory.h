@@ -1,4 +1,4 @@
-/* A rank's memory: its weights, loaded once, and the space in which its runs work. */
+/* Where a program's buffers lie during one run. */
 #pragma once
 
 #include "bind/program.h"
@@ -9,8 +9,8 @@ typedef struct {
     int64_t scratch_bytes; /* For each thread. */
 } Memory;
 
-/* Allocates it all, reads the rank's tiles, and runs the setup kernels. It is freed with `a`. */
-Status memory_load(Arena *a, const RankProgram *program, int threads, Memory *out);
+/* Uninitialised, and on huge pages if it is large. A failure says `what` the rank wanted it for. */
+Status memory_allocate(Arena *a, int rank, int64_t bytes, const char *what, char **out);
 
 static inline char *memory_at(const Memory *m, Ref ref) {
     return ref.buffer ? m->addresses[ref.buffer->id] + ref.offset : NULL;

@@ -6,33 +6,40 @@
 
 enum { TAG_FAILURE = 1 }; /* On the control communicator. */
 
+struct Messages {
+    const Memory *memory;
+    int *first; /* By step id: where its messages start in the next two arrays. */
+    Shape *shapes;
+    MPI_Request *requests;
+};
+
 struct Messenger {
     Arena *arena;
     const World *world;
-    bool synchronous_sends, broken;
+    bool synchronous_sends;
     MPI_Comm data, control;
 
-    const Memory *memory;
-    int *first_message; /* By step id: where its messages start in the next two arrays. */
-    Shape *shapes;
-    MPI_Request *requests;
-    int n_messages, n_open;
-    VEC(MPI_Datatype) types;
+    Messages *messages; /* Of the run under way. */
+    int n_open;
 
     MPI_Request listening; /* For a notice of failure; polling it also moves everything else. */
     MPI_Request *notices;  /* By rank. */
     int n_heard;
     bool announced;
+    MPI_Request ending; /* Counts the ranks that announced one. */
+    int n_failed;
 };
 
+bool messenger_is_broken(const Messenger *m) { return world_is_lost(m->world); }
+
 bool messenger_check(Messenger *m, int code, const Step *step) {
-    if (code == MPI_SUCCESS || m->broken) return !m->broken;
+    if (code == MPI_SUCCESS || messenger_is_broken(m)) return !messenger_is_broken(m);
     char text[MPI_MAX_ERROR_STRING];
     int length = 0;
     MPI_Error_string(code, text, &length);
     ctx_fail(m->arena->cx, STATUS_FAILED, step ? node_loc(step->node) : NO_LOC,
              "on rank %d: MPI failed: %.*s", m->world->rank, length, text);
-    m->broken = true;
+    world_lose(m->world);
     return false;
 }
 
@@ -44,8 +51,7 @@ static void listen_for_failure(Messenger *m) {
 
 static void close_messenger(void *messenger) {
     Messenger *m = messenger;
-    if (m->broken) return;
-    for (int i = 0; i < m->types.n; i++) MPI_Type_free(&m->types.at[i]);
+    if (messenger_is_broken(m)) return;
     MPI_Cancel(&m->listening);
     MPI_Wait(&m->listening, MPI_STATUS_IGNORE);
     MPI_Comm_free(&m->data);
@@ -56,21 +62,25 @@ Status messenger_open(Arena *a, const World *w, bool synchronous_sends, Messenge
     Messenger *m = *out = NEW(a, Messenger);
     *m = (Messenger){a, w, synchronous_sends, .notices = NEW_ARRAY(a, MPI_Request, w->size)};
     if (w->size == 1) return STATUS_OK;
-    MPI_Comm all = MPI_Comm_f2c(w->comm);
-    if (messenger_check(m, MPI_Comm_dup(all, &m->data), NULL) &&
-        messenger_check(m, MPI_Comm_dup(all, &m->control), NULL))
-        listen_for_failure(m);
+    int data = 0, control = 0;
+    TRY(world_duplicate(a->cx, w, &data));
+    TRY(world_duplicate(a->cx, w, &control));
+    m->data = MPI_Comm_f2c(data);
+    m->control = MPI_Comm_f2c(control);
+    listen_for_failure(m);
     arena_defer(a, close_messenger, m);
-    return m->broken ? STATUS_FAILED : STATUS_OK;
+    return messenger_is_broken(m) ? STATUS_FAILED : STATUS_OK;
 }
 
+static void free_type(void *type) { MPI_Type_free(type); }
+
 /* Runs of bytes within vectors. A message is at most MAX_BOX_BYTES, so every count fits an int. */
-Shape messenger_shape(Messenger *m, const View *elements) {
+Shape messenger_shape(Arena *a, Messenger *m, const View *elements) {
     View v = *elements;
     views_coalesce(&v, 1);
     int size = dtype_size(v.type.dtype), axis = v.type.rank - 1;
     Shape shape = {MPI_BYTE, v.strides[axis] == 1 ? (int)v.type.dims[axis--] * size : size};
-    for (; axis >= 0 && !m->broken; axis--) {
+    for (; axis >= 0 && !messenger_is_broken(m); axis--) {
         MPI_Datatype inner = shape.type;
         messenger_check(m,
                         MPI_Type_create_hvector((int)v.type.dims[axis], shape.count,
@@ -80,32 +90,35 @@ Shape messenger_shape(Messenger *m, const View *elements) {
         shape.count = 1;
     }
     if (shape.type != MPI_BYTE && messenger_check(m, MPI_Type_commit(&shape.type), NULL))
-        PUSH(m->arena, &m->types, shape.type);
+        arena_defer(a, free_type, COPY_ARRAY(a, MPI_Datatype, &shape.type, 1));
     return shape;
 }
 
-Status messenger_prepare(Messenger *m, const RankProgram *program, const Memory *memory) {
+Status messages_prepare(Arena *a, Messenger *m, const RankProgram *program, const Memory *memory,
+                        Messages **out) {
     int total = 0;
     for (int id = 0; id < program->steps.n; id++) total += program->steps.at[id]->messages.n;
-    m->memory = memory;
-    m->first_message = NEW_ARRAY(m->arena, int, program->steps.n);
-    m->shapes = NEW_ARRAY(m->arena, Shape, total);
-    m->requests = NEW_ARRAY(m->arena, MPI_Request, total);
-    for (int id = 0; id < program->steps.n; id++) {
+    Messages *all = *out = NEW(a, Messages);
+    *all = (Messages){memory, NEW_ARRAY(a, int, program->steps.n), NEW_ARRAY(a, Shape, total),
+                      NEW_ARRAY(a, MPI_Request, total)};
+    for (int id = 0, at = 0; id < program->steps.n; id++) {
         const Step *step = program->steps.at[id];
-        m->first_message[id] = m->n_messages;
+        all->first[id] = at;
         for (int i = 0; i < step->messages.n; i++)
-            m->shapes[m->n_messages++] = messenger_shape(m, step->messages.at[i].view);
+            all->shapes[at++] = messenger_shape(a, m, step->messages.at[i].view);
     }
-    return m->broken ? STATUS_FAILED : STATUS_OK;
+    return messenger_is_broken(m) ? STATUS_FAILED : STATUS_OK;
 }
 
+void messenger_begin_run(Messenger *m, Messages *messages) { m->messages = messages; }
+
 void messenger_start(Messenger *m, const Step *step) {
-    for (int i = 0, at = m->first_message[step->id]; i < step->messages.n; i++, at++) {
+    const Messages *all = m->messages;
+    for (int i = 0, at = all->first[step->id]; i < step->messages.n; i++, at++) {
         const Message *message = &step->messages.at[i];
-        void *data = memory_at(m->memory, message->start);
-        Shape s = m->shapes[at];
-        MPI_Request *request = &m->requests[at];
+        void *data = memory_at(all->memory, message->start);
+        Shape s = all->shapes[at];
+        MPI_Request *request = &all->requests[at];
         int code =
             step->kind == STEP_RECV
                 ? MPI_Irecv(data, s.count, s.type, message->peer, step->tag, m->data, request)
@@ -118,18 +131,19 @@ void messenger_start(Messenger *m, const Step *step) {
 
 bool messenger_test(Messenger *m, const Step *step) {
     int done = 0;
-    MPI_Request *requests = &m->requests[m->first_message[step->id]];
+    MPI_Request *requests = &m->messages->requests[m->messages->first[step->id]];
     /* Unlike MPI_Testall, MPI_Test looks again after it has moved messages on. */
     int code = step->messages.n == 1
                    ? MPI_Test(requests, &done, MPI_STATUS_IGNORE)
                    : MPI_Testall(step->messages.n, requests, &done, MPI_STATUSES_IGNORE);
     if (!messenger_check(m, code, step)) return false;
+    for (int i = 0; !done && i < step->messages.n; i++)
+        world_await(m->world, step->messages.at[i].peer, step->node);
     m->n_open -= done;
     return done;
 }
 
 bool messenger_is_busy(const Messenger *m) { return m->n_open > 0; }
-bool messenger_is_broken(const Messenger *m) { return m->broken; }
 
 bool messenger_poll(Messenger *m) {
     int heard = 0;
@@ -153,30 +167,44 @@ void messenger_announce_failure(Messenger *m) {
 
 static void wait_for(Messenger *m, int n, MPI_Request *requests) {
     Backoff patience = {.shares_core = m->world->oversubscribed};
-    for (int done = 0;
-         messenger_check(m, MPI_Testall(n, requests, &done, MPI_STATUSES_IGNORE), NULL) && !done;)
-        backoff(&patience);
+    for (int done = 0; !messenger_is_broken(m); backoff(&patience)) {
+        if (!messenger_check(m, MPI_Testall(n, requests, &done, MPI_STATUSES_IGNORE), NULL) || done)
+            return;
+        world_await(m->world, ANY_PEER, NULL);
+    }
 }
 
-static void reduce(Messenger *m, void *values, MPI_Datatype type, MPI_Op op) {
-    MPI_Request request = MPI_REQUEST_NULL;
-    if (messenger_check(m, MPI_Iallreduce(MPI_IN_PLACE, values, 1, type, op, m->control, &request),
-                        NULL))
-        wait_for(m, 1, &request);
+static void start_reducing(Messenger *m, void *values, MPI_Datatype type, MPI_Op op) {
+    m->ending = MPI_REQUEST_NULL;
+    if (!messenger_is_broken(m))
+        messenger_check(
+            m, MPI_Iallreduce(MPI_IN_PLACE, values, 1, type, op, m->control, &m->ending), NULL);
+}
+
+void messenger_end_run(Messenger *m) {
+    m->n_failed = m->announced;
+    if (m->world->size > 1) start_reducing(m, &m->n_failed, MPI_INT, MPI_SUM);
+}
+
+bool messenger_run_has_ended(Messenger *m) {
+    int done = 0;
+    return m->world->size == 1 ||
+           !messenger_check(m, MPI_Test(&m->ending, &done, MPI_STATUS_IGNORE), NULL) || done;
 }
 
 void messenger_agree(Messenger *m, int precedence, int *culprit) {
-    int n_failed = m->announced;
     *culprit = m->announced ? m->world->rank : -1;
-    if (m->world->size > 1) reduce(m, &n_failed, MPI_INT, MPI_SUM);
-    if (m->world->size > 1 && n_failed) {
+    if (m->world->size > 1) wait_for(m, 1, &m->ending);
+    if (m->world->size > 1 && m->n_failed && !messenger_is_broken(m)) {
         /* Every notice is taken now, so that none is left for the next run. */
         Backoff patience = {.shares_core = m->world->oversubscribed};
-        for (; m->n_heard < n_failed - m->announced && !m->broken; backoff(&patience))
+        for (; m->n_heard < m->n_failed - m->announced && !messenger_is_broken(m);
+             backoff(&patience))
             messenger_poll(m);
         if (m->announced) wait_for(m, m->world->size, m->notices);
         int first[] = {m->announced ? precedence : INT_MAX, m->world->rank};
-        reduce(m, first, MPI_2INT, MPI_MINLOC);
+        start_reducing(m, first, MPI_2INT, MPI_MINLOC);
+        wait_for(m, 1, &m->ending);
         *culprit = first[1];
     }
     m->n_heard = 0;

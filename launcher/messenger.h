@@ -1,4 +1,4 @@
-/* A rank's messages during a run. One thread makes all these calls, and none of them blocks but
+/* A lane's messages during a run. One thread makes all these calls, and none of them blocks but
  * messenger_agree. A lone rank needs no MPI. */
 #pragma once
 
@@ -10,8 +10,14 @@ typedef struct Messenger Messenger;
 /* Collective. Makes the communicators. They are freed with `a`. */
 Status messenger_open(Arena *a, const World *w, bool synchronous_sends, Messenger **out);
 
-/* Makes the datatypes and requests of a program's messages. */
-Status messenger_prepare(Messenger *m, const RankProgram *program, const Memory *memory);
+/* The datatypes and requests of one program's messages. */
+typedef struct Messages Messages;
+
+/* They are freed with `a`, which must be before the messenger is. */
+Status messages_prepare(Arena *a, Messenger *m, const RankProgram *program, const Memory *memory,
+                        Messages **out);
+
+void messenger_begin_run(Messenger *m, Messages *messages);
 
 /* Starts the messages of a STEP_SEND or STEP_RECV. */
 void messenger_start(Messenger *m, const Step *step);
@@ -28,9 +34,16 @@ bool messenger_poll(Messenger *m);
 /* Says so to all the others, at most once a run. */
 void messenger_announce_failure(Messenger *m);
 
-/* Whether MPI itself has failed; cx->message then says how. Nothing will complete after that. */
+/* Whether MPI itself has failed, or the world is otherwise lost. Nothing will complete after that.
+ */
 bool messenger_is_broken(const Messenger *m);
 
-/* Collective; ends a run. Sets `culprit` to the rank whose failure is to be reported, or to -1.
- * Of the ranks that announced one, that is the one with the lowest `precedence`. */
+/* This rank has taken its last step. */
+void messenger_end_run(Messenger *m);
+
+/* Whether all ranks have. */
+bool messenger_run_has_ended(Messenger *m);
+
+/* Collective, after messenger_end_run. Sets `culprit` to the rank whose failure is to be reported,
+ * or to -1. Of the ranks that announced one, that is the one with the lowest `precedence`. */
 void messenger_agree(Messenger *m, int precedence, int *culprit);

@@ -13,5 +13,5 @@ typedef struct {
     int count;
 } Shape;
 
-/* How MPI walks a view of at most MAX_BOX_BYTES. The messenger frees the type. */
-Shape messenger_shape(Messenger *m, const View *elements);
+/* How MPI walks a view of at most MAX_BOX_BYTES. The type is freed with `a`. */
+Shape messenger_shape(Arena *a, Messenger *m, const View *elements);

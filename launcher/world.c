@@ -159,16 +159,21 @@ static void name_host(Ctx *cx, Status status) {
     ctx_fail(cx, status, NO_LOC, "%s (host %s)", cx->message, host);
 }
 
+Status world_least(Ctx *cx, const World *w, int *number) {
+    if (w->size == 1) return STATUS_OK;
+    if (world_is_lost(w)) return world_loss(cx, w);
+    MPI_Request request;
+    int code =
+        MPI_Iallreduce(MPI_IN_PLACE, number, 1, MPI_INT, MPI_MIN, MPI_Comm_f2c(w->comm), &request);
+    return world_wait(cx, w, ANY_PEER, code, &request);
+}
+
 Status world_agree(Ctx *cx, const World *w, Status status) {
     if (w->size == 1) return status;
-    if (world_is_lost(w)) return world_loss(cx, w);
     /* The smallest vote is that of the lowest rank that failed, and carries its status. */
     enum { STATUSES = STATUS_DIFFERS + 1 };
     int vote = (status == STATUS_OK ? w->size : w->rank) * STATUSES + (int)status;
-    MPI_Request request;
-    int code =
-        MPI_Iallreduce(MPI_IN_PLACE, &vote, 1, MPI_INT, MPI_MIN, MPI_Comm_f2c(w->comm), &request);
-    TRY(world_wait(cx, w, ANY_PEER, code, &request));
+    TRY(world_least(cx, w, &vote));
     if (vote / STATUSES == w->size) return STATUS_OK;
     if (vote / STATUSES == w->rank && w->rank != 0 && w->several_hosts) name_host(cx, status);
     TRY(broadcast_from(cx, w, vote / STATUSES, cx->message, sizeof cx->message));

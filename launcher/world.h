@@ -58,6 +58,9 @@ Status world_duplicate(Ctx *cx, const World *w, int *comm);
  * the lowest rank that failed, with its message in cx->message, and its host if that matters. */
 Status world_agree(Ctx *cx, const World *w, Status status);
 
+/* Collective. Replaces the number with the least that any rank has. */
+Status world_least(Ctx *cx, const World *w, int *number);
+
 /* Collective. Runs this rank's `body` under a guard, then agrees on the status. */
 Status world_together(Ctx *cx, const World *w, Status (*body)(Ctx *, void *), void *argument);
 

@@ -33,10 +33,17 @@ typedef struct {
     int64_t size;
 } DimBinding;
 
+/* Where a pipeline's stages end: the bytes of large weights that lie before each cut. */
+typedef struct {
+    int64_t *at;
+    int n;
+} Cuts;
+
 typedef struct {
     int n_ranks; /* 0: as many as the meshes need, or a full product in `split`, else 1. */
     int threads; /* Per rank, for the cost model. 0 means 1. */
     Strategy split;
+    Cuts cuts; /* Optional. Those of a lowering for other shapes, so that no weight moves. */
     const MeshConfig *config; /* NULL without a mesh file. */
     int microbatches;         /* 0: the compiler chooses. */
     bool no_auto_fork;

@@ -19,6 +19,7 @@ typedef struct Lowering {
     /* What the passes found. */
     StringVec shape_inputs; /* Inputs whose values decided a shape. */
     Strategy strategy;
+    Cuts cuts;
     int microbatches;
     double predicted_ms;
 

@@ -4,45 +4,50 @@
 
 #include "lowering/cost.h"
 #include "lowering/graph.h"
+#include "ops/build.h"
 
 /* How far a stage may be from its fair share for the sake of a narrower cut. */
 static const double BALANCE_SLACK = 0.25;
 /* Of the memory limit, what weights may take before stages are balanced by memory instead. */
 static const double WEIGHT_SHARE_OF_LIMIT = 0.7;
+static const double LARGE_WEIGHT_BYTES = 16 << 10;
 
 /* Each array has an entry for every cut: entry i is about the cut before node i. */
 typedef struct {
     int n;
     double *seconds;  /* Of the nodes before the cut. */
     double *weights;  /* Their weights' bytes. */
+    double *large;    /* Of those, the large stored ones: they are the same for any shapes. */
     double *crossing; /* Seconds to send what lives across it. */
 } Profile;
 
-static double unseen_weight_bytes(const Value *v, bool *seen) {
-    if (seen[v->id]) return 0;
+static void add_unseen_weights(Profile *p, int cut, const Value *v, bool *seen) {
+    if (seen[v->id]) return;
     seen[v->id] = true;
     double bytes = v->def->n_in ? 0 : (double)type_bytes(&v->type);
+    p->weights[cut] += bytes;
+    if (value_stored(v) && bytes >= LARGE_WEIGHT_BYTES) p->large[cut] += bytes;
     for (int i = 0; i < v->def->n_in; i++)
-        if (v->def->in[i]) bytes += unseen_weight_bytes(v->def->in[i], seen);
-    return bytes;
+        if (v->def->in[i]) add_unseen_weights(p, cut, v->def->in[i], seen);
 }
 
 static Profile profile(const Lowering *l, const bool *constants, NodeVec nodes) {
     Arena *scratch = &l->cx->scratch;
     CostModel model = cost_model(l->module, l->options);
     Profile p = {nodes.n, NEW_ARRAY(scratch, double, nodes.n + 1),
-                 NEW_ARRAY(scratch, double, nodes.n + 1), NEW_ARRAY(scratch, double, nodes.n + 2)};
+                 NEW_ARRAY(scratch, double, nodes.n + 1), NEW_ARRAY(scratch, double, nodes.n + 1),
+                 NEW_ARRAY(scratch, double, nodes.n + 2)};
     bool *seen = NEW_ARRAY(scratch, bool, l->module->n_values);
     int *last_use = NEW_ARRAY(scratch, int, l->module->n_values);
     ValueVec uses = {0};
     for (int i = 0; i < nodes.n; i++) {
         p.seconds[i + 1] = p.seconds[i] + op_seconds(op_cost(&model, constants, nodes.at[i]), 1);
         p.weights[i + 1] = p.weights[i];
+        p.large[i + 1] = p.large[i];
         node_dependencies(scratch, nodes.at[i], &uses);
         for (int k = 0; k < uses.n; k++) {
             last_use[uses.at[k]->id] = i;
-            if (constants[uses.at[k]->id])
-                p.weights[i + 1] += unseen_weight_bytes(uses.at[k], seen);
+            if (constants[uses.at[k]->id]) add_unseen_weights(&p, i + 1, uses.at[k], seen);
         }
     }
     for (int i = 0; i < nodes.n; i++)
@@ -81,16 +86,28 @@ static int choose_cut(const Profile *p, const double *load, int start, int lowes
     return best;
 }
 
+/* Narrows the range to the cuts that have most nearly `bytes` of large weights before them. */
+static void keep_weights_in_place(const Profile *p, double bytes, int *lowest, int *highest) {
+    for (int cut = *lowest; cut <= *highest; cut++)
+        if (fabs(p->large[cut] - bytes) < fabs(p->large[*lowest] - bytes)) *lowest = cut;
+    while (p->large[*highest] != p->large[*lowest]) --*highest;
+}
+
 /* Returns the most weight bytes that a device gets. */
-static double cut_by(const Profile *p, const double *load, NodeVec nodes, MeshVec meshes) {
+static double cut_by(Lowering *l, const Profile *p, const double *load, NodeVec nodes,
+                     MeshVec meshes) {
+    Cuts kept = l->options->cuts;
     int n_stages = (int)min_i64(meshes.n, nodes.n), devices_left = 0, start = 0;
     for (int s = 0; s < n_stages; s++) devices_left += meshes.at[s]->n_devices;
     double heaviest = 0;
     for (int s = 0; s < n_stages; s++) {
         int devices = meshes.at[s]->n_devices, stages_after = n_stages - s - 1;
         double share = (load[p->n] - load[start]) * devices / devices_left;
-        int end =
-            stages_after ? choose_cut(p, load, start, start + 1, p->n - stages_after, share) : p->n;
+        int lowest = start + 1, highest = p->n - stages_after;
+        if (stages_after && kept.n == l->cuts.n)
+            keep_weights_in_place(p, (double)kept.at[s], &lowest, &highest);
+        int end = stages_after ? choose_cut(p, load, start, lowest, highest, share) : p->n;
+        if (stages_after) l->cuts.at[s] = (int64_t)p->large[end];
         heaviest = fmax(heaviest, (p->weights[end] - p->weights[start]) / devices);
         for (; start < end; start++) nodes.at[start]->mesh = meshes.at[s];
         devices_left -= devices;
@@ -98,10 +115,12 @@ static double cut_by(const Profile *p, const double *load, NodeVec nodes, MeshVe
     return heaviest;
 }
 
-void cut_into_stages(const Lowering *l, const bool *constants, NodeVec nodes, MeshVec meshes) {
+void cut_into_stages(Lowering *l, const bool *constants, NodeVec nodes, MeshVec meshes) {
+    int n_cuts = (int)max_i64(min_i64(meshes.n, nodes.n) - 1, 0);
+    l->cuts = (Cuts){NEW_ARRAY(l->module->arena, int64_t, n_cuts), n_cuts};
     Profile p = profile(l, constants, nodes);
-    double heaviest = cut_by(&p, p.seconds, nodes, meshes);
+    double heaviest = cut_by(l, &p, p.seconds, nodes, meshes);
     double room = WEIGHT_SHARE_OF_LIMIT * (double)l->options->memory_limit;
-    if (room > 0 && heaviest > room && cut_by(&p, p.weights, nodes, meshes) >= heaviest)
-        cut_by(&p, p.seconds, nodes, meshes);
+    if (room > 0 && heaviest > room && cut_by(l, &p, p.weights, nodes, meshes) >= heaviest)
+        cut_by(l, &p, p.seconds, nodes, meshes);
 }

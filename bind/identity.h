@@ -1,0 +1,12 @@
+/* Keys that say what a constant holds, so that lowerings of one model can share it. Equal keys
+ * mean equal bytes, on one rank and for one Target. */
+#pragma once
+
+#include "bind/program.h"
+#include "ops/call.h"
+
+/* Of all that job `index` of the call depends on, but for its operands' contents. */
+Key job_key(const Call *c, int index, int device);
+
+/* By buffer id. Zero for buffers that are not constants. */
+const Key *constant_keys(Arena *a, const RankProgram *p);

@@ -1,0 +1,276 @@
+#include "driver/lowerings.h"
+
+#include "driver/inputs.h"
+#include "driver/parcel.h"
+
+typedef struct {
+    Ctx own; /* So that a lowering can be freed by itself. */
+    bool is_loaded;
+    int64_t last_used;
+    Purpose purpose;
+    NamedTensors shape_values; /* Copies of the inputs that decided shapes. */
+    Parcel parcel;
+    Loaded loaded;
+} Slot;
+
+struct Lowerings {
+    Arena *arena;
+    const World *world;
+    ExecutorOptions options;
+    Model model;
+    Workspace *workspace;
+    int64_t clock;
+    Slot *latest;
+    /* One is always spare, so that a new lowering takes its weights over before an old one ends. */
+    Slot *slots[MAX_LOWERINGS + 1];
+    int n_slots;
+
+    /* Of the load under way: */
+    Slot *fresh;
+    const NamedTensors *inputs;
+    Status (*step)(Ctx *, void *); /* The collective one. */
+};
+
+static void drop(Lowerings *all, Slot *slot) {
+    ctx_destroy(&slot->own);
+    slot->is_loaded = false;
+    slot->shape_values = (NamedTensors){0};
+    slot->parcel = (Parcel){0};
+    slot->loaded = (Loaded){0};
+    if (all->latest == slot) all->latest = NULL;
+}
+
+static void drop_all(void *lowerings) {
+    Lowerings *all = lowerings;
+    for (int i = 0; i < all->n_slots; i++) drop(all, all->slots[i]);
+}
+
+static void add_slot(Lowerings *all) {
+    const Ctx *caller = all->arena->cx;
+    Slot *slot = all->fresh = NEW(all->arena, Slot);
+    ctx_init(&slot->own);
+    slot->own.on_notice = caller->on_notice;
+    slot->own.on_progress = caller->on_progress;
+    slot->own.user = caller->user;
+    all->slots[all->n_slots++] = slot;
+}
+
+Lowerings *lowerings_new(Arena *a, const World *w, const Model *model,
+                         const ExecutorOptions *options) {
+    Lowerings *all = NEW(a, Lowerings);
+    *all = (Lowerings){a, w, *options, .workspace = workspace_new(a, w, options)};
+    if (model) all->model = *model;
+    all->model.options.n_ranks = w->size;
+    add_slot(all);
+    arena_defer(a, drop_all, all);
+    return all;
+}
+
+/* ---- Finding one */
+
+/* One more than the stages, so that the first has its next run while the last ends one. */
+static int lanes_wanted(const Module *lowered, Purpose purpose) {
+    int stages = lowered->meshes.n - 1; /* All but the host's. */
+    return purpose == FOR_A_STREAM && stages > 1 ? (int)min_i64(stages + 1, MAX_LANES) : 1;
+}
+
+static bool suits(const Slot *slot, const NamedTensors *inputs, Purpose purpose) {
+    const Module *lowered = slot->loaded.compiled.lowered;
+    if (!slot->is_loaded || !inputs_fit(lowered, inputs) ||
+        lanes_wanted(lowered, slot->purpose) < lanes_wanted(lowered, purpose))
+        return false;
+    for (int i = 0; i < slot->shape_values.n; i++) {
+        const Tensor *old = &slot->shape_values.at[i].tensor;
+        const Tensor *now = &named_tensor_find(inputs, slot->shape_values.at[i].name)->tensor;
+        if (memcmp(old->data, now->data, (size_t)type_bytes(&old->type)) != 0) return false;
+    }
+    return true;
+}
+
+int lowerings_find(const Lowerings *all, const NamedTensors *inputs, Purpose purpose) {
+    for (int i = 0; i < all->n_slots; i++)
+        if (suits(all->slots[i], inputs, purpose)) return i;
+    return -1;
+}
+
+const Loaded *lowerings_at(const Lowerings *all, int slot) { return &all->slots[slot]->loaded; }
+
+Loaded *lowerings_use(Lowerings *all, int slot, const NamedTensors *inputs) {
+    all->latest = all->slots[slot];
+    all->latest->last_used = ++all->clock;
+    Loaded *l = &all->latest->loaded;
+    const ValueVec *args = &module_main(l->compiled.lowered)->body.args;
+    for (int i = 0; all->world->rank == 0 && i < args->n; i++)
+        l->arguments[i] = named_tensor_find(inputs, args->at[i]->name)->tensor;
+    return l;
+}
+
+Loaded *lowerings_latest(const Lowerings *all) { return all->latest ? &all->latest->loaded : NULL; }
+
+const NamedTensors *loaded_outputs(Loaded *l) {
+    for (int i = 0; i < l->outputs.n; i++) l->outputs.at[i].tensor = l->results[i];
+    return &l->outputs;
+}
+
+/* ---- Making one */
+
+/* Runs `body` in the fresh slot's context, as if that were the caller's. The model's files and the
+ * lanes report to the caller's context directly. */
+static Status inside(Lowerings *all, Status (*body)(Ctx *, void *)) {
+    Ctx *own = &all->fresh->own, *caller = all->arena->cx;
+    own->message[0] = '\0';
+    own->allocations_left = caller->allocations_left;
+    Status status = ctx_guard(own, body, all);
+    caller->allocations_left = min_i64(caller->allocations_left, own->allocations_left);
+    if (status != STATUS_OK && own->message[0])
+        memcpy(caller->message, own->message, MESSAGE_BYTES);
+    return status;
+}
+
+static Status take_collective_step(Ctx *cx, void *lowerings) {
+    Lowerings *all = lowerings;
+    Status status = all->step(cx, all);
+    all->step = NULL;
+    return status;
+}
+
+/* For a body that is itself collective: a jump out of it leaves the other ranks waiting. */
+static Status inside_collective(Lowerings *all, Status (*body)(Ctx *, void *)) {
+    all->step = body;
+    Status status = inside(all, take_collective_step);
+    if (all->step) world_lose(all->world);
+    return status;
+}
+
+static void remember_shape_values(Arena *a, const NamedTensors *inputs, Slot *slot) {
+    const StringVec *names = &slot->loaded.compiled.shape_inputs;
+    for (int i = 0; i < names->n; i++) {
+        const NamedTensor *input = named_tensor_find(inputs, names->at[i]);
+        if (!input) continue; /* Its default decided. */
+        NamedTensor copy = {arena_strdup(a, input->name), input->tensor};
+        copy.tensor.data = COPY_ARRAY(a, char, copy.tensor.data, type_bytes(&copy.tensor.type));
+        PUSH(a, &slot->shape_values, copy);
+    }
+}
+
+static void make_room_for_results(Arena *a, Loaded *l) {
+    const Func *entry = module_main(l->compiled.lowered);
+    l->arguments = NEW_ARRAY(a, Tensor, entry->body.args.n);
+    l->results = NEW_ARRAY(a, Tensor, entry->result_names.n);
+    for (int i = 0; i < entry->result_names.n; i++)
+        PUSH(a, &l->outputs, (NamedTensor){.name = entry->result_names.at[i]});
+}
+
+/* Other hosts read their own copies, and a stale one must not give a wrong answer. */
+static Status checksum_files(const Module *m) {
+    for (int f = 0; f < m->funcs.n; f++)
+        EACH_NESTED_NODE(n, &m->funcs.at[f]->body)
+            for (int i = 0; i < n->n_attrs; i++)
+                if (n->attrs[i].kind == ATTR_TENSOR && n->attrs[i].tensor->file)
+                    TRY(data_file_add_checksums(n->attrs[i].tensor->file));
+    return STATUS_OK;
+}
+
+static Status lower_and_pack(Ctx *cx, void *lowerings) {
+    Lowerings *all = lowerings;
+    Slot *slot = all->fresh;
+    Compiled *compiled = &slot->loaded.compiled;
+    TRY(inputs_require_all(&cx->arena, all->model.source, all->inputs));
+    TRY(model_lower(cx, &all->model, all->inputs, compiled));
+    remember_shape_values(&cx->arena, all->inputs, slot);
+    make_room_for_results(&cx->arena, &slot->loaded);
+    if (all->world->several_hosts) TRY(checksum_files(compiled->lowered));
+    if (all->world->size > 1) slot->parcel = parcel_pack(&cx->arena, compiled->lowered);
+    return STATUS_OK;
+}
+
+Status lowerings_compile(Lowerings *all, const NamedTensors *inputs) {
+    all->inputs = inputs;
+    drop(all, all->fresh);
+    TRY(inside(all, lower_and_pack));
+    const Compiled *compiled = &all->fresh->loaded.compiled;
+    LowerOptions *options = &all->model.options;
+    options->split = compiled->strategy;
+    if (!options->cuts.n && compiled->cuts.n)
+        options->cuts = (Cuts){COPY_ARRAY(all->arena, int64_t, compiled->cuts.at, compiled->cuts.n),
+                               compiled->cuts.n};
+    return STATUS_OK;
+}
+
+static Status send_parcel(Ctx *cx, void *lowerings) {
+    Lowerings *all = lowerings;
+    Parcel *parcel = &all->fresh->parcel;
+    int64_t *limit = &all->model.options.memory_limit;
+    TRY(world_share(cx, all->world, limit, sizeof *limit));
+    return world_broadcast(&cx->arena, all->world, &parcel->data, &parcel->bytes);
+}
+
+/* Rank 0 unpacks too, so that all ranks bind the very same module. */
+static Status bind_own_part(Ctx *cx, void *lowerings) {
+    Lowerings *all = lowerings;
+    Loaded *l = &all->fresh->loaded;
+    if (all->world->size > 1) TRY(parcel_unpack(cx, all->fresh->parcel, &l->compiled.lowered));
+    Target *target = NEW(&cx->arena, Target);
+    target->threads = all->options.threads;
+    target->tuning = all->options.tuning;
+    RankProgram *program = NULL;
+    TRY(bind_rank(&cx->arena, l->compiled.lowered, all->world->rank, target, &program));
+    l->executor = executor_new(&cx->arena, all->workspace, program);
+    return STATUS_OK;
+}
+
+static Status count_lanes(Ctx *cx, const Lowerings *all, Loaded *l) {
+    int64_t limit = all->model.options.memory_limit;
+    int wanted = lanes_wanted(l->compiled.lowered, all->fresh->purpose);
+    l->n_lanes = executor_lanes_that_fit(l->executor, wanted, limit ? limit : INT64_MAX);
+    return world_least(cx, all->world, &l->n_lanes);
+}
+
+static Status load_own_part(Ctx *cx, void *lowerings) {
+    Lowerings *all = lowerings;
+    Loaded *l = &all->fresh->loaded;
+    TRY(count_lanes(cx, all, l));
+    if (l->n_lanes == 0) {
+        for (int i = 0; i < all->n_slots; i++)
+            if (all->slots[i] != all->fresh) drop(all, all->slots[i]);
+        workspace_shrink(all->workspace);
+        TRY(count_lanes(cx, all, l));
+    }
+    l->n_lanes = (int)max_i64(l->n_lanes, 1); /* The compiler has found that one fits. */
+    return executor_load(l->executor, l->n_lanes);
+}
+
+static Status load_fresh(Lowerings *all) {
+    TRY(inside_collective(all, send_parcel));
+    TRY(world_agree(all->arena->cx, all->world, inside(all, bind_own_part)));
+    return inside_collective(all, load_own_part);
+}
+
+static void choose_next_spare(Lowerings *all) {
+    Slot *oldest = NULL;
+    for (int i = 0; i < all->n_slots; i++) {
+        Slot *slot = all->slots[i];
+        if (!oldest || !slot->is_loaded ||
+            (oldest->is_loaded && slot->last_used < oldest->last_used))
+            oldest = slot;
+    }
+    if (oldest->is_loaded && all->n_slots <= MAX_LOWERINGS)
+        add_slot(all);
+    else
+        drop(all, all->fresh = oldest);
+}
+
+Status lowerings_load(Lowerings *all, Purpose purpose, int *slot) {
+    Slot *fresh = all->fresh;
+    fresh->purpose = purpose;
+    Status status = load_fresh(all);
+    if (status != STATUS_OK) {
+        drop(all, fresh);
+        return status;
+    }
+    fresh->is_loaded = true;
+    fresh->last_used = ++all->clock;
+    for (*slot = 0; all->slots[*slot] != fresh;) ++*slot;
+    choose_next_spare(all);
+    return STATUS_OK;
+}

@@ -1,0 +1,169 @@
+/* Rank 0 orders each run on a free lane, and every rank then advances its runs, the oldest first.
+ *
+ * Runs cannot block each other: each has its own memory and communicators, and a rank that must
+ * wait in one turns to the others and to its orders. What does block, a load or agreeing on a
+ * failure, comes at the same point of the order of runs on every rank. */
+#include "driver/stream.h"
+
+#include "launcher/backoff.h"
+
+_Static_assert((int)MAX_RUNS_IN_FLIGHT == (int)MAX_LANES, "a run takes a lane");
+
+typedef struct {
+    Loaded *loaded;
+    int lane;
+    Request request; /* On rank 0. */
+} Run;
+
+typedef struct {
+    Ctx *cx;
+    const World *world;
+    Lowerings *lowerings;
+    Orders *orders;
+    Run runs[MAX_LANES]; /* The oldest first. */
+    int n_runs;
+    bool moved; /* In this round. */
+    bool ends;  /* Once the runs are over. */
+
+    /* On rank 0: */
+    const Feed *feed;
+    Request waiting;
+    bool has_waiting;
+    Status status; /* The feed's failure, whose message the runs that remain may overwrite. */
+    char message[MESSAGE_BYTES];
+} Stream;
+
+typedef struct {
+    Stream *stream;
+    const Request *request;
+    Status status;
+    const NamedTensors *outputs;
+} Result;
+
+static void call_feed(Stream *s, Status (*call)(Ctx *, void *), void *argument) {
+    if (s->status != STATUS_OK) return;
+    s->status = ctx_guard(s->cx, call, argument);
+    if (s->status == STATUS_OK) return;
+    memcpy(s->message, s->cx->message, MESSAGE_BYTES);
+    s->ends = true;
+    s->has_waiting = false;
+}
+
+static Status call_done(Ctx *cx, void *result) {
+    (void)cx;
+    const Result *r = result;
+    const Feed *feed = r->stream->feed;
+    return feed->done(feed->user, r->request, r->status, r->outputs);
+}
+
+static Status call_next(Ctx *cx, void *stream) {
+    (void)cx;
+    Stream *s = stream;
+    s->waiting = (Request){0};
+    Offer offer = s->feed->next(s->feed->user, s->n_runs == 0, &s->waiting);
+    s->has_waiting = offer == OFFER_REQUEST;
+    s->ends = offer == OFFER_END;
+    return STATUS_OK;
+}
+
+static void start_run(Stream *s, Order order) {
+    Loaded *l = lowerings_use(s->lowerings, order.slot, &s->waiting.inputs);
+    executor_start(l->executor, order.lane, l->arguments, l->n_lanes == 1 && s->n_runs == 0);
+    s->runs[s->n_runs++] = (Run){l, order.lane, s->waiting};
+    s->moved = true;
+}
+
+static Status finish_oldest(Stream *s) {
+    Run run = s->runs[0];
+    memmove(s->runs, s->runs + 1, (size_t)--s->n_runs * sizeof run);
+    Status status = executor_finish(run.loaded->executor, run.lane, run.loaded->results);
+    if (world_is_lost(s->world)) return status;
+    const NamedTensors *outputs = status == STATUS_OK ? loaded_outputs(run.loaded) : NULL;
+    if (s->feed) call_feed(s, call_done, &(Result){s, &run.request, status, outputs});
+    return STATUS_OK;
+}
+
+/* Gives a turn to the oldest run that can use one. */
+static Status advance_runs(Stream *s) {
+    for (int i = 0; i < s->n_runs; i++) {
+        RunState state = executor_advance(s->runs[i].loaded->executor, s->runs[i].lane);
+        if (state == RUN_BLOCKED || (state == RUN_ENDED && i > 0)) continue;
+        s->moved = true;
+        return state == RUN_ENDED ? finish_oldest(s) : STATUS_OK;
+    }
+    return STATUS_OK;
+}
+
+static bool lane_is_taken(const Stream *s, int lane) {
+    for (int i = 0; i < s->n_runs; i++)
+        if (s->runs[i].lane == lane) return true;
+    return false;
+}
+
+/* -1 if there is none. */
+static int free_lane(const Stream *s, const Loaded *l) {
+    for (int lane = 0; lane < l->n_lanes; lane++)
+        if (!lane_is_taken(s, lane)) return lane;
+    return -1;
+}
+
+/* A request that cannot be lowered or loaded is done with here. */
+static Status load_for_waiting(Stream *s, int *slot) {
+    Status status = lowerings_compile(s->lowerings, &s->waiting.inputs);
+    if (status == STATUS_OK) TRY(orders_give(s->orders, (Order){ORDER_LOAD}));
+    if (status == STATUS_OK) status = lowerings_load(s->lowerings, FOR_A_STREAM, slot);
+    if (status == STATUS_OK || world_is_lost(s->world)) return status;
+    s->has_waiting = false;
+    s->moved = true;
+    call_feed(s, call_done, &(Result){s, &s->waiting, status});
+    return STATUS_OK;
+}
+
+static Status lead(Stream *s) {
+    bool has_room = s->n_runs == 0 || free_lane(s, s->runs[s->n_runs - 1].loaded) >= 0;
+    if (has_room && !s->has_waiting && !s->ends) call_feed(s, call_next, s);
+    if (!s->has_waiting) return STATUS_OK;
+    int slot = lowerings_find(s->lowerings, &s->waiting.inputs, FOR_A_STREAM);
+    if (slot < 0 && s->n_runs == 0) TRY(load_for_waiting(s, &slot));
+    int lane = slot < 0 ? -1 : free_lane(s, lowerings_at(s->lowerings, slot));
+    if (lane < 0) return STATUS_OK;
+    Order order = {ORDER_RUN, slot, lane};
+    TRY(orders_give(s->orders, order));
+    start_run(s, order);
+    s->has_waiting = false;
+    return STATUS_OK;
+}
+
+/* An order may come before this rank has finished the runs that rank 0 had by then. */
+static Status follow(Stream *s, const Order **order) {
+    if (!*order && !s->ends) TRY(orders_take(s->orders, order));
+    const Order *o = *order;
+    if (!o || (o->kind == ORDER_RUN ? lane_is_taken(s, o->lane) : s->n_runs > 0)) return STATUS_OK;
+    *order = NULL;
+    s->moved = true;
+    s->ends = o->kind == ORDER_END;
+    if (o->kind == ORDER_RUN) start_run(s, *o);
+    if (o->kind != ORDER_LOAD) return STATUS_OK;
+    Status status = lowerings_load(s->lowerings, FOR_A_STREAM, &(int){0});
+    return world_is_lost(s->world) ? status : STATUS_OK;
+}
+
+Status stream_run(Ctx *cx, const World *w, Lowerings *lowerings, Orders *orders, const Feed *feed) {
+    Stream s = {cx, w, lowerings, orders, .feed = w->rank == 0 ? feed : NULL};
+    const Order *order = NULL;
+    Backoff patience = {.shares_core = w->oversubscribed};
+    while (!s.ends || s.n_runs) {
+        s.moved = false;
+        TRY(s.feed ? lead(&s) : follow(&s, &order));
+        TRY(advance_runs(&s));
+        if (world_is_lost(w)) return world_loss(cx, w);
+        patience.idle = s.n_runs == 0;
+        if (s.moved)
+            patience = (Backoff){.shares_core = w->oversubscribed};
+        else
+            backoff(&patience);
+    }
+    if (s.feed) TRY(orders_give(orders, (Order){ORDER_END}));
+    if (s.status != STATUS_OK) memcpy(cx->message, s.message, MESSAGE_BYTES);
+    return world_agree(cx, w, s.status);
+}

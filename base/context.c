@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/utf8.h"
+
 void ctx_init(Ctx *cx) {
     *cx = (Ctx){.arena = {.cx = cx}, .scratch = {.cx = cx}, .allocations_left = -1};
 }
@@ -45,12 +47,11 @@ static size_t format_loc(char to[MESSAGE_BYTES], Loc loc) {
 
 static void escape_controls(char to[MESSAGE_BYTES], const char *from) {
     size_t n = 0;
-    for (; *from && n + sizeof "\\x00" < MESSAGE_BYTES; from++) {
-        unsigned char c = (unsigned char)*from;
-        if ((c < ' ' && c != '\n') || c == 0x7f)
-            n += (size_t)sprintf(to + n, "\\x%02x", c);
-        else
-            to[n++] = *from;
+    for (const char *end = from + strlen(from); from < end;) {
+        ShownCharacter c = show_character(from, (size_t)(end - from));
+        if (n + sizeof c.text > MESSAGE_BYTES) break;
+        n = (size_t)(stpcpy(to + n, *from == '\n' ? "\n" : c.text) - to);
+        from += c.taken;
     }
     to[n] = '\0';
 }

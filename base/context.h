@@ -22,7 +22,7 @@ typedef enum {
 /* A place in the user's input. Any part may be missing. */
 typedef struct {
     const char *file;
-    int line, column; /* From 1. */
+    int line, column; /* From 1. Columns count characters. */
     const char *node; /* An ONNX node's name. */
     const char *op;   /* The op as the user's file names it. */
 } Loc;
@@ -48,6 +48,7 @@ struct Ctx {
     void (*on_notice)(void *user, const char *text);
     void (*on_progress)(void *user, const Progress *progress);
     void *user;
+    struct Source *sources;   /* See base/source.h. */
     int64_t allocations_left; /* Tests count this down to a failure. Negative: no limit. */
     jmp_buf *guard;
     Status escaped;
@@ -63,7 +64,7 @@ _Noreturn void ctx_escape(Ctx *cx, Status status);
 bool ctx_may_allocate(Ctx *cx);
 
 /* Records the message and returns `status`. The arguments may point into cx->message.
- * Control characters other than newline are escaped, so names cannot drive a terminal. */
+ * It is UTF-8 with no control character but newline, so names cannot drive a terminal. */
 Status ctx_fail(Ctx *cx, Status status, Loc loc, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 

@@ -39,6 +39,8 @@ static Status find_command(Ctx *cx, const char *name, const Command **out) {
         if (same_text(commands[i]->name, name)) return STATUS_OK;
         if (commands[i]->summary) nearest_offer(&nearest, commands[i]->name);
     }
+    if (strchr(name, '.'))
+        return USAGE(cx, "missing command; did you mean \"meshc run %s\"?", name);
     nearest_offer(&nearest, "--help");
     nearest_offer(&nearest, "--version");
     return USAGE(cx, "unknown command \"%s\"%s", name,

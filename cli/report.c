@@ -3,7 +3,10 @@
 #include <errno.h>
 #include <stdio.h>
 
+#include "base/source.h"
+
 void report_error(Ctx *cx) {
+    source_quote(cx);
     if (cx->message[0]) fprintf(stderr, ERROR_PREFIX "%s\n", cx->message);
     cx->message[0] = '\0';
 }
@@ -24,13 +27,6 @@ Status print_json(Ctx *cx, json_t *document) {
     json_decref(document);
     putchar('\n');
     return STATUS_OK;
-}
-
-const char *printable(Arena *a, const char *name) {
-    Text t = {.arena = a};
-    for (const unsigned char *c = (const unsigned char *)name; *c; c++)
-        text_printf(&t, *c < ' ' || *c == 0x7f ? "\\x%02x" : "%c", *c);
-    return text_string(&t);
 }
 
 const char *distribution_text(Arena *a, const Compiled *compiled) {

@@ -3,11 +3,12 @@
 
 #include <jansson.h>
 
+#include "base/utf8.h"
 #include "driver/compile.h"
 
 #define ERROR_PREFIX "meshc: error: "
 
-/* Prints the message, if there is one, and clears it. */
+/* Prints the message, if there is one, with the line that it is about, and clears it. */
 void report_error(Ctx *cx);
 
 /* For Ctx.on_notice. */
@@ -18,9 +19,6 @@ Status flush_output(Ctx *cx);
 
 /* Prints and frees a document. NULL, as Jansson gives without memory, is a failure. */
 Status print_json(Ctx *cx, json_t *document);
-
-/* With control characters escaped, so that a name cannot drive a terminal. */
-const char *printable(Arena *a, const char *name);
 
 /* "4 ranks, split pipeline=2,tensor=2, 8 micro-batches". */
 const char *distribution_text(Arena *a, const Compiled *compiled);

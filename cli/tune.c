@@ -7,6 +7,7 @@
 #include "cli/report.h"
 #include "cli/start.h"
 #include "driver/trial.h"
+#include "formats/size_list.h"
 #include "formats/tuning.h"
 
 typedef struct {
@@ -26,7 +27,7 @@ static Status list_sizes(Ctx *cx, Tuner *t) {
                      args->compile_mode);
     if (!specs.n) PUSH(&cx->arena, &specs, spec_name(SPEC_MK_KN));
     GemmProblems sizes = {0};
-    TRY(sizes_read(&cx->arena, args->sizes, &(GemmProblem){.mode = (GemmMode)mode}, &sizes));
+    TRY(size_list_read(&cx->arena, args->sizes, &(GemmProblem){.mode = (GemmMode)mode}, &sizes));
     for (int i = 0; i < sizes.n * specs.n; i++) {
         int spec = spec_from_name(specs.at[i % specs.n]);
         if (spec < 0)

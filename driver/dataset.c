@@ -14,10 +14,13 @@ static Status add_column(Arena *a, Dataset *d, const NamedTensors *file, const c
     NamedTensor *column = named_tensor_find(file, name);
     if (!column) {
         Text names = {.arena = a};
-        for (int i = 0; i < file->n; i++)
+        Nearest nearest = {.typed = name};
+        for (int i = 0; i < file->n; i++) {
             text_printf(&names, "%s\"%s\"", i ? ", " : "", file->at[i].name);
-        return REFUSE(a->cx, loc, "has no tensor \"%s\"; it has %s", name,
-                      file->n ? names.data : "none");
+            nearest_offer(&nearest, file->at[i].name);
+        }
+        return REFUSE(a->cx, loc, "has no tensor \"%s\"; it has %s%s", name,
+                      file->n ? names.data : "none", nearest_hint(a, &nearest));
     }
     const Type *type = &column->tensor.type;
     if (type->rank == 0 || type_elements(type) == 0)

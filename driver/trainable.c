@@ -15,7 +15,7 @@ typedef struct {
     Arena *scratch;
     UserIndex users;
     StringVec globs[2]; /* To train, and to freeze. */
-    bool *matched[2];
+    GlobSearch *searches[2];
 } Chooser;
 
 typedef struct {
@@ -95,10 +95,8 @@ static bool matches(Chooser *s, int list, const Candidate *c, bool exact_only) {
     bool any = false;
     for (int g = 0; g < s->globs[list].n; g++)
         for (int i = -1; i < c->aliases.n; i++) {
-            const char *glob = s->globs[list].at[g],
-                       *name = i < 0 ? c->value->name : c->aliases.at[i];
-            if (exact_only ? same_text(glob, name) : glob_matches(glob, name))
-                any = s->matched[list][g] = true;
+            const char *name = i < 0 ? c->value->name : c->aliases.at[i];
+            any |= glob_search_offer(s->scratch, &s->searches[list][g], name, exact_only);
         }
     return any;
 }
@@ -137,7 +135,7 @@ Status choose_trainable(const Module *source, StringVec train, StringVec freeze,
                  scratch,
                  index_users(source),
                  {train, freeze},
-                 {NEW_ARRAY(scratch, bool, train.n), NEW_ARRAY(scratch, bool, freeze.n)}};
+                 {glob_searches(scratch, train), glob_searches(scratch, freeze)}};
     const Region *body = main_body(source);
     for (int i = 0; i < body->args.n; i++) {
         const NamedTensor *stored = named_tensor_find(&source->defaults, body->args.at[i]->name);
@@ -149,10 +147,10 @@ Status choose_trainable(const Module *source, StringVec train, StringVec freeze,
                          out));
     for (int list = 0; list < 2; list++)
         for (int g = 0; g < s.globs[list].n; g++)
-            if (!s.matched[list][g])
-                return REFUSE(source->cx, FILE_LOC(source->path),
-                              "%s %s matches no weight; `meshc explain --names` lists their names",
-                              list ? "--freeze" : "--train", s.globs[list].at[g]);
+            if (!s.searches[list][g].matched)
+                return REFUSE(source->cx, FILE_LOC(source->path), "%s %s matches no weight%s",
+                              list ? "--freeze" : "--train", s.globs[list].at[g],
+                              glob_search_hint(scratch, &s.searches[list][g]));
     return out->n ? STATUS_OK
                   : REFUSE(source->cx, FILE_LOC(source->path), "has no weight left to train");
 }

@@ -5,9 +5,7 @@
 
 enum { MAX_MESH_CONFIG_BYTES = 16 << 20 };
 
-/* The result lives in cx->arena. Call under a ctx_guard. */
-Status mesh_config_load(Ctx *cx, const char *path, MeshConfig **out);
-
-/* The same from a file's contents, which a plan keeps. `path` is only for messages. */
+/* Takes a file's contents, which a plan keeps; `path` is only for messages. The result lives in
+ * cx->arena. Call under a ctx_guard. */
 Status mesh_config_parse(Ctx *cx, const char *path, const void *data, size_t length,
                          MeshConfig **out);

@@ -37,7 +37,7 @@ Status meshir_load(Ctx *cx, const char *path, Module **out) {
     /* What looks binary may be text with a stray byte, which the parser can point at. */
     if (kind != FILE_TEXT && kind != FILE_BINARY)
         return refuse_file_kind(cx, path, kind, "a mesh program");
-    Text text = decode_text(&cx->arena, data, length);
+    Text text = decode_source(&cx->arena, path, data, length);
     arena_reset(brief);
 
     Folder folder = {.arena = &cx->arena, .model = path};

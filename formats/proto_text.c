@@ -8,10 +8,11 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "base/utf8.h"
 #include "formats/unicode.h"
 #include "formats/wire.h"
 
-typedef VEC(Loc) LocVec;
+typedef VEC(TextPlace) PlaceVec;
 
 typedef struct {
     Ctx *cx;
@@ -19,13 +20,13 @@ typedef struct {
     const char *at, *end; /* Between tokens, `at` is the first character of the next. */
     Loc loc;              /* Of `at`. */
     Text out;
-    TextPlaces *places;
+    TextPlace *message; /* The one being read. */
 } Parser;
 
 static void advance(Parser *p, size_t count) {
     for (; count > 0; count--, p->at++) {
         if (*p->at == '\n') p->loc.line++, p->loc.column = 0;
-        if ((*p->at & 0xc0) != 0x80) p->loc.column++; /* Columns count characters, not bytes. */
+        if (!utf8_continues(*p->at)) p->loc.column++;
     }
 }
 
@@ -58,7 +59,7 @@ static Status refuse_token(const Parser *p, const char *expected) {
     if (p->at == p->end) return REFUSE(p->cx, p->loc, "expected %s, but the file ends", expected);
     size_t length = strlen(peek_word(p));
     if (length == 0) length = 1;
-    while ((p->at[length] & 0xc0) == 0x80) length++;
+    while (utf8_continues(p->at[length])) length++;
     Text found = {.arena = p->arena};
     text_put_as_utf8(&found, p->at, length);
     const char *hint = strncmp(p->at, "//", 2) == 0    ? "; comments start with #"
@@ -190,28 +191,31 @@ static Status read_double(Parser *p, const ProtobufCFieldDescriptor *field) {
 
 static Status read_fields(Parser *p, const ProtobufCMessageDescriptor *type, char close, int depth);
 
-static Status read_message(Parser *p, const ProtobufCFieldDescriptor *field, int depth) {
+static Status read_message(Parser *p, const ProtobufCFieldDescriptor *field, TextPlace *place,
+                           int depth) {
     const Loc loc = p->loc;
     if (depth == MAX_WIRE_DEPTH)
         return REFUSE(p->cx, loc, "is nested deeper than the limit of %d messages", depth);
     const char close = *p->at == '<' ? '>' : '}';
     if (!accept(p, '{') && !accept(p, '<')) return refuse_token(p, "'{'");
     size_t begun = wire_begin(&p->out, field->id);
+    TextPlace *outer = p->message;
+    p->message = place;
     TRY(read_fields(p, field->descriptor, close, depth + 1));
+    p->message = outer;
     wire_end(&p->out, begun);
     if (accept(p, close)) return STATUS_OK;
     return REFUSE(p->cx, loc, "this \"%s\" has no closing '%c'", field->name, close);
 }
 
 static Status read_value(Parser *p, const ProtobufCFieldDescriptor *field, int depth) {
-    if (depth == 0) {
-        void **slot = map_slot_name(p->arena, &p->places->places, field->name);
-        if (!*slot) *slot = NEW(p->arena, LocVec);
-        PUSH(p->arena, (LocVec *)*slot, p->loc);
-    }
+    void **slot = map_slot_name(p->arena, &p->message->fields, field->name);
+    if (!*slot) *slot = NEW(p->arena, PlaceVec);
+    PlaceVec *places = *slot;
+    PUSH(p->arena, places, (TextPlace){p->loc});
     uint64_t number = 0;
     switch (field->type) {
-    case PROTOBUF_C_TYPE_MESSAGE: return read_message(p, field, depth);
+    case PROTOBUF_C_TYPE_MESSAGE: return read_message(p, field, &places->at[places->n - 1], depth);
     case PROTOBUF_C_TYPE_STRING: return read_string(p, field);
     case PROTOBUF_C_TYPE_DOUBLE: return read_double(p, field);
     case PROTOBUF_C_TYPE_BOOL: TRY(read_bool(p, &number)); break;
@@ -265,16 +269,16 @@ static Status read_fields(Parser *p, const ProtobufCMessageDescriptor *type, cha
 
 Status proto_text_read(Arena *a, const char *path, const char *text, size_t length,
                        const ProtobufCMessageDescriptor *type, ProtobufCMessage **out,
-                       TextPlaces *places) {
-    *places = (TextPlaces){.path = path};
-    Parser p = {a->cx, a, text, text + length, {path, 1, 1}, {.arena = a}, places};
+                       TextPlace *place) {
+    *place = (TextPlace){FILE_LOC(path)};
+    Parser p = {a->cx, a, text, text + length, {path, 1, 1}, {.arena = a}, place};
     consume(&p, 0);
     TRY(read_fields(&p, type, '\0', 0));
     const WireSource source = {path, type->short_name, .data = p.out.data, .length = p.out.length};
     return wire_read(a, &source, type, out);
 }
 
-Loc proto_text_place(const TextPlaces *places, const char *field, size_t index) {
-    const LocVec *list = map_get_name(&places->places, field);
-    return list && index < (size_t)list->n ? list->at[index] : FILE_LOC(places->path);
+const TextPlace *text_place(const TextPlace *message, const char *field, size_t index) {
+    const PlaceVec *places = map_get_name(&message->fields, field);
+    return places && index < (size_t)places->n ? &places->at[index] : message;
 }

@@ -7,15 +7,16 @@
 #include "base/context.h"
 #include "base/map.h"
 
+/* Where a value stands in the text, and if it is a message, where those of its fields do. */
 typedef struct {
-    const char *path;
-    Map places;
-} TextPlaces;
+    Loc loc;
+    Map fields;
+} TextPlace;
 
 /* Reads UTF-8 text, which a NUL follows, into a message in `a`, and notes where its fields are. */
 Status proto_text_read(Arena *a, const char *path, const char *text, size_t length,
                        const ProtobufCMessageDescriptor *type, ProtobufCMessage **out,
-                       TextPlaces *places);
+                       TextPlace *place);
 
-/* Where the value with that index of a field of the outermost message is; else just the file. */
-Loc proto_text_place(const TextPlaces *places, const char *field, size_t index);
+/* The place of a field's value with that index; that of the message if the text has none. */
+const TextPlace *text_place(const TextPlace *message, const char *field, size_t index);

@@ -18,9 +18,8 @@
 
 #include "base/data_file.h"
 #include "base/out_file.h"
-#include "base/text.h"
-
-enum { MAX_TUNING_FILE_BYTES = 1 << 20, MAX_LISTED_SIZES = 10000 };
+#include "base/utf8.h"
+#include "formats/unicode.h"
 
 static const char *const spec_names[N_SPECS] = {"mk,kn", "km,kn", "mk,nk"};
 static const char *const mode_names[N_MODES] = {"static", "partially dynamic", "fully dynamic"};
@@ -64,58 +63,42 @@ const char *problem_stem(Arena *a, const GemmProblem *p, const char *strategy) {
     return text_string(&stem);
 }
 
-static Status check_problem(Ctx *cx, Loc loc, const GemmProblem *p) {
+Status problem_check(Ctx *cx, Loc loc, const GemmProblem *p) {
     if (problem_is_tunable(p)) return STATUS_OK;
     return REFUSE(cx, loc,
                   "each size must be from 1 to %d, and no operand may have over %d elements",
                   MAX_TUNED_SIZE, MAX_TUNED_ELEMENTS);
 }
 
-static Status parse_size(Ctx *cx, Loc loc, const char *line, GemmProblem *p) {
-    int64_t numbers[GEMM_AXES + 1];
-    int n = 0;
-    char *rest = (char *)line;
-    while (n < COUNT_OF(numbers) && (n == 0 || *rest == 'x') &&
-           isdigit((unsigned char)rest[n > 0])) {
-        numbers[n] = strtoll(rest + (n > 0), &rest, 10);
-        n++;
-    }
-    rest += strspn(rest, " \t\r");
-    if (n < GEMM_AXES || (*rest && *rest != '#'))
-        return REFUSE(cx, loc, "\"%.40s\" is not a size; write MxNxK or BxMxNxK", line);
-    p->batch = n > GEMM_AXES ? numbers[0] : 1;
-    memcpy(p->sizes, numbers + n - GEMM_AXES, sizeof p->sizes);
-    return check_problem(cx, loc, p);
-}
-
-Status sizes_read(Arena *a, const char *path, const GemmProblem *like, GemmProblems *out) {
-    char *text;
-    size_t length;
-    TRY(read_whole_file(a, path, MAX_TUNING_FILE_BYTES, &text, &length));
-    if (strlen(text) != length) return REFUSE(a->cx, FILE_LOC(path), "is not a text file");
-    int n_sizes = 0;
-    for (Loc loc = {path, 1}; text; loc.line++) {
-        const char *line = strsep(&text, "\n");
-        line += strspn(line, " \t\r");
-        if (!*line || *line == '#') continue;
-        if (++n_sizes > MAX_LISTED_SIZES)
-            return REFUSE(a->cx, loc, "a list may have at most %d sizes", MAX_LISTED_SIZES);
-        GemmProblem p = *like;
-        TRY(parse_size(a->cx, loc, line, &p));
-        problems_add(a, out, &p);
-    }
-    if (n_sizes) return STATUS_OK;
-    return REFUSE(a->cx, FILE_LOC(path), "lists no size; write one MxNxK or BxMxNxK per line");
-}
-
 /* ---- Reading configurations */
 
 static void release_json(void *json) { json_decref(json); }
 
+typedef struct {
+    Arena *arena;
+    const char *path, *text;
+} Reader;
+
+/* Jansson keeps no places, so this looks for the key in the text: the one with that index among
+ * its namesakes. Without such a key, the place is the file. */
+static Loc key_loc(const Reader *r, const char *key, int index) {
+    const char *quoted = arena_printf(r->arena, "\"%s\"", key), *at = strstr(r->text, quoted);
+    for (; at && index > 0; index--) at = strstr(at + 1, quoted);
+    if (!at) return FILE_LOC(r->path);
+    Loc loc = {r->path, 1, 1};
+    for (const char *c = r->text; c < at; c++) {
+        loc.line += *c == '\n';
+        loc.column = *c == '\n' ? 1 : loc.column + !utf8_continues(*c);
+    }
+    return loc;
+}
+
+#define REFUSE_KEY(r, key, index, ...) REFUSE((r)->arena->cx, key_loc(r, key, index), __VA_ARGS__)
+
 /* Of an optional list of numbers from 0 to `most`. Leaves what it does not reach as it is. */
-static Status read_numbers(Ctx *cx, Loc loc, const json_t *object, const char *key, int64_t most,
-                           int64_t numbers[GEMM_AXES]) {
-    const json_t *list = json_object_get(object, key);
+static Status read_numbers(const Reader *r, const json_t *levels, int level, const char *key,
+                           int64_t most, int64_t numbers[GEMM_AXES]) {
+    const json_t *list = json_object_get(json_array_get(levels, (size_t)level), key);
     bool valid = !list || (json_is_array(list) && json_array_size(list) <= GEMM_AXES);
     for (size_t i = 0; valid && i < json_array_size(list); i++) {
         const json_t *number = json_array_get(list, i);
@@ -123,23 +106,25 @@ static Status read_numbers(Ctx *cx, Loc loc, const json_t *object, const char *k
         valid = json_is_integer(number) && numbers[i] >= 0 && numbers[i] <= most;
     }
     if (valid) return STATUS_OK;
-    return REFUSE(cx, loc, "\"%s\" must list at most 3 integers from 0 to %" PRId64, key, most);
+    return REFUSE_KEY(r, key, level, "\"%s\" must list at most 3 integers from 0 to %" PRId64, key,
+                      most);
 }
 
-static Status read_level(Ctx *cx, Loc loc, const json_t *object, GemmLevel *level) {
+static Status read_level(const Reader *r, const json_t *levels, int index, GemmLevel *level) {
     int64_t order[GEMM_AXES] = {GEMM_M, GEMM_N, GEMM_K};
-    if (!json_object_get(object, "tile_sizes"))
-        return REFUSE(cx, loc, "each entry of \"options\" needs \"tile_sizes\"");
+    if (!json_object_get(json_array_get(levels, (size_t)index), "tile_sizes"))
+        return REFUSE_KEY(r, "options", 0, "each entry of \"options\" needs \"tile_sizes\"");
     *level = (GemmLevel){0};
-    TRY(read_numbers(cx, loc, object, "tile_sizes", MAX_TUNED_SIZE, level->sizes));
-    TRY(read_numbers(cx, loc, object, "tile_interchange", GEMM_K, order));
+    TRY(read_numbers(r, levels, index, "tile_sizes", MAX_TUNED_SIZE, level->sizes));
+    TRY(read_numbers(r, levels, index, "tile_interchange", GEMM_K, order));
     if (order[0] == order[1] || order[1] == order[2] || order[0] == order[2])
-        return REFUSE(cx, loc, "\"tile_interchange\" must be an order of 0, 1 and 2");
+        return REFUSE_KEY(r, "tile_interchange", index,
+                          "\"tile_interchange\" must be an order of 0, 1 and 2");
     for (int i = 0; i < GEMM_AXES; i++) level->order[i] = (GemmAxis)order[i];
     return STATUS_OK;
 }
 
-static Status read_config(Arena *a, Loc loc, const json_t *root, const char *expert,
+static Status read_config(const Reader *r, const json_t *root, const char *expert,
                           GemmConfig *config) {
     Nearest nearest = {.typed = expert};
     GemmStrategy strategy = 0;
@@ -148,57 +133,71 @@ static Status read_config(Arena *a, Loc loc, const json_t *root, const char *exp
         nearest_offer(&nearest, gemm_strategy_name(strategy));
     }
     if (strategy == GEMM_STRATEGIES)
-        return REFUSE(a->cx, loc, "unknown expert \"%s\"%s", expert, nearest_hint(a, &nearest));
+        return REFUSE_KEY(r, "expert", 0, "unknown expert \"%s\"%s", expert,
+                          nearest_hint(r->arena, &nearest));
     *config = gemm_strategy_settings(strategy);
     const json_t *levels = json_object_get(root, "options");
     if (json_array_size(levels) != (size_t)config->n_levels)
-        return REFUSE(a->cx, loc, "\"options\" must list %d level%s of tiles for %s",
-                      config->n_levels, config->n_levels > 1 ? "s" : "", expert);
-    for (int i = 0; i < config->n_levels; i++)
-        TRY(read_level(a->cx, loc, json_array_get(levels, (size_t)i), &config->levels[i]));
+        return REFUSE_KEY(r, "options", 0, "\"options\" must list %d level%s of tiles for %s",
+                          config->n_levels, config->n_levels > 1 ? "s" : "", expert);
+    for (int i = 0; i < config->n_levels; i++) TRY(read_level(r, levels, i, &config->levels[i]));
     int64_t hoist[GEMM_AXES] = {config->hoist[0], config->hoist[1]};
-    TRY(read_numbers(a->cx, loc, json_array_get(levels, 0), "hoist_padding", MAX_TUNED_SIZE,
-                     hoist));
+    TRY(read_numbers(r, levels, 0, "hoist_padding", MAX_TUNED_SIZE, hoist));
     for (int i = 0; i < 2; i++) config->hoist[i] = (int)hoist[i];
     return STATUS_OK;
 }
 
-static Status read_tuned(Arena *a, Loc loc, json_t *root, TunedGemm *out) {
-    const char *expert, *spec = spec_names[0], *mode = mode_names[0];
-    json_int_t batch = 1, m, n, k;
+static Status read_tuned(const Reader *r, json_t *root, TunedGemm *out) {
+    const char *expert = "", *spec = spec_names[0], *mode = mode_names[0];
+    json_int_t batch = 1, m = 0, n = 0, k = 0;
     int packed = false;
-    json_error_t error;
     *out = (TunedGemm){0};
-    if (json_unpack_ex(root, &error, 0, "{s:s s?s s?s s?I s:I s:I s:I s?b s?F}", "expert", &expert,
-                       "spec", &spec, "compile", &mode, "b", &batch, "m", &m, "n", &n, "k", &k,
-                       "packed", &packed, "gflops", &out->gflops))
-        return REFUSE(a->cx, loc, "is not a matmul configuration: %s", error.text);
+    const struct {
+        const char *key, *format;
+        void *to;
+    } fields[] = {{"expert", "{s:s}", (void *)&expert},
+                  {"spec", "{s?s}", (void *)&spec},
+                  {"compile", "{s?s}", (void *)&mode},
+                  {"b", "{s?I}", &batch},
+                  {"m", "{s:I}", &m},
+                  {"n", "{s:I}", &n},
+                  {"k", "{s:I}", &k},
+                  {"packed", "{s?b}", &packed},
+                  {"gflops", "{s?F}", &out->gflops}};
+    for (int i = 0; i < COUNT_OF(fields); i++) {
+        json_error_t error;
+        if (json_unpack_ex(root, &error, 0, fields[i].format, fields[i].key, fields[i].to))
+            return REFUSE_KEY(r, fields[i].key, 0, "is not a matmul configuration: %s", error.text);
+    }
     if (spec_from_name(spec) < 0)
-        return REFUSE(a->cx, loc, "\"spec\" must be \"mk,kn\", \"km,kn\" or \"mk,nk\"");
+        return REFUSE_KEY(r, "spec", 0, "\"spec\" must be \"mk,kn\", \"km,kn\" or \"mk,nk\"");
     if (mode_from_name(mode) < 0)
-        return REFUSE(a->cx, loc,
-                      "\"compile\" must be \"static\", \"partially dynamic\" or \"fully dynamic\"");
+        return REFUSE_KEY(
+            r, "compile", 0,
+            "\"compile\" must be \"static\", \"partially dynamic\" or \"fully dynamic\"");
     out->problem = (GemmProblem){
         batch, {m, n, k}, (GemmSpec)spec_from_name(spec), (GemmMode)mode_from_name(mode), packed};
-    TRY(check_problem(a->cx, loc, &out->problem));
-    return read_config(a, loc, root, expert, &out->config);
+    const char *suspect = batch < 1 ? "b" : n < 1 ? "n" : k < 1 ? "k" : "m";
+    TRY(problem_check(r->arena->cx, key_loc(r, suspect, 0), &out->problem));
+    return read_config(r, root, expert, &out->config);
 }
 
 /* Leaves `out` as it is for a results file. */
 static Status read_file(Arena *a, const char *path, GemmTuning *out) {
     DataFile *regular;
-    char *text;
+    char *data;
     size_t length;
     Arena *brief = arena_child(a);
     TRY(data_file_open(brief, path, &regular));
-    TRY(read_whole_file(brief, path, MAX_TUNING_FILE_BYTES, &text, &length));
+    TRY(read_whole_file(brief, path, MAX_TUNING_FILE_BYTES, &data, &length));
+    Text text = decode_source(brief, path, data, length);
     json_error_t error;
-    json_t *root = json_loadb(text, length, 0, &error);
+    json_t *root = json_loadb(text.data, text.length, 0, &error);
     if (!root) return REFUSE(a->cx, ((Loc){path, error.line, error.column}), "%s", error.text);
     arena_defer(brief, release_json, root);
     if (!json_is_array(root)) {
         TunedGemm tuned;
-        TRY(read_tuned(a, FILE_LOC(path), root, &tuned));
+        TRY(read_tuned(&(Reader){brief, path, text.data}, root, &tuned));
         PUSH(a, &out->configs, tuned);
     }
     arena_reset(brief);

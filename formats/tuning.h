@@ -1,4 +1,4 @@
-/* The files of the tuner, which are mmperf's: lists of sizes, configurations, and results. */
+/* The files of the tuner, which are mmperf's: configurations and results. */
 #pragma once
 
 #include "base/context.h"
@@ -18,8 +18,10 @@ const char *problem_sizes_text(Arena *a, const GemmProblem *p);
 /* "128x384x64_mkkn_static", with `strategy` after the sizes unless it is NULL. */
 const char *problem_stem(Arena *a, const GemmProblem *p, const char *strategy);
 
-/* Adds each distinct size of a list, with the other fields of `like`. */
-Status sizes_read(Arena *a, const char *path, const GemmProblem *like, GemmProblems *out);
+enum { MAX_TUNING_FILE_BYTES = 1 << 20 };
+
+/* Refuses a problem that is too small or too large to tune. */
+Status problem_check(Ctx *cx, Loc loc, const GemmProblem *p);
 
 /* Reads every configuration among a folder's *.json, in the order of their names. Refuses a
  * folder with none. */

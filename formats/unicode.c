@@ -1,5 +1,8 @@
 #include "formats/unicode.h"
 
+#include "base/source.h"
+#include "base/utf8.h"
+
 enum { REPLACEMENT = 0xfffd };
 
 Encoding detect_encoding(const void *data, size_t length) {
@@ -32,7 +35,7 @@ static void put_utf16(Text *t, const uint8_t *b, size_t length, bool big_endian)
     if (length % 2) text_put_code_point(t, REPLACEMENT);
 }
 
-Text decode_text(Arena *a, const void *data, size_t length) {
+static Text decode_text(Arena *a, const void *data, size_t length) {
     Text text = {.arena = a};
     Encoding encoding = detect_encoding(data, length);
     text_put(&text, "");
@@ -52,26 +55,19 @@ Text decode_text(Arena *a, const void *data, size_t length) {
     return text;
 }
 
-/* The length of the character at `b`; 0 for a NUL and for anything but the shortest UTF-8. */
-static size_t character_length(const uint8_t *b, size_t left) {
-    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
-    if (b[0] < 0x80) return b[0] != 0;
-    size_t length = b[0] >= 0xf8 ? 0 : b[0] >= 0xf0 ? 4 : b[0] >= 0xe0 ? 3 : b[0] >= 0xc0 ? 2 : 0;
-    if (length == 0 || length > left) return 0;
-    uint32_t code = b[0] & 0x7fU >> length;
-    for (size_t i = 1; i < length; i++) {
-        if (b[i] >> 6 != 2) return 0;
-        code = code << 6 | (b[i] & 0x3fU);
-    }
-    return code >= smallest[length] && code <= 0x10ffff && code >> 11 != 0x1b ? length : 0;
+Text decode_source(Arena *a, const char *path, const void *data, size_t length) {
+    Text text = decode_text(a, data, length);
+    source_remember(a, path, text.data, text.length);
+    return text;
 }
 
 void text_put_as_utf8(Text *t, const void *data, size_t length) {
     const uint8_t *b = data;
     for (size_t start = 0; start < length;) {
         size_t end = start;
+        uint32_t code = 0;
         for (size_t step = 1; step && end < length; end += step)
-            step = character_length(b + end, length - end);
+            step = utf8_decode((const char *)b + end, length - end, &code);
         text_append(t, (const char *)b + start, end - start);
         if (end < length) text_printf(t, "\\x%02x", b[end]);
         start = end + 1;

@@ -8,8 +8,9 @@ typedef enum { ENCODING_UTF8, ENCODING_UTF16_LE, ENCODING_UTF16_BE } Encoding;
 /* From the byte-order mark, else from the zeros that ASCII has in UTF-16. */
 Encoding detect_encoding(const void *data, size_t length);
 
-/* UTF-8 with no byte-order mark, whose lines end in "\n". */
-Text decode_text(Arena *a, const void *data, size_t length);
+/* UTF-8 with no byte-order mark, whose lines end in "\n". While `a` lasts, messages about a line
+ * of `path` can quote it. */
+Text decode_source(Arena *a, const char *path, const void *data, size_t length);
 
 void text_put_code_point(Text *t, uint32_t code);
 

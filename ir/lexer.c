@@ -6,6 +6,8 @@
 #include <locale.h>
 #include <stdlib.h>
 
+#include "base/utf8.h"
+
 const char *const form_names[FORM_LOWERED + 1] = {
     [FORM_SOURCE] = "source", [FORM_FLAT] = "flat",         [FORM_SORTED] = "sorted",
     [FORM_TYPED] = "typed",   [FORM_PLACED] = "placed",     [FORM_SHARDED] = "sharded",
@@ -21,7 +23,8 @@ static void skip_blanks(Lexer *l) {
         char c = peek(l, 0);
         if (c == '\n') {
             l->line++;
-            l->line_start = ++l->at;
+            l->column = 1;
+            l->token_start = ++l->at;
         } else if (c == ' ' || c == '\t' || c == '\r') {
             l->at++;
         } else if (c == '/' && peek(l, 1) == '/') {
@@ -105,10 +108,9 @@ static void scan(Lexer *l) {
     Token *t = &l->token;
     int last_line = t->line;
     skip_blanks(l);
-    *t = (Token){.text = l->at,
-                 .line = l->line,
-                 .column = (int)(l->at - l->line_start) + 1,
-                 .starts_line = l->line != last_line};
+    for (; l->token_start < l->at; l->token_start++) l->column += !utf8_continues(*l->token_start);
+    *t = (Token){
+        .text = l->at, .line = l->line, .column = l->column, .starts_line = l->line != last_line};
     if (l->at == l->end) return;
     char c = *l->at;
     if (c == '%' || c == '@') {
@@ -134,10 +136,11 @@ static void scan(Lexer *l) {
 }
 
 void lexer_start(Lexer *l, Arena *a, const char *path, const char *text, size_t length) {
-    *l = (Lexer){.arena = a, .path = path, .at = text, .end = text + length, .line = 1};
+    *l =
+        (Lexer){.arena = a, .path = path, .at = text, .end = text + length, .line = 1, .column = 1};
     if (length >= INT_MAX) FAIL_AT(l, &l->token, "is larger than the limit of 2 GiB");
     if (length >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) l->at += 3; /* A byte order mark. */
-    l->line_start = l->at;
+    l->token_start = l->at;
     scan(l);
 }
 
@@ -150,9 +153,8 @@ Token lexer_take(Lexer *l) {
 void fail_expected(Lexer *l, const char *what) {
     const Token *t = &l->token;
     if (t->kind == TOKEN_END) FAIL_AT(l, t, "expected %s, but the text ends", what);
-    const char *spelling = l->line_start + t->column - 1;
-    FAIL_AT(l, t, "expected %s, but found `%.*s`", what, (int)min_i64(l->at - spelling, 60),
-            spelling);
+    FAIL_AT(l, t, "expected %s, but found `%.*s`", what, (int)min_i64(l->at - l->token_start, 60),
+            l->token_start);
 }
 
 bool accept_mark(Lexer *l, char mark) {

@@ -26,9 +26,10 @@ typedef struct {
 typedef struct {
     Arena *arena;
     const char *path;
-    const char *at, *end, *line_start;
-    int line;
-    Token token; /* The next one, not yet taken. */
+    const char *at, *end;
+    const char *token_start;
+    int line, column; /* Of `token_start`. */
+    Token token;      /* The next one, not yet taken. */
 } Lexer;
 
 void lexer_start(Lexer *l, Arena *a, const char *path, const char *text, size_t length);

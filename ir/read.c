@@ -215,6 +215,8 @@ static Status refuse_unknown_ops(Reader *r) {
         Nearest nearest = {.typed = intern(r, t)};
         for (int k = 0; k < ops->n; k++)
             if (!(ops->at[k]->flags & OP_LOWERED)) nearest_offer(&nearest, ops->at[k]->name);
+        nearest_offer(&nearest, "return");
+        nearest_offer(&nearest, "yield");
         if (several) text_printf(&list, "\n  line %d:", t->line);
         text_printf(&list, " %.100s%s", nearest.typed, nearest_hint(r->scratch, &nearest));
     }

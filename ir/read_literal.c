@@ -132,10 +132,13 @@ static const Mesh *only_fitting_mesh(Reader *r, const LayoutText *text) {
 
 static _Noreturn void refuse_dim(Reader *r, const Mesh *mesh, const Token *name) {
     Text list = {.arena = r->scratch};
-    for (int d = 0; d < mesh->n_dims; d++)
+    Nearest nearest = {.typed = intern(r, name)};
+    for (int d = 0; d < mesh->n_dims; d++) {
         text_printf(&list, "%s%s", d ? ", " : "", mesh->dims[d].name);
-    FAIL_AT(&r->lexer, name, "mesh @%s has no dimension \"%s\"; it has %s", mesh->name,
-            intern(r, name), mesh->n_dims ? list.data : "none");
+        nearest_offer(&nearest, mesh->dims[d].name);
+    }
+    FAIL_AT(&r->lexer, name, "mesh @%s has no dimension \"%s\"; it has %s%s", mesh->name,
+            nearest.typed, mesh->n_dims ? list.data : "none", nearest_hint(r->scratch, &nearest));
 }
 
 const Layout *resolve_layout(Reader *r, const LayoutText *text, const Mesh *mesh,

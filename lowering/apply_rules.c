@@ -23,30 +23,24 @@ void value_names(Arena *a, const Value *v, StringVec *out) {
     if (node_is(v->def, "Constant")) add_aliases(a, v->def, out);
 }
 
-typedef struct {
-    const char *glob;
-    bool matched;
-} Search;
-
-static bool matches_any(Search *s, StringVec names) {
-    bool matches = false;
-    for (int i = 0; !matches && i < names.n; i++) matches = glob_matches(s->glob, names.at[i]);
-    s->matched |= matches;
-    return matches;
+static bool matches_any(Arena *a, GlobSearch *s, StringVec names) {
+    for (int i = 0; i < names.n; i++)
+        if (glob_search_offer(a, s, names.at[i], false)) return true;
+    return false;
 }
 
-static Status refuse_unless_matched(Ctx *cx, Loc loc, const Search *s, const char *what) {
+static Status refuse_unless_matched(Ctx *cx, Loc loc, const GlobSearch *s, const char *what) {
     if (s->matched) return STATUS_OK;
-    return REFUSE(cx, loc, "\"%s\" matches no %s; `meshc explain --names` lists their names",
-                  s->glob, what);
+    return REFUSE(cx, loc, "\"%s\" matches no %s%s", s->glob, what,
+                  glob_search_hint(&cx->scratch, s));
 }
 
 static Status apply_place(Module *m, const PlaceRule *rule, const Mesh *mesh) {
-    Search search = {rule->nodes};
+    GlobSearch search = {rule->nodes};
     StringVec names = {0};
     EACH_NESTED_NODE(n, main_body(m)) {
         node_names(&m->cx->scratch, n, &names);
-        if (matches_any(&search, names) && !n->mesh) n->mesh = mesh;
+        if (matches_any(&m->cx->scratch, &search, names) && !n->mesh) n->mesh = mesh;
     }
     return refuse_unless_matched(m->cx, rule->loc, &search, "node");
 }
@@ -62,6 +56,24 @@ static bool rule_layout(const ShardRule *rule, const Mesh *mesh, Layout *out) {
     return true;
 }
 
+static Status refuse_dimensions(const Module *m, const ShardRule *rule) {
+    for (int axis = 0; axis < rule->specs.n; axis++) {
+        Nearest nearest = {.typed = rule->specs.at[axis]};
+        bool known = !nearest.typed;
+        for (int i = 0; !known && i < m->meshes.n; i++) {
+            const Mesh *mesh = m->meshes.at[i];
+            known = mesh_find_dim(mesh, nearest.typed) >= 0;
+            for (int d = 0; d < mesh->n_dims; d++) nearest_offer(&nearest, mesh->dims[d].name);
+        }
+        if (known) continue;
+        nearest_offer(&nearest, "unsharded");
+        return REFUSE(m->cx, rule->specs_loc, "no mesh has a dimension \"%s\"%s", nearest.typed,
+                      nearest_hint(&m->cx->scratch, &nearest));
+    }
+    return REFUSE(m->cx, rule->specs_loc,
+                  "no one mesh has all the dimensions that this rule names");
+}
+
 /* A rule names dimensions and no mesh. Until ops are placed, the first mesh that has them all
  * stands for whichever the value comes to be on. */
 static Status shard_value(Module *m, const ShardRule *rule, Value *v) {
@@ -69,30 +81,28 @@ static Status shard_value(Module *m, const ShardRule *rule, Value *v) {
     bool found = v->def && v->def->mesh && rule_layout(rule, v->def->mesh, &layout);
     for (int i = 0; !found && i < m->meshes.n; i++)
         found = rule_layout(rule, m->meshes.at[i], &layout);
-    if (!found)
-        return REFUSE(m->cx, rule->loc,
-                      "no mesh has all the dimensions that this rule names, each once");
+    if (!found) return refuse_dimensions(m, rule);
     const Attr *weight = node_is(v->def, "Constant") ? node_attr(v->def, "value") : NULL;
     int rank = weight ? weight->tensor->type.rank : v->type.rank;
     if (rank != RANK_UNKNOWN && rank != rule->specs.n)
-        return REFUSE(m->cx, rule->loc, "the rule lists %d axes, but \"%s\" has %d", rule->specs.n,
-                      v->name, rank);
+        return REFUSE(m->cx, rule->specs_loc, "the rule lists %d axes, but \"%s\" has %d",
+                      rule->specs.n, v->name, rank);
     v->layout = COPY_ARRAY(m->arena, Layout, &layout, 1);
     return STATUS_OK;
 }
 
-static Status shard_values(Module *m, const ShardRule *rule, Search *search, Values values,
+static Status shard_values(Module *m, const ShardRule *rule, GlobSearch *search, Values values,
                            StringVec *names) {
     for (int i = 0; i < values.n; i++) {
         value_names(&m->cx->scratch, values.at[i], names);
-        if (matches_any(search, *names) && !values.at[i]->layout)
+        if (matches_any(&m->cx->scratch, search, *names) && !values.at[i]->layout)
             TRY(shard_value(m, rule, values.at[i]));
     }
     return STATUS_OK;
 }
 
 static Status apply_shard(Module *m, const ShardRule *rule) {
-    Search search = {rule->tensor};
+    GlobSearch search = {rule->tensor};
     StringVec names = {0};
     TRY(shard_values(m, rule, &search, VALUES_OF(main_body(m)->args), &names));
     EACH_NESTED_NODE(n, main_body(m))

@@ -11,18 +11,18 @@ static Status parse_factor(Ctx *cx, char *item, int factors[3]) {
     for (int i = 0; i < COUNT_OF(factor_names); i++) {
         nearest_offer(&nearest, factor_names[i]);
         if (!same_text(item, factor_names[i])) continue;
-        if (factors[i]) return FAIL(cx, STATUS_USAGE, NO_LOC, "--split names %s twice", item);
+        if (factors[i]) return FAIL(cx, STATUS_USAGE, NO_LOC, "it names %s twice", item);
         char *end = NULL;
         long ways = count ? strtol(count, &end, 10) : STRATEGY_REST;
         if (count && (*end || ways < 1 || ways > MAX_DEVICES))
-            return FAIL(cx, STATUS_USAGE, NO_LOC, "--split %s=%s: give a number from 1 to %d", item,
-                        count, MAX_DEVICES);
+            return FAIL(cx, STATUS_USAGE, NO_LOC, "give %s a number from 1 to %d", item,
+                        MAX_DEVICES);
         factors[i] = (int)ways;
         return STATUS_OK;
     }
     nearest_offer(&nearest, "auto");
     return FAIL(cx, STATUS_USAGE, NO_LOC,
-                "--split \"%s\": give auto, pipeline, tensor, data, or a product such as "
+                "there is no split \"%s\"; give auto, pipeline, tensor, data, or a product such as "
                 "pipeline=2,tensor=3%s",
                 item, nearest_hint(&cx->scratch, &nearest));
 }
@@ -41,10 +41,10 @@ Status strategy_parse(Ctx *cx, const char *text, Strategy *out) {
     }
     if (n_open > 1)
         return FAIL(cx, STATUS_USAGE, NO_LOC,
-                    "--split %s: only one factor may lack a number, as in pipeline=2,tensor", text);
+                    "only one factor may lack a number, as in pipeline=2,tensor");
     if (product > MAX_DEVICES)
-        return FAIL(cx, STATUS_USAGE, NO_LOC, "--split %s needs more than the limit of %d ranks",
-                    text, MAX_DEVICES);
+        return FAIL(cx, STATUS_USAGE, NO_LOC, "it needs more than the limit of %d ranks",
+                    MAX_DEVICES);
     *out = (Strategy){factors[0], factors[1], factors[2]};
     return STATUS_OK;
 }

@@ -12,8 +12,7 @@ typedef struct {
     Module *module;
     Arena *scratch;
     StringVec globs;
-    bool *matched;    /* By glob. */
-    Nearest *nearest; /* By glob. */
+    GlobSearch *searches; /* By glob. */
     StringVec names;
     Node *top;  /* The first op that is no weight. */
     Map listed; /* The globs, as exact names. */
@@ -30,13 +29,8 @@ static bool is_wanted(Selection *s, const Value *v, DType dtype) {
                map_get_name(&s->listed, v->name);
     value_names(s->scratch, v, &s->names);
     for (int g = 0; v->name && g < s->globs.n; g++)
-        for (int i = 0; i < s->names.n; i++) {
-            const char *glob = s->globs.at[g], *name = s->names.at[i];
-            bool matches = exact_only ? same_text(glob, name) : glob_matches(glob, name);
-            if (!matches && !s->matched[g]) nearest_offer(&s->nearest[g], name);
-            s->matched[g] |= matches;
-            wanted |= matches;
-        }
+        for (int i = 0; i < s->names.n; i++)
+            wanted |= glob_search_offer(s->scratch, &s->searches[g], s->names.at[i], exact_only);
     return wanted;
 }
 
@@ -106,10 +100,10 @@ static Status choose(Selection *s) {
         if (n->n_out && value_constant(n->out[0]))
             TRY(consider(s, n->out[0], value_constant(n->out[0]), n->origin));
     for (int g = 0; g < s->globs.n; g++)
-        if (!s->matched[g] && !map_get_name(&s->chosen, s->globs.at[g]))
+        if (!s->searches[g].matched && !map_get_name(&s->chosen, s->globs.at[g]))
             return REFUSE(m->cx, FILE_LOC(m->path),
                           "--grad %s matches no floating-point input or weight%s", s->globs.at[g],
-                          nearest_hint(s->scratch, &s->nearest[g]));
+                          glob_search_hint(s->scratch, &s->searches[g]));
     return STATUS_OK;
 }
 
@@ -119,12 +113,8 @@ Status pass_select_gradients(Lowering *l) {
     if (s.globs.n == 0 && l->options->loss)
         return FAIL(l->cx, STATUS_USAGE, NO_LOC, "--loss needs --grad, to say what to derive by");
     if (s.globs.n == 0 || l->wrt.n) return STATUS_OK;
-    s.matched = NEW_ARRAY(s.scratch, bool, s.globs.n);
-    s.nearest = NEW_ARRAY(s.scratch, Nearest, s.globs.n);
-    for (int g = 0; g < s.globs.n; g++) {
-        s.nearest[g].typed = s.globs.at[g];
-        *map_slot_name(s.scratch, &s.listed, s.globs.at[g]) = &s;
-    }
+    s.searches = glob_searches(s.scratch, s.globs);
+    for (int g = 0; g < s.globs.n; g++) *map_slot_name(s.scratch, &s.listed, s.globs.at[g]) = &s;
     s.top = main_body(m)->first;
     Func *entry = module_main(m);
     Value *loss = NULL;

@@ -12,7 +12,7 @@ typedef struct {
 typedef struct {
     const char *tensor; /* A glob. */
     StringVec specs;    /* Per axis: a mesh dimension's name, or NULL for unsharded. */
-    Loc loc;
+    Loc loc, specs_loc;
 } ShardRule;
 
 /* A zero stands for the default. */

@@ -5,6 +5,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/source.h"
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 static Status run(Ctx *cx, void *path) { return fuzz_file(cx, path); }
@@ -15,6 +17,7 @@ static int64_t run_with_budget(char *path, int64_t allocations) {
     ctx_init(&cx);
     cx.allocations_left = allocations;
     if (ctx_guard(&cx, run, path) != STATUS_OK && !cx.message[0]) abort(); /* A silent refusal. */
+    source_quote(&cx);
     ctx_destroy(&cx);
     return allocations - cx.allocations_left;
 }

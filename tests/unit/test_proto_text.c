@@ -31,9 +31,9 @@ static bool agree_on(Ctx *cx, const char *text) {
     size_t length = 0;
     bool accepted = encode_with_protoc(cx, text, &expected, &length);
     ProtobufCMessage *message = NULL;
-    TextPlaces places;
+    TextPlace place;
     Status status = proto_text_read(&cx->arena, "test", text, strlen(text),
-                                    &meshc__mesh_config__descriptor, &message, &places);
+                                    &meshc__mesh_config__descriptor, &message, &place);
     if (accepted != (status == STATUS_OK))
         fail_msg("protoc %s:\n%s\n%s", accepted ? "accepts" : "refuses", text, cx->message);
     if (!accepted) return false;

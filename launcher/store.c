@@ -33,7 +33,7 @@ struct Claim {
     Store *store;
     const RankProgram *program;
     const Key *keys; /* By buffer id, like the next. */
-    Entry **entries; /* NULL for what the store lacks, and for what is not resident. */
+    Entry **entries; /* NULL for what the store lacks; once filled, for all that is not resident. */
 };
 
 static void free_slab(Slab *slab) {
@@ -73,7 +73,7 @@ Claim *store_claim(Arena *a, Store *store, const RankProgram *program) {
         for (Entry *e = slab->entries; e < slab->entries + slab->n_entries; e++)
             if (e->references) *map_slot(work, &held, &e->key, sizeof e->key) = e;
     for (int id = 0; id < program->buffers.n; id++) {
-        if (program->buffers.at[id]->resident)
+        if (program->buffers.at[id]->kind == BUFFER_CONSTANT)
             c->entries[id] = map_get(&held, &c->keys[id], sizeof(Key));
         if (c->entries[id]) c->entries[id]->references++;
     }
@@ -159,7 +159,7 @@ static Status lay_out_slab(Loader *l) {
     for (int id = 0; id < p->buffers.n; id++) {
         const Buffer *b = p->buffers.at[id];
         if (l->made[id] && b->source) l->progress.total += b->bytes;
-        if (b->resident && !l->made[id]) l->memory.addresses[id] = claim_address(c, b);
+        if (c->entries[id] && !l->made[id]) l->memory.addresses[id] = claim_address(c, b);
         if (!is_missing(c, id)) continue;
         l->memory.addresses[id] = next;
         next += round_up(b->bytes, ALIGNMENT);
@@ -256,6 +256,11 @@ Status claim_fill(Claim *c, int threads) {
     TRY(lay_out_slab(l));
     TRY(run_setup(l));
     add_slab_to_store(l);
+    for (int id = 0; id < n; id++) {
+        if (p->buffers.at[id]->resident || !c->entries[id]) continue;
+        release(c->store, c->entries[id]);
+        c->entries[id] = NULL;
+    }
     arena_reset(a);
     return STATUS_OK;
 }

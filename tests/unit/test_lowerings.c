@@ -1,0 +1,200 @@
+/* A session over many shapes, on one rank: what it keeps, what it drops, and its streams. */
+#include <stdio.h>
+#include <unistd.h>
+
+#include "tests/unit/unit.h"
+
+#include "driver/lowerings.h"
+#include "driver/session.h"
+
+enum { SIDE = 96, WEIGHT_BYTES = SIDE * SIDE * 4 };
+
+static const World lone = {.size = 1};
+static const ExecutorOptions one_thread = {.threads = 1};
+
+/* With the weight w[i][j] = i - j, and n rows of indices k: y[r][j] = sum over i of w[k[r]][i]
+ * w[i][j], and z = 2 w[:n] + n. The second is all constants, which differ from shape to shape. */
+static const char program[] = "func @main(%k: i64[n]) {\n"
+                              " %w = Constant() {value = f32[96,96] file \"w.bin\" offset 0}\n"
+                              " %rows = Gather(%w, %k)\n"
+                              " %y = MatMul(%rows, %w)\n"
+                              " %n = Shape(%k)\n"
+                              " %zero = Constant() {value = i64[1] [0]}\n"
+                              " %top = Slice(%w, %zero, %n)\n"
+                              " %twice = Add(%top, %top)\n"
+                              " %count = Cast(%n) {to = 1}\n"
+                              " %z = Add(%twice, %count)\n"
+                              " return %y, %z\n}";
+
+typedef struct {
+    Ctx *cx;
+    Model model;
+    int64_t loaded_bytes;
+    int n_loads;
+} Fixture;
+
+static void count_loads(void *fixture, const Progress *p) {
+    Fixture *f = fixture;
+    if (!same_text(p->work, "Loading weights") || p->done < p->total) return;
+    f->loaded_bytes += p->total;
+    f->n_loads++;
+}
+
+static void write_file(const char *path, const void *data, size_t bytes) {
+    FILE *file = fopen(path, "wb");
+    assert_non_null(file);
+    assert_int_equal(fwrite(data, 1, bytes, file), bytes);
+    assert_int_equal(fclose(file), 0);
+}
+
+static void remove_path(void *path) { remove(path); }
+
+static Status open_model(Ctx *cx, void *fixture) {
+    Fixture *f = fixture;
+    Arena *a = &cx->arena;
+    char *folder = mkdtemp(arena_strdup(a, "/tmp/meshc-test-XXXXXX"));
+    char *text = arena_printf(a, "%s/m.meshir", folder), *bin = arena_printf(a, "%s/w.bin", folder);
+    arena_defer(a, remove_path, folder);
+    arena_defer(a, remove_path, text);
+    arena_defer(a, remove_path, bin);
+    float *w = NEW_ARRAY(a, float, WEIGHT_BYTES / 4);
+    for (int i = 0; i < SIDE; i++)
+        for (int j = 0; j < SIDE; j++) w[i * SIDE + j] = (float)(i - j);
+    write_file(bin, w, WEIGHT_BYTES);
+    write_file(text, program, strlen(program));
+    return model_open(cx, text, NULL, &(LowerOptions){0}, &f->model);
+}
+
+static Fixture *fixture_new(Ctx *cx) {
+    Fixture *f = NEW(&cx->arena, Fixture);
+    f->cx = cx;
+    assert_ok(cx, ctx_guard(cx, open_model, f));
+    cx->on_progress = count_loads;
+    cx->user = f;
+    return f;
+}
+
+/* The indices are `first` and the two after it, in turn. */
+static NamedTensors indices(Ctx *cx, int64_t n, int64_t first) {
+    int64_t *k = NEW_ARRAY(&cx->arena, int64_t, n);
+    for (int64_t r = 0; r < n; r++) k[r] = first + r % 3;
+    NamedTensors inputs = {0};
+    PUSH(&cx->arena, &inputs, (NamedTensor){"k", {{DTYPE_I64, 1, {n}}, k}});
+    return inputs;
+}
+
+static void assert_right(const NamedTensors *inputs, const NamedTensors *outputs) {
+    const Tensor *k = &inputs->at[0].tensor, *y = &outputs->at[0].tensor;
+    int64_t n = k->type.dims[0];
+    assert_int_equal(y->type.dims[0], n);
+    for (int64_t r = 0; r < n; r++)
+        for (int64_t j = 0; j < SIDE; j++) {
+            int64_t sum = 0;
+            for (int64_t i = 0; i < SIDE; i++) sum += (tensor_int(k, r) - i) * (i - j);
+            assert_true(tensor_double(y, r * SIDE + j) == (double)sum);
+            assert_true(tensor_double(&outputs->at[1].tensor, r * SIDE + j) ==
+                        (double)(2 * (r - j) + n));
+        }
+}
+
+/* Returns whether it had to load anything. */
+static bool run_rows(Fixture *f, Session *s, int64_t n) {
+    NamedTensors inputs = indices(f->cx, n, n % 7);
+    int before = f->n_loads;
+    assert_ok(f->cx, session_prepare(s, &inputs));
+    assert_ok(f->cx, session_run(s));
+    assert_right(&inputs, session_outputs(s));
+    return f->n_loads > before;
+}
+
+static void new_shapes_read_no_weight_again(void **state) {
+    Fixture *f = fixture_new(*state);
+    Session *s = session_new(&f->cx->arena, &lone, &f->model, &one_thread);
+    run_rows(f, s, 1);
+    assert_true(f->loaded_bytes >= WEIGHT_BYTES);
+    f->loaded_bytes = 0;
+    uint64_t seed = 1;
+    for (int i = 0; i < 200; i++) run_rows(f, s, 1 + random_below(&seed, SIDE));
+    assert_in_range(f->loaded_bytes, 1, WEIGHT_BYTES / 8);
+}
+
+static void the_lowering_unused_for_longest_is_dropped(void **state) {
+    Fixture *f = fixture_new(*state);
+    Session *s = session_new(&f->cx->arena, &lone, &f->model, &one_thread);
+    for (int n = 1; n <= MAX_LOWERINGS; n++) assert_true(run_rows(f, s, n));
+    for (int n = MAX_LOWERINGS; n >= 1; n--) assert_false(run_rows(f, s, n));
+    assert_true(run_rows(f, s, MAX_LOWERINGS + 1));
+    assert_false(run_rows(f, s, 1));
+    assert_false(run_rows(f, s, MAX_LOWERINGS - 1));
+    assert_true(run_rows(f, s, MAX_LOWERINGS));
+}
+
+static void the_memory_limit_drops_lowerings_but_not_weights(void **state) {
+    Fixture *f = fixture_new(*state);
+    Session *s = session_new(&f->cx->arena, &lone, &f->model, &one_thread);
+    run_rows(f, s, SIDE);
+    f->model.options.memory_limit = executor_program(session_executor(s))->peak_bytes + 1000;
+    s = session_new(&f->cx->arena, &lone, &f->model, &one_thread);
+    run_rows(f, s, SIDE);
+    f->loaded_bytes = 0;
+    assert_true(run_rows(f, s, SIDE - 1));
+    assert_true(run_rows(f, s, SIDE));
+    assert_true(f->loaded_bytes < WEIGHT_BYTES / 8);
+}
+
+typedef struct {
+    Ctx *cx;
+    int n_offered, n_done, n_calls, stop_after;
+} Script;
+
+/* Every third request has an index out of range, and every fifth a wrong type. */
+static Status expected_status(int request) {
+    return request % 5 == 4 ? STATUS_REFUSED : request % 3 == 2 ? STATUS_FAILED : STATUS_OK;
+}
+
+static Offer next_request(void *script, bool idle, Request *out) {
+    Script *s = script;
+    assert_true(idle);
+    if (s->n_calls++ % 2) return OFFER_NOTHING_YET;
+    if (s->n_offered == 20) return OFFER_END;
+    Status fate = expected_status(s->n_offered);
+    out->inputs = indices(s->cx, 1 + s->n_offered++ % 4, fate == STATUS_FAILED ? SIDE : 5);
+    if (fate == STATUS_REFUSED) out->inputs.at[0].tensor.type.dtype = DTYPE_F64;
+    return OFFER_REQUEST;
+}
+
+static Status take_result(void *script, const Request *request, Status status,
+                          const NamedTensors *outputs) {
+    Script *s = script;
+    assert_int_equal(status, expected_status(s->n_done));
+    if (status == STATUS_OK) assert_right(&request->inputs, outputs);
+    if (status == STATUS_FAILED) assert_non_null(strstr(s->cx->message, "m.meshir:3"));
+    if (status == STATUS_REFUSED) assert_non_null(strstr(s->cx->message, "must be i64[n]"));
+    if (++s->n_done != s->stop_after) return STATUS_OK;
+    return FAIL(s->cx, STATUS_FAILED, NO_LOC, "the disk is full");
+}
+
+static void a_stream_outlives_bad_requests_but_not_its_feed(void **state) {
+    Fixture *f = fixture_new(*state);
+    Session *s = session_new(&f->cx->arena, &lone, &f->model, &one_thread);
+    Script script = {f->cx};
+    Feed feed = {next_request, take_result, &script};
+    assert_ok(f->cx, session_stream(s, &feed));
+    assert_int_equal(script.n_done, 20);
+
+    script = (Script){f->cx, .stop_after = 7};
+    assert_int_equal(session_stream(s, &feed), STATUS_FAILED);
+    assert_string_equal(f->cx->message, "the disk is full");
+    assert_int_equal(script.n_offered, 7);
+    run_rows(f, s, 9);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        CONTEXT_TEST(new_shapes_read_no_weight_again),
+        CONTEXT_TEST(the_lowering_unused_for_longest_is_dropped),
+        CONTEXT_TEST(the_memory_limit_drops_lowerings_but_not_weights),
+        CONTEXT_TEST(a_stream_outlives_bad_requests_but_not_its_feed),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

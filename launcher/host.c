@@ -4,6 +4,7 @@
 #include <hwloc/glibc-sched.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/text.h"
@@ -90,4 +91,12 @@ int64_t host_memory(Arena *a) {
             if (limit > 0) bytes = min_i64(bytes, limit);
         }
     return bytes;
+}
+
+int host_variable(const char *name) {
+    const char *text = getenv(name);
+    if (!text) return -1;
+    char *end;
+    long long number = strtoll(text, &end, 10);
+    return end != text && number >= 0 && number <= INT_MAX ? (int)number : -1;
 }

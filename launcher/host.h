@@ -20,3 +20,6 @@ int host_core_quota(Arena *a);
 
 /* The host's memory in bytes, or the limit of our cgroups if that is less. */
 int64_t host_memory(Arena *a);
+
+/* The number that an environment variable starts with, or -1. */
+int host_variable(const char *name);

@@ -21,15 +21,6 @@ enum { MPI_ALLOWANCE_SECONDS = 10 };
 static StartOptions settings;
 static Arena worlds_arena;
 
-/* The number that a variable starts with, or -1. */
-static int variable(const char *name) {
-    const char *text = getenv(name);
-    if (!text) return -1;
-    char *end;
-    long long number = strtoll(text, &end, 10);
-    return end != text && number >= 0 && number <= INT_MAX ? (int)number : -1;
-}
-
 Task launcher_task(void) {
     static const struct {
         const char *mark, *rank, *size;
@@ -41,30 +32,10 @@ Task launcher_task(void) {
         {"SLURM_STEP_ID", "SLURM_PROCID", "SLURM_NTASKS"},
     };
     for (int i = 0; i < COUNT_OF(launchers); i++) {
-        Task task = {variable(launchers[i].rank), variable(launchers[i].size)};
-        if (variable(launchers[i].mark) >= 0 && task.rank >= 0 && task.size > 0) return task;
+        Task task = {host_variable(launchers[i].rank), host_variable(launchers[i].size)};
+        if (host_variable(launchers[i].mark) >= 0 && task.rank >= 0 && task.size > 0) return task;
     }
     return (Task){0};
-}
-
-/* The ranks on this host, and how many of them may run where we may. Both counts include us. */
-typedef struct {
-    int on_host, on_our_cores;
-    int before_us; /* Of those on our cores. */
-} Neighbours;
-
-static int cores_each(Arena *a, int n_cores, Neighbours n) {
-    return (int)min_i64(n_cores / n.on_our_cores, host_core_quota(a) / n.on_host);
-}
-
-static int choose_threads(int cores) {
-    int stated = variable("OMP_NUM_THREADS");
-    return stated > 0 ? (int)min_i64(stated, MAX_THREADS) : (int)max_i64(cores, 1);
-}
-
-int default_threads(Arena *a, int n_ranks) {
-    cpu_set_t ours = host_affinity(0);
-    return choose_threads(cores_each(a, host_cores(a, &ours).n, (Neighbours){n_ranks, n_ranks}));
 }
 
 /* Unasked, Open MPI binds a rank to one core or socket, which would starve its threads. Every way
@@ -85,16 +56,6 @@ static bool bound_by_default(void) {
 
 static void bind_to(const cpu_set_t *set) {
     if (CPU_COUNT(set)) sched_setaffinity(0, sizeof *set, set);
-}
-
-/* An equal slice each keeps a rank's threads near its memory, and idle cores within reach. */
-static void bind_to_slice(Cores cores, Neighbours n) {
-    cpu_set_t slice;
-    CPU_ZERO(&slice);
-    int end = (n.before_us + 1) * cores.n / n.on_our_cores;
-    for (int i = n.before_us * cores.n / n.on_our_cores; i < end; i++)
-        CPU_OR(&slice, &slice, &cores.at[i]);
-    bind_to(&slice);
 }
 
 static void report(const char *message) {
@@ -149,7 +110,7 @@ static Status start_mpi(Ctx *cx, void *world) {
 
 static Status join_job(Ctx *cx, Task task, World *w) {
     /* Probing for fabrics takes a fifth of a second, and one host needs none. */
-    if (variable("OMPI_COMM_WORLD_LOCAL_SIZE") == task.size && !getenv("OMPI_MCA_mtl"))
+    if (host_variable("OMPI_COMM_WORLD_LOCAL_SIZE") == task.size && !getenv("OMPI_MCA_mtl"))
         setenv("OMPI_MCA_pml", "ob1", false);
     TimeLimit limit = limit_on("MPI_Init");
     time_limit_start(&limit);
@@ -158,25 +119,6 @@ static Status join_job(Ctx *cx, Task task, World *w) {
     if (status == STATUS_OK && !w->watch && w->rank == 0)
         ctx_notice(cx, "this MPI lacks MPI_THREAD_MULTIPLE, so a silent rank will go unnoticed");
     return status;
-}
-
-static Neighbours meet_neighbours(Arena *a, const cpu_set_t *ours) {
-    Neighbours n = {.on_our_cores = 1};
-    MPI_Comm host;
-    int us;
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-    MPI_Comm_size(host, &n.on_host);
-    MPI_Comm_rank(host, &us);
-    cpu_set_t *sets = NEW_ARRAY(a, cpu_set_t, n.on_host);
-    MPI_Allgather(ours, sizeof *ours, MPI_BYTE, sets, sizeof *ours, MPI_BYTE, host);
-    MPI_Comm_free(&host);
-    for (int i = 0; i < n.on_host; i++) {
-        CPU_AND(&sets[i], &sets[i], ours);
-        if (i == us || !CPU_COUNT(&sets[i])) continue;
-        n.on_our_cores++;
-        n.before_us += i < us;
-    }
-    return n;
 }
 
 static void start_openmp(Arena *a, bool oversubscribed) {
@@ -200,14 +142,8 @@ Status world_start(Ctx *cx, const StartOptions *options, World *w, Share *share)
     Task task = launcher_task();
     if (task.size > 1) TRY(join_job(cx, task, w));
 
-    cpu_set_t ours = host_affinity(0);
-    Neighbours neighbours = w->size > 1 ? meet_neighbours(a, &ours) : (Neighbours){1, 1};
-    Cores cores = host_cores(a, &ours);
-    int each = cores_each(a, cores.n, neighbours);
-    share->threads = options->threads ? options->threads : choose_threads(each);
-    share->memory = host_memory(a) / neighbours.on_host;
-    w->oversubscribed = share->threads > each;
-    if (!w->oversubscribed && (widen || getenv(UNBOUND_MARK))) bind_to_slice(cores, neighbours);
+    *share = share_of_host(a, w, options->threads);
+    if (widen || getenv(UNBOUND_MARK)) bind_to(&share->slice);
     start_openmp(a, w->oversubscribed);
     return STATUS_OK;
 }

@@ -2,9 +2,7 @@
  * its environment, its binding to cores, and the state of MPI. */
 #pragma once
 
-#include "launcher/world.h"
-
-enum { MAX_THREADS = 1024 }; /* Per rank. */
+#include "launcher/share.h"
 
 /* What mpirun or srun told this process. All zero if it was started by hand or by a script. */
 typedef struct {
@@ -12,15 +10,6 @@ typedef struct {
 } Task;
 
 Task launcher_task(void);
-
-/* What one rank may use of its host. */
-typedef struct {
-    int threads;
-    int64_t memory;
-} Share;
-
-/* OMP_NUM_THREADS, else each rank's part of our cores if `n_ranks` were to run on this host. */
-int default_threads(Arena *a, int n_ranks);
 
 typedef struct {
     int threads;         /* 0 for the default. */

@@ -11,7 +11,8 @@
 
 Status load_for_requests(Ctx *cx, const Rank *rank, Signature *out) {
     bool loaded = false;
-    TRY(warm_up(cx, &rank->world, rank->session, &rank->model, &rank->inputs, out, &loaded));
+    TRY(warm_up(cx, &rank->world, rank->session, &rank->model, &rank->inputs, !rank->args->no_guess,
+                out, &loaded));
     int n = rank->world.size;
     if (rank->world.rank == 0)
         out->distribution = loaded ? distribution_text(&cx->arena, session_compiled(rank->session))
@@ -38,4 +39,4 @@ static Status run(Ctx *cx, const Args *args) {
     return start_unprepared_job(cx, args, NULL, work, NULL);
 }
 
-const Command crew_command = {"crew", "MODEL", NULL, CREW_OPTIONS, run};
+const Command crew_command = {"crew", "MODEL", NULL, CREW_OPTIONS "--no-guess ", run};

@@ -52,8 +52,7 @@ static const Option options[] = {
     {"--hostfile", "FILE", read_text, FIELD(hostfile), "the hosts, for mpirun"},
     {"--ranks-per-host", "N", read_ranks, FIELD(ranks_per_host), "ranks on each host"},
     {"--mpirun-args", "WORDS", read_text, FIELD(mpirun_args), "further arguments for mpirun"},
-    {"--peer-timeout", "SECONDS", read_positive, FIELD(peer_timeout),
-     "end the job when a rank is silent for this long (default: 60)"},
+    {"--no-guess", NULL, read_flag, FIELD(no_guess), "leave open shapes to the first request"},
 };
 
 static bool takes(const Command *command, const Option *option) {

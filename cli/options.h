@@ -24,6 +24,7 @@ typedef struct {
     const char *hostfile, *mpirun_args;
     int ranks_per_host;
     double peer_timeout;
+    bool no_guess;
 
     int batch_size;
     RowRange rows;

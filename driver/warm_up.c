@@ -14,6 +14,7 @@ static const Guess guesses[] = {{1, 128}, {1, 8}, {8, 8}, {1, 1}};
 typedef struct {
     const Model *model;
     const NamedTensors *samples;
+    bool may_guess;
     Guess guess;
     NamedTensors inputs;
     bool guessed, suits; /* Some size was made up; the model takes these shapes. */
@@ -80,7 +81,7 @@ static Status try_guess(Ctx *cx, void *trial) {
     Trial *t = trial;
     if (!t->model) return STATUS_OK;
     make_up_inputs(&cx->arena, t);
-    t->suits = model_suits(cx, t);
+    t->suits = (t->may_guess || !t->guessed) && model_suits(cx, t);
     return t->suits ? give_zeros(&cx->arena, &t->inputs) : STATUS_OK;
 }
 
@@ -148,7 +149,7 @@ static Status describe(Ctx *cx, void *trial) {
 /* Rank 0's verdict on a model that took none of the guesses. */
 static Status excuse(Ctx *cx, void *trial) {
     const Trial *t = trial;
-    if (!t->model) return STATUS_OK;
+    if (!t->model || (t->guessed && !t->may_guess)) return STATUS_OK;
     if (!depends_on_requests(t)) return STATUS_REFUSED;
     ctx_notice(cx,
                "the first request will load the model, since made-up inputs do not suit it (%s); "
@@ -158,9 +159,9 @@ static Status excuse(Ctx *cx, void *trial) {
 }
 
 Status warm_up(Ctx *cx, const World *w, Session *s, const Model *model, const NamedTensors *samples,
-               Signature *out, bool *loaded) {
+               bool may_guess, Signature *out, bool *loaded) {
     Trial *t = NEW(&cx->arena, Trial); /* The session borrows its inputs. */
-    *t = (Trial){w->rank == 0 ? model : NULL, samples, .signature = out};
+    *t = (Trial){w->rank == 0 ? model : NULL, samples, may_guess, .signature = out};
     Status status = STATUS_OK;
     char refusal[MESSAGE_BYTES];
     *loaded = false;

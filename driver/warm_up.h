@@ -6,7 +6,8 @@
 
 /* Collective; only rank 0's model, samples and `out` count. Lowers and loads the model, which
  * pins its split, and runs nothing. Shapes come from the samples, which may be none, from the
- * options or from a plan, and are otherwise guessed. If no guess suits the model, loading is left
- * to the first request, with a notice. Leaves the signature's `distribution` unset. */
+ * options or from a plan, and are otherwise guessed. Without `may_guess`, or with a notice if no
+ * guess suits the model, loading is then left to the first request. Leaves the signature's
+ * `distribution` unset. */
 Status warm_up(Ctx *cx, const World *w, Session *s, const Model *model, const NamedTensors *samples,
-               Signature *out, bool *loaded);
+               bool may_guess, Signature *out, bool *loaded);

@@ -57,6 +57,18 @@ foreach(layer ${layers})
 endforeach()
 set_source_files_properties(${launcher_sources} PROPERTIES COMPILE_OPTIONS -fopenmp)
 
+# Ranks compare a digest of the sources when they meet.
+list(TRANSFORM layers APPEND "/*.[ch]" OUTPUT_VARIABLE patterns)
+file(GLOB digested CONFIGURE_DEPENDS ${patterns} cli/*.[ch])
+list(JOIN digested "\n" digested_lines)
+file(GENERATE OUTPUT ${generated_dir}/digested.txt CONTENT "${digested_lines}\n")
+add_custom_command(
+  OUTPUT ${generated_dir}/build.c
+  COMMAND ${CMAKE_COMMAND} -DLIST=${generated_dir}/digested.txt -DOUTPUT=${generated_dir}/build.c
+          -P ${PROJECT_SOURCE_DIR}/cmake/digest.cmake
+  DEPENDS ${digested} ${generated_dir}/digested.txt cmake/digest.cmake VERBATIM)
+list(APPEND generated ${generated_dir}/build.c)
+
 # Coverage guides the fuzzers through the readers. For a long search, adding fuzzer-no-link to
 # MESHC_SANITIZE extends it to everything.
 if(MESHC_SANITIZE MATCHES "address" AND CMAKE_C_COMPILER_ID MATCHES "Clang")

@@ -10,8 +10,9 @@
 #include "base/text.h"
 
 static void close_file(void *file) {
-    const DataFile *f = file;
+    DataFile *f = file;
     if (f->fd >= 0) close(f->fd);
+    f->fd = -1;
 }
 
 static Status refuse_errno(const DataFile *f, const char *action) {
@@ -25,6 +26,12 @@ DataFile *data_file_refer(Arena *a, const char *path, int64_t size) {
     return f;
 }
 
+static Stamp stamp_of(const struct stat *info) {
+    return (Stamp){
+        (int64_t)info->st_dev, (int64_t)info->st_ino,
+        (int64_t)((uint64_t)info->st_mtim.tv_sec * 1000000000 + (uint64_t)info->st_mtim.tv_nsec)};
+}
+
 static Status open_regular(DataFile *f, int64_t *size) {
     struct stat info;
     /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
@@ -34,6 +41,7 @@ static Status open_regular(DataFile *f, int64_t *size) {
         return REFUSE(f->arena->cx, FILE_LOC(f->path), "is %s, not a regular file",
                       S_ISDIR(info.st_mode) ? "a folder" : "a pipe or device");
     *size = info.st_size;
+    if (!f->stamp.inode) f->stamp = stamp_of(&info);
     return STATUS_OK;
 }
 
@@ -53,59 +61,107 @@ static Status read_exactly(const DataFile *f, int64_t offset, int64_t bytes, cha
     return STATUS_OK;
 }
 
-/* `data` holds the bytes just read; a chunk that reaches past them is read again, whole. */
-static Status verify_chunks(DataFile *f, int64_t offset, int64_t bytes, const char *data) {
-    if (!f->verified)
-        f->verified =
-            NEW_ARRAY(f->arena, bool, ceil_div(f->size - f->checked_from, f->chunk_bytes));
-    Arena spare = {.cx = f->arena->cx};
-    Status status = STATUS_OK;
-    for (int64_t i = max_i64(offset - f->checked_from, 0) / f->chunk_bytes; !status; i++) {
-        int64_t start = f->checked_from + i * f->chunk_bytes;
-        if (start >= offset + bytes) break;
-        if (f->verified[i]) continue;
-        int64_t length = min_i64(f->chunk_bytes, f->size - start);
-        bool inside = start >= offset && start + length <= offset + bytes;
-        char *copy = inside ? NULL : NEW_ARRAY(&spare, char, length);
-        if (copy) status = read_exactly(f, start, length, copy);
-        const char *chunk = copy ? copy : data + (start - offset);
-        f->verified[i] = !status && XXH3_64bits(chunk, (size_t)length) == f->checksums[i];
-        if (!status && !f->verified[i])
-            status = REFUSE(spare.cx, FILE_LOC(f->path),
-                            "is damaged or stale: the checksum of bytes %" PRId64 " to %" PRId64
-                            " is wrong; copy or compile it again",
-                            start, start + length);
-        arena_reset(&spare);
+static Status read_chunk(const DataFile *f, int64_t index, char *to) {
+    int64_t start = f->checked_from + index * f->chunk_bytes;
+    int64_t length = min_i64(f->chunk_bytes, f->size - start);
+    TRY(read_exactly(f, start, length, to));
+    if (XXH3_64bits(to, (size_t)length) == f->checksums[index]) return STATUS_OK;
+    return REFUSE(f->arena->cx, FILE_LOC(f->path),
+                  "is damaged or stale: the checksum of bytes %" PRId64 " to %" PRId64
+                  " is wrong; copy or compile it again",
+                  start, start + length);
+}
+
+/* The last chunk of which only a part was wanted. The next run often lies in it too. */
+typedef struct {
+    Arena arena;
+    char *bytes;
+    int64_t index;
+} SpareChunk;
+
+/* Every byte that it gives has itself been hashed, so a file that changes meanwhile is caught. */
+static Status read_verified(const DataFile *f, int64_t offset, int64_t bytes, char *to,
+                            SpareChunk *spare) {
+    for (int64_t taken = 0; bytes > 0; offset += taken, to += taken, bytes -= taken) {
+        if (offset < f->checked_from) {
+            taken = min_i64(bytes, f->checked_from - offset);
+            TRY(read_exactly(f, offset, taken, to));
+            continue;
+        }
+        int64_t index = (offset - f->checked_from) / f->chunk_bytes;
+        int64_t skipped = (offset - f->checked_from) % f->chunk_bytes;
+        taken = min_i64(bytes, f->chunk_bytes - skipped);
+        if (taken == f->chunk_bytes) {
+            TRY(read_chunk(f, index, to));
+            continue;
+        }
+        if (!spare->bytes) spare->bytes = arena_try_bulk(&spare->arena, (size_t)f->chunk_bytes);
+        if (!spare->bytes) return FAIL(f->arena->cx, STATUS_FAILED, NO_LOC, "out of memory");
+        if (spare->index != index) TRY(read_chunk(f, index, spare->bytes));
+        spare->index = index;
+        memcpy(to, spare->bytes + skipped, (size_t)taken);
     }
+    return STATUS_OK;
+}
+
+static Status verify_stamp(const DataFile *f) {
+    struct stat info;
+    if (fstat(f->fd, &info) != 0) return refuse_errno(f, "read");
+    Stamp now = stamp_of(&info);
+    if (memcmp(&now, &f->stamp, sizeof now) == 0) return STATUS_OK;
+    return REFUSE(f->arena->cx, FILE_LOC(f->path),
+                  "has changed since meshc first opened it; start again");
+}
+
+static Status open_expected(DataFile *f) {
+    if (f->fd >= 0) return STATUS_OK;
+    int64_t size = 0;
+    Status status = open_regular(f, &size);
+    if (status == STATUS_OK && size != f->size)
+        status = REFUSE(f->arena->cx, FILE_LOC(f->path),
+                        "has %" PRId64 " bytes where %" PRId64 " were expected", size, f->size);
+    if (status != STATUS_OK) close_file(f);
     return status;
 }
 
-static Status open_and_read(DataFile *f, int64_t offset, int64_t bytes, void *to) {
-    Ctx *cx = f->arena->cx;
-    if (f->fd < 0) {
-        int64_t size = 0;
-        TRY(open_regular(f, &size));
-        if (size != f->size)
-            return REFUSE(cx, FILE_LOC(f->path),
-                          "has %" PRId64 " bytes where %" PRId64
-                          " were expected; every host needs the same file",
-                          size, f->size);
+Status data_file_hold(DataFile *f) { return f->reopens ? STATUS_OK : open_expected(f); }
+
+static Status read_own_copy(DataFile *f, Extents runs, char *to, int64_t to_stride) {
+    TRY(open_expected(f));
+    SpareChunk spare = {{.cx = f->arena->cx}, .index = -1};
+    Status status = STATUS_OK;
+    for (int64_t i = 0; status == STATUS_OK && i < runs.count; i++) {
+        int64_t offset = runs.offset + i * runs.stride;
+        status = f->checksums ? read_verified(f, offset, runs.bytes, to + i * to_stride, &spare)
+                              : read_exactly(f, offset, runs.bytes, to + i * to_stride);
     }
-    if (offset < 0 || bytes < 0 || offset > f->size || bytes > f->size - offset)
+    arena_reset(&spare.arena);
+    if (status == STATUS_OK && !f->checksums) status = verify_stamp(f);
+    if (f->reopens) close_file(f);
+    return status;
+}
+
+Status data_file_read_extents(DataFile *f, Extents runs, void *to, int64_t to_stride) {
+    Ctx *cx = f->arena->cx;
+    if (runs.count == 0) return STATUS_OK;
+    int64_t last = runs.offset + (runs.count - 1) * runs.stride;
+    if (runs.offset < 0 || runs.bytes < 0 || last > f->size || runs.bytes > f->size - last)
         return REFUSE(cx, FILE_LOC(f->path),
                       "is truncated: it has %" PRId64 " bytes, but %" PRId64
                       " are needed at offset %" PRId64,
-                      f->size, bytes, offset);
-    TRY(read_exactly(f, offset, bytes, to));
-    return f->checksums && bytes ? verify_chunks(f, offset, bytes, to) : STATUS_OK;
+                      f->size, runs.bytes, last);
+    if (runs.bytes == 0) return STATUS_OK;
+    if (!f->fetches) {
+        Status status = read_own_copy(f, runs, to, to_stride);
+        if (status == STATUS_OK || !f->fetch) return status;
+        cx->message[0] = '\0';
+        f->fetches = true;
+    }
+    return f->fetch(f, runs, to, to_stride);
 }
 
 Status data_file_read(DataFile *f, int64_t offset, int64_t bytes, void *to) {
-    if (!f->reopens) return open_and_read(f, offset, bytes, to);
-    DataFile once = *f;
-    Status status = open_and_read(&once, offset, bytes, to);
-    close_file(&once);
-    return status;
+    return data_file_read_extents(f, (Extents){offset, bytes, 1}, to, 0);
 }
 
 Status data_file_add_checksums(DataFile *f) {
@@ -145,8 +201,7 @@ Status read_whole_file(Arena *a, const char *path, int64_t limit, char **data, s
         if (got < 0 && errno != EINTR) return refuse_errno(f, "read");
         if (got >= 0) text_append(&text, piece, (size_t)got);
     }
-    close(f->fd);
-    f->fd = -1;
+    close_file(f);
     *data = text.data;
     *length = text.length;
     return STATUS_OK;

@@ -3,19 +3,36 @@
 
 #include "base/context.h"
 
-typedef struct DataFile {
+/* `count` runs of `bytes` bytes each, which start `stride` apart and do not overlap. */
+typedef struct {
+    int64_t offset, bytes, count, stride;
+} Extents;
+
+/* Tells one state of a file from another, on one host. All zero while it is unknown. */
+typedef struct {
+    int64_t device, inode, modified_ns;
+} Stamp;
+
+/* No read gives bytes of another file at the same path, or of a later state of this one. */
+typedef struct DataFile DataFile;
+struct DataFile {
     const char *path;
     int64_t size;
     /* Optional: XXH3 of each `chunk_bytes` from `checked_from` to the end of the file. A read
-     * verifies the chunks that it touches, each once. */
+     * verifies the chunks that it touches. Without them it verifies the stamp. */
     const uint64_t *checksums;
     int64_t checked_from, chunk_bytes;
+    Stamp stamp;
     bool reopens; /* For each read, since a model may have more files than may be open at once. */
 
-    bool *verified;
+    /* Optional: another way to the same bytes, which is taken from the first read that fails. */
+    Status (*fetch)(const DataFile *f, Extents runs, char *to, int64_t to_stride);
+    void *backing;
+    bool fetches;
+
     Arena *arena;
     int fd; /* Negative until the first read. */
-} DataFile;
+};
 
 /* Opens a regular file, which closes with `a`. */
 Status data_file_open(Arena *a, const char *path, DataFile **out);
@@ -24,6 +41,12 @@ Status data_file_open(Arena *a, const char *path, DataFile **out);
 DataFile *data_file_refer(Arena *a, const char *path, int64_t size);
 
 Status data_file_read(DataFile *f, int64_t offset, int64_t bytes, void *to);
+
+/* Puts the runs `to_stride` bytes apart. */
+Status data_file_read_extents(DataFile *f, Extents runs, void *to, int64_t to_stride);
+
+/* Opens the file now, unless it `reopens`, so that it stays readable if it is replaced. */
+Status data_file_hold(DataFile *f);
 
 enum { CHECKED_CHUNK_BYTES = 256 << 10 };
 

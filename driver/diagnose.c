@@ -22,7 +22,9 @@ Status model_on_one_rank(Ctx *cx, const Model *m, Model *out) {
                                .dims = m->options.dims,
                                .microbatches = 1,
                                .no_auto_fork = true}};
-    TRY(parcel_unpack(cx, parcel_pack(&cx->arena, m->source), &out->source));
+    Parcel copy;
+    TRY(parcel_pack(&cx->arena, &lone, m->source, &copy));
+    TRY(parcel_unpack(cx, &lone, copy, &out->source));
     out->source->assignment.n = 0;
     for (int i = 0; i < out->source->meshes.n; i++) {
         Mesh *mesh = out->source->meshes.at[i], *single;

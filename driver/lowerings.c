@@ -161,16 +161,6 @@ static void make_room_for_results(Arena *a, Loaded *l) {
         PUSH(a, &l->outputs, (NamedTensor){.name = entry->result_names.at[i]});
 }
 
-/* Other hosts read their own copies, and a stale one must not give a wrong answer. */
-static Status checksum_files(const Module *m) {
-    for (int f = 0; f < m->funcs.n; f++)
-        EACH_NESTED_NODE(n, &m->funcs.at[f]->body)
-            for (int i = 0; i < n->n_attrs; i++)
-                if (n->attrs[i].kind == ATTR_TENSOR && n->attrs[i].tensor->file)
-                    TRY(data_file_add_checksums(n->attrs[i].tensor->file));
-    return STATUS_OK;
-}
-
 static Status lower_and_pack(Ctx *cx, void *lowerings) {
     Lowerings *all = lowerings;
     Slot *slot = all->fresh;
@@ -179,9 +169,8 @@ static Status lower_and_pack(Ctx *cx, void *lowerings) {
     TRY(model_lower(cx, &all->model, all->inputs, compiled));
     remember_shape_values(&cx->arena, all->inputs, slot);
     make_room_for_results(&cx->arena, &slot->loaded);
-    if (all->world->several_hosts) TRY(checksum_files(compiled->lowered));
-    if (all->world->size > 1) slot->parcel = parcel_pack(&cx->arena, compiled->lowered);
-    return STATUS_OK;
+    if (all->world->size == 1) return STATUS_OK;
+    return parcel_pack(&cx->arena, all->world, compiled->lowered, &slot->parcel);
 }
 
 Status lowerings_compile(Lowerings *all, const NamedTensors *inputs) {
@@ -209,7 +198,8 @@ static Status send_parcel(Ctx *cx, void *lowerings) {
 static Status bind_own_part(Ctx *cx, void *lowerings) {
     Lowerings *all = lowerings;
     Loaded *l = &all->fresh->loaded;
-    if (all->world->size > 1) TRY(parcel_unpack(cx, all->fresh->parcel, &l->compiled.lowered));
+    if (all->world->size > 1)
+        TRY(parcel_unpack(cx, all->world, all->fresh->parcel, &l->compiled.lowered));
     Target *target = NEW(&cx->arena, Target);
     target->threads = all->options.threads;
     target->tuning = all->options.tuning;

@@ -1,18 +1,21 @@
 /* A parcel is a row of items, each a length and then its bytes, both padded to ITEM_ALIGNMENT:
- * the version of meshc, the module's path, its text, and then one record per place that holds
+ * the module's path, its text, and then one record per place that holds
  * tensors. The text names a place by its number. */
 #include "driver/parcel.h"
 
 #include <stdlib.h>
 
 #include "ir/text.h"
+#include "launcher/supply.h"
 #include "ops/registry.h"
 
 enum { ITEM_ALIGNMENT = 16, INLINE_BYTES = 256 };
 
 /* A file's record goes on with its path and its checksums; that of memory, with the bytes. */
 typedef struct {
-    int64_t is_file, reopens, size, checked_from, chunk_bytes;
+    DataFile *original; /* An address on rank 0; NULL for memory. */
+    int64_t reopens, size, checked_from, chunk_bytes;
+    Stamp stamp;
 } Place;
 
 typedef struct {
@@ -20,6 +23,8 @@ typedef struct {
     VEC(Parcel) items;
     Map names; /* Of places, by the address of their file or memory. */
     int n_places;
+    bool for_other_hosts;
+    Status status;
 } Packer;
 
 static void add_item(Packer *p, const void *data, size_t bytes) {
@@ -29,14 +34,17 @@ static void add_item(Packer *p, const void *data, size_t bytes) {
 static void add_string(Packer *p, const char *text) { add_item(p, text, strlen(text) + 1); }
 
 static void add_place(Packer *p, const Tensor *t) {
-    const DataFile *f = t->file;
+    DataFile *f = t->file;
     Place *place = NEW(p->arena, Place);
     add_item(p, place, sizeof *place);
     if (!f) {
         add_item(p, t->data, (size_t)type_bytes(&t->type));
         return;
     }
-    *place = (Place){true, f->reopens, f->size, f->checked_from, f->chunk_bytes};
+    /* A stamp means nothing on another host, where only the bytes can tell a stale copy. */
+    if (p->status == STATUS_OK)
+        p->status = p->for_other_hosts ? data_file_add_checksums(f) : data_file_hold(f);
+    *place = (Place){f, f->reopens, f->size, f->checked_from, f->chunk_bytes, f->stamp};
     int64_t n_checksums = f->checksums ? ceil_div(f->size - f->checked_from, f->chunk_bytes) : 0;
     add_string(p, f->path);
     add_item(p, f->checksums, (size_t)n_checksums * sizeof *f->checksums);
@@ -61,9 +69,8 @@ static size_t padded_size(Parcel item) {
     return ITEM_ALIGNMENT + (size_t)round_up((int64_t)item.bytes, ITEM_ALIGNMENT);
 }
 
-Parcel parcel_pack(Arena *a, const Module *m) {
-    Packer p = {.arena = arena_child(a)};
-    add_string(&p, MESHC_VERSION);
+Status parcel_pack(Arena *a, const World *w, const Module *m, Parcel *out) {
+    Packer p = {.arena = arena_child(a), .for_other_hosts = w->several_hosts};
     add_string(&p, m->path);
     int text_item = p.items.n;
     add_item(&p, NULL, 0);
@@ -81,7 +88,8 @@ Parcel parcel_pack(Arena *a, const Module *m) {
         next += padded_size(item);
     }
     arena_reset(p.arena);
-    return (Parcel){data, bytes};
+    *out = (Parcel){data, bytes};
+    return p.status;
 }
 
 static Parcel take_item(Parcel *rest) {
@@ -93,15 +101,19 @@ static Parcel take_item(Parcel *rest) {
 }
 
 /* Only `file` or `data` is set. */
-static Tensor take_place(Arena *a, Parcel *rest) {
+static Tensor take_place(Arena *a, const World *w, Parcel *rest) {
     const Place *place = take_item(rest).data;
-    if (!place->is_file) return (Tensor){.data = (void *)take_item(rest).data};
-    DataFile *f = data_file_refer(a, take_item(rest).data, place->size);
+    if (!place->original) return (Tensor){.data = (void *)take_item(rest).data};
+    const char *path = take_item(rest).data;
     Parcel checksums = take_item(rest);
+    if (w->rank == 0) return (Tensor){.file = place->original};
+    DataFile *f = data_file_refer(a, path, place->size);
     f->checksums = checksums.bytes ? checksums.data : NULL;
     f->reopens = place->reopens;
     f->checked_from = place->checked_from;
     f->chunk_bytes = place->chunk_bytes;
+    f->stamp = place->stamp;
+    supply_back(w, f, (uintptr_t)place->original);
     return (Tensor){.file = f};
 }
 
@@ -113,17 +125,11 @@ static Status open_place(void *places, Loc loc, const char *path, Tensor *tensor
     return STATUS_OK;
 }
 
-Status parcel_unpack(Ctx *cx, Parcel parcel, Module **out) {
-    const char *version = take_item(&parcel).data;
-    if (!same_text(version, MESHC_VERSION))
-        return REFUSE(cx, NO_LOC,
-                      "rank 0 runs meshc %s, but another rank runs " MESHC_VERSION
-                      "; install the same on every host",
-                      version);
+Status parcel_unpack(Ctx *cx, const World *w, Parcel parcel, Module **out) {
     const char *path = take_item(&parcel).data;
     Parcel text = take_item(&parcel);
     VEC(Tensor) places = {0};
-    while (parcel.bytes) PUSH(&cx->arena, &places, take_place(&cx->arena, &parcel));
+    while (parcel.bytes) PUSH(&cx->arena, &places, take_place(&cx->arena, w, &parcel));
     return ir_read(cx, all_ops(), path, text.data, text.bytes - 1,
                    &(TensorOpener){open_place, places.at}, out);
 }

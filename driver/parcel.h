@@ -1,15 +1,18 @@
 /* A module as one block of bytes, to be sent to the other ranks of a job. Tensors that are in
- * files travel as references, so that each rank reads just its own tiles, on its own host. */
+ * files travel as references, so that each rank reads just its own tiles, on its own host
+ * if the copy there matches, and else from rank 0. */
 #pragma once
 
 #include "ir/ir.h"
+#include "launcher/world.h"
 
 typedef struct {
     const void *data;
     size_t bytes;
 } Parcel;
 
-Parcel parcel_pack(Arena *a, const Module *m);
+/* On rank 0. The module's files must outlive what is unpacked. */
+Status parcel_pack(Arena *a, const World *w, const Module *m, Parcel *out);
 
 /* The module lives in `cx`, and refers to the parcel's bytes. */
-Status parcel_unpack(Ctx *cx, Parcel parcel, Module **out);
+Status parcel_unpack(Ctx *cx, const World *w, Parcel parcel, Module **out);

@@ -41,13 +41,15 @@ static bool is_allowed(const Folder *f, const char *real) {
     return realpath(f->model, root) && lies_below(real, root, folder_length(root));
 }
 
-static Status measure(Arena *a, const char *path, int64_t *size) {
+/* Looks the file over, but leaves it closed. */
+static Status refer_to(Arena *a, const char *path, DataFile **out) {
     Arena *brief = arena_child(a);
     DataFile *file = NULL;
     FileKind kind = FILE_BINARY;
     TRY(data_file_open(brief, path, &file));
     TRY(sniff_file(file, &kind));
-    *size = file->size;
+    *out = data_file_refer(a, path, file->size);
+    (*out)->stamp = file->stamp;
     arena_reset(brief);
     if (kind == FILE_LFS_POINTER || kind == FILE_HTML)
         return refuse_file_kind(a->cx, path, kind, "the model's weights");
@@ -73,9 +75,7 @@ Status folder_find(Folder *f, Loc loc, const char *relative, DataFile **out) {
         return REFUSE(cx, loc,
                       "the data file \"%s\" leads outside the model's folder; copy it there",
                       relative);
-    int64_t size = 0;
-    TRY(measure(f->arena, path, &size));
-    *out = data_file_refer(f->arena, path, size);
+    TRY(refer_to(f->arena, path, out));
     (*out)->reopens = f->files.n >= MAX_KEPT_OPEN;
     *map_slot_name(f->arena, &f->files, relative) = *out;
     return STATUS_OK;

@@ -188,8 +188,11 @@ void messenger_end_run(Messenger *m) {
 
 bool messenger_run_has_ended(Messenger *m) {
     int done = 0;
-    return m->world->size == 1 ||
-           !messenger_check(m, MPI_Test(&m->ending, &done, MPI_STATUS_IGNORE), NULL) || done;
+    if (m->world->size == 1 ||
+        !messenger_check(m, MPI_Test(&m->ending, &done, MPI_STATUS_IGNORE), NULL))
+        return true;
+    if (!done) world_await(m->world, ANY_PEER, NULL);
+    return done;
 }
 
 void messenger_agree(Messenger *m, int precedence, int *culprit) {

@@ -5,8 +5,10 @@
 #include <stdio.h>
 #include <time.h>
 
+#include "base/build.h"
 #include "base/clock.h"
 #include "base/text.h"
+#include "launcher/supply.h"
 #include "launcher/watch.h"
 
 enum { PIECE_BYTES = 1 << 30 }; /* MPI counts are ints. */
@@ -41,6 +43,9 @@ Status world_wait(Ctx *cx, const World *w, int peer, int code, MPI_Request *requ
         code = MPI_Test(request, &done, MPI_STATUS_IGNORE);
         if (done && code == MPI_SUCCESS) return STATUS_OK;
         world_await(w, peer, NULL);
+        bool served = false;
+        if (w->rank == 0 && peer == ANY_PEER && w->supply) TRY(supply_serve(cx, w, &served));
+        if (served) start = clock_ms();
     }
     world_lose(w);
     char cause[MPI_MAX_ERROR_STRING] = "";
@@ -75,7 +80,7 @@ static Card own_card(const WorldOptions *options) {
     int length, level;
     MPI_Get_processor_name(host, &length);
     MPI_Query_thread(&level);
-    snprintf(card.build, sizeof card.build, "%s", MESHC_VERSION);
+    snprintf(card.build, sizeof card.build, "%s", this_build);
     snprintf(card.host.text, HOST_NAME_BYTES, "%.*s", HOST_NAME_BYTES - 1, host);
     card.may_watch = level == MPI_THREAD_MULTIPLE;
     return card;
@@ -123,6 +128,7 @@ Status world_open(Arena *a, int comm, const WorldOptions *options, World *w) {
     TRY(exchange_cards(a, w, options, &cards));
     for (int rank = 1; rank < w->size; rank++)
         w->several_hosts |= !same_text(cards[rank].host.text, cards[0].host.text);
+    w->supply = supply_new(a);
     return start_watch(a, w, cards, *options);
 }
 

@@ -6,6 +6,7 @@
 #include "base/context.h"
 
 typedef struct Node Node;
+typedef struct Supply Supply;
 typedef struct Watch Watch;
 
 /* `(World){.size = 1}` is a lone rank, which needs no MPI. */
@@ -16,6 +17,7 @@ typedef struct World {
     bool several_hosts;
     atomic_bool *lost; /* See world_lose. NULL for a lone rank. */
     Watch *watch;      /* NULL for a lone rank, and without MPI_THREAD_MULTIPLE on every rank. */
+    Supply *supply;    /* NULL for a lone rank. */
 } World;
 
 enum { DEFAULT_PEER_TIMEOUT = 60 };

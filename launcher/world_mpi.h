@@ -6,8 +6,9 @@
 #include "launcher/world.h"
 
 /* The tags of messages between two ranks on the world's own communicator. */
-enum { TAG_MOVE };
+enum { TAG_MOVE, TAG_SUPPLY };
 
 /* Waits for the request, if the call that returned `code` started it. `peer` is the rank at its
- * other end, or ANY_PEER. After a failure the world is lost. */
+ * other end, or ANY_PEER. Meanwhile rank 0 supplies files (supply.h), if it waits for
+ * ANY_PEER. After a failure the world is lost. */
 Status world_wait(Ctx *cx, const World *w, int peer, int code, MPI_Request *request);

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import time
 from pathlib import Path
@@ -26,7 +25,6 @@ from harness import (
     save_model,
     start,
 )
-from hosts import SCRIPT, require_hosts
 
 RELAY = """
 mesh @a [x=1] devices [0]
@@ -224,19 +222,3 @@ def test_the_ranks_do_not_outlive_a_killed_meshc(endless):
     job.kill()
     finish(job)
     wait_until(lambda: not live_processes(job), 10)
-
-
-def test_a_stale_copy_on_another_host_is_refused(tmp_path):
-    require_hosts()
-    for rank in range(2):
-        g = Graph()
-        weight = np.ones((200, 200), np.float32)
-        weight[199, 199] += rank
-        g.output(g.MatMul(g.input(weight[:2]), weight))
-        (tmp_path / str(rank)).mkdir()
-        save_model(g.model(), tmp_path / str(rank))
-    in_own_folder = ["sh", "-c", 'cd "$OMPI_COMM_WORLD_RANK" && exec "$@"', "sh"]
-    words = [MESHC, "run", "model.onnx", "--random-inputs", "--split", "data"]
-    result = finish(start([SCRIPT, 2, "mpirun", "-np", 2, *in_own_folder, *words], cwd=tmp_path))
-    assert result.returncode == 1
-    assert re.match(r"model.onnx: is damaged or stale.* \(host .+\)\n", error_of(result))

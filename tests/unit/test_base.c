@@ -140,7 +140,7 @@ static void reads_stay_inside_the_file(void **state) {
     assert_refused(cx, data_file_read(f, 8, 3, got), "truncated");
     assert_refused(cx, data_file_read(f, 1, INT64_MAX, got), "truncated");
     assert_refused(cx, data_file_read(data_file_refer(&cx->arena, path, 11), 0, 1, got),
-                   "same file");
+                   "11 were expected");
     assert_refused(cx, data_file_open(&cx->arena, P_tmpdir, &f), "a folder");
     assert_refused(cx, read_whole_file(&cx->arena, path, 9, &whole, &length), "limit");
     assert_ok(cx, read_whole_file(&cx->arena, path, 10, &whole, &length));

@@ -110,7 +110,9 @@ static Status whole_life(Ctx *cx, void *plan_path) {
     TRY(model_open(cx, plan_path, NULL, &(LowerOptions){0}, &planned));
     TRY(inputs_gather(&cx->arena, &planned, &(InputSources){.random = true}, &inputs));
     TRY(model_lower(cx, &planned, &inputs, &compiled));
-    TRY(parcel_unpack(cx, parcel_pack(&cx->arena, compiled.lowered), &compiled.lowered));
+    Parcel parcel;
+    TRY(parcel_pack(&cx->arena, &lone, compiled.lowered, &parcel));
+    TRY(parcel_unpack(cx, &lone, parcel, &compiled.lowered));
     TRY(model_on_one_rank(cx, &planned, &alone));
     Session *s = session_new(&cx->arena, &lone, &alone, &one_thread);
     TRY(session_prepare(s, &inputs));

@@ -1,0 +1,15 @@
+/* Rank 0 reads its files for the ranks that have no matching copy, and sends just what they ask. */
+#pragma once
+
+#include "base/data_file.h"
+#include "launcher/world.h"
+
+Supply *supply_new(Arena *a);
+
+/* Not on rank 0. From now on, a read of `copy` that fails is done by rank 0 instead, from its file
+ * at the address `original`. Such a read is for the thread that calls MPI, and for a time when rank
+ * 0 will next wait in a collective call of world.h. */
+void supply_back(const World *w, DataFile *copy, uintptr_t original);
+
+/* On rank 0. Answers one request, if there is one. Fails only if the world is lost. */
+Status supply_serve(Ctx *cx, const World *w, bool *served);

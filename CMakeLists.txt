@@ -100,7 +100,7 @@ target_include_directories(meshc_core SYSTEM PUBLIC ${generated_dir})
 target_link_libraries(meshc_core PUBLIC PkgConfig::DEPS MPI::MPI_C ${LIBOMP} Threads::Threads m)
 
 # Only the program serves HTTP, so the library does without these dependencies.
-pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.71 zlib)
+pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.73 zlib)
 file(GLOB service_sources CONFIGURE_DEPENDS service/*.c)
 add_library(meshc_service STATIC ${service_sources})
 target_link_libraries(meshc_service PUBLIC meshc_core PkgConfig::HTTP)

@@ -19,6 +19,11 @@ void text_printf(Text *t, const char *format, ...) __attribute__((format(printf,
 static inline const char *text_string(const Text *t) { return t->data ? t->data : ""; }
 static inline bool same_text(const char *a, const char *b) { return strcmp(a, b) == 0; }
 
+/* What follows the prefix, or NULL if the text does not start with it. */
+static inline const char *after_prefix(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
+}
+
 /* `*` matches anything, `?` one character, `[a-c]` one of a set. A name also matches itself,
  * whatever characters it holds. */
 bool glob_matches(const char *glob, const char *name);

@@ -4,8 +4,5 @@
 #include "cli/start.h"
 #include "driver/signature.h"
 
-/* The options that such ranks take. */
-#define CREW_OPTIONS JOB_OPTIONS
-
 /* Collective. Loads the model ahead of requests; rank 0 gets its signature. */
 Status load_for_requests(Ctx *cx, const Rank *rank, Signature *out);

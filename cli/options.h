@@ -4,6 +4,7 @@
 #include "driver/compare.h"
 #include "driver/inputs.h"
 #include "driver/option.h"
+#include "service/service.h"
 
 typedef struct {
     const char *data, *labels, *eval, *optimiser, *checkpoint;
@@ -40,6 +41,7 @@ typedef struct {
     StringVec passes;
     bool print_after_all, time_passes;
     TrainArgs training;
+    ServiceSettings service;
     const char *tuning, *sizes, *configs, *save_dir, *object_dir, *compile_mode;
     StringVec specs;
 

@@ -11,10 +11,6 @@
 
 #include "base/text.h"
 
-static const char *after(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
-}
-
 /* This process may be a task of some job, which the child must not take itself to be. */
 static StringVec environment(Arena *a, const char *variable) {
     static const char *const marks[] = {"OMPI_COMM_WORLD_", "PMI_RANK=", "SLURM_STEP_ID="};
@@ -22,7 +18,7 @@ static StringVec environment(Arena *a, const char *variable) {
     if (variable) PUSH(a, &entries, variable);
     for (char **entry = environ; *entry; entry++) {
         bool dropped = variable && strncmp(*entry, variable, strcspn(variable, "=") + 1) == 0;
-        for (int i = 0; i < COUNT_OF(marks); i++) dropped |= after(*entry, marks[i]) != NULL;
+        for (int i = 0; i < COUNT_OF(marks); i++) dropped |= after_prefix(*entry, marks[i]) != NULL;
         if (!dropped) PUSH(a, &entries, *entry);
     }
     PUSH(a, &entries, NULL);
@@ -54,14 +50,13 @@ static int spawn(const char *const *words, StringVec variables, const int stream
     return cause;
 }
 
-Status child_start(Arena *scratch, const char *const *words, const char *variable, int output,
-                   Child *out) {
+Status child_start(Arena *scratch, const char *const *words, const char *variable, Child *out) {
     *out = NO_CHILD;
     StringVec variables = environment(scratch, variable);
     int lifeline[2] = {-1, -1}, errors[2] = {-1, -1};
     int cause = pipe2(lifeline, O_CLOEXEC) || pipe2(errors, O_CLOEXEC)
                     ? errno
-                    : spawn(words, variables, (int[]){lifeline[0], output, errors[1]}, &out->pid);
+                    : spawn(words, variables, (int[]){lifeline[0], -1, errors[1]}, &out->pid);
     if (lifeline[0] >= 0) close(lifeline[0]);
     if (errors[1] >= 0) close(errors[1]);
     out->lifeline = lifeline[1];
@@ -79,7 +74,8 @@ Status child_start(Arena *scratch, const char *const *words, const char *variabl
 static void end_line(Child *c, void (*on_line)(void *, const char *), void *user) {
     c->line[c->line_length] = '\0';
     c->line_length = 0;
-    const char *error = after(c->line, "meshc: error: "), *note = after(c->line, "meshc: note: ");
+    const char *error = after_prefix(c->line, "meshc: error: "),
+               *note = after_prefix(c->line, "meshc: note: ");
     size_t used = strlen(c->error);
     if (error || (used && !note))
         snprintf(c->error + used, sizeof c->error - used, "%s%.*s", used ? "\n" : "",

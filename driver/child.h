@@ -19,10 +19,8 @@ typedef struct {
 #define NO_CHILD ((Child){.lifeline = -1, .errors = -1})
 
 /* Starts it in a session of its own, out of reach of the terminal's signals. `words` begin with
- * the program and end with NULL. `variable` is a further NAME=VALUE, or NULL. Its standard output
- * is `output`, or nothing if that is negative. */
-Status child_start(Arena *scratch, const char *const *words, const char *variable, int output,
-                   Child *out);
+ * the program and end with NULL. `variable` is a further NAME=VALUE, or NULL. */
+Status child_start(Arena *scratch, const char *const *words, const char *variable, Child *out);
 
 /* Reads what it has printed so far. Lines that are not its error go to `on_line`, if given. */
 void child_listen(Child *c, void (*on_line)(void *user, const char *text), void *user);

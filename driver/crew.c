@@ -215,8 +215,10 @@ static void record_reason(Crew *c) {
     else if (code > 128)
         snprintf(c->message, sizeof c->message, "the ranks were ended by signal %d (%s)",
                  code - 128, strsignal(code - 128));
+    else if (code)
+        snprintf(c->message, sizeof c->message, "the ranks have ended, with status %d", code);
     else
-        snprintf(c->message, sizeof c->message, "the ranks ended unasked, with status %d", code);
+        snprintf(c->message, sizeof c->message, "the ranks have ended");
 }
 
 static void *watch(void *crew) {
@@ -321,7 +323,7 @@ static Status start_ranks(Ctx *cx, void *crew) {
         listen(c->listener, SOMAXCONN) != 0)
         return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot make a socket: %s", strerror(errno));
     TRY(child_start(&cx->scratch, c->options.words.at,
-                    arena_printf(&cx->scratch, CREW_SOCKET_VARIABLE "=%s", name), -1, &c->child));
+                    arena_printf(&cx->scratch, CREW_SOCKET_VARIABLE "=%s", name), &c->child));
     return start_watcher(cx, c);
 }
 

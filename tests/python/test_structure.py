@@ -7,7 +7,7 @@ import pytest
 
 from harness import MESHC, ROOT
 
-LAYERS = "proto base mesh ir kernels ops formats lowering bind launcher driver cli".split()  # noqa: SIM905
+LAYERS = "proto base mesh ir kernels ops formats lowering bind launcher driver service cli".split()  # noqa: SIM905
 
 # Earlier layers that a layer must not know either.
 HIDDEN = {"kernels": {"ir"}, "launcher": {"lowering"}}

@@ -1,0 +1,31 @@
+/* The hidden command that compiles an upload to /v1/lower (service/lower.h). */
+#include "service/lower.h"
+
+#include "base/out_file.h"
+#include "cli/start.h"
+#include "driver/child.h"
+#include "ir/text.h"
+
+static Status run(Ctx *cx, const Args *args) {
+    const char *slash = strrchr(args->operand, '/');
+    if (!slash || !args->plan)
+        return USAGE(cx, "\"lower\" is for meshc's own use; see \"meshc compile --help\"");
+    child_follow_parent();
+    TRY(confine_to(cx, arena_strndup(&cx->arena, args->operand, (size_t)(slash - args->operand))));
+    Args inside = *args;
+    inside.operand = slash + 1;
+    if (!inside.lowering.threads) inside.lowering.threads = 1; /* This host's cores say nothing. */
+
+    Model model;
+    NamedTensors inputs;
+    TRY(start_alone(cx, &inside, &model, &inputs));
+    Compiled compiled;
+    TRY(model_lower(cx, &model, &inputs, &compiled));
+    if (same_text(args->plan, LOWERED_PLAN))
+        return model_save_plan(&cx->arena, &model, &compiled, args->plan);
+    Text text = {.arena = &cx->arena};
+    ir_print(compiled.lowered, &(PrintOptions){0}, &text);
+    return write_whole_file(&cx->arena, args->plan, text.data, text.length);
+}
+
+const Command lower_command = {"lower", "MODEL", NULL, LOWERING_OPTIONS "-o ", run};

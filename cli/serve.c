@@ -1,0 +1,152 @@
+#include <errno.h>
+#include <limits.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "cli/crew.h"
+#include "cli/report.h"
+#include "driver/crew_feed.h"
+
+#define SERVICE_OPTIONS                                                                            \
+    "--port --host --name --token-file --max-body --max-queue --request-timeout --idle-timeout "
+
+static Service *_Atomic signalled_service;
+
+static void end_service(int number) {
+    (void)number;
+    int before = errno;
+    Service *s = signalled_service;
+    if (s) service_ask_to_end(s);
+    errno = before;
+}
+
+/* Without a service they do nothing, which is what the ranks behind rank 0 need. */
+static void catch_signals(Service *s) {
+    static const int numbers[] = {SIGTERM, SIGINT, SIGHUP};
+    signalled_service = s;
+    for (int i = 0; i < COUNT_OF(numbers); i++) {
+        struct sigaction now;
+        sigaction(numbers[i], NULL, &now);
+        if (now.sa_handler == SIG_IGN) continue; /* As under nohup. */
+        sigaction(numbers[i],
+                  &(struct sigaction){.sa_handler = end_service, .sa_flags = SA_RESTART}, NULL);
+    }
+}
+
+static void announce(void *name, const char *url, const char *distribution) {
+    if (distribution)
+        printf("Serving \"%s\" on %s at %s\n", (const char *)name, distribution, url);
+    else
+        printf("Serving /v1/lower at %s\n", url);
+    fflush(stdout);
+}
+
+static const char *stem(Arena *a, const char *path) {
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    const char *dot = strrchr(name, '.');
+    return dot && dot > name ? arena_strndup(a, name, (size_t)(dot - name)) : name;
+}
+
+/* The command's words without its name, and without the service's own options. */
+static StringVec words_for_ranks(Arena *a, const Args *args) {
+    StringVec words = {0};
+    for (int i = 1; i < args->words.n; i++) {
+        const char *word = args->words.at[i];
+        if (!strstr(" " SERVICE_OPTIONS, arena_printf(a, " %s ", option_name(a, word))))
+            PUSH(a, &words, word);
+    }
+    return words;
+}
+
+static Status open_service(Arena *a, const Args *args, StringVec words, Service **out) {
+    char program[PATH_MAX];
+    if (!realpath("/proc/self/exe", program))
+        return FAIL(a->cx, STATUS_FAILED, NO_LOC, "cannot find meshc's own file: %s",
+                    strerror(errno));
+    ServiceOptions options = {args->service, arena_strdup(a, program), words, announce,
+                              report_notice};
+    if (args->operand && !options.settings.name) options.settings.name = stem(a, args->operand);
+    if (args->operand) options.user = (void *)printable(a, options.settings.name);
+    signal(SIGPIPE, SIG_IGN); /* A log that nobody reads must not end the service. */
+    return service_open(a, &options, out);
+}
+
+/* Rank 0 under plain mpirun: the service runs on a thread, and its crew is this very job. */
+typedef struct {
+    const Args *args;
+    Service *service;
+    int socket; /* The ranks' end. */
+    Ctx cx;
+    pthread_t thread;
+    _Atomic bool work_has_ended;
+} Front;
+
+static Status open_front(Ctx *cx, void *front) {
+    Front *f = front;
+    return open_service(&cx->arena, f->args, (StringVec){0}, &f->service);
+}
+
+static Status run_service(Ctx *cx, void *service) { return service_run(cx, service); }
+
+static void *run_front(void *front) {
+    Front *f = front;
+    if (ctx_guard(&f->cx, run_service, f->service) == STATUS_OK || f->work_has_ended) return NULL;
+    /* The service has given up on ranks that are stuck, this one among them. */
+    report_error(&f->cx);
+    _exit(STATUS_FAILED);
+}
+
+static Status start_front(Ctx *cx, void *front) {
+    Front *f = front;
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+        return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot make a socket: %s", strerror(errno));
+    f->socket = ends[0];
+    TRY(service_attach(cx, f->service, ends[1]));
+    ctx_init(&f->cx);
+    int cause = pthread_create(&f->thread, NULL, run_front, f);
+    return cause ? FAIL(cx, STATUS_FAILED, NO_LOC, "cannot start a thread: %s", strerror(cause))
+                 : STATUS_OK;
+}
+
+static Status serve_as_rank(Ctx *cx, Rank *rank) {
+    Front *f = NEW(&cx->arena, Front);
+    f->args = rank->args;
+    Signature signature = {0};
+    TRY(on_rank_0(cx, rank, open_front, f));
+    TRY(load_for_requests(cx, rank, &signature));
+    TRY(on_rank_0(cx, rank, start_front, f));
+    catch_signals(f->service);
+    Status status = crew_work(cx, &rank->world, rank->session, f->socket, &signature);
+    if (!f->service) return status;
+    f->work_has_ended = true;
+    close(f->socket);
+    pthread_join(f->thread, NULL);
+    signalled_service = NULL;
+    ctx_destroy(&f->cx);
+    return status;
+}
+
+static Status run(Ctx *cx, const Args *args) {
+    StringVec words = words_for_ranks(&cx->arena, args);
+    if (!args->operand && (words.n || args->service.name))
+        return USAGE(cx, "%s needs a MODEL; see \"meshc serve --help\"",
+                     words.n ? option_name(&cx->arena, words.at[0]) : "--name");
+    if (!args->operand && launcher_task().size > 1)
+        return USAGE(cx, "without a MODEL there is nothing for ranks to do; leave mpirun out");
+    if (args->operand && launcher_task().size)
+        return start_unprepared_job(cx, args, NULL, serve_as_rank, NULL);
+    Service *service = NULL;
+    TRY(open_service(&cx->arena, args, words, &service));
+    catch_signals(service);
+    Status status = service_run(cx, service);
+    signalled_service = NULL;
+    return status;
+}
+
+const Command serve_command = {"serve", "[MODEL]", "Keep a model loaded, and answer over HTTP",
+                               SERVICE_OPTIONS JOB_OPTIONS, run};

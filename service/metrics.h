@@ -1,0 +1,37 @@
+/* What a service counts, in Prometheus's text form. Any thread may use it. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/text.h"
+
+enum { MAX_SERIES = 128, N_BUCKETS = 16 };
+
+typedef struct {
+    const char *route; /* A literal. */
+    int code;
+    int64_t count;
+} Series;
+
+/* Start one as `{PTHREAD_MUTEX_INITIALIZER}`. */
+typedef struct {
+    pthread_mutex_t lock;
+    struct Counts {
+        Series series[MAX_SERIES];
+        int n_series;
+        int64_t buckets[N_BUCKETS];
+        double seconds;
+    } counts;
+} Metrics;
+
+void metrics_count_request(Metrics *m, const char *route, int code);
+void metrics_time_inference(Metrics *m, double seconds);
+
+/* How things stand at the moment. */
+typedef struct {
+    const char *model; /* NULL without one. */
+    bool ready;
+    int queued, restarts;
+} Gauges;
+
+void metrics_write(Metrics *m, const Gauges *now, Text *out);

@@ -1,0 +1,204 @@
+#include "service/routes.h"
+
+#include <sys/eventfd.h>
+
+#include "base/clock.h"
+#include "formats/json.h"
+#include "service/inference.h"
+#include "service/lower.h"
+#include "service/token.h"
+
+enum { MAX_LOWERINGS = 4, MAX_LOWERING_SECONDS = 60 };
+
+static Status answer_json(Exchange *x, const char *text) {
+    exchange_add_header(x, "Content-Type", "application/json");
+    exchange_add_text(x, text);
+    return STATUS_OK;
+}
+
+static Status require_ranks(Service *s, Exchange *x) {
+    Ctx *cx = x->arena->cx;
+    if (!s->crew || crew_check(cx, s->crew) == STATUS_OK) return STATUS_OK;
+    return ANSWER_FAILURE(x, HTTP_UNAVAILABLE, "the model is not ready; try again soon");
+}
+
+static Status refuse_ending(Exchange *x) {
+    exchange_add_header(x, "Connection", "close");
+    return ANSWER_FAILURE(x, HTTP_UNAVAILABLE, "the service is ending");
+}
+
+static Status live(Service *s, Exchange *x) {
+    (void)s;
+    return answer_json(x, "{\"live\":true}");
+}
+
+static Status ready(Service *s, Exchange *x) {
+    TRY(s->asked_to_end ? refuse_ending(x) : require_ranks(s, x));
+    return answer_json(x, "{\"ready\":true}");
+}
+
+static Status model_ready(Service *s, Exchange *x) {
+    TRY(s->asked_to_end ? refuse_ending(x) : require_ranks(s, x));
+    return answer_json(x, arena_printf(x->arena, "{\"name\":%s,\"ready\":true}",
+                                       json_quoted(x->arena, s->options.settings.name)));
+}
+
+static Status server_metadata(Service *s, Exchange *x) {
+    (void)s;
+    return answer_json(x, "{\"name\":\"meshc\",\"version\":\"" MESHC_VERSION
+                          "\",\"extensions\":[\"binary_tensor_data\"]}");
+}
+
+static Status model_metadata(Service *s, Exchange *x) {
+    Signature signature;
+    if (crew_signature(x->arena, s->crew, &signature) != STATUS_OK)
+        return ANSWER_FAILURE(x, HTTP_UNAVAILABLE, "the model is loading; try again soon");
+    answer_model_metadata(x, s->options.settings.name, &signature);
+    return STATUS_OK;
+}
+
+static Status metrics(Service *s, Exchange *x) {
+    bool is_up = s->crew && !s->asked_to_end && crew_wait(s->crew, 0) == CREW_UP;
+    Text text = {.arena = x->arena};
+    metrics_write(&s->metrics, &(Gauges){s->options.settings.name, is_up, s->queued, s->restarts},
+                  &text);
+    exchange_add_header(x, "Content-Type", "text/plain; version=0.0.4; charset=utf-8");
+    exchange_add_text(x, text.data);
+    return STATUS_OK;
+}
+
+static void leave(void *counter) { --*(_Atomic int *)counter; }
+
+/* Takes one of `limit` places, until `stay` is reset. */
+static Status enter(Exchange *x, Arena *stay, _Atomic int *counter, int limit, const char *what) {
+    int place = ++*counter;
+    arena_defer(stay, leave, (void *)counter);
+    if (place <= limit) return STATUS_OK;
+    return ANSWER_FAILURE(x, HTTP_TOO_MANY, "%s are at their limit of %d; try again soon", what,
+                          limit);
+}
+
+static Status run_inference(Service *s, Exchange *x) {
+    double start = clock_ms();
+    TRY(require_ranks(s, x));
+    Signature signature;
+    TRY(crew_signature(x->arena, s->crew, &signature));
+    Inference request;
+    TRY(inference_read(x, &signature, &request));
+    Ticket *ticket = NULL;
+    NamedTensors outputs;
+    Status status = crew_submit(x->arena, s->crew, &request.inputs, &ticket);
+    bool sent = status == STATUS_OK;
+    if (sent) status = crew_collect(s->crew, ticket, &outputs);
+    if (status != STATUS_OK) {
+        x->code = sent && !ticket_was_lost(ticket) ? HTTP_BAD_REQUEST : HTTP_UNAVAILABLE;
+        return status;
+    }
+    TRY(inference_answer(x, s->options.settings.name, &request, &outputs));
+    metrics_time_inference(&s->metrics, (clock_ms() - start) / 1e3);
+    return STATUS_OK;
+}
+
+static Status infer(Service *s, Exchange *x) {
+    Arena *stay = arena_child(x->arena);
+    Status status = enter(x, stay, &s->queued, s->options.settings.max_queue, "queued requests");
+    if (status == STATUS_OK) status = run_inference(s, x);
+    arena_reset(stay);
+    return status;
+}
+
+static Status lower(Service *s, Exchange *x) {
+    Arena *stay = arena_child(x->arena);
+    double seconds = (double)min_i64(s->options.settings.request_timeout, MAX_LOWERING_SECONDS);
+    Status status = enter(x, stay, &s->lowerings, MAX_LOWERINGS, "lowerings under way");
+    if (status == STATUS_OK) status = answer_lower(x, s->options.program, seconds);
+    arena_reset(stay);
+    return status;
+}
+
+enum {
+    PUBLIC = 1,   /* Needs no token. */
+    OF_MODEL = 2, /* Its path follows /v2/models/NAME, or that and /versions/1. */
+    WORK = 4,     /* A POST, which an ending service refuses, or else finishes. */
+};
+
+typedef struct {
+    const char *path, *label;
+    Status (*answer)(Service *, Exchange *);
+    unsigned flags;
+} Route;
+
+static const Route routes[] = {
+    {"/v2/health/live", "live", live, PUBLIC},
+    {"/v2/health/ready", "ready", ready, PUBLIC},
+    {"/v2", "metadata", server_metadata},
+    {"/v2/", "metadata", server_metadata},
+    {"", "metadata", model_metadata, OF_MODEL},
+    {"/ready", "ready", model_ready, OF_MODEL},
+    {"/infer", "infer", infer, OF_MODEL | WORK},
+    {"/v1/lower", "lower", lower, WORK},
+    {"/metrics", "metrics", metrics},
+};
+
+static const Route *find_route(const Service *s, const char *path) {
+    const char *name = s->options.settings.name, *in_models = after_prefix(path, "/v2/models/");
+    const char *in_model = name && in_models ? after_prefix(in_models, name) : NULL;
+    const char *in_version = in_model ? after_prefix(in_model, "/versions/" MODEL_VERSION) : NULL;
+    const char *rest = in_version ? in_version : in_model ? in_model : path;
+    for (const Route *r = routes; r < routes + COUNT_OF(routes); r++)
+        if (((r->flags & OF_MODEL) != 0) == (in_model != NULL) && same_text(r->path, rest))
+            return r;
+    return NULL;
+}
+
+static Status refuse_path(const Service *s, Exchange *x) {
+    const char *name = s->options.settings.name;
+    return ANSWER_FAILURE(
+        x, HTTP_NOT_FOUND, "there is nothing at %s; this service has %s", x->path,
+        name ? arena_printf(x->arena, "the model \"%s\", in version " MODEL_VERSION, name)
+             : "no model, and offers POST /v1/lower");
+}
+
+typedef struct {
+    const Route *route; /* NULL if there is none. */
+    bool accepted;
+} Visit;
+
+Status route_admit(void *service, Exchange *x, void **state) {
+    Service *s = service;
+    Visit *visit = *state = NEW(x->arena, Visit);
+    const Route *r = visit->route = find_route(s, x->path);
+    if (s->token && !(r && r->flags & PUBLIC) &&
+        !token_is_presented(s->token, exchange_header(x, "Authorization"))) {
+        exchange_add_header(x, "WWW-Authenticate", "Bearer");
+        return ANSWER_FAILURE(x, HTTP_UNAUTHORIZED,
+                              "this service needs its token, as \"Authorization: Bearer TOKEN\"");
+    }
+    if (!r) return refuse_path(s, x);
+    const char *method = r->flags & WORK ? "POST" : "GET";
+    if (!same_text(same_text(x->method, "HEAD") ? "GET" : x->method, method)) {
+        exchange_add_header(x, "Allow", r->flags & WORK ? "POST" : "GET, HEAD");
+        return ANSWER_FAILURE(x, HTTP_BAD_METHOD, "%s takes %s, not %s", x->path, method,
+                              x->method);
+    }
+    if (!(r->flags & WORK)) return STATUS_OK;
+    s->accepted++; /* First, so that service_run cannot miss it. */
+    visit->accepted = !s->asked_to_end;
+    if (visit->accepted) return STATUS_OK;
+    s->accepted--;
+    eventfd_write(s->wake, 1);
+    return refuse_ending(x);
+}
+
+Status route_answer(void *service, Exchange *x, void *state) {
+    return ((const Visit *)state)->route->answer(service, x);
+}
+
+void route_finish(void *service, const Exchange *x, void *state) {
+    Service *s = service;
+    const Visit *visit = state;
+    if (!visit) return;
+    if (visit->accepted && --s->accepted == 0 && s->asked_to_end) eventfd_write(s->wake, 1);
+    if (x->code)
+        metrics_count_request(&s->metrics, visit->route ? visit->route->label : "other", x->code);
+}

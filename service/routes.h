@@ -1,0 +1,26 @@
+/* What a service answers to each path, and whom it lets in. */
+#pragma once
+
+#include "service/http.h"
+#include "service/metrics.h"
+#include "service/service.h"
+
+/* What the threads of a service share. */
+struct Service {
+    ServiceOptions options; /* With the defaults filled in. */
+    const char *token;      /* NULL if none is needed. */
+    const char *url;
+    Crew *crew; /* NULL without a model. */
+    Metrics metrics;
+
+    _Atomic int asked_to_end;      /* How often. */
+    _Atomic int accepted;          /* Requests for work whose responses are not yet sent. */
+    _Atomic int queued, lowerings; /* Those of them that are being worked on. */
+    _Atomic int restarts;
+    int wake; /* An eventfd, for service_run. */
+};
+
+/* For HttpOptions, whose `user` is the service. */
+Status route_admit(void *service, Exchange *x, void **state);
+Status route_answer(void *service, Exchange *x, void *state);
+void route_finish(void *service, const Exchange *x, void *state);

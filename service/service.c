@@ -1,0 +1,124 @@
+#include "service/service.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "service/connections.h"
+#include "service/routes.h"
+#include "service/token.h"
+
+enum { FIRST_PAUSE_MS = 500, LONGEST_PAUSE_MS = 30000, LAST_WORDS_MS = 2000 };
+
+static ServiceSettings with_defaults(ServiceSettings s) {
+    if (!s.host) s.host = "127.0.0.1";
+    if (!s.port) s.port = "8000";
+    if (!s.max_body) s.max_body = 256 << 20;
+    if (!s.max_queue) s.max_queue = 128;
+    if (!s.request_timeout) s.request_timeout = 300;
+    if (!s.idle_timeout) s.idle_timeout = 60;
+    return s;
+}
+
+static void wake(void *service) { eventfd_write(((Service *)service)->wake, 1); }
+
+static void pass_notice(void *service, const char *text) {
+    const ServiceOptions *options = &((Service *)service)->options;
+    options->on_notice(options->user, text);
+}
+
+static void close_wake(void *service) { close(((Service *)service)->wake); }
+
+static void stop_crew(void *crew) { crew_stop(crew); }
+
+Status service_open(Arena *a, const ServiceOptions *options, Service **out) {
+    Service *s = *out = NEW(a, Service);
+    s->options = *options;
+    ServiceSettings settings = s->options.settings = with_defaults(options->settings);
+    if (settings.max_queue > MAX_CONNECTIONS)
+        return FAIL(a->cx, STATUS_USAGE, NO_LOC, "--max-queue can be at most %d", MAX_CONNECTIONS);
+    if (settings.token_file) TRY(token_read(a, settings.token_file, &s->token));
+    Listener *listener = NULL;
+    TRY(listener_open(a, settings.host, settings.port, s->token != NULL, &listener));
+    s->url = listener->url;
+    pthread_mutex_init(&s->metrics.lock, NULL);
+    s->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (s->wake < 0) return FAIL(a->cx, STATUS_FAILED, NO_LOC, "no eventfd: %s", strerror(errno));
+    arena_defer(a, close_wake, s);
+    if (settings.name)
+        s->crew = crew_new(a, &(CrewOptions){.program = options->program,
+                                             .words = options->words,
+                                             .run_timeout = settings.request_timeout,
+                                             .on_notice = pass_notice,
+                                             .on_change = wake,
+                                             .user = s});
+    TRY(http_start(a, listener,
+                   &(HttpOptions){settings.max_body, settings.idle_timeout,
+                                  settings.request_timeout, route_admit, route_answer, route_finish,
+                                  s}));
+    /* Runs first, and so frees the threads that the server's end waits for. */
+    if (s->crew) arena_defer(a, stop_crew, s->crew);
+    return STATUS_OK;
+}
+
+Status service_attach(Ctx *cx, Service *s, int socket) { return crew_attach(cx, s->crew, socket); }
+
+void service_ask_to_end(Service *s) {
+    s->asked_to_end++;
+    wake(s);
+}
+
+static void doze(const Service *s, int timeout_ms) {
+    poll(&(struct pollfd){s->wake, POLLIN}, 1, timeout_ms);
+    eventfd_read(s->wake, &(eventfd_t){0});
+}
+
+static Status come_up(Ctx *cx, Service *s) {
+    Signature signature = {0};
+    if (s->crew) {
+        if (s->options.words.n) TRY(crew_start(cx, s->crew));
+        while (!s->asked_to_end && crew_wait(s->crew, 0) == CREW_STARTING) doze(s, WAIT_FOR_EVER);
+        if (s->asked_to_end) return STATUS_OK;
+        TRY(crew_signature(&cx->arena, s->crew, &signature));
+    }
+    s->options.on_ready(s->options.user, s->url, signature.distribution);
+    return STATUS_OK;
+}
+
+/* Ranks that had come up are started again at once, and others after a pause that doubles. */
+static Status keep_ranks_up(Ctx *cx, Service *s) {
+    int pause = 0;
+    while (!s->asked_to_end) {
+        CrewState state = s->crew ? crew_wait(s->crew, 0) : CREW_UP;
+        if (state == CREW_UP && pause) ctx_notice(cx, "the ranks are up again");
+        if (state == CREW_UP) pause = 0;
+        if (state != CREW_DOWN) {
+            doze(s, WAIT_FOR_EVER);
+            continue;
+        }
+        crew_check(cx, s->crew);
+        if (!s->options.words.n) return STATUS_FAILED;
+        ctx_notice(cx, "starting the ranks again%s: %s", pause ? ", after a pause" : "",
+                   cx->message);
+        for (double due = clock_ms() + pause; !s->asked_to_end && clock_ms() < due;)
+            doze(s, (int)max_i64((int64_t)(due - clock_ms()), 1));
+        pause = pause ? (int)min_i64(2 * (int64_t)pause, LONGEST_PAUSE_MS) : FIRST_PAUSE_MS;
+        if (s->asked_to_end) break;
+        s->restarts++;
+        if (crew_start(cx, s->crew) != STATUS_OK) ctx_notice(cx, "%s", cx->message);
+    }
+    return STATUS_OK;
+}
+
+Status service_run(Ctx *cx, Service *s) {
+    Status status = come_up(cx, s);
+    if (status == STATUS_OK) status = keep_ranks_up(cx, s);
+    if (status != STATUS_OK) s->asked_to_end += 2;
+    while (s->accepted && s->asked_to_end < 2) doze(s, WAIT_FOR_EVER);
+    if (s->crew) crew_stop(s->crew);
+    for (double due = clock_ms() + LAST_WORDS_MS; s->accepted && clock_ms() < due;) doze(s, 100);
+    return status;
+}

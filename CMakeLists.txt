@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(meshc VERSION 0.1.0 LANGUAGES C)
+project(meshc VERSION 0.1.0 DESCRIPTION "Runs one tensor graph across MPI ranks" LANGUAGES C)
 
 option(MESHC_WERROR "Treat compiler warnings as errors" OFF)
 set(MESHC_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -111,6 +111,9 @@ endif()
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(meshc ${cli_sources})
 target_link_libraries(meshc PRIVATE meshc_service)
+
+include(cmake/library.cmake)
+include(cmake/install.cmake)
 
 add_executable(matmul_timer EXCLUDE_FROM_ALL bench/matmul_timer.c)
 target_link_libraries(matmul_timer PRIVATE meshc_core ${CMAKE_DL_LIBS})

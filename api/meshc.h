@@ -38,7 +38,7 @@ typedef enum meshc_type {
     MESHC_I16 = 5,
     MESHC_I32 = 6,
     MESHC_I64 = 7,
-    MESHC_BOOL = 9, /* One byte, which is 0 or 1. */
+    MESHC_BOOL = 9, /* One byte. */
     MESHC_F16 = 10,
     MESHC_F64 = 11,
     MESHC_U32 = 12,

@@ -2,45 +2,31 @@
 #include <signal.h>
 #include <stdio.h>
 
-#include "cli/options.h"
+#include "cli/commands.h"
 #include "cli/progress.h"
 #include "cli/report.h"
 #include "cli/terminal.h"
 #include "launcher/startup.h"
 
-#define COMMAND(name) extern const Command name##_command;
-#include "cli/commands.def"
-#undef COMMAND
-
-static const Command *const commands[] = {
-#define COMMAND(name) &name##_command,
-#include "cli/commands.def"
-#undef COMMAND
-};
-
-static void print_help(void) {
-    puts("Usage: meshc COMMAND [MODEL] [OPTIONS]\n\n"
-         "Runs one tensor graph across MPI ranks. MODEL is an .onnx, .meshir or .plan file.\n\n"
-         "Commands:");
-    for (int i = 0; i < COUNT_OF(commands); i++)
-        if (commands[i]->summary) printf("  %-8s %s\n", commands[i]->name, commands[i]->summary);
+static void print_help(Arena *a) {
+    puts("Usage: meshc COMMAND [MODEL] [OPTIONS]\n\n" PROGRAM_SUMMARY "\n\nCommands:");
+    Commands commands = listed_commands(a);
+    for (int i = 0; i < commands.n; i++)
+        printf("  %-8s %s\n", commands.at[i]->name, commands.at[i]->summary);
     puts(
-        "\nFor example:\n"
-        "  meshc run model.onnx -n 4 --inputs batch.npz --output-dir out\n\n"
+        "\nFor example:\n  " PROGRAM_EXAMPLE "\n\n"
         "\"meshc COMMAND --help\" lists a command's options, and \"meshc --version\" the version.\n"
-        "Exit status: 0 done, 1 input refused, 2 wrong usage, 3 failed while running,\n"
-        "4 \"check\" found a difference.");
+        "Exit status: " EXIT_STATUSES);
 }
 
 static Status find_command(Ctx *cx, const char *name, const Command **out) {
-    Nearest nearest = {.typed = name};
-    for (int i = 0; i < COUNT_OF(commands); i++) {
-        *out = commands[i];
-        if (same_text(commands[i]->name, name)) return STATUS_OK;
-        if (commands[i]->summary) nearest_offer(&nearest, commands[i]->name);
-    }
+    *out = command_named(name);
+    if (*out) return STATUS_OK;
     if (strchr(name, '.'))
         return USAGE(cx, "missing command; did you mean \"meshc run %s\"?", name);
+    Nearest nearest = {.typed = name};
+    Commands commands = listed_commands(&cx->arena);
+    for (int i = 0; i < commands.n; i++) nearest_offer(&nearest, commands.at[i]->name);
     nearest_offer(&nearest, "--help");
     nearest_offer(&nearest, "--version");
     return USAGE(cx, "unknown command \"%s\"%s", name,
@@ -57,7 +43,7 @@ static Status dispatch(Ctx *cx, void *argument) {
     bool help =
         same_text(words[0], "--help") || same_text(words[0], "-h") || same_text(words[0], "help");
     if (help && !words[1]) {
-        print_help();
+        print_help(&cx->arena);
         return STATUS_OK;
     }
     const Command *command;

@@ -27,3 +27,11 @@ target_compile_options(test_gemm_avx512 PRIVATE -O1 -Wno-psabi)
 target_compile_options(test_gemm_neon PRIVATE -O1)
 
 add_dependencies(test_crew meshc)
+
+# Programs on the public header alone, which the Python tests start.
+add_executable(api_client EXCLUDE_FROM_ALL api/client.c)
+foreach(name api_client)
+  set_target_properties(${name} PROPERTIES C_STANDARD 99)
+  target_link_libraries(${name} PRIVATE meshc::meshc MPI::MPI_C Threads::Threads)
+  add_dependencies(unit_tests ${name})
+endforeach()

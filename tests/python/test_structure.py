@@ -7,10 +7,11 @@ import pytest
 
 from harness import MESHC, ROOT
 
-LAYERS = "proto base mesh ir kernels ops formats lowering bind launcher driver service cli".split()  # noqa: SIM905
+LAYERS = ["proto", "base", "mesh", "ir", "kernels", "ops", "formats", "lowering", "bind"]
+LAYERS += ["launcher", "driver", "api", "service", "cli"]
 
 # Earlier layers that a layer must not know either.
-HIDDEN = {"kernels": {"ir"}, "launcher": {"lowering"}}
+HIDDEN = {"kernels": {"ir"}, "launcher": {"lowering"}, "service": {"api"}, "cli": {"api"}}
 
 
 def sources(layer):

@@ -1,0 +1,138 @@
+#include "api/crew.h"
+
+#include <stdlib.h>
+
+#include "api/status.h"
+#include "api/tensors.h"
+#include "driver/crew.h"
+
+struct meshc_crew {
+    Ctx cx;
+    CrewOptions options;
+    const char *const *words;
+    Crew *crew;
+    Signature signature;
+    PublicPorts inputs, outputs;
+};
+
+struct meshc_request {
+    Ctx cx;
+    meshc_crew *owner;
+    const meshc_tensor *inputs;
+    size_t n_inputs;
+    Ticket *ticket;
+    NamedTensors outputs;
+    PublicTensors results;
+};
+
+static Status start(Ctx *cx, void *crew) {
+    meshc_crew *c = crew;
+    PUSH(&cx->arena, &c->options.words, "--no-guess"); /* The first run chooses the split. */
+    for (; *c->words; c->words++) PUSH(&cx->arena, &c->options.words, *c->words);
+    c->crew = crew_new(&cx->arena, &c->options);
+    return crew_start(cx, c->crew);
+}
+
+meshc_status meshc_private_start(const char *program, const char *const *words, meshc_crew **out) {
+    meshc_crew *c = malloc(sizeof *c);
+    if (!c) return fail_early(MESHC_FAILED, "out of memory");
+    *c = (meshc_crew){.options = {.program = program}, .words = words};
+    ctx_init(&c->cx);
+    meshc_status status = conclude(&c->cx, ctx_guard(&c->cx, start, c), false);
+    if (status == MESHC_OK)
+        *out = c;
+    else
+        meshc_private_free(c);
+    return status;
+}
+
+int meshc_private_started(meshc_crew *crew, int timeout_ms) {
+    return crew_wait(crew->crew, timeout_ms) != CREW_STARTING;
+}
+
+static Status greet(Ctx *cx, void *crew) {
+    meshc_crew *c = crew;
+    TRY(crew_check(cx, c->crew));
+    TRY(crew_signature(&cx->arena, c->crew, &c->signature));
+    c->inputs = publish_ports(&cx->arena, &c->signature, &c->signature.inputs);
+    c->outputs = publish_ports(&cx->arena, &c->signature, &c->signature.outputs);
+    return STATUS_OK;
+}
+
+meshc_status meshc_private_greet(meshc_crew *crew) {
+    return conclude(&crew->cx, ctx_guard(&crew->cx, greet, crew), false);
+}
+
+const meshc_port *meshc_private_input(const meshc_crew *crew, size_t index) {
+    return public_port_at(&crew->inputs, index);
+}
+
+const meshc_port *meshc_private_output(const meshc_crew *crew, size_t index) {
+    return public_port_at(&crew->outputs, index);
+}
+
+static Status submit(Ctx *cx, void *request) {
+    meshc_request *r = request;
+    const Signature *signature = &r->owner->signature;
+    NamedTensors inputs = {0};
+    TRY(require_names(cx, r->inputs, r->n_inputs));
+    for (size_t i = 0; i < r->n_inputs; i++)
+        TRY(admit_input(&cx->scratch, signature, &r->inputs[i], &inputs));
+    TRY(signature_check(&cx->scratch, signature, &inputs));
+    TRY(crew_submit(&cx->arena, r->owner->crew, &inputs, &r->ticket));
+    arena_reset(&cx->scratch);
+    return STATUS_OK;
+}
+
+static meshc_status make_request(meshc_crew *crew, Status (*send)(Ctx *, void *),
+                                 const meshc_tensor *inputs, size_t n_inputs, meshc_request **out) {
+    meshc_request *r = malloc(sizeof *r);
+    if (!r) return fail_early(MESHC_FAILED, "out of memory");
+    *r = (meshc_request){.owner = crew, .inputs = inputs, .n_inputs = n_inputs};
+    ctx_init(&r->cx);
+    Status status = ctx_guard(&r->cx, send, r);
+    bool lost = status == STATUS_FAILED && crew_wait(crew->crew, 0) == CREW_DOWN;
+    meshc_status result = conclude(&r->cx, status, lost);
+    if (result == MESHC_OK)
+        *out = r;
+    else
+        meshc_private_release(r);
+    return result;
+}
+
+meshc_status meshc_private_submit(meshc_crew *crew, const meshc_tensor *inputs, size_t n_inputs,
+                                  meshc_request **out) {
+    return make_request(crew, submit, inputs, n_inputs, out);
+}
+
+int meshc_private_ended(meshc_request *request, int timeout_ms) {
+    return crew_poll(request->owner->crew, request->ticket, timeout_ms);
+}
+
+static Status collect(Ctx *cx, void *request) {
+    meshc_request *r = request;
+    TRY(crew_collect(r->owner->crew, r->ticket, &r->outputs));
+    r->results = publish_tensors(&cx->arena, &r->outputs);
+    return STATUS_OK;
+}
+
+meshc_status meshc_private_collect(meshc_request *request) {
+    Status status = ctx_guard(&request->cx, collect, request);
+    return conclude(&request->cx, status, ticket_was_lost(request->ticket));
+}
+
+const meshc_tensor *meshc_private_result(const meshc_request *request, const char *name) {
+    return public_tensor_find(&request->results, name);
+}
+
+void meshc_private_release(meshc_request *request) {
+    ctx_destroy(&request->cx);
+    free(request);
+}
+
+void meshc_private_stop(meshc_crew *crew) { crew_stop(crew->crew); }
+
+void meshc_private_free(meshc_crew *crew) {
+    ctx_destroy(&crew->cx);
+    free(crew);
+}

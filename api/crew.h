@@ -1,0 +1,51 @@
+/* A crew (driver/crew.h) for the Python module, which comes with its own copy of the library.
+ * These calls are exported, but are no part of meshc.h and may change in any release.
+ *
+ * None waits long, so that Python can handle its signals in between. Any thread may make them at
+ * any time, except that calls of meshc_private_stop must not overlap. */
+#pragma once
+
+#include "api/meshc.h"
+
+#pragma GCC visibility push(default)
+
+typedef struct meshc_crew meshc_crew;
+typedef struct meshc_request meshc_request;
+
+/* `words` are the model and its options, and end with NULL. */
+meshc_status meshc_private_start(const char *program, const char *const *words, meshc_crew **out);
+
+/* Whether starting has ended, well or not, after at most `timeout_ms`. */
+int meshc_private_started(meshc_crew *crew, int timeout_ms);
+
+/* Once, after that and before all that follows: says how it ended. */
+meshc_status meshc_private_greet(meshc_crew *crew);
+
+const meshc_port *meshc_private_input(const meshc_crew *crew, size_t index);
+const meshc_port *meshc_private_output(const meshc_crew *crew, size_t index);
+
+meshc_status meshc_private_submit(meshc_crew *crew, const meshc_tensor *inputs, size_t n_inputs,
+                                  meshc_request **out);
+
+/* A request to forget the carried state. It has no results. */
+meshc_status meshc_private_submit_reset(meshc_crew *crew, meshc_request **out);
+
+/* Whether the run has ended, well or not, after at most `timeout_ms`. */
+int meshc_private_ended(meshc_request *request, int timeout_ms);
+
+/* After that: says how it ended. */
+meshc_status meshc_private_collect(meshc_request *request);
+
+/* The data is writable, and lasts until the request is released, even if the crew does not. */
+const meshc_tensor *meshc_private_result(const meshc_request *request, const char *name);
+
+/* Also before the run has ended. */
+void meshc_private_release(meshc_request *request);
+
+/* Waits until the ranks are gone. */
+void meshc_private_stop(meshc_crew *crew);
+
+/* When no other call on the crew is under way. */
+void meshc_private_free(meshc_crew *crew);
+
+#pragma GCC visibility pop

@@ -1,0 +1,200 @@
+/* Opening and closing a session, and keeping its ranks in step. */
+#include "api/session.h"
+
+#include <stdlib.h>
+
+#include "api/status.h"
+#include "driver/crew_wire.h"
+#include "driver/option.h"
+#include "driver/tune.h"
+#include "driver/warm_up.h"
+#include "launcher/share.h"
+
+typedef struct {
+    Status (*body)(Ctx *, void *);
+    void *argument;
+    bool returned;
+} Attempt;
+
+static Status make_attempt(Ctx *cx, void *attempt) {
+    Attempt *s = attempt;
+    Status status = s->body(cx, s->argument);
+    s->returned = true;
+    return status;
+}
+
+/* A jump out of a collective body leaves the other ranks waiting. */
+static meshc_status collectively(meshc_session *s, Status (*body)(Ctx *, void *), void *argument) {
+    Attempt attempt = {body, argument};
+    Status status = ctx_guard(&s->cx, make_attempt, &attempt);
+    if (!attempt.returned) world_lose(&s->world);
+    arena_reset(&s->cx.scratch);
+    return conclude(&s->cx, status, world_is_lost(&s->world));
+}
+
+/* ---- Staying in step */
+
+static void end_session(meshc_session *s) {
+    if (s->has_ended) return;
+    s->has_ended = true;
+    s->results = (PublicTensors){0};
+    if (s->running && !world_is_lost(&s->world)) arena_reset(s->running);
+    world_close(&s->cx, &s->world);
+}
+
+/* Ranks in different calls would wait for each other for ever, so each call begins with a vote. */
+static Status meet(meshc_session *s, CallKind own) {
+    Ctx *cx = &s->cx;
+    const int size = s->world.size;
+    int vote = (int)own * size + s->world.rank;
+    TRY(world_least(cx, &s->world, &vote));
+    CallKind first = (CallKind)(vote / size);
+    if (first == CALL_RUN) return STATUS_OK;
+    if (first == CALL_CLOSE) {
+        end_session(s);
+        return FAIL(cx, STATUS_FAILED, NO_LOC, "rank %d has closed the session", vote % size);
+    }
+    return world_agree(cx, &s->world,
+                       own == first ? STATUS_OK
+                                    : USAGE(cx, "rank %d resets the session while rank %d runs it",
+                                            vote % size, s->world.rank));
+}
+
+meshc_status call_together(meshc_session *s, CallKind kind, Status (*body)(Ctx *, void *),
+                           void *argument) {
+    if (!s) return fail_early(MESHC_USAGE, "the session is NULL");
+    if (s->has_ended)
+        return fail_early(MESHC_LOST, "the session has ended, since a rank closed it or MPI ended");
+    s->cx.message[0] = '\0';
+    Status status = meet(s, kind);
+    if (status == STATUS_OK) return collectively(s, body, argument);
+    s->results = (PublicTensors){0};
+    return conclude(&s->cx, status, s->has_ended || world_is_lost(&s->world));
+}
+
+/* ---- Closing */
+
+static void leave(void *session) {
+    meshc_session *s = session;
+    s->farewell.call = NULL;
+    if (!s->has_ended) meet(s, CALL_CLOSE);
+    end_session(s);
+}
+
+void meshc_close(meshc_session *session) {
+    if (!session) return;
+    if (session->farewell.call)
+        farewell_now(&session->farewell);
+    else
+        leave(session);
+    /* MPI may still write to the memory of a session whose messages never ended. */
+    if (world_is_lost(&session->world)) return;
+    ctx_destroy(&session->cx);
+    free(session);
+}
+
+/* ---- Opening */
+
+typedef struct {
+    meshc_session *session;
+    const char *path;
+    int comm;
+    const char *const *words;
+    Share share;
+} Opening;
+
+static Status read_settings(Ctx *cx, void *opening) {
+    Opening *o = opening;
+    if (!o->path) return USAGE(cx, "the model's path is NULL");
+    return settings_parse(cx, o->words, &o->session->settings);
+}
+
+static Status read_model(Ctx *cx, void *opening) {
+    const Opening *o = opening;
+    meshc_session *s = o->session;
+    if (s->world.rank != 0) return STATUS_OK;
+    LowerOptions requested = s->settings.lowering;
+    if (requested.n_ranks && requested.n_ranks != s->world.size)
+        return USAGE(cx, "%d ranks are asked for, but the communicator has %d", requested.n_ranks,
+                     s->world.size);
+    requested.n_ranks = s->world.size;
+    TRY(model_open(cx, arena_strdup(&cx->arena, o->path), s->settings.mesh, &requested, &s->model));
+    s->model.options.threads = o->share.threads;
+    if (!s->model.options.memory_limit) s->model.options.memory_limit = o->share.memory;
+    return STATUS_OK;
+}
+
+static Status join(Ctx *cx, Opening *o) {
+    meshc_session *s = o->session;
+    int rank = 0;
+    if (o->comm != MESHC_NO_MPI) TRY(guest_check(cx, o->comm, &rank));
+    Status read = rank == 0 ? ctx_guard(cx, read_settings, o) : STATUS_OK;
+    if (o->comm == MESHC_NO_MPI) return read;
+    TRY(world_open(&cx->arena, o->comm, &(WorldOptions){s->settings.peer_timeout}, &s->world));
+    if (s->world.size > 1) {
+        s->farewell = (Farewell){leave, s};
+        farewell_register(&s->farewell);
+    }
+    return world_agree(cx, &s->world, read);
+}
+
+static Status share_signature(Arena *a, const World *w, Signature *signature) {
+    Text frame = {.arena = a};
+    if (w->rank == 0) {
+        signature->distribution = "";
+        Pieces pieces = pack_signature(a, signature);
+        for (int i = 0; i < pieces.n; i++)
+            text_append(&frame, pieces.at[i].iov_base, pieces.at[i].iov_len);
+    }
+    const void *bytes = frame.data;
+    TRY(world_broadcast(a, w, &bytes, &frame.length));
+    const FrameHeader *header = bytes;
+    if (w->rank != 0) *signature = unpack_signature(a, &(Frame){*header, (char *)(header + 1)});
+    return STATUS_OK;
+}
+
+static Status open_session(Ctx *cx, void *opening) {
+    Opening *o = opening;
+    meshc_session *s = o->session;
+    Arena *a = &cx->arena;
+    const World *w = &s->world;
+    TRY(join(cx, o));
+    int wishes[] = {s->settings.lowering.threads, s->settings.tuning != NULL};
+    TRY(world_share(cx, w, wishes, sizeof wishes));
+    o->share = share_of_host(a, &s->world, wishes[0]);
+    TRY(world_together(cx, w, read_model, o));
+
+    ExecutorOptions options = {.threads = o->share.threads};
+    if (wishes[1]) TRY(tune_share(cx, w, s->settings.tuning, &options.tuning));
+    s->running = arena_child(a);
+    s->session = session_new(s->running, w, w->rank == 0 ? &s->model : NULL, &options);
+    for (int i = 0; i < COUNT_OF(s->per_run); i++) s->per_run[i] = arena_child(a);
+    bool loaded;
+    TRY(warm_up(cx, w, s->session, &s->model, NEW(a, NamedTensors), false, &s->signature, &loaded));
+    TRY(share_signature(a, w, &s->signature));
+    s->inputs = publish_ports(a, &s->signature, &s->signature.inputs);
+    s->outputs = publish_ports(a, &s->signature, &s->signature.outputs);
+    return STATUS_OK;
+}
+
+meshc_status meshc_open(const char *path, int comm, const char *const *options,
+                        meshc_session **session) {
+    if (!session) return fail_early(MESHC_USAGE, "the place for the session is NULL");
+    meshc_session *s = *session = calloc(1, sizeof *s);
+    if (!s) return fail_early(MESHC_LOST, "out of memory");
+    ctx_init(&s->cx);
+    s->world.size = 1;
+    meshc_status status = collectively(s, open_session, &(Opening){s, path, comm, options});
+    if (status == MESHC_OK) return status;
+    meshc_close(s);
+    *session = NULL;
+    return status;
+}
+
+const meshc_port *meshc_input(const meshc_session *session, size_t index) {
+    return session ? public_port_at(&session->inputs, index) : NULL;
+}
+
+const meshc_port *meshc_output(const meshc_session *session, size_t index) {
+    return session ? public_port_at(&session->outputs, index) : NULL;
+}

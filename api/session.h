@@ -1,0 +1,31 @@
+/* A session of meshc.h, as opening it and running it both know it. */
+#pragma once
+
+#include "api/settings.h"
+#include "api/tensors.h"
+#include "driver/session.h"
+#include "launcher/guest.h"
+
+struct meshc_session {
+    Ctx cx;
+    World world;
+    Farewell farewell; /* Has a call if MPI_Finalize must end the session. */
+    Settings settings; /* On rank 0, as is the model. */
+    Model model;
+    Signature signature;
+    PublicPorts inputs, outputs;
+
+    Arena *running; /* All that must end before the world does. */
+    Session *session;
+    bool has_ended; /* Nothing collective can follow. */
+
+    Arena *per_run[2]; /* Of the latest run and of the one before, whose results it may read. */
+    PublicTensors results;
+};
+
+/* The collective calls on an open session. Where ranks differ, the first in this order prevails. */
+typedef enum { CALL_CLOSE, CALL_RESET, CALL_RUN } CallKind;
+
+/* Collective. Runs `body`, which is collective too, if all ranks have made the same call. */
+meshc_status call_together(meshc_session *s, CallKind kind, Status (*body)(Ctx *, void *),
+                           void *argument);

@@ -1,0 +1,27 @@
+#include "api/settings.h"
+
+#include "driver/option.h"
+
+#define FIELD(member) offsetof(Settings, member)
+
+static const Option options[] = {
+#include "driver/session_options.def"
+};
+
+Status settings_parse(Ctx *cx, const char *const *words, Settings *out) {
+    Arena *a = &cx->arena;
+    Options known = {0};
+    Text advice = {.arena = a};
+    for (int i = 0; i < COUNT_OF(options); i++) {
+        PUSH(a, &known, &options[i]);
+        text_printf(&advice, "%s%s", i ? ", " : "a session takes ", options[i].name);
+    }
+    StringVec copies = {0};
+    for (; words && *words; words++) PUSH(a, &copies, arena_strdup(a, *words));
+    PUSH(a, &copies, NULL);
+    *out = (Settings){0};
+    const char *joined;
+    for (const char *const *rest = copies.at; *rest;)
+        TRY(option_parse(cx, known, advice.data, &rest, out, &joined));
+    return STATUS_OK;
+}

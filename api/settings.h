@@ -1,0 +1,14 @@
+/* The options of meshc_open. */
+#pragma once
+
+#include "lowering/options.h"
+
+/* Zero stands for an option that was left out. */
+typedef struct {
+    LowerOptions lowering;
+    const char *mesh, *tuning;
+    double peer_timeout;
+} Settings;
+
+/* `words` end with NULL, or are NULL. The result lives in `cx`. */
+Status settings_parse(Ctx *cx, const char *const *words, Settings *out);

@@ -12,7 +12,10 @@ const char *json_quoted(Arena *a, const char *name) {
     Text t = {.arena = a};
     text_put(&t, "\"");
     for (const unsigned char *c = (const unsigned char *)json_safe(a, name); *c; c++)
-        text_printf(&t, *c < ' ' || *c == '"' || *c == '\\' ? "\\u%04x" : "%c", *c);
+        if (*c == '"' || *c == '\\' || *c == '\n')
+            text_printf(&t, "\\%c", *c == '\n' ? 'n' : *c);
+        else
+            text_printf(&t, *c < ' ' ? "\\u%04x" : "%c", *c);
     text_put(&t, "\"");
     return t.data;
 }

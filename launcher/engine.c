@@ -2,10 +2,10 @@
  * aside, and whichever thread removes the obstacle moves it on.
  *
  * One OpenMP region lasts for the whole run, or for one turn if it shares the rank with other runs.
- * Its threads take blocks of whatever kernels the
- * strands stand at, so forks and the ops inside them share the threads, however many there are of
- * each. Thread 0 alone calls MPI, and does so between blocks too, which keeps transfers moving
- * during computation. One lock guards the strands; kernels and MPI run outside it. */
+ * Its threads take blocks of whatever kernels the strands stand at, so forks and the ops inside
+ * them share the threads, however many there are of each. Thread 0 alone calls MPI, and does so
+ * between blocks too, which keeps transfers moving during computation. One lock guards the strands;
+ * kernels and MPI run outside it. */
 #include "launcher/engine.h"
 
 #include <omp.h>
@@ -21,18 +21,17 @@ static const double IDLE_CALL_SECONDS = 4e-6;
 /* Long enough that changing runs costs nothing, and too short to delay a request noticeably. */
 static const double TURN_SECONDS = 1e-3;
 
-typedef enum { STRAND_PARKED, STRAND_AWAITING, STRAND_COMPUTING } StrandState;
-
 typedef struct Strand {
     atomic_llong next_block;
     char padding[CACHE_LINE];
 
     const Step *step;
-    int next_kernel;
-    StrandState state;
-    const Kernel *kernel;
+    int next_await, next_kernel;
+    const Kernel *kernel; /* NULL unless it is among those that are computing. */
+    int place;            /* Among them. */
     void **data;
     int n_workers;
+    struct Strand *next_sleeper;
     struct Strand *parent;
     int children_left;
     double blocked_since;
@@ -42,6 +41,12 @@ typedef struct {
     Strand **at;
     int n;
 } StrandList;
+
+/* Of a step that others await. */
+typedef struct {
+    int64_t done_in;  /* The round of its STEP_PARALLEL in which it last ended. */
+    Strand *sleepers; /* Until it ends in this round. */
+} Milestone;
 
 struct Engine {
     const World *world;
@@ -66,10 +71,10 @@ struct Engine {
     char padding_after[CACHE_LINE];
 
     atomic_bool locked;
-    StrandList live, callers;
-    int64_t *done_in; /* By step id: the round of its STEP_PARALLEL in which it last ended. */
-    int64_t *round;   /* By the id of a STEP_PARALLEL. */
-    bool may_resume;  /* An awaited step has ended. */
+    StrandList computing, callers;
+    StrandList movable;    /* Empty whenever the lock is free. */
+    Milestone *milestones; /* By step id. */
+    int64_t *round;        /* By the id of a STEP_PARALLEL. */
     bool finished, pausing;
     Failure failure;
     atomic_int n_events;
@@ -84,7 +89,7 @@ static void lock(Engine *e) {
 }
 
 static bool has_free_block(Strand *s) {
-    return s->state == STRAND_COMPUTING &&
+    return s->kernel &&
            atomic_load_explicit(&s->next_block, memory_order_relaxed) < s->kernel->job.n_blocks;
 }
 
@@ -95,11 +100,9 @@ static void set_flag(atomic_bool *flag, bool value) {
 }
 
 static void unlock(Engine *e) {
-    bool beckon = e->finished || e->pausing, stalled = !e->alone;
-    for (int i = 0; stalled && i < e->live.n; i++)
-        stalled = e->live.at[i]->state != STRAND_COMPUTING;
-    set_flag(&e->stalled, stalled);
-    for (int i = 0; !beckon && i < e->live.n; i++) beckon = has_free_block(e->live.at[i]);
+    bool beckon = e->finished || e->pausing;
+    set_flag(&e->stalled, !e->alone && e->computing.n == 0);
+    for (int i = 0; !beckon && i < e->computing.n; i++) beckon = has_free_block(e->computing.at[i]);
     set_flag(&e->beckoning, beckon);
     set_flag(&e->calling, e->callers.n > 0);
     atomic_store_explicit(&e->locked, false, memory_order_release);
@@ -120,22 +123,32 @@ static void record_event(Engine *e, Event event) {
 
 /* ---- Moving strands on. All under the lock. ---- */
 
+static void add_strand(StrandList *list, Strand *s) { list->at[list->n++] = s; }
+
 static void go_to(Strand *s, const Step *step) {
     s->step = step;
-    s->next_kernel = 0;
+    s->next_await = s->next_kernel = 0;
 }
 
 static void complete(Engine *e, Strand *s, const Step *step) {
     if (step->awaited) {
-        e->done_in[step->id] = e->round[step->section->id];
-        e->may_resume = true;
+        Milestone *m = &e->milestones[step->id];
+        m->done_in = e->round[step->section->id];
+        for (; m->sleepers; m->sleepers = m->sleepers->next_sleeper)
+            add_strand(&e->movable, m->sleepers);
     }
     go_to(s, step->next);
 }
 
-static bool must_await(const Engine *e, const Step *step) {
-    for (int i = 0; i < step->awaits.n; i++)
-        if (e->done_in[step->awaits.at[i]->id] != e->round[step->section->id]) return true;
+/* Sets the strand aside, if its step awaits one that has not ended. */
+static bool falls_asleep(Engine *e, Strand *s) {
+    for (const Step *step = s->step; s->next_await < step->awaits.n; s->next_await++) {
+        Milestone *m = &e->milestones[step->awaits.at[s->next_await]->id];
+        if (m->done_in == e->round[step->section->id]) continue;
+        s->next_sleeper = m->sleepers;
+        m->sleepers = s;
+        return true;
+    }
     return false;
 }
 
@@ -148,31 +161,33 @@ static void start_kernel(Engine *e, Strand *s) {
     s->kernel = &s->step->kernels.at[s->next_kernel++];
     find_operands(e, s->kernel, s->data);
     atomic_store_explicit(&s->next_block, 0, memory_order_relaxed);
-    s->state = STRAND_COMPUTING;
+    s->place = e->computing.n;
+    add_strand(&e->computing, s);
+}
+
+static void end_kernel(Engine *e, Strand *s) {
+    Strand *last = e->computing.at[s->place] = e->computing.at[--e->computing.n];
+    last->place = s->place;
+    s->kernel = NULL;
 }
 
 static void start_strands(Engine *e, Strand *parent) {
     const Step *step = parent->step;
     e->round[step->id]++;
-    e->may_resume = true;
     parent->children_left = step->children.n;
-    for (int i = 0; i < step->children.n; i++) {
-        Strand *child = e->live.at[e->live.n++] = &e->strands[step->strand + i];
+    for (int i = step->children.n - 1; i >= 0; i--) {
+        Strand *child = &e->strands[step->strand + i];
         child->parent = parent;
-        child->state = STRAND_AWAITING;
         go_to(child, step->children.at[i]);
+        add_strand(&e->movable, child);
     }
 }
 
-static void end_strand(Engine *e, Strand *s) {
-    int at = 0;
-    while (e->live.at[at] != s) at++;
-    e->live.at[at] = e->live.at[--e->live.n];
-    e->may_resume = true;
+static void end_strand(Engine *e, const Strand *s) {
     if (!s->parent) e->finished = true;
     if (!s->parent || --s->parent->children_left) return;
     complete(e, s->parent, s->parent->step);
-    s->parent->state = STRAND_AWAITING;
+    add_strand(&e->movable, s->parent);
 }
 
 /* In a manual region no decision is shared, so there a failure itself ends loops. */
@@ -204,13 +219,12 @@ static void act(Engine *e, Strand *s) {
 
 /* Until it has a kernel to run, or must wait. A loop without kernels runs here to its end. */
 static void advance_one(Engine *e, Strand *s) {
-    for (s->state = STRAND_PARKED; s->step; act(e, s)) {
-        if (s->next_kernel == 0 && must_await(e, s->step))
-            s->state = STRAND_AWAITING;
-        else if (s->next_kernel < s->step->kernels.n && !is_set(&e->failed))
+    for (; s->step; act(e, s)) {
+        if (falls_asleep(e, s)) return;
+        if (s->next_kernel < s->step->kernels.n && !is_set(&e->failed))
             start_kernel(e, s);
         else if (needs_mpi(e, s->step))
-            e->callers.at[e->callers.n++] = s;
+            add_strand(&e->callers, s);
         else if (s->step->kind == STEP_PARALLEL)
             start_strands(e, s);
         else
@@ -222,11 +236,7 @@ static void advance_one(Engine *e, Strand *s) {
 
 static void advance(Engine *e, Strand *s) {
     advance_one(e, s);
-    while (e->may_resume) {
-        e->may_resume = false;
-        for (int i = 0; i < e->live.n; i++)
-            if (e->live.at[i]->state == STRAND_AWAITING) advance_one(e, e->live.at[i]);
-    }
+    while (e->movable.n) advance_one(e, e->movable.at[--e->movable.n]);
 }
 
 /* ---- Thread 0's calls to MPI. All outside the lock. ---- */
@@ -336,9 +346,10 @@ static bool serve(Engine *e) {
 static Strand *pick(const Engine *e, Strand *previous) {
     if (previous && has_free_block(previous)) return previous;
     Strand *best = NULL;
-    for (int i = 0; i < e->live.n && !(best && best->n_workers == 0); i++)
-        if (has_free_block(e->live.at[i]) && (!best || e->live.at[i]->n_workers < best->n_workers))
-            best = e->live.at[i];
+    for (int i = 0; i < e->computing.n && !(best && best->n_workers == 0); i++) {
+        Strand *s = e->computing.at[i];
+        if (has_free_block(s) && (!best || s->n_workers < best->n_workers)) best = s;
+    }
     return best;
 }
 
@@ -425,7 +436,7 @@ static void work(Engine *e, int thread) {
         unlock(e);
         run_blocks(e, s, block, thread);
         lock(e);
-        if (--s->n_workers == 0) advance(e, s);
+        if (--s->n_workers == 0) end_kernel(e, s), advance(e, s);
         e->pausing |= thread == 0 && turn_is_over(e);
     }
     unlock(e);
@@ -443,9 +454,10 @@ Engine *engine_new(Arena *a, const World *w, const RankProgram *program, const M
                   threads,
                   NEW_ARRAY(a, Strand, n),
                   .served = {NEW_ARRAY(a, Strand *, n)},
-                  .live = {NEW_ARRAY(a, Strand *, n)},
+                  .computing = {NEW_ARRAY(a, Strand *, n)},
                   .callers = {NEW_ARRAY(a, Strand *, n)},
-                  .done_in = NEW_ARRAY(a, int64_t, program->steps.n),
+                  .movable = {NEW_ARRAY(a, Strand *, n)},
+                  .milestones = NEW_ARRAY(a, Milestone, program->steps.n),
                   .round = NEW_ARRAY(a, int64_t, program->steps.n)};
     for (int i = 0; i < n; i++)
         e->strands[i].data = NEW_ARRAY(a, void *, program->max_operands + CACHE_LINE / 8);
@@ -460,7 +472,6 @@ void engine_start(Engine *e, bool alone, Record *record) {
     e->failure.node = NULL;
     atomic_store(&e->failed, false);
     atomic_store(&e->n_events, 0);
-    e->live.at[e->live.n++] = &e->strands[0];
     go_to(&e->strands[0], e->program->first);
     lock(e);
     advance(e, &e->strands[0]);

@@ -162,6 +162,23 @@ def test_a_fork_may_wait_for_what_its_sibling_sends(rng, threads):
     np.testing.assert_array_equal(y, -2 * np.maximum(x, 0))
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_thousands_of_forks_that_wait_for_each_other(threads):
+    """Fork i gets its operand from fork i // 2."""
+    count, x = 3000, np.float32([[1, 2]])
+    names = ", ".join(f"%v{i}" for i in range(count))
+    lines = ["mesh @m [] devices [0]", "func @main(%x: f32[1,2]) {", "%y = cluster @m {"]
+    lines.append(f"{names} = parallel {{")
+    for i in range(count):
+        lines.append(f"%v{i} = fork {{")
+        lines.append(f'%r = recv() {{key = "{i}"}} %t = Add(%r, %x)' if i else "%t = Neg(%x)")
+        lines += [f'send(%t) {{key = "{to}"}}' for to in (2 * i, 2 * i + 1) if 0 < to < count]
+        lines.append("yield %t }")
+    lines += [f"yield {names}", "}", f"%all = Concat({names}) {{axis = 0}}", "yield %all", "}"]
+    y = run("\n".join([*lines, "return %y", "}"]), {"x": x}, threads=threads)["y"]
+    assert y.tolist() == [(x[0] * (i.bit_length() - 1)).tolist() for i in range(count)]
+
+
 def test_a_failure_in_one_fork_ends_the_run():
     program = """
     func @main(%x: f32[4], %i: i64[2]) {

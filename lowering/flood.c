@@ -1,5 +1,7 @@
 #include "lowering/flood.h"
 
+enum { FEW_OPERANDS = 16 };
+
 Flood *flood_new(Module *m, bool backwards) {
     Arena *scratch = &m->cx->scratch;
     Flood *f = NEW(scratch, Flood);
@@ -39,25 +41,40 @@ static void stop_at(Flood *f, const Node *n, const Value *v) {
     if (!f->blocker) f->blocker = n;
 }
 
+/* Until the next call. A rule is wanted once for each operand, so that of a wide op is kept. */
+static const Factors *rule_of(Flood *f, const Node *n) {
+    Arena *a = f->rule.arena;
+    Factors *rule = &f->rule;
+    if (n->n_in > FEW_OPERANDS) {
+        void **kept = map_slot(a, &f->wide_rules, &n->id, sizeof n->id);
+        if (*kept) return *kept;
+        *kept = rule = COPY_ARRAY(a, Factors, &(Factors){a}, 1);
+    }
+    load_rule(rule, n);
+    return rule;
+}
+
 void flood_enter(Flood *f, Node *n, FactorSplit work) {
-    load_rule(&f->rule, n);
+    const Factors *rule = rule_of(f, n);
     f->works[n->id] = work;
     PUSH(f->rule.arena, &f->entered, n);
     for (int i = f->backwards ? 0 : n->n_in; i < n->n_in + n->n_out; i++) {
         Value *v = port_value(n, port_at(n, i));
-        if (v) flood_mark(f, v, split_of_port(&f->rule, port_at(n, i), work));
+        if (v) flood_mark(f, v, split_of_port(rule, port_at(n, i), work));
     }
-    if (f->rule.kinds[work.factor] == FACTOR_SUM) stop_at(f, n, n->out[0]);
+    if (rule->kinds[work.factor] == FACTOR_SUM) stop_at(f, n, n->out[0]);
 }
 
 /* Each factor that lies across a part of the units offers that part. */
-static void find_refinements(Flood *f, Port port, const Value *v) {
+static void find_refinements(Flood *f, const Node *n, Port port) {
+    const Factors *rule = rule_of(f, n);
+    const Value *v = port_value(n, port);
     Split s = f->marks[v->id];
     int64_t start = s.outer, end = v->type.dims[s.axis] / s.inner;
-    for (int factor = 0; factor < f->rule.n && f->n_refinements < MAX_REFINEMENTS; factor++) {
-        FactorPlace place = factor_place(&f->rule, port, factor);
-        if (place.axis != s.axis || f->rule.kinds[factor] == FACTOR_WHOLE) continue;
-        int64_t factor_end = place.before * f->rule.sizes[factor];
+    for (int factor = 0; factor < rule->n && f->n_refinements < MAX_REFINEMENTS; factor++) {
+        FactorPlace place = factor_place(rule, port, factor);
+        if (place.axis != s.axis || rule->kinds[factor] == FACTOR_WHOLE) continue;
+        int64_t factor_end = place.before * rule->sizes[factor];
         int64_t low = max_i64(start, place.before), high = min_i64(end, factor_end);
         if (high <= low || (low == start && high == end)) continue;
         if (low % start || low % place.before || high % low || end % high || factor_end % high)
@@ -71,8 +88,7 @@ static bool same_work(FactorSplit a, FactorSplit b) {
 }
 
 static FactorSplit work_for(Flood *f, const Node *n, Port port) {
-    load_rule(&f->rule, n);
-    return split_of_work(&f->rule, n, port, f->marks[port_value(n, port)->id]);
+    return split_of_work(rule_of(f, n), n, port, f->marks[port_value(n, port)->id]);
 }
 
 static void visit(Flood *f, Node *n, Port port) {
@@ -83,7 +99,7 @@ static void visit(Flood *f, Node *n, Port port) {
         return;
     }
     if (work.factor >= 0 && same_work(work, f->works[n->id])) return;
-    if (work.factor < 0 && f->n_refinements == 0) find_refinements(f, port, v);
+    if (work.factor < 0 && f->n_refinements == 0) find_refinements(f, n, port);
     /* Cutting a whole result down to a tile moves nothing, but repeats the op on every device. */
     if (!port.result || n->op->factors) stop_at(f, n, v);
 }
@@ -91,11 +107,8 @@ static void visit(Flood *f, Node *n, Port port) {
 static void visit_users(Flood *f, Value *v, bool only_blockers) {
     for (int u = f->users.first[v->id]; u < f->users.first[v->id + 1]; u++) {
         Node *user = f->users.users[u];
-        if (u > f->users.first[v->id] && user == f->users.users[u - 1]) continue;
-        for (int i = 0; i < user->n_in; i++)
-            if (user->in[i] == v &&
-                !(only_blockers && work_for(f, user, INPUT_PORT(i)).factor >= 0))
-                visit(f, user, INPUT_PORT(i));
+        Port port = INPUT_PORT(f->users.operands[u]);
+        if (!only_blockers || work_for(f, user, port).factor < 0) visit(f, user, port);
     }
 }
 

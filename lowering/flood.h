@@ -25,6 +25,7 @@ typedef struct {
     int next; /* In `marked`. */
     int n_stops;
     Factors rule;
+    Map wide_rules; /* By node id. */
 
     /* Since flood_begin: */
     double stopped_bytes; /* Of the values that must be gathered or summed where it ends. */

@@ -82,10 +82,15 @@ UserIndex index_users(const Module *m) {
             if (n->in[i]) first[n->in[i]->id + 2]++;
     for (int id = 0; id < m->n_values; id++) first[id + 2] += first[id + 1];
     Node **users = NEW_ARRAY(scratch, Node *, first[m->n_values + 1]);
+    int *operands = NEW_ARRAY(scratch, int, first[m->n_values + 1]);
     EACH_NESTED_NODE(n, main_body(m))
-        for (int i = 0; i < n->n_in; i++)
-            if (n->in[i]) users[first[n->in[i]->id + 1]++] = n;
-    return (UserIndex){users, first};
+        for (int i = 0; i < n->n_in; i++) {
+            if (!n->in[i]) continue;
+            int at = first[n->in[i]->id + 1]++;
+            users[at] = n;
+            operands[at] = i;
+        }
+    return (UserIndex){users, operands, first};
 }
 
 const Layout *layout_keep(Module *m, Layout layout) {

@@ -61,6 +61,7 @@ const Mesh *value_mesh(const Module *m, const Value *v);
 /* The nodes that read a value as an operand: users[first[id]] up to users[first[id + 1]]. */
 typedef struct {
     Node **users;
+    int *operands; /* Which operand of each it is. */
     int *first;
 } UserIndex;
 

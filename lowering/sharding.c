@@ -1,25 +1,19 @@
 #include "lowering/sharding.h"
 
 void load_rule(Factors *f, const Node *n) {
-    f->n = f->uses.n = 0;
+    f->n = f->uses.n = f->last_uses[0].n = f->last_uses[1].n = 0;
     if (n->op->factors) n->op->factors(n, f);
-}
-
-static bool is_use_by(const FactorUse *use, Port port) {
-    return use->result == port.result && use->operand == port.index;
 }
 
 FactorPlace factor_place(const Factors *f, Port port, int factor) {
     FactorPlace place = {-1, 1, 1, false};
-    int own = 0;
-    while (own < f->uses.n &&
-           !(is_use_by(&f->uses.at[own], port) && f->uses.at[own].factor == factor))
-        own++;
-    if (own == f->uses.n) return place;
+    int last = factor_last_use(f, port.result, port.index), own = last;
+    while (own >= 0 && f->uses.at[own].factor != factor) own = f->uses.at[own].previous;
+    if (own < 0) return place;
     place.axis = f->uses.at[own].axis;
-    for (int i = 0; i < f->uses.n; i++) {
+    for (int i = last; i >= 0; i = f->uses.at[i].previous) {
         const FactorUse *use = &f->uses.at[i];
-        if (i == own || !is_use_by(use, port) || use->axis != place.axis) continue;
+        if (i == own || use->axis != place.axis) continue;
         *(i < own ? &place.before : &place.after) *= f->sizes[use->factor];
         place.beside_whole |= f->kinds[use->factor] == FACTOR_WHOLE;
     }

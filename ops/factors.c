@@ -6,12 +6,19 @@ int factor_new(Factors *f, int64_t size, FactorKind kind) {
     return f->n++;
 }
 
+static void add_use(Factors *f, bool result, int operand, int axis, int factor) {
+    IntVec *last = &f->last_uses[result];
+    while (last->n <= operand) PUSH(f->arena, last, -1);
+    PUSH(f->arena, &f->uses, (FactorUse){result, operand, axis, factor, last->at[operand]});
+    last->at[operand] = f->uses.n - 1;
+}
+
 void factor_input(Factors *f, int operand, int axis, int factor) {
-    PUSH(f->arena, &f->uses, (FactorUse){false, operand, axis, factor});
+    add_use(f, false, operand, axis, factor);
 }
 
 void factor_result(Factors *f, int operand, int axis, int factor) {
-    PUSH(f->arena, &f->uses, (FactorUse){true, operand, axis, factor});
+    add_use(f, true, operand, axis, factor);
 }
 
 void factor_broadcast_axis(const Node *n, Factors *f, int axis) {

@@ -24,6 +24,7 @@ enum { MAX_FACTORS = 4 * MAX_RANK };
 typedef struct {
     bool result; /* Else an input. */
     int operand, axis, factor;
+    int previous; /* The operand's use before this one; -1 for none. */
 } FactorUse;
 
 struct Factors {
@@ -32,7 +33,13 @@ struct Factors {
     int64_t sizes[MAX_FACTORS];
     FactorKind kinds[MAX_FACTORS];
     VEC(FactorUse) uses;
+    IntVec last_uses[2]; /* Of each input, and of each result. */
 };
+
+/* An index into `uses`; -1 if the operand has no factor. */
+static inline int factor_last_use(const Factors *f, bool result, int operand) {
+    return operand < f->last_uses[result].n ? f->last_uses[result].at[operand] : -1;
+}
 
 int factor_new(Factors *f, int64_t size, FactorKind kind);
 

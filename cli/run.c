@@ -1,56 +1,18 @@
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 
-#include "cli/report.h"
 #include "cli/start.h"
+#include "cli/summary.h"
+#include "driver/batch_run.h"
 #include "driver/outputs.h"
-
-enum { SHOWN_ELEMENTS = 8 };
-
-static void print_element(const Tensor *t, int64_t i) {
-    DType dtype = t->type.dtype;
-    if (dtype_is_float(dtype))
-        printf("%.6g", tensor_double(t, i));
-    else if (dtype == DTYPE_BOOL)
-        fputs(tensor_int(t, i) ? "true" : "false", stdout);
-    else
-        printf(dtype == DTYPE_U64 ? "%" PRIu64 : "%" PRId64, tensor_int(t, i));
-}
-
-static void print_statistics(const Tensor *t) {
-    int64_t n = type_elements(&t->type), n_nan = 0;
-    double least = INFINITY, most = -INFINITY, sum = 0;
-    for (int64_t i = 0; i < n; i++) {
-        double x = tensor_double(t, i);
-        least = x < least ? x : least;
-        most = x > most ? x : most;
-        sum += isnan(x) ? 0 : x;
-        n_nan += isnan(x) != 0;
-    }
-    if (n_nan < n)
-        printf("  min %.6g  max %.6g  mean %.6g", least, most, sum / (double)(n - n_nan));
-    if (n_nan) printf("  %" PRId64 " NaN", n_nan);
-}
-
-static void print_summary(Arena *a, const NamedTensor *output) {
-    const Tensor *t = &output->tensor;
-    int64_t n = type_elements(&t->type);
-    printf("%s: %s = [", printable(a, output->name), type_text(a, &t->type));
-    for (int64_t i = 0; i < min_i64(n, SHOWN_ELEMENTS); i++) {
-        if (i) fputs(", ", stdout);
-        print_element(t, i);
-    }
-    fputs(n > SHOWN_ELEMENTS ? ", ...]" : "]", stdout);
-    if (n > SHOWN_ELEMENTS) print_statistics(t);
-    putchar('\n');
-}
 
 static Status deliver(Ctx *cx, void *rank) {
     const Rank *r = rank;
     const NamedTensors *outputs = session_outputs(r->session);
     if (r->args->output_dir) return outputs_write(&cx->arena, r->args->output_dir, outputs);
-    for (int i = 0; i < outputs->n; i++) print_summary(&cx->arena, &outputs->at[i]);
+    Summary summary = {&cx->arena};
+    summary_add(&summary, outputs);
+    summary_print(&summary);
     return STATUS_OK;
 }
 
@@ -61,7 +23,67 @@ static Status run_once(Ctx *cx, Rank *r) {
     return write_trace_if_asked(cx, r, &record);
 }
 
-static Status run(Ctx *cx, const Args *args) { return start_job(cx, args, run_once); }
+typedef struct {
+    BatchRun *run;
+    Summary summary;
+    BatchReport report;
+} DataSet;
 
-const Command run_command = {"run", "MODEL", "Run a model once",
-                             JOB_OPTIONS "--output-dir --trace ", run};
+static void summarise(void *summary, const NamedTensors *outputs) { summary_add(summary, outputs); }
+
+static Status open_data_set(Ctx *cx, Rank *r) {
+    (void)cx;
+    return batch_run_open(((DataSet *)r->user)->run, &r->model, &r->inputs);
+}
+
+static Status print_report(Ctx *cx, void *data_set) {
+    (void)cx;
+    const DataSet *d = data_set;
+    const BatchReport *r = &d->report;
+    summary_print(&d->summary);
+    printf("%" PRId64 " row%s", r->rows, r->rows == 1 ? "" : "s");
+    if (r->rows) {
+        double rate = (double)r->rows / r->seconds;
+        printf(" in %" PRId64 " batch%s and %.3f s: %.*f rows/s", r->batches,
+               r->batches == 1 ? "" : "es", r->seconds, rate < 1000 ? 2 : 0, rate);
+    }
+    if (r->kept_rows) printf(", after %" PRId64 " from an earlier run", r->kept_rows);
+    putchar('\n');
+    return STATUS_OK;
+}
+
+static Status run_batches(Ctx *cx, Rank *r) {
+    DataSet *d = r->user;
+    TRY(batch_run_all(d->run, &r->world, r->session, &r->options, &d->report));
+    return on_rank_0(cx, r, print_report, d);
+}
+
+static Status run_data_set(Ctx *cx, const Args *args) {
+    const char *clash = args->trace             ? "--trace"
+                        : args->inputs.random   ? "--random-inputs"
+                        : args->lowering.grad.n ? "--grad"
+                                                : NULL;
+    if (clash) return USAGE(cx, "%s is for one batch; leave out --batch-size and --rows", clash);
+    if (args->resume && !args->output_dir) return USAGE(cx, "--resume needs --output-dir DIR");
+    DataSet d = {.summary = {&cx->arena}};
+    d.run =
+        batch_run_new(&cx->arena, &(BatchOptions){.inputs = args->inputs,
+                                                  .rows = args->rows,
+                                                  .batch_size = args->batch_size,
+                                                  .folder = args->output_dir,
+                                                  .resume = args->resume,
+                                                  .observe = args->output_dir ? NULL : summarise,
+                                                  .user = &d.summary});
+    Args job = *args;
+    job.inputs = (InputSources){0}; /* They are not to be read whole. */
+    return start_adapted_job(cx, &job, open_data_set, run_batches, &d);
+}
+
+static Status run(Ctx *cx, const Args *args) {
+    if (args->batch_size || args->rows.given) return run_data_set(cx, args);
+    if (args->resume) return USAGE(cx, "--resume needs --batch-size N");
+    return start_job(cx, args, run_once);
+}
+
+const Command run_command = {"run", "MODEL", "Run a model once, or over a data set in batches",
+                             JOB_OPTIONS "--output-dir --trace --batch-size --rows --resume ", run};

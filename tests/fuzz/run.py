@@ -111,6 +111,10 @@ def tensors_seeds(_build):
     ]
 
 
+def journal_seeds(_build):
+    return [(ROOT / "tests" / "data" / "journal-1" / "journal").read_bytes()]
+
+
 def plan_seeds(build):
     source, plan = build / "fuzz" / "seed.onnx", build / "fuzz" / "seed.plan"
 
@@ -136,6 +140,7 @@ TARGETS = {
     "mesh_config": (mesh_config_seeds, 8000),
     "plan": (plan_seeds, 1500),
     "tensors": (tensors_seeds, 8000),
+    "journal": (journal_seeds, 1000),
 }
 
 

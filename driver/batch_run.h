@@ -1,0 +1,35 @@
+/* Runs a model over a data set, a batch at a time and in order, with bounded memory. */
+#pragma once
+
+#include "driver/inputs.h"
+#include "driver/session.h"
+
+typedef struct {
+    InputSources inputs;
+    RowRange rows;
+    int64_t batch_size; /* See batching_choose. */
+    const char *folder; /* For the outputs; may be NULL. */
+    bool resume;
+    /* Optional: sees each batch's outputs. Where there are no rows it sees an empty batch. */
+    void (*observe)(void *user, const NamedTensors *outputs);
+    void *user;
+} BatchOptions;
+
+typedef struct {
+    int64_t rows, batches; /* Run now. */
+    int64_t kept_rows;     /* Of an earlier run. */
+    double seconds;        /* From the first batch until the outputs were in place. */
+} BatchReport;
+
+typedef struct BatchRun BatchRun;
+
+/* On every rank. Copies the options. */
+BatchRun *batch_run_new(Arena *a, const BatchOptions *options);
+
+/* On rank 0. Borrows the model, and gives the inputs to prepare the session for. They are those of
+ * the first batch even when resuming, so that the same split is chosen. */
+Status batch_run_open(BatchRun *run, const Model *m, NamedTensors *first_inputs);
+
+/* Collective. Rank 0 gets the report. */
+Status batch_run_all(BatchRun *run, const World *w, Session *s, const ExecutorOptions *options,
+                     BatchReport *out);

@@ -1,0 +1,40 @@
+/* How a data set is cut into batches: decided from shapes alone, before anything runs. */
+#pragma once
+
+#include "driver/inputs.h"
+
+typedef struct {
+    StoredTensors cut;    /* The inputs whose axis 0 counts the rows, in the model's order. */
+    NamedTensors whole;   /* The others, which every batch gets. In memory. */
+    int64_t first, rows;  /* Those that are taken. */
+    int64_t size;         /* Of a full batch. */
+    bool padded;          /* The model takes no short batch, so its last row fills it up. */
+    NamedTensors outputs; /* The types of a full batch's. Axis 0 counts their rows. */
+} Batching;
+
+/* A `batch_size` of 0 asks for one batch, or for what a fixed axis takes. Refuses a model whose
+ * outputs have no rows, and one that padding could change. The files stay open in `cx`. */
+Status batching_choose(Ctx *cx, const Model *m, const InputSources *sources, RowRange range,
+                       int64_t batch_size, Batching *out);
+
+static inline int64_t batch_count(const Batching *b) { return ceil_div(b->rows, b->size); }
+
+/* Padding is not counted. */
+static inline int64_t rows_before_batch(const Batching *b, int64_t index) {
+    return min_i64(index * b->size, b->rows);
+}
+
+static inline int64_t rows_of_batch(const Batching *b, int64_t index) {
+    return rows_before_batch(b, index + 1) - rows_before_batch(b, index);
+}
+
+/* "rows 64 to 95", counted as in the files. */
+const char *batch_rows_text(Arena *a, const Batching *b, int64_t index);
+
+static inline Type with_rows(Type type, int64_t rows) {
+    type.dims[0] = rows;
+    return type;
+}
+
+/* The type in which the model gets so many rows of an input. */
+Type batch_input_type(const Module *source, const StoredTensor *input, int64_t rows);

@@ -1,0 +1,58 @@
+#include "formats/journal.h"
+
+#include "base/text.h"
+
+#define SIGNATURE "meshc journal "
+#define VERSION "1"
+
+enum { MAX_HEADER_BYTES = 1 << 20 };
+
+static Status refuse_damaged(Ctx *cx, const char *path) {
+    return REFUSE(cx, FILE_LOC(path), "is damaged; leave out --resume to start again");
+}
+
+Status journal_open(Arena *a, const char *path, Journal *out) {
+    *out = (Journal){0};
+    TRY(data_file_open(a, path, &out->file));
+    int64_t bytes = min_i64(out->file->size, MAX_HEADER_BYTES);
+    char *text = NEW_ARRAY(a, char, bytes + 1), *rest = text;
+    TRY(data_file_read(out->file, 0, bytes, text));
+    const char *first = strsep(&rest, "\n");
+    if (!rest || strncmp(first, SIGNATURE, strlen(SIGNATURE)) != 0)
+        return refuse_damaged(a->cx, path);
+    if (!same_text(first, SIGNATURE VERSION))
+        return REFUSE(a->cx, FILE_LOC(path),
+                      "has format version %.20s, but meshc " MESHC_VERSION
+                      " reads up to version " VERSION
+                      "; use a newer meshc, or leave out --resume to start again",
+                      first + strlen(SIGNATURE));
+    for (char *line = strsep(&rest, "\n"); rest && *line; line = strsep(&rest, "\n")) {
+        const char *name = strsep(&line, "\t");
+        if (!line) return refuse_damaged(a->cx, path);
+        PUSH(a, &out->settings, ((Setting){name, line}));
+    }
+    if (!rest) return refuse_damaged(a->cx, path);
+    out->header_bytes = rest - text;
+    out->n_entries = (out->file->size - out->header_bytes) / (int64_t)sizeof(JournalEntry);
+    return STATUS_OK;
+}
+
+Status journal_entry(const Journal *j, int64_t index, JournalEntry *out) {
+    return data_file_read(j->file, j->header_bytes + index * (int64_t)sizeof *out, sizeof *out,
+                          out);
+}
+
+const char *journal_header(Arena *a, const Settings *settings) {
+    Text text = {.arena = a};
+    text_put(&text, SIGNATURE VERSION "\n");
+    for (int i = 0; i < settings->n; i++)
+        text_printf(&text, "%s\t%s\n", settings->at[i].name, settings->at[i].value);
+    text_put(&text, "\n");
+    return text.data;
+}
+
+const char *setting_value(const Settings *settings, const char *name) {
+    for (int i = 0; i < settings->n; i++)
+        if (same_text(settings->at[i].name, name)) return settings->at[i].value;
+    return NULL;
+}

@@ -128,7 +128,7 @@ static const char *source_text(Arena *a, const char *name, const TunedGemm *tune
 /* The shell splits $CC into words, as make does. The paths are arguments, never shell text. */
 static Status compile_object(Arena *a, const char *source, const char *object) {
     static const char *const isa_flags[ISA_END] = {
-        "", "", [ISA_AVX2] = "-mavx2 -mfma", [ISA_AVX512] = "-mavx512f -mfma"};
+        "", "", [ISA_AVX2] = "-mavx2 -mfma -mf16c", [ISA_AVX512] = "-mavx512f -mfma"};
     char *partial = arena_printf(a, "%s.%d.partial", object, (int)getpid());
     char *script = arena_printf(a, "exec ${CC:-cc} -std=c11 -O3 -fPIC %s -c \"$1\" -o \"$2\"",
                                 isa_flags[cpu()->isa]);

@@ -35,11 +35,12 @@ static void list_offsets(const View *v, int64_t first, int64_t count, int64_t *o
     }
 }
 
-static float *operand_at(const GemmPlan *plan, const Work *work, int operand, int64_t matrix,
-                         int64_t offset) {
+static void *operand_at(const GemmPlan *plan, const Work *work, int operand, int64_t matrix,
+                        int64_t offset) {
     const View *batch = &plan->batch[operand];
-    float *data = work->data[operand];
-    return data ? data + view_offset_of(batch, batch->type.rank, matrix) + offset : NULL;
+    char *data = work->data[operand];
+    int64_t size = gemm_format_bytes(operand == GEMM_B ? plan->product.tile.b_format : GEMM_F32);
+    return data ? data + (view_offset_of(batch, batch->type.rank, matrix) + offset) * size : NULL;
 }
 
 static bool run_gemm(const void *params, const Work *work) {
@@ -95,7 +96,8 @@ GemmShape gemm_shape(const Gemm *g) {
                        .a_along_k = depth.strides[last] == 1,
                        .b_along_k = !g->b_packed && g->b_step == 1,
                        .b_along_n = g->b_packed || g->b_column == 1 || g->n == 1,
-                       .b_packed = g->b_packed};
+                       .b_packed = g->b_packed,
+                       .b_format = g->b_format};
     if (rows.type.rank > 1 || g->depthwise) shape.run = 1;
     if (last > 0) shape.run = depth.type.dims[last];
     return shape;
@@ -114,7 +116,8 @@ static GemmProduct product_of(Arena *a, const GemmKernel *kernel, const Gemm *g)
                  .b_step = g->b_packed ? kernel->nr : g->b_step,
                  .b_panel = kernel->nr * k,
                  .c_row = g->c_row,
-                 .finish = {.residual_row = g->residual_row, f->clamp, f->low, f->high}},
+                 .finish = {.residual_row = g->residual_row, f->clamp, f->low, f->high},
+                 .b_format = g->b_format},
         .b_packed = g->b_packed,
         .b_column = g->b_packed ? k
                     : k         ? g->b_column
@@ -223,22 +226,40 @@ typedef struct {
     Parts columns;
 } PackPlan;
 
+/* As GemmKernel.pack, for 16-bit elements. It runs only at load. */
+static void pack_halves(const uint16_t *from, int64_t step, int64_t stride, int64_t k, int64_t n,
+                        int nr, uint16_t *panels) {
+    enum { ROWS = 32 }; /* Whole cache lines are used, whichever way the source lies. */
+    for (int64_t first = 0; first < k; first += ROWS)
+        for (int64_t j = 0; j < n; j += nr)
+            for (int64_t p = first, width = min_i64(nr, n - j); p < min_i64(k, first + ROWS); p++) {
+                uint16_t *to = panels + j * k + p * nr;
+                for (int64_t i = 0; i < width; i++) to[i] = from[p * step + (j + i) * stride];
+                for (int64_t i = width; i < nr; i++) to[i] = 0;
+            }
+}
+
 static bool run_pack(const void *params, const Work *work) {
     const PackPlan *plan = params;
     const View *depth = &plan->depth;
     const int last = depth->type.rank - 1, nr = plan->kernel->nr;
     const int64_t k = type_elements(&depth->type), run = depth->type.dims[last];
     int64_t matrix = work->block / plan->columns.count, part = work->block % plan->columns.count;
-    const float *from = work->data[0];
-    from += view_offset_of(&plan->batch, plan->batch.type.rank, matrix);
-    float *to = (float *)work->data[1] + matrix * round_up(plan->columns.size, nr) * k;
+    const int64_t source = view_offset_of(&plan->batch, plan->batch.type.rank, matrix);
+    const int64_t step = depth->strides[last], stride = plan->column_stride;
     /* A run is a part of each panel, so several are packed one panel at a time. */
     int64_t end = part_begin(plan->columns, part + 1), width = last ? nr : end;
     for (int64_t j = part_begin(plan->columns, part); j < end; j += width)
-        for (int64_t r = 0; r < k / run; r++)
-            plan->kernel->pack(from + j * plan->column_stride + view_offset_of(depth, last, r),
-                               depth->strides[last], plan->column_stride, run,
-                               min_i64(width, end - j), nr, to + j * k + r * run * nr);
+        for (int64_t r = 0, n = min_i64(width, end - j); r < k / run; r++) {
+            int64_t from = source + j * stride + view_offset_of(depth, last, r);
+            int64_t to = (matrix * round_up(plan->columns.size, nr) + j) * k + r * run * nr;
+            if (depth->type.dtype == DTYPE_F32)
+                plan->kernel->pack((const float *)work->data[0] + from, step, stride, run, n, nr,
+                                   (float *)work->data[1] + to);
+            else
+                pack_halves((const uint16_t *)work->data[0] + from, step, stride, run, n, nr,
+                            (uint16_t *)work->data[1] + to);
+        }
     return true;
 }
 

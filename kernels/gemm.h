@@ -20,6 +20,10 @@ static inline Parts parts_of(int64_t size, int64_t unit, int64_t limit) {
     return (Parts){size, unit, ceil_div(ceil_div(size, unit), max_i64(1, limit / unit))};
 }
 
+static inline GemmFormat gemm_format_of(DType t) {
+    return t == DTYPE_F16 ? GEMM_F16 : t == DTYPE_BF16 ? GEMM_BF16 : GEMM_F32;
+}
+
 /* A job's operands. The scale, bias and residual may be NULL. */
 enum { GEMM_A, GEMM_B, GEMM_SCALE, GEMM_BIAS, GEMM_RESIDUAL, GEMM_C, GEMM_OPERANDS };
 
@@ -41,6 +45,7 @@ typedef struct {
     int64_t n;
     bool b_packed; /* By gemm_pack_job; the next two then mean nothing. */
     int64_t b_step, b_column;
+    GemmFormat b_format;
     int64_t c_row, residual_row; /* The columns of the last four operands are adjacent. */
     Activation activation;
 } Gemm;
@@ -50,9 +55,9 @@ GemmShape gemm_shape(const Gemm *g);
 /* `config` may be NULL: the target's tuned one is then used, or else the default. */
 Job gemm_job(Arena *a, const Target *target, const Gemm *g, const GemmConfig *config);
 
-/* Packs each matrix of `b`, whatever it will be multiplied by. Its axes are those of the batch,
- * one or more that make up k, and n. Operands: b, and a dense result of type `packed`, which has
- * the batch's axes and one more. */
+/* Packs each matrix of `b`, whatever it will be multiplied by, and keeps its type: f32, f16 or
+ * bf16. Its axes are those of the batch, one or more that make up k, and n. Operands: b, and a
+ * dense result of type `packed`, which has the batch's axes and one more. */
 Job gemm_pack_job(Arena *a, const View *b, int n_batch_axes, Type *packed);
 
 /* The same product of dense or strided operands of any other number type; integers wrap. The

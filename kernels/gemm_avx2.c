@@ -1,4 +1,4 @@
-/* The matrix micro-kernels on AVX2 and FMA. Of 16 registers, 12 hold sums. */
+/* The matrix micro-kernels on AVX2, FMA and F16C. Of 16 registers, 12 hold sums. */
 #include "kernels/gemm_tile.h"
 
 #if defined(__x86_64__)
@@ -15,6 +15,18 @@ static inline void vec_store(float *p, Vec x) { _mm256_storeu_ps(p, x); }
 static inline Vec vec_fma(Vec a, Vec b, Vec c) {
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
     return c;
+}
+
+static inline Vec vec_load_f16(const uint16_t *p) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)p));
+}
+
+/* One shuffle, where extending and shifting would take two. */
+static inline Vec vec_load_bf16(const uint16_t *p) {
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)p));
+    __m256i to_tops = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1,
+                                        0xb0a, -1, 0xd0c, -1, 0xf0e);
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, to_tops));
 }
 
 static inline Vec vec_load_first(const float *p, int n) {
@@ -62,10 +74,10 @@ static inline __attribute__((always_inline)) void vec_transpose(Vec v[LANES]) {
     }
 }
 
-#include "kernels/gemm_tile_body.h"
+#include "kernels/gemm_body.h"
 
 const GemmKernel *gemm_kernel_avx2(void) {
-    static const GemmKernel kernel = {"6x16_avx2", NR, multiply, pack, dots};
+    static const GemmKernel kernel = KERNEL_NAMED("6x16_avx2");
     return &kernel;
 }
 #endif

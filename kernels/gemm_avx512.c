@@ -14,6 +14,15 @@ static inline Vec vec_load(const float *p) { return _mm512_loadu_ps(p); }
 static inline void vec_store(float *p, Vec x) { _mm512_storeu_ps(p, x); }
 static inline Vec vec_fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
+static inline Vec vec_load_f16(const uint16_t *p) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)p));
+}
+
+static inline Vec vec_load_bf16(const uint16_t *p) {
+    __m512i wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)p));
+    return _mm512_castsi512_ps(_mm512_slli_epi32(wide, 16));
+}
+
 static inline Vec vec_load_first(const float *p, int n) {
     return _mm512_maskz_loadu_ps((uint16_t)((1U << n) - 1), p);
 }
@@ -42,10 +51,10 @@ static inline void vec_transpose(Vec v[LANES]) {
     }
 }
 
-#include "kernels/gemm_tile_body.h"
+#include "kernels/gemm_body.h"
 
 const GemmKernel *gemm_kernel_avx512(void) {
-    static const GemmKernel kernel = {"6x64_avx512", NR, multiply, pack, dots};
+    static const GemmKernel kernel = KERNEL_NAMED("6x64_avx512");
     return &kernel;
 }
 #endif

@@ -15,6 +15,14 @@ static inline void vec_store(float *p, Vec x) { vst1q_f32(p, x); }
 static inline Vec vec_fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 static inline Vec vec_clamp(Vec x, Vec low, Vec high) { return vminq_f32(vmaxq_f32(x, low), high); }
 
+static inline Vec vec_load_f16(const uint16_t *p) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p)));
+}
+
+static inline Vec vec_load_bf16(const uint16_t *p) {
+    return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p), 16));
+}
+
 static inline Vec vec_load_first(const float *p, int n) {
     if (n == LANES) return vec_load(p);
     return (Vec){p[0], n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, 0};
@@ -33,10 +41,10 @@ static inline void vec_transpose(Vec v[LANES]) {
     v[3] = vzip2q_f32(high02, high13);
 }
 
-#include "kernels/gemm_tile_body.h"
+#include "kernels/gemm_body.h"
 
 const GemmKernel *gemm_kernel_neon(void) {
-    static const GemmKernel kernel = {"6x16_neon", NR, multiply, pack, dots};
+    static const GemmKernel kernel = KERNEL_NAMED("6x16_neon");
     return &kernel;
 }
 #endif

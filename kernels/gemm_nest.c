@@ -38,19 +38,23 @@ static void pack_left(const Nest *nest, GemmTile *t) {
 static void pack_right(const Nest *nest, GemmProduct *p) {
     GemmTile *t = &p->tile;
     int nr = nest->kernel->nr;
-    nest->kernel->pack(t->b, t->b_step, p->b_column, t->k, t->n, nr, nest->packed_b);
+    if (t->b_format == GEMM_F32)
+        nest->kernel->pack(t->b, t->b_step, p->b_column, t->k, t->n, nr, nest->packed_b);
+    for (int64_t panel = 0; t->b_format != GEMM_F32 && panel * nr < t->n; panel++)
+        nest->kernel->widen(t->b_format, gemm_b_at(t, panel * t->b_panel), nr * t->k,
+                            nest->packed_b + panel * nr * t->k);
     t->b = nest->packed_b;
+    t->b_format = GEMM_F32;
     t->b_step = nr;
     t->b_panel = nr * t->k;
     p->b_packed = true;
 }
 
-static const float *right_from(const Nest *nest, const GemmProduct *p, GemmAxis axis,
-                               int64_t from) {
+static const void *right_from(const Nest *nest, const GemmProduct *p, GemmAxis axis, int64_t from) {
     const GemmTile *t = &p->tile;
     if (axis == GEMM_M) return t->b;
-    if (axis == GEMM_K) return t->b + from * t->b_step;
-    return t->b + (p->b_packed ? from / nest->kernel->nr * t->b_panel : from * p->b_column);
+    if (axis == GEMM_K) return gemm_b_at(t, from * t->b_step);
+    return gemm_b_at(t, p->b_packed ? from / nest->kernel->nr * t->b_panel : from * p->b_column);
 }
 
 static void narrow_rows(GemmTile *t, int64_t from, int64_t count) {
@@ -107,13 +111,13 @@ void gemm_finish(const GemmKernel *kernel, const GemmProduct *p) {
 /* Along the longer side of the result. */
 static void multiply_by_dots(const GemmKernel *kernel, const GemmProduct *p) {
     const GemmTile *t = &p->tile;
+    const float *b = t->b;
     if (t->m < t->n) {
         for (int64_t i = 0; i < t->m; i++)
-            kernel->dots(t->b, p->b_column, t->a + i * t->a_row, t->n, t->k, t->c + i * t->c_row,
-                         1);
+            kernel->dots(b, p->b_column, t->a + i * t->a_row, t->n, t->k, t->c + i * t->c_row, 1);
     } else {
         for (int64_t j = 0; j < t->n; j++)
-            kernel->dots(t->a, t->a_row, t->b + j * p->b_column, t->m, t->k, t->c + j, t->c_row);
+            kernel->dots(t->a, t->a_row, b + j * p->b_column, t->m, t->k, t->c + j, t->c_row);
     }
 }
 
@@ -122,7 +126,7 @@ static void run_innermost(const Nest *nest, const GemmProduct *p) {
         multiply_by_dots(nest->kernel, p);
         gemm_finish(nest->kernel, p);
     } else {
-        nest->kernel->multiply(&p->tile);
+        (nest->schedule->streams ? nest->kernel->stream : nest->kernel->multiply)(&p->tile);
         activate(p);
     }
 }
@@ -135,7 +139,8 @@ static int next_real_loop(const GemmSchedule *s, int depth, const GemmProduct *p
 }
 
 static bool kernel_can_pack(const GemmProduct *p) {
-    return p->b_column == 1 && p->tile.m >= 2 * (int64_t)GEMM_MR && !p->tile.depthwise;
+    return (p->b_packed || p->b_column == 1) && p->tile.m >= 2 * (int64_t)GEMM_MR &&
+           !p->tile.depthwise;
 }
 
 /* Recurses at most GEMM_MAX_LOOPS deep, and may change `p`. */
@@ -179,8 +184,9 @@ void gemm_nest(const GemmKernel *kernel, const GemmSchedule *s, const GemmProduc
         nest.packed_a += packed_floats(s, sizes, s->pack_b, GEMM_N, kernel->nr);
     if (!p.b_packed) p.tile.b_panel = kernel->nr;
     p.tile.padded = s->pad;
-    p.tile.next_step = p.tile.b_step;
-    p.tile.next_panel = p.tile.b_panel;
+    const int64_t per_float = (int64_t)sizeof(float) / gemm_format_bytes(p.tile.b_format);
+    p.tile.next_step = p.tile.b_step / per_float;
+    p.tile.next_panel = p.tile.b_panel / per_float;
     nest.fetches = p.b_packed || p.b_column == 1;
     if (!nest.fetches) p.tile.next = NULL;
     run_loops(&nest, 0, &p);

@@ -19,10 +19,12 @@ typedef struct {
     int n_loops;
     GemmLoop loops[GEMM_MAX_LOOPS]; /* Outermost first. */
     /* Inside how many loops the operand is packed, or GEMM_IN_PLACE. B can stay in place only if
-     * it is packed already, its columns are adjacent, or `dots` is set. */
+     * it is packed already, its columns are adjacent, or `dots` is set; with 16 bits, only if
+     * `streams` is set. To pack a 16-bit B is to widen it. */
     int pack_a, pack_b;
-    bool pad;  /* Edges are whole register tiles, else smaller ones. Both must be packed. */
-    bool dots; /* Use dot products, for which both operands must be adjacent along k. */
+    bool pad;     /* Edges are whole register tiles, else smaller ones. Both must be packed. */
+    bool dots;    /* Use dot products, for which both operands must be adjacent along k. */
+    bool streams; /* Use GemmKernel.stream, on its conditions. */
 } GemmSchedule;
 
 /* A Loop of kernels/loops.h, which is applied in place to each stretch of a row. */

@@ -5,6 +5,7 @@
 
 enum { LANES = 4, VECS = 2 };
 typedef float Vec __attribute__((vector_size(LANES * sizeof(float))));
+typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
 
 static inline Vec vec_splat(float x) { return (Vec){x, x, x, x}; }
 static inline void vec_store(float *p, Vec x) { memcpy(p, &x, sizeof x); }
@@ -16,6 +17,26 @@ static inline Vec vec_load(const float *p) {
     return x;
 }
 
+static inline Bits bits_of_halves(const uint16_t *p) {
+    typedef uint16_t Halves __attribute__((vector_size(LANES * sizeof(uint16_t))));
+    Halves halves;
+    memcpy(&halves, p, sizeof halves);
+    return __builtin_convertvector(halves, Bits);
+}
+
+static inline Vec vec_load_bf16(const uint16_t *p) { return (Vec)(bits_of_halves(p) << 16); }
+
+/* Moves the exponent to its new bias, and twice as far if it is the largest. A subnormal is given
+ * the leading 1 of the least exponent, which is then subtracted. */
+static inline Vec vec_load_f16(const uint16_t *p) {
+    const uint32_t one = 1U << 23, rebias = (127 - 15) * one;
+    Bits halves = bits_of_halves(p), exponent = halves & 0x7c00;
+    Bits largest = (Bits)(exponent == 0x7c00), least = (Bits)(exponent == 0);
+    Bits bits = ((halves & 0x7fff) << 13) + rebias + (largest & rebias) + (least & one);
+    Vec magnitude = (Vec)bits - (Vec)(least & (rebias + one));
+    return (Vec)((Bits)magnitude | (halves & 0x8000) << 16);
+}
+
 static inline Vec vec_load_first(const float *p, int n) {
     return (Vec){p[0], n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, n > 3 ? p[3] : 0};
 }
@@ -25,11 +46,10 @@ static inline void vec_store_first(float *p, Vec x, int n) {
 }
 
 static inline Vec vec_clamp(Vec x, Vec low, Vec high) {
-    typedef int32_t Mask __attribute__((vector_size(sizeof(Vec))));
-    Mask below = x < low;
-    x = (Vec)(((Mask)low & below) | ((Mask)x & ~below));
-    Mask above = x > high;
-    return (Vec)(((Mask)high & above) | ((Mask)x & ~above));
+    Bits below = (Bits)(x < low);
+    x = (Vec)(((Bits)low & below) | ((Bits)x & ~below));
+    Bits above = (Bits)(x > high);
+    return (Vec)(((Bits)high & above) | ((Bits)x & ~above));
 }
 
 static inline void vec_transpose(Vec v[LANES]) {
@@ -37,9 +57,9 @@ static inline void vec_transpose(Vec v[LANES]) {
     for (int i = 0; i < LANES; i++) v[i] = (Vec){a[i], b[i], c[i], d[i]};
 }
 
-#include "kernels/gemm_tile_body.h"
+#include "kernels/gemm_body.h"
 
 const GemmKernel *gemm_kernel_portable(void) {
-    static const GemmKernel kernel = {"6x8_portable", NR, multiply, pack, dots};
+    static const GemmKernel kernel = KERNEL_NAMED("6x8_portable");
     return &kernel;
 }

@@ -38,6 +38,10 @@ static bool suits_dots(const GemmShape *shape) {
     return shape->a_along_k && shape->b_along_k && !shape->b_packed && !shape->run;
 }
 
+static bool suits_streams(const GemmShape *shape) {
+    return shape->b_packed && !shape->run && shape->sizes[GEMM_M] <= GEMM_THIN_ROWS;
+}
+
 /* The size of the fewest equal parts of at most about `limit`. */
 static int64_t even_part(int64_t size, int64_t limit, int64_t unit) {
     int64_t units = max_i64(1, ceil_div(size, unit));
@@ -66,7 +70,7 @@ static void size_for_caches(const GemmKernel *kernel, const GemmShape *shape, in
 }
 
 /* A wide B is read a few rows at a time, which the hardware foresees. */
-static void size_for_streaming(const GemmShape *shape, int64_t *sizes) {
+static void size_for_reading_rows(const GemmShape *shape, int64_t *sizes) {
     bool narrow = shape->sizes[GEMM_N] <= NARROW_COLUMNS;
     sizes[GEMM_K] = narrow ? 512 : shape->sizes[GEMM_M] < 4 ? 16 : 32;
     sizes[GEMM_N] = 1024;
@@ -83,7 +87,7 @@ GemmConfig gemm_config(const GemmKernel *kernel, GemmStrategy strategy, const Ge
     GemmConfig config = gemm_strategy_settings(strategy);
     int64_t *sizes = config.levels[0].sizes;
     if (strategy == GEMM_BLOCKED) size_for_caches(kernel, shape, sizes);
-    if (strategy == GEMM_DIRECT) size_for_streaming(shape, sizes);
+    if (strategy == GEMM_DIRECT && !suits_streams(shape)) size_for_reading_rows(shape, sizes);
     /* Few enough rows of the matrix that they are still in cache for the next vector. */
     if (strategy == GEMM_DOTS) sizes[GEMM_M] = sizes[GEMM_N] = GEMM_MAX_NR * 3 / 4;
     return config;
@@ -92,6 +96,7 @@ GemmConfig gemm_config(const GemmKernel *kernel, GemmStrategy strategy, const Ge
 static GemmStrategy default_strategy(const GemmKernel *kernel, const GemmShape *shape) {
     const int64_t m = shape->sizes[GEMM_M], n = shape->sizes[GEMM_N], k = shape->sizes[GEMM_K];
     if (suits_dots(shape) && min_i64(m, n) <= GEMM_FEW_VECTORS && k >= kernel->nr) return GEMM_DOTS;
+    if (suits_streams(shape)) return GEMM_DIRECT;
     if (shape->b_packed || !shape->b_along_n) return GEMM_BLOCKED;
     return m <= (n <= NARROW_COLUMNS ? FEW_ROWS : THIN_ROWS) ? GEMM_DIRECT : GEMM_BLOCKED;
 }
@@ -120,7 +125,8 @@ static int packing_depth(const GemmSchedule *s, int hoist, GemmAxis unused) {
 GemmSchedule gemm_schedule(const GemmKernel *kernel, const GemmConfig *config,
                            const GemmShape *shape) {
     GemmStrategy strategy = config->strategy;
-    GemmSchedule s = {.dots = strategy == GEMM_DOTS && suits_dots(shape)};
+    GemmSchedule s = {.dots = strategy == GEMM_DOTS && suits_dots(shape),
+                      .streams = strategy == GEMM_DIRECT && suits_streams(shape)};
     const int64_t units[GEMM_AXES] = {GEMM_MR, kernel->nr, max_i64(1, shape->run)};
     for (int i = 0; i < config->n_levels; i++)
         add_level(&s, &config->levels[i], i == config->n_levels - 1, units);
@@ -129,9 +135,9 @@ GemmSchedule gemm_schedule(const GemmKernel *kernel, const GemmConfig *config,
     pack_a |= strategies[strategy].transposes && shape->a_along_k;
     pack_a &= !shape->run;
     bool pack_b = strategies[strategy].pack_b || (!shape->b_along_n && !s.dots);
+    if (shape->b_packed) pack_b = shape->b_format != GEMM_F32 && !s.streams;
     s.pack_a = pack_a ? packing_depth(&s, config->hoist[0], GEMM_N) : GEMM_IN_PLACE;
-    s.pack_b =
-        pack_b && !shape->b_packed ? packing_depth(&s, config->hoist[1], GEMM_M) : GEMM_IN_PLACE;
+    s.pack_b = pack_b ? packing_depth(&s, config->hoist[1], GEMM_M) : GEMM_IN_PLACE;
     s.pad = strategies[strategy].pad && pack_a;
     return s;
 }

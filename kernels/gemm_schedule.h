@@ -39,6 +39,7 @@ typedef struct {
     int64_t run; /* As in GemmTile if A is reached through tables, else 0. */
     bool a_along_k, b_along_k, b_along_n; /* Which elements are adjacent. */
     bool b_packed;
+    GemmFormat b_format;
 } GemmShape;
 
 const char *gemm_strategy_name(GemmStrategy strategy);

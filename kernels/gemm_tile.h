@@ -7,7 +7,12 @@
 
 #include "base/arena.h"
 
-enum { GEMM_MR = 6, GEMM_MAX_NR = 64 };
+enum { GEMM_MR = 6, GEMM_MAX_NR = 64, GEMM_THIN_ROWS = 2 * GEMM_MR };
+
+/* How the elements of B are stored. Only a packed B can have 16 bits; sums are always f32. */
+typedef enum { GEMM_F32, GEMM_F16, GEMM_BF16 } GemmFormat;
+
+static inline int64_t gemm_format_bytes(GemmFormat format) { return format == GEMM_F32 ? 4 : 2; }
 
 /* What happens to a sum before it is stored, in this order. Zero does nothing. */
 typedef struct {
@@ -39,13 +44,14 @@ typedef struct {
 
     /* Element (p, j) is b[j / nr * b_panel + p * b_step + j % nr]. So a row-major matrix has
      * b_panel = nr, and a packed one has b_step = nr. */
-    const float *b;
+    const void *b;
     int64_t b_step, b_panel;
-    /* If set, B is row-major, m is at least 2 * GEMM_MR, and the first rows pack B here as they
-     * read it, for the others. That hides the packing behind their arithmetic. */
+    /* If set, B is row-major or has 16 bits, m is at least 2 * GEMM_MR, and the first rows pack B
+     * here as they read it, for the others. That hides the packing behind their arithmetic. */
     float *b_copy;
-    /* Optional: the piece of B that comes next, to be fetched into the cache meanwhile. */
-    const float *next;
+    /* Optional: the piece of B that comes next, to be fetched into the cache meanwhile. Its
+     * strides count floats, whatever its format. */
+    const void *next;
     int64_t next_step, next_panel;
 
     float *c;
@@ -53,22 +59,40 @@ typedef struct {
     bool accumulate; /* Add to what c holds. */
     bool padded;     /* A and B are packed: compute whole register tiles at the edges too. */
     GemmFinish finish;
+    GemmFormat b_format;
 } GemmTile;
+
+static inline const char *gemm_b_at(const GemmTile *t, int64_t element) {
+    return (const char *)t->b + element * gemm_format_bytes(t->b_format);
+}
 
 typedef struct {
     const char *name; /* The register tile and the instruction set. */
     int nr;
 
+    /* Without b_copy, B must be f32. */
     void (*multiply)(const GemmTile *t);
+
+    /* The same for at most GEMM_THIN_ROWS rows without runs, and a packed B of any format that
+     * comes from memory. It reads the padding of B's last panel. */
+    void (*stream)(const GemmTile *t);
+
+    /* y[i * y_stride] = the sum over p < k of a[i * a_row + p] * x[p], for i < m. */
+    void (*dots)(const float *a, int64_t a_row, const float *x, int64_t m, int64_t k, float *y,
+                 int64_t y_stride);
 
     /* Packs from[p * step + j * stride], for p < k and j < n, as panels[ceil(n / width)][k][width],
      * padded with zeros. `width` is nr for B, and GEMM_MR for A. */
     void (*pack)(const float *from, int64_t step, int64_t stride, int64_t k, int64_t n, int width,
                  float *panels);
 
-    /* y[i * y_stride] = the sum over p < k of a[i * a_row + p] * x[p], for i < m. */
-    void (*dots)(const float *a, int64_t a_row, const float *x, int64_t m, int64_t k, float *y,
-                 int64_t y_stride);
+    /* Converts `n` 16-bit elements, a multiple of nr. */
+    void (*widen)(GemmFormat format, const void *from, int64_t n, float *to);
+
+    /* Winograd's transform of weights (kernels/winograd.h): from 3 x 3 arrays of `n` elements, a
+     * multiple of nr, to 4 x 4 such arrays of floats. */
+    void (*spread)(GemmFormat format, const void *taps, int64_t tap_stride, int64_t n,
+                   float *points, int64_t point_stride);
 } GemmKernel;
 
 /* The best for this processor. */

@@ -1,113 +1,9 @@
-/* The micro-kernels of kernels/gemm_tile.h, written once for every instruction set.
- *
- * The including file defines `Vec` of LANES floats, VECS (the vectors in a row of the register
- * tile, 2 or 4), and these functions:
- *   vec_splat, vec_load, vec_store   at any alignment
- *   vec_load_first(p, n)             reads only n floats, 1 <= n <= LANES; the rest are zero
- *   vec_store_first(p, x, n)         writes only n floats
- *   vec_fma(a, b, c)                 a * b + c
- *   vec_clamp(x, low, high)          keeps NaN
- *   vec_transpose(v)                 of LANES vectors
- * It gets `multiply`, `pack` and `dots`. Functions marked SPECIALISED are called with constant
- * counts, so that their loops unroll and their arrays become registers. */
+/* Part of kernels/gemm_body.h: `multiply`, for products that arithmetic bounds. */
 #pragma once
 
-#include <string.h>
-
-#include "kernels/gemm_tile.h"
-
-#define OUT_OF_LINE static __attribute__((noinline))
-
-#if defined(__SANITIZE_ADDRESS__)
-#define SANITIZED
-#elif defined(__has_feature)
-#if __has_feature(address_sanitizer)
-#define SANITIZED
-#endif
-#endif
-
-/* Specialising would take minutes to compile where every vector operation is a loop or a check. */
-#if defined(EMULATED_INTRINSICS) || defined(SANITIZED)
-#define SPECIALISED OUT_OF_LINE
-#define UNROLLED
-#elif defined(__clang__)
-#define SPECIALISED static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("clang loop unroll(full)")
-#else
-#define SPECIALISED static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-#endif
-
-/* Hides a counter's history from the compiler, which otherwise gives each unrolled step a counter
- * of its own, until they spill. */
-#define PIN(counter) __asm__("" : "+r"(counter))
-
-enum { NR = VECS * LANES, LINE_FLOATS = 16, PAGE_FLOATS = 1024, STEPS_PER_FETCH = 4 };
-
-/* ---- Packing */
-
-/* The source's columns are adjacent. A few rows at a time go to every panel, so that both the
- * reads and the writes are in long stretches. */
-SPECIALISED void pack_rows(const float *from, int64_t step, int64_t k, int64_t n, int width,
-                           float *panels) {
-    enum { ROWS = 8 };
-    for (int64_t first = 0; first < k; first += ROWS) {
-        int64_t end = min_i64(k, first + ROWS), j = 0;
-        for (; j + width <= n; j += width)
-            for (int64_t p = first; p < end; p++)
-                memcpy(panels + j * k + p * width, from + p * step + j, width * sizeof(float));
-        for (int64_t p = first; p < end && j < n; p++)
-            for (int64_t i = 0; i < width; i++)
-                panels[j * k + p * width + i] = j + i < n ? from[p * step + j + i] : 0;
-    }
-}
-
-/* The source's steps are adjacent: transposes squares in registers. Fills `lanes` columns of one
- * panel, of which the source has `n`, and returns how many steps that did. */
-SPECIALISED int64_t pack_squares(const float *from, int64_t stride, int64_t k, int64_t n, int lanes,
-                                 int width, float *panel) {
-    int64_t p = 0;
-    for (; p + LANES <= k; p += LANES) {
-        Vec square[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) {
-            square[i] = i < n ? vec_load(from + i * stride + p) : vec_splat(0);
-        }
-        vec_transpose(square);
-        UNROLLED for (int i = 0; i < LANES; i++) {
-            vec_store_first(panel + (p + i) * width, square[i], lanes);
-        }
-    }
-    return p;
-}
-
-SPECIALISED void pack_panels(const float *from, int64_t step, int64_t stride, int64_t k, int64_t n,
-                             int width, float *panels) {
-    if (stride == 1) {
-        pack_rows(from, step, k, n, width, panels);
-        return;
-    }
-    for (int64_t first = 0; first < n; first += width, panels += k * width) {
-        for (int at = 0; at < width; at += LANES) {
-            int lanes = width % LANES ? (int)min_i64(LANES, width - at) : LANES;
-            int64_t present = min_i64(lanes, n - first - at), p = 0;
-            const float *source = present > 0 ? from + (first + at) * stride : from;
-            if (step == 1) p = pack_squares(source, stride, k, present, lanes, width, panels + at);
-            for (; p < k; p++)
-                for (int i = 0; i < lanes; i++)
-                    panels[p * width + at + i] = i < present ? source[p * step + i * stride] : 0;
-        }
-    }
-}
-
-static void pack(const float *from, int64_t step, int64_t stride, int64_t k, int64_t n, int width,
-                 float *panels) {
-    if (width == NR)
-        pack_panels(from, step, stride, k, n, NR, panels);
-    else
-        pack_panels(from, step, stride, k, n, GEMM_MR, panels);
-}
-
 /* ---- One register tile */
+
+enum { STEPS_PER_FETCH = 4 };
 
 /* What is fetched into the L2 cache while a strip runs: one line every STEPS_PER_FETCH steps.
  * Addresses are integers, since they may pass the end of their operand. */
@@ -129,15 +25,18 @@ typedef struct {
     int rows, vecs;
     int last;    /* The number of columns in the last vector, or 0 if it is whole. */
     bool copies; /* It fills b_copy. */
+    GemmFormat format;
 } Variant;
 
 /* One step along k. */
-SPECIALISED void add_outer_product(Sums sums, const float *const *a, int64_t at, const float *b,
+SPECIALISED void add_outer_product(Sums sums, const float *const *a, int64_t at, const char *b,
                                    float **copy, Variant is) {
     const int rows = is.rows, vecs = is.vecs;
     Vec right[VECS];
-    UNROLLED for (int v = 0; v < vecs; v++, b += LANES) {
-        right[v] = is.last && v == vecs - 1 ? vec_load_first(b, is.last) : vec_load(b);
+    UNROLLED for (int v = 0; v < vecs; v++) {
+        const int64_t column = (int64_t)v * LANES;
+        right[v] = is.last && v == vecs - 1 ? vec_load_first((const float *)b + column, is.last)
+                                            : vec_load_as(is.format, b, column);
         if (!is.copies) continue;
         vec_store(*copy, right[v]);
         *copy += LANES;
@@ -153,10 +52,12 @@ SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t
     static const int64_t one_run = 0;
     const int rows = is.rows, vecs = is.vecs;
     float *copy = is.copies ? t->b_copy + panel * NR * t->k : NULL;
-    const float *a[GEMM_MR], *b = t->b + panel * t->b_panel;
+    const int64_t size = gemm_format_bytes(is.format);
+    const float *a[GEMM_MR];
+    const char *b = (const char *)t->b + panel * t->b_panel * size;
     uintptr_t fetch = s->fetch.start + (uintptr_t)panel * s->fetch.per_panel;
     const int64_t *run = t->runs ? t->runs : &one_run, length = t->runs ? t->run : t->k;
-    const int64_t a_step = t->a_step, b_step = t->b_step;
+    const int64_t a_step = t->a_step, b_step = t->b_step * size;
     UNROLLED for (int i = 0; i < rows; i++) {
         a[i] = s->a[i];
         UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = vec_splat(0);
@@ -268,7 +169,8 @@ SPECIALISED void fetch_terms(const float *terms, int64_t stride, int rows) {
     }
 }
 
-SPECIALISED void multiply_panels(const GemmTile *t, const Strip *s, int rows, bool copies) {
+SPECIALISED void multiply_panels(const GemmTile *t, const Strip *s, Variant is) {
+    const int rows = is.rows;
     const GemmFinish *f = &t->finish;
     for (int64_t panel = 0; panel < t->n / NR; panel++) {
         const int64_t column = panel * NR;
@@ -276,17 +178,21 @@ SPECIALISED void multiply_panels(const GemmTile *t, const Strip *s, int rows, bo
         if (f->residual)
             fetch_terms(f->residual + s->first * f->residual_row + column, f->residual_row, rows);
         Sums sums;
-        sum_panel(sums, t, s, panel, (Variant){rows, VECS, .copies = copies});
+        sum_panel(sums, t, s, panel, is);
         store_whole(sums, t, s->first, column, rows, VECS);
     }
 }
 
-OUT_OF_LINE void multiply_1(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 1, false); }
-OUT_OF_LINE void multiply_2(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 2, false); }
-OUT_OF_LINE void multiply_3(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 3, false); }
-OUT_OF_LINE void multiply_4(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 4, false); }
-OUT_OF_LINE void multiply_5(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 5, false); }
-OUT_OF_LINE void multiply_6(const GemmTile *t, const Strip *s) { multiply_panels(t, s, 6, false); }
+SPECIALISED void multiply_rows(const GemmTile *t, const Strip *s, int rows) {
+    multiply_panels(t, s, (Variant){rows, VECS});
+}
+
+OUT_OF_LINE void multiply_1(const GemmTile *t, const Strip *s) { multiply_rows(t, s, 1); }
+OUT_OF_LINE void multiply_2(const GemmTile *t, const Strip *s) { multiply_rows(t, s, 2); }
+OUT_OF_LINE void multiply_3(const GemmTile *t, const Strip *s) { multiply_rows(t, s, 3); }
+OUT_OF_LINE void multiply_4(const GemmTile *t, const Strip *s) { multiply_rows(t, s, 4); }
+OUT_OF_LINE void multiply_5(const GemmTile *t, const Strip *s) { multiply_rows(t, s, 5); }
+OUT_OF_LINE void multiply_6(const GemmTile *t, const Strip *s) { multiply_rows(t, s, 6); }
 
 /* The same as multiply_6 for a tile with no runs and nothing to add. In a shallow product, asking
  * for those at every register tile takes a tenth of the time. */
@@ -299,18 +205,22 @@ OUT_OF_LINE void multiply_bare(const GemmTile *t, const Strip *s) {
                            .b_panel = t->b_panel,
                            .c = t->c,
                            .c_row = t->c_row};
-    multiply_panels(&bare, s, GEMM_MR, false);
+    multiply_rows(&bare, s, GEMM_MR);
+}
+
+SPECIALISED void multiply_copying_as(GemmFormat format, const GemmTile *t, const Strip *s) {
+    multiply_panels(t, s, (Variant){GEMM_MR, VECS, .copies = true, format});
 }
 
 OUT_OF_LINE void multiply_copying(const GemmTile *t, const Strip *s) {
-    multiply_panels(t, s, GEMM_MR, true);
+    WITH_FORMAT(t->b_format, multiply_copying_as, t, s);
 }
 
 /* One vector of columns at a time, since no load of A serves more than one. */
 SPECIALISED void sum_depthwise(Sums sums, const GemmTile *t, const Strip *s, int64_t panel, int v,
                                int lanes) {
     const int64_t length = t->runs ? t->run : t->k;
-    const float *b = t->b + panel * t->b_panel + (int64_t)v * LANES;
+    const float *b = (const float *)t->b + panel * t->b_panel + (int64_t)v * LANES;
     UNROLLED for (int i = 0; i < GEMM_MR; i++) sums[i][v] = vec_splat(0);
     for (int64_t run = 0; run * length < t->k; run++) {
         int64_t at = (t->runs ? t->runs[run] : 0) + panel * NR + (int64_t)v * LANES;
@@ -370,9 +280,15 @@ static inline void multiply_strip(const GemmTile *t, const Strip *s, bool bare) 
 static GemmTile multiply_and_pack(const GemmTile *t, const Strip *s) {
     int64_t whole = t->n / NR * NR;
     multiply_copying(t, s);
-    if (whole < t->n)
-        pack(t->b + whole, t->b_step, 1, t->k, t->n - whole, NR, t->b_copy + whole * t->k);
+    if (whole < t->n) {
+        const void *last = gemm_b_at(t, t->n / NR * t->b_panel);
+        if (t->b_format == GEMM_F32)
+            pack(last, t->b_step, 1, t->k, t->n - whole, NR, t->b_copy + whole * t->k);
+        else
+            widen(t->b_format, last, NR * t->k, t->b_copy + whole * t->k);
+    }
     GemmTile rest = *t;
+    rest.b_format = GEMM_F32;
     rest.b = t->b_copy;
     rest.b_step = NR;
     rest.b_panel = NR * t->k;
@@ -449,37 +365,5 @@ static void multiply(const GemmTile *t) {
         } else {
             multiply_strip(t, &s, bare);
         }
-    }
-}
-
-/* ---- Dot products */
-
-/* LANES rows at a time: one transpose then adds up all their lanes. */
-static void dots(const float *a, int64_t a_row, const float *x, int64_t m, int64_t k, float *y,
-                 int64_t y_stride) {
-    for (int64_t first = 0; first < m; first += LANES) {
-        const float *row[LANES];
-        Vec sums[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) {
-            row[i] = a + min_i64(first + i, m - 1) * a_row;
-            sums[i] = vec_splat(0);
-        }
-        int64_t p = 0;
-        for (; p + LANES <= k; p += LANES) {
-            UNROLLED for (int i = 0; i < LANES; i++) {
-                sums[i] = vec_fma(vec_load(row[i] + p), vec_load(x + p), sums[i]);
-            }
-        }
-        if (p < k) {
-            Vec rest = vec_load_first(x + p, (int)(k - p));
-            UNROLLED for (int i = 0; i < LANES; i++) {
-                sums[i] = vec_fma(vec_load_first(row[i] + p, (int)(k - p)), rest, sums[i]);
-            }
-        }
-        vec_transpose(sums);
-        UNROLLED for (int i = 1; i < LANES; i++) sums[0] += sums[i];
-        float totals[LANES];
-        vec_store(totals, sums[0]);
-        for (int i = 0; i < LANES && first + i < m; i++) y[(first + i) * y_stride] = totals[i];
     }
 }

@@ -1,0 +1,69 @@
+/* The micro-kernels of kernels/gemm_tile.h, written once for every instruction set.
+ *
+ * The including file defines `Vec` of LANES floats, VECS (the vectors in a row of the register
+ * tile, 2 or 4), and these functions:
+ *   vec_splat, vec_load, vec_store   at any alignment
+ *   vec_load_first(p, n)             reads only n floats, 1 <= n <= LANES; the rest are zero
+ *   vec_load_f16, vec_load_bf16      widen LANES 16-bit floats, exactly
+ *   vec_store_first(p, x, n)         writes only n floats
+ *   vec_fma(a, b, c)                 a * b + c
+ *   vec_clamp(x, low, high)          keeps NaN
+ *   vec_transpose(v)                 of LANES vectors
+ * It gets KERNEL_NAMED, which fills a GemmKernel. Functions marked SPECIALISED are called with
+ * constant counts, so that their loops unroll and their arrays become registers. */
+#pragma once
+
+#include <string.h>
+
+#include "kernels/gemm_tile.h"
+
+#define OUT_OF_LINE static __attribute__((noinline))
+
+#if defined(__SANITIZE_ADDRESS__)
+#define SANITIZED
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define SANITIZED
+#endif
+#endif
+
+/* Specialising would take minutes to compile where every vector operation is a loop or a check. */
+#if defined(EMULATED_INTRINSICS) || defined(SANITIZED)
+#define SPECIALISED OUT_OF_LINE
+#define UNROLLED
+#elif defined(__clang__)
+#define SPECIALISED static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define SPECIALISED static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
+/* Hides a counter's history from the compiler, which otherwise gives each unrolled step a counter
+ * of its own, until they spill. */
+#define PIN(counter) __asm__("" : "+r"(counter))
+
+enum { NR = VECS * LANES, LINE_FLOATS = 16, PAGE_FLOATS = 1024 };
+
+/* The vector that starts at element `at`. */
+SPECIALISED Vec vec_load_as(GemmFormat format, const void *from, int64_t at) {
+    if (format == GEMM_F32) return vec_load((const float *)from + at);
+    const uint16_t *halves = (const uint16_t *)from + at;
+    return format == GEMM_F16 ? vec_load_f16(halves) : vec_load_bf16(halves);
+}
+
+/* Calls a SPECIALISED function with a constant for its first argument, `format`. */
+#define WITH_FORMAT(format, function, ...)                                                         \
+    ((format) == GEMM_F32   ? function(GEMM_F32, __VA_ARGS__)                                      \
+     : (format) == GEMM_F16 ? function(GEMM_F16, __VA_ARGS__)                                      \
+                            : function(GEMM_BF16, __VA_ARGS__))
+
+/* Each part may use those before it. */
+/* clang-format off */
+#include "kernels/gemm_pack_body.h"
+#include "kernels/gemm_tile_body.h"
+#include "kernels/gemm_thin_body.h"
+/* clang-format on */
+
+#define KERNEL_NAMED(name)                                                                         \
+    { name, NR, multiply, stream, dots, pack, widen, spread }

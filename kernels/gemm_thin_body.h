@@ -1,0 +1,131 @@
+/* Part of kernels/gemm_body.h: products of so few rows that reading B from memory bounds them. */
+#pragma once
+
+/* ---- Packed panels
+ *
+ * A core fetches fastest from several places at once. So the panels are taken as STREAMS stretches,
+ * and one panel of each advances in turn by a short leg. */
+
+enum { STREAMS = 4, LINE_BYTES = 64, LEG_BYTES = 1024, MOST_STRIPS = GEMM_THIN_ROWS / GEMM_MR };
+
+/* Some steps along k, in the current panel of each stream. */
+typedef struct {
+    const char *b[STREAMS]; /* At step 0. A stream that has ended repeats the one before. */
+    int n_live;
+    int64_t from, to, a_step;
+} Leg;
+
+/* One step of one stream. With more than two rows the hardware falls behind in fetching. */
+SPECIALISED void add_step(Vec (*sums)[VECS], const Strip *s, int64_t at, const char *b, int rows,
+                          GemmFormat format) {
+    Vec right[VECS];
+    UNROLLED for (int line = 0; line < NR * gemm_format_bytes(format); line += LINE_BYTES) {
+        if (rows > 2) __builtin_prefetch(b + line + LEG_BYTES);
+    }
+    UNROLLED for (int64_t v = 0; v < VECS; v++) right[v] = vec_load_as(format, b, v * LANES);
+    UNROLLED for (int i = 0; i < rows; i++) {
+        Vec left = vec_splat(s->a[i][at]);
+        UNROLLED for (int v = 0; v < VECS; v++) sums[i][v] = vec_fma(left, right[v], sums[i][v]);
+    }
+}
+
+/* Adds a leg to the sums of each stream. Where rows are few, several streams go together, so that
+ * no FMA waits for the one before. */
+SPECIALISED void add_leg(Sums *sums, const Strip *s, const Leg *leg, int each, GemmFormat format) {
+    const int together = each == 1 ? STREAMS : each <= GEMM_MR / 2 ? 2 : 1;
+    const int rows = together * each, vecs = VECS;
+    const int64_t step_bytes = NR * gemm_format_bytes(format);
+    for (int first = 0; first < leg->n_live; first += together) {
+        Sums held;
+        EACH_SUM(i, v) held[i][v] = vec_load((float *)&sums[first + i / each][i % each][v]);
+        for (int64_t p = leg->from; p < leg->to; p++) {
+            UNROLLED for (int64_t g = 0; g < together; g++) {
+                int64_t at = p * leg->a_step;
+                /* Else the compiler keeps A for the next stream, and there is no register left. */
+                if (rows == GEMM_MR && together > 1) __asm__ volatile("" : "+r"(at));
+                add_step(held + g * each, s, at, leg->b[first + g] + p * step_bytes, each, format);
+            }
+        }
+        EACH_SUM(i, v) vec_store((float *)&sums[first + i / each][i % each][v], held[i][v]);
+    }
+}
+
+SPECIALISED void add_leg_as(GemmFormat format, Sums *sums, const Strip *s, const Leg *leg) {
+    switch (s->n_rows) {
+    case 1: add_leg(sums, s, leg, 1, format); break;
+    case 2: add_leg(sums, s, leg, 2, format); break;
+    case 3: add_leg(sums, s, leg, 3, format); break;
+    case 4: add_leg(sums, s, leg, 4, format); break;
+    case 5: add_leg(sums, s, leg, 5, format); break;
+    default: add_leg(sums, s, leg, GEMM_MR, format);
+    }
+}
+
+OUT_OF_LINE void add_any_leg(GemmFormat format, Sums *sums, const Strip *s, const Leg *leg) {
+    WITH_FORMAT(format, add_leg_as, sums, s, leg);
+}
+
+/* Panels `first`, `first + apart`, and so on. */
+static void stream_panels(const GemmTile *t, const Strip *strips, int n_strips, int64_t first,
+                          int64_t apart) {
+    Leg leg = {.n_live = (int)ceil_div(ceil_div(t->n, NR) - first, apart), .a_step = t->a_step};
+    Sums sums[MOST_STRIPS][STREAMS];
+    for (int g = 0; g < STREAMS; g++) {
+        leg.b[g] = gemm_b_at(t, (first + min_i64(g, leg.n_live - 1) * apart) * t->b_panel);
+        for (int s = 0; s < n_strips; s++)
+            memset(sums[s][g], 0, (size_t)strips[s].n_rows * sizeof(Vec[VECS]));
+    }
+    /* One row takes all streams together, so they need not take turns. */
+    const int64_t steps = t->m == 1 ? t->k : LEG_BYTES / NR / gemm_format_bytes(t->b_format);
+    for (; leg.from < t->k; leg.from = leg.to) {
+        leg.to = min_i64(t->k, leg.from + steps);
+        for (int s = 0; s < n_strips; s++) add_any_leg(t->b_format, sums[s], &strips[s], &leg);
+    }
+    for (int g = 0; g < leg.n_live; g++)
+        for (int s = 0; s < n_strips; s++)
+            store_part(sums[s][g], t, &strips[s], (first + g * apart) * NR);
+}
+
+static void stream(const GemmTile *t) {
+    Strip strips[MOST_STRIPS];
+    int n_strips = 0;
+    for (int64_t row = 0; row < t->m; row += strips[n_strips++].n_rows) {
+        strips[n_strips] = (Strip){.first = row, .n_rows = strip_rows(t, t->m - row)};
+        find_rows(t, &strips[n_strips]);
+    }
+    const int64_t apart = ceil_div(ceil_div(t->n, NR), STREAMS);
+    for (int64_t first = 0; first < apart; first++)
+        stream_panels(t, strips, n_strips, first, apart);
+}
+
+/* ---- Dot products */
+
+/* LANES rows at a time: one transpose then adds up all their lanes. */
+static void dots(const float *a, int64_t a_row, const float *x, int64_t m, int64_t k, float *y,
+                 int64_t y_stride) {
+    for (int64_t first = 0; first < m; first += LANES) {
+        const float *row[LANES];
+        Vec sums[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            row[i] = a + min_i64(first + i, m - 1) * a_row;
+            sums[i] = vec_splat(0);
+        }
+        int64_t p = 0;
+        for (; p + LANES <= k; p += LANES) {
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                sums[i] = vec_fma(vec_load(row[i] + p), vec_load(x + p), sums[i]);
+            }
+        }
+        if (p < k) {
+            Vec rest = vec_load_first(x + p, (int)(k - p));
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                sums[i] = vec_fma(vec_load_first(row[i] + p, (int)(k - p)), rest, sums[i]);
+            }
+        }
+        vec_transpose(sums);
+        UNROLLED for (int i = 1; i < LANES; i++) sums[0] += sums[i];
+        float totals[LANES];
+        vec_store(totals, sums[0]);
+        for (int i = 0; i < LANES && first + i < m; i++) y[(first + i) * y_stride] = totals[i];
+    }
+}

@@ -142,18 +142,8 @@ static Status set_scale(Ctx *cx, const Node *n, ResizedAxis *a, float scale, boo
 static Status read_scales(Builder *b, const Node *n, int input, Resize *r) {
     float scales[MAX_RANK];
     TRY(require_floats(b, n, "scales", input, r->listed.n, scales));
-    for (int i = 0; i < r->listed.n; i++) {
-        ResizedAxis *a = &r->axes[r->listed.at[i]];
-        TRY(set_scale(b->cx, n, a, scales[i], false));
-        /* Some releases align the last corner with the exact length, others with the rounded. */
-        float exact = a->scale * (float)a->in;
-        REQUIRE(b->cx, n,
-                r->mapping != ALIGN_CORNERS || a->in < 2 || a->out < 2 || exact == (float)a->out,
-                "scales a length of %" PRId64
-                " to %g, and releases of ONNX disagree on how align_corners treats the fraction; "
-                "give sizes instead of scales",
-                a->in, exact);
-    }
+    for (int i = 0; i < r->listed.n; i++)
+        TRY(set_scale(b->cx, n, &r->axes[r->listed.at[i]], scales[i], false));
     return STATUS_OK;
 }
 
@@ -210,6 +200,8 @@ static float source_of(const Resize *r, const ResizedAxis *a, int64_t index) {
         return (float)a->in / 2 * (1 - (float)a->out / (a->scale * (float)a->in)) + centred - 0.5F;
     case PYTORCH_HALF_PIXEL: return a->out > 1 ? centred - 0.5F : 0;
     case HALF_PIXEL_FOR_NN: return centred;
+    /* With the whole length, as in ONNX Runtime and PyTorch. Some releases of ONNX's own reference
+     * keep the fraction that a scale leaves. */
     case ALIGN_CORNERS: return a->out > 1 ? o * last_in / last_out : 0;
     case ASYMMETRIC: return o / a->scale;
     case CROP:
@@ -324,9 +316,7 @@ const OpDef resize_ops[] = {
      .attrs = "antialias:i axes:I coordinate_transformation_mode:s cubic_coeff_a:f "
               "exclude_outside:i extrapolation_value:f keep_aspect_ratio_policy:s mode:s "
               "nearest_mode:s",
-     .limits =
-         "roi, scales and sizes decide a shape. With align_corners, scales must give whole lengths",
-     .expand = expand_resize},
+     .limits = "roi, scales and sizes decide a shape", .expand = expand_resize},
     {"Upsample", 0, 1, 2, .attrs = "mode:s scales:F", .limits = "scales decides a shape",
      .expand = expand_resize},
     {0},

@@ -98,9 +98,7 @@ def test_resize(rng):
             "exclude_outside": between(rng, 0, mode == "cubic"),
         }
         if rng.random() < 0.5:
-            aligned = attributes["coordinate_transformation_mode"] == "align_corners"
-            factors = [2, 3] if aligned else [0.25, 0.5, 0.6, 1.3, 2, 3]
-            scales = np.float32([1, 1, *rng.choice(factors, 2)])
+            scales = np.float32([1, 1, *rng.choice([0.25, 0.5, 0.6, 1.3, 2, 3], 2)])
             g.output(g.Resize(x, None, scales, **attributes))
         else:
             g.output(g.Resize(x, None, None, ints(4, 3, *between(rng, 1, 20, 2)), **attributes))
@@ -242,7 +240,6 @@ def test_suppression(rng):
 
 
 IMAGE = (1, 2, 4, 4)
-ALIGNED = {"coordinate_transformation_mode": "align_corners"}
 
 
 @pytest.mark.parametrize(
@@ -259,7 +256,6 @@ ALIGNED = {"coordinate_transformation_mode": "align_corners"}
             {"kernel_shape": [2]},
             "disagree",
         ),
-        ("Resize", [IMAGE, None, np.float32([1, 1, 0.6, 1])], ALIGNED, "give sizes"),
         ("Resize", [IMAGE], {}, "either scales or sizes"),
         ("Resize", [IMAGE, None, np.float32([1, 1, np.nan, 1])], {}, "cannot scale"),
         ("Resize", [IMAGE, None, None, ints(1, 2, 4, 2**40)], {}, "the limit is"),

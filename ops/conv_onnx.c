@@ -1,6 +1,6 @@
 /* ONNX's convolutions, in terms of the core op `conv`. */
+#include "ops/compose.h"
 #include "ops/conv.h"
-#include "ops/elementwise.h"
 #include "ops/registry.h"
 
 /* A transposed convolution's weights have two axes for each, and three more. */
@@ -101,42 +101,74 @@ static Status lay_transposed(Ctx *cx, const Node *n, Window *w) {
     return STATUS_OK;
 }
 
-/* The positions with one remainder by the stride, a phase, come from an ordinary convolution with
- * some of the taps. This is that convolution, over all positions that are kept. */
-static WindowAxis phase_window(const WindowAxis *t, int64_t *first_position) {
-    bool spread = t->stride > 1;
-    WindowAxis a = {t->in,
-                    .kernel = spread ? (t->kernel - 1) * t->dilation / t->stride + 1 : t->kernel,
-                    .stride = 1, .dilation = spread ? 1 : t->dilation};
-    int64_t reach = (a.kernel - 1) * a.dilation;
-    int64_t first = min_i64(reach, t->before / t->stride),
-            last = (t->before + t->out - 1) / t->stride;
-    a.before = reach - first;
-    a.after = max_i64(0, last - (t->in - 1));
+/* Neighbouring phases along one axis whose convolutions have the same window. A phase is all the
+ * positions with one remainder by the stride; it comes from an ordinary convolution with some of
+ * the taps. Filling other phases up with zero taps would turn an infinite pixel into NaN. */
+typedef struct {
+    int64_t first, count;
+    int64_t n_taps, delay; /* Its first tap reads the input so many strides back. */
+} Phases;
+
+typedef struct {
+    int64_t first, count;      /* The strides that hold positions which are kept. */
+    int64_t tap_step;          /* Between the taps of a phase. */
+    const int64_t *first_taps; /* By phase. */
+    VEC(Phases) runs;
+} PhasedAxis;
+
+typedef struct {
+    const Node *node;
+    Window window;
+    PhasedAxis axes[MAX_RANK];
+    Value *x;
+    int64_t groups, channels;
+    const Phases *chosen[MAX_RANK];
+} Transposed;
+
+static Status find_phases(Ctx *cx, const Node *n, const WindowAxis *t, PhasedAxis *a) {
+    enum { MAX_STRIDE = 1 << 23 };
+    if (t->stride > MAX_STRIDE) return REFUSE_NODE(cx, n, "a stride is longer than %d", MAX_STRIDE);
+    int64_t *first_taps = NEW_ARRAY(&cx->scratch, int64_t, t->stride);
+    *a = (PhasedAxis){t->before / t->stride, .first_taps = first_taps};
+    a->count = (t->before + t->out - 1) / t->stride - a->first + 1;
+    for (int64_t phase = 0; phase < t->stride; phase++) first_taps[phase] = t->kernel;
+    do {
+        first_taps[a->tap_step * (t->dilation % t->stride) % t->stride] =
+            min_i64(a->tap_step, t->kernel);
+    } while (++a->tap_step * (t->dilation % t->stride) % t->stride);
+    for (int64_t phase = 0; phase < t->stride; phase++) {
+        Phases own = {phase, 1, ceil_div(t->kernel - first_taps[phase], a->tap_step)};
+        if (own.n_taps) own.delay = first_taps[phase] * t->dilation / t->stride;
+        Phases *last = a->runs.n ? &a->runs.at[a->runs.n - 1] : NULL;
+        if (last && last->n_taps == own.n_taps && last->delay == own.delay)
+            last->count++;
+        else
+            PUSH(&cx->scratch, &a->runs, own);
+    }
+    return STATUS_OK;
+}
+
+/* It may give more than the strides that are kept, which start at `skipped`. */
+static WindowAxis phase_window(const WindowAxis *t, const PhasedAxis *axis, const Phases *run,
+                               int64_t *skipped) {
+    WindowAxis a = {t->in, .kernel = run->n_taps, .stride = 1,
+                    .dilation = run->n_taps > 1 ? axis->tap_step * t->dilation / t->stride : 1};
+    int64_t reach = (a.kernel - 1) * a.dilation, start = axis->first - run->delay;
+    a.before = max_i64(0, reach - start);
+    a.after = max_i64(0, start + axis->count - t->in);
     a.out = a.before + a.in + a.after - reach;
-    *first_position = first * t->stride;
+    *skipped = max_i64(0, start - reach);
     return a;
 }
 
-/* Replaces the taps along `axis` by [phase, its taps], with zeros where a phase has fewer. */
-static Status spread_taps(Builder *b, const Node *n, const WindowAxis *t, const WindowAxis *phase,
-                          int axis, Value **weights) {
-    Type type;
-    Tensor table;
-    TRY(make_type(b->cx, n, DTYPE_I64, INTS(t->stride, phase->kernel), &type));
-    if (type_bytes(&type) > MAX_EVALUATED_BYTES)
-        return REFUSE_NODE(b->cx, n, "its dilated kernel is longer than %d",
-                           MAX_EVALUATED_BYTES / 8);
-    TRY(tensor_allocate(b->module->arena, node_loc(n), &type, &table));
-    for (int64_t i = 0; i < type_elements(&type); i++) {
-        int64_t back = (phase->kernel - 1 - i % phase->kernel) * phase->dilation;
-        int64_t at = back * t->stride + i / phase->kernel;
-        ((int64_t *)table.data)[i] =
-            at % t->dilation ? t->kernel : min_i64(at / t->dilation, t->kernel);
-    }
-    Value *with_zero = build_pad(b, *weights, axis, 0, 1, build_like(b, *weights, 0));
-    *weights = build_gather(b, with_zero, build_tensor(b, &table), axis);
-    return STATUS_OK;
+/* Replaces the taps along `axis` by [phase, its taps in reverse]. */
+static Value *build_phase_taps(Builder *b, Value *w, int axis, const PhasedAxis *a,
+                               const Phases *run) {
+    Tensor *table = table_new(b, DTYPE_I64, INTS(run->count, run->n_taps));
+    for (int64_t i = 0; i < run->count * run->n_taps; i++)
+        ((int64_t *)table->data)[i] = a->first_taps[run->first + i / run->n_taps] +
+                                      (run->n_taps - 1 - i % run->n_taps) * a->tap_step;
+    return build_gather(b, w, build_tensor(b, table), axis);
 }
 
 /* [inputs, outputs of a group, (phase, taps)...] as [outputs x phases, inputs of a group, taps...].
@@ -154,46 +186,75 @@ static Value *build_phase_weights(Builder *b, Value *w, int64_t groups) {
     return build_reshape(b, w, (Ints){dims, 2 + rank});
 }
 
-/* [batch, channels x phases, ...] as [batch, channels, ...], with the phases innermost. */
-static Value *build_interleaved(Builder *b, Value *y, int64_t channels, const Window *t) {
-    int rank = t->rank;
-    int64_t apart[MAX_RANK] = {y->type.dims[0], channels}, perm[MAX_RANK] = {0, 1};
-    int64_t joined[MAX_RANK] = {y->type.dims[0], channels};
-    for (int i = 0; i < rank; i++) {
-        apart[2 + i] = t->axes[i].stride;
-        apart[2 + rank + i] = y->type.dims[2 + i];
+/* One convolution computes the chosen phases as channels, so no zeros are put between the pixels.
+ * The result is [batch, channels, (strides, phases)...]. */
+static Status build_chosen_phases(Builder *b, const Transposed *t, Value *w, Value **out) {
+    const int rank = t->window.rank;
+    ConvShape shape = {{rank}, t->groups};
+    int64_t skipped[MAX_SPATIAL_AXES], perm[MAX_RANK] = {0, 1};
+    int64_t apart[MAX_RANK] = {t->x->type.dims[0], t->channels};
+    for (int i = rank - 1; i >= 0; i--) {
+        shape.window.axes[i] =
+            phase_window(&t->window.axes[i], &t->axes[i], t->chosen[i], &skipped[i]);
+        w = build_phase_taps(b, w, 2 + i, &t->axes[i], t->chosen[i]);
+        apart[2 + i] = t->chosen[i]->count;
+        apart[2 + rank + i] = shape.window.axes[i].out;
         perm[2 + 2 * i] = 2 + rank + i;
         perm[3 + 2 * i] = 2 + i;
-        joined[2 + i] = y->type.dims[2 + i] * t->axes[i].stride;
     }
-    y = build_transpose(b, build_reshape(b, y, (Ints){apart, 2 + 2 * rank}),
-                        (Ints){perm, 2 + 2 * rank});
-    return build_reshape(b, y, (Ints){joined, 2 + rank});
+    w = build_phase_weights(b, w, t->groups);
+    TRY(window_result(b->cx, t->node, &shape.window, w->type.dtype, apart[0], w->type.dims[0],
+                      &shape.result));
+    Value *y = build_reshape(b, build_conv(b, &shape, t->x, w, false), (Ints){apart, 2 + 2 * rank});
+    for (int i = 0; i < rank; i++)
+        y = build_slice(b, y, 2 + rank + i, skipped[i], t->axes[i].count);
+    *out = build_transpose(b, y, (Ints){perm, 2 + 2 * rank});
+    return STATUS_OK;
 }
 
-/* One convolution computes every phase as channels, so no zeros are put between the pixels. */
+/* The same with every phase of the axes from `axis` on. */
+static Status build_phases(Builder *b, Transposed *t, int axis, Value *w, Value **out) {
+    if (axis > 0 && t->chosen[axis - 1]->n_taps == 0) {
+        int64_t dims[MAX_RANK] = {t->x->type.dims[0], t->channels};
+        for (int i = 0; i < t->window.rank; i++) {
+            dims[2 + 2 * i] = t->axes[i].count;
+            dims[3 + 2 * i] = i < axis ? t->chosen[i]->count : t->window.axes[i].stride;
+        }
+        *out = build_full(b, w->type.dtype, (Ints){dims, 2 + 2 * t->window.rank}, 0);
+        return STATUS_OK;
+    }
+    if (axis == t->window.rank) return build_chosen_phases(b, t, w, out);
+    const PhasedAxis *a = &t->axes[axis];
+    Value **parts = NEW_ARRAY(&b->cx->scratch, Value *, a->runs.n);
+    for (int i = 0; i < a->runs.n; i++) {
+        t->chosen[axis] = &a->runs.at[i];
+        TRY(build_phases(b, t, axis + 1, w, &parts[i]));
+    }
+    *out = build_concat(b, (Values){parts, a->runs.n}, 3 + 2 * axis);
+    return STATUS_OK;
+}
+
 static Status expand_conv_transpose(Builder *b, const Node *n, Value **out) {
-    Window t;
+    Transposed t = {n, .groups = node_int(n, "group", 1)};
     TRY(check_operands(b->cx, n));
-    TRY(lay_transposed(b->cx, n, &t));
-    Value *x = build_widened(b, n->in[0]), *w = build_widened(b, n->in[1]);
-    ConvShape shape = {{t.rank}, node_int(n, "group", 1)};
-    if (shape.groups < 1 || x->type.dims[1] != w->type.dims[0] || x->type.dims[1] % shape.groups ||
-        shape.groups > max_i64(1, x->type.dims[1]))
+    TRY(lay_transposed(b->cx, n, &t.window));
+    const Type *x = &n->in[0]->type, *w = &n->in[1]->type;
+    if (t.groups < 1 || x->dims[1] != w->dims[0] || x->dims[1] % t.groups ||
+        t.groups > max_i64(1, x->dims[1]))
         return REFUSE_NODE(b->cx, n,
                            "the weights %s do not fit %" PRId64 " channels in %" PRId64 " groups",
-                           type_text(&b->cx->scratch, &w->type), x->type.dims[1], shape.groups);
-    int64_t channels = shape.groups * w->type.dims[1], first[MAX_RANK];
-    for (int i = t.rank - 1; i >= 0; i--) {
-        shape.window.axes[i] = phase_window(&t.axes[i], &first[i]);
-        TRY(spread_taps(b, n, &t.axes[i], &shape.window.axes[i], 2 + i, &w));
+                           type_text(&b->cx->scratch, w), x->dims[1], t.groups);
+    t.x = build_widened(b, n->in[0]);
+    t.channels = t.groups * w->dims[1];
+    for (int i = 0; i < t.window.rank; i++)
+        TRY(find_phases(b->cx, n, &t.window.axes[i], &t.axes[i]));
+    Value *y;
+    TRY(build_phases(b, &t, 0, build_widened(b, n->in[1]), &y));
+    for (int i = 0; i < t.window.rank; i++) {
+        const WindowAxis *a = &t.window.axes[i];
+        y = build_slice(b, build_merge_axes(b, y, 2 + i, 4 + i), 2 + i, a->before % a->stride,
+                        a->out);
     }
-    w = build_phase_weights(b, w, shape.groups);
-    TRY(window_result(b->cx, n, &shape.window, x->type.dtype, x->type.dims[0], w->type.dims[0],
-                      &shape.result));
-    Value *y = build_interleaved(b, build_conv(b, &shape, x, w, false), channels, &t);
-    for (int i = 0; i < t.rank; i++)
-        y = build_slice(b, y, 2 + i, t.axes[i].before - first[i], t.axes[i].out);
     return finish_conv(b, n, y, out);
 }
 

@@ -39,6 +39,17 @@ typedef struct {
     uint64_t nothing; /* One element. */
 } RowsPlan;
 
+static void copy_row(const GatherRows *g, const char *table, int64_t row, char *to) {
+    const int64_t size = dtype_size(g->table.dtype), bytes = g->table.inner * size;
+    if (!g->panel_rows) {
+        copy_bytes(to, table + row * bytes, bytes);
+        return;
+    }
+    const int64_t lane = row % g->panel_rows;
+    const char *from = table + (row - lane) * bytes + lane * size;
+    for (int64_t k = 0; k < bytes; k += size) copy_bytes(to + k, from + k * g->panel_rows, size);
+}
+
 static bool run_gather_rows(const void *params, const Work *w) {
     const RowsPlan *p = params;
     const GatherRows *g = &p->rows;
@@ -51,8 +62,7 @@ static bool run_gather_rows(const void *params, const Work *w) {
         if (!read_index(w, 1, g->index_type, at, g->whole, &row)) return false;
         row -= g->first;
         if (row >= 0 && row < g->table.length)
-            copy_bytes(to, (const char *)w->data[0] + (outer * g->table.length + row) * bytes,
-                       bytes);
+            copy_row(g, w->data[0], outer * g->table.length + row, to);
         else
             for (int64_t k = 0; k < bytes; k += size)
                 copy_bytes(to + k, (const char *)&p->nothing, size);

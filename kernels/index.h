@@ -10,6 +10,9 @@ typedef struct {
     int64_t first, whole; /* Other rows read as what adds nothing to a sum: 0, or -0.0. */
     DType index_type;
     int64_t n_indices;
+    /* If not 0, the table is the transpose that gemm_pack_job made, with so many rows in a panel.
+     */
+    int64_t panel_rows;
 } GatherRows;
 
 /* Operands, all dense: table, indices, result [outer, n_indices, inner]. */

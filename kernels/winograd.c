@@ -1,10 +1,15 @@
 #include "kernels/winograd.h"
 
+#include <math.h>
 #include <string.h>
 
 /* A square of results needs a patch of SIDE x SIDE pixels, which becomes POINTS factors. */
-enum { SQUARE = 2, SIDE = 4, POINTS = SIDE * SIDE, LANES = 4 };
+enum { SQUARE = 2, SIDE = 4, POINTS = SIDE * SIDE, TAPS = 9, LANES = 4 };
 enum { MIN_CHANNELS = 32, MIN_SQUARES = 12, BLOCK_SQUARES = 48, CHUNK_COLUMNS = 128 };
+
+/* 16-bit weights are transformed a piece at a time, and by each block anew, so blocks are larger.
+ */
+enum { PIECE_DEPTH = 512, PIECE_ELEMENTS = 8192, HALF_BLOCK_SQUARES = 144 };
 
 /* Keeps the matrices of the points out of one another's cache sets. */
 enum { POINT_GAP = 16 };
@@ -20,44 +25,23 @@ bool winograd_suits(const Window *w, int64_t inputs, int64_t outputs) {
     return ceil_div(w->axes[0].out, SQUARE) * ceil_div(w->axes[1].out, SQUARE) >= MIN_SQUARES;
 }
 
-static void spread_taps(float first, float middle, float last, float *out, int64_t stride) {
-    out[0] = first;
-    out[stride] = (first + last + middle) / 2;
-    out[2 * stride] = (first + last - middle) / 2;
-    out[3 * stride] = last;
-}
+typedef struct {
+    int64_t per_panel, per_point;
+} WeightSizes;
 
-/* One block is one panel of every point's matrix. */
 static bool run_weights(const void *params, const Work *work) {
-    const View *w = params;
-    const int64_t nr = gemm_kernel()->nr, outputs = w->type.dims[0], inputs = w->type.dims[1];
-    const int64_t per_point = round_up(outputs, nr) * inputs, down = w->strides[2];
-    for (int64_t input = 0; input < inputs; input++) {
-        float points[POINTS * GEMM_MAX_NR] = {0};
-        for (int64_t j = 0, output = work->block * nr; j < nr && output < outputs; j++, output++) {
-            const float *taps =
-                (const float *)work->data[0] + output * w->strides[0] + input * w->strides[1];
-            float half[SIDE * 3];
-            for (int x = 0; x < 3; x++) {
-                const float *top = taps + x * w->strides[3];
-                spread_taps(top[0], top[down], top[2 * down], half + x, 3);
-            }
-            for (int64_t y = 0; y < SIDE; y++)
-                spread_taps(half[3 * y], half[3 * y + 1], half[3 * y + 2],
-                            points + y * SIDE * GEMM_MAX_NR + j, GEMM_MAX_NR);
-        }
-        float *to = (float *)work->data[1] + (work->block * inputs + input) * nr;
-        for (int64_t point = 0; point < POINTS; point++)
-            memcpy(to + point * per_point, points + point * GEMM_MAX_NR,
-                   (size_t)nr * sizeof(float));
-    }
+    const WeightSizes *s = params;
+    const int64_t first = work->block * s->per_panel;
+    gemm_kernel()->spread(GEMM_F32, (const float *)work->data[0] + TAPS * first, s->per_panel,
+                          s->per_panel, (float *)work->data[1] + first, s->per_point);
     return true;
 }
 
-Job winograd_weights_job(Arena *a, const View *weights, Type *packed) {
-    const int64_t *dims = weights->type.dims, nr = gemm_kernel()->nr;
-    *packed = (Type){DTYPE_F32, 2, {POINTS, round_up(dims[0], nr) * dims[1]}};
-    return (Job){run_weights, COPY_ARRAY(a, View, weights, 1), ceil_div(dims[0], nr)};
+Job winograd_weights_job(Arena *a, int64_t inputs, int64_t outputs, Type *points) {
+    const int64_t nr = gemm_kernel()->nr;
+    const WeightSizes sizes = {inputs * nr, inputs * round_up(outputs, nr)};
+    *points = (Type){DTYPE_F32, 2, {POINTS, sizes.per_point}};
+    return (Job){run_weights, COPY_ARRAY(a, WeightSizes, &sizes, 1), ceil_div(outputs, nr)};
 }
 
 typedef struct {
@@ -65,10 +49,13 @@ typedef struct {
     WindowAxis y, x;
     View image;
     int64_t inputs, outputs, squares_down, squares_across;
-    Parts squares, columns;
+    Parts squares, columns, depths;
+    int64_t piece_columns;
+    DType weights;
     Activation activation;
-    /* Scratch holds each point's patches, then each point's products, then a pixel of zeros. */
-    int64_t patches_per_point, products_per_point;
+    /* Scratch holds each point's patches, its products, its piece of the weights, and last a pixel
+     * of zeros. */
+    int64_t patches_per_point, products_per_point, weights_per_point;
 } Winograd;
 
 /* Of a square's first result. */
@@ -82,15 +69,52 @@ static Place place_of(const Winograd *p, int64_t square) {
                    square % p->squares_across * SQUARE};
 }
 
+/* The pixel at (y, x) from the corner of a patch; NULL in the padding. */
+static const float *pixel_at(const Winograd *p, const float *image, Place at, int y, int x) {
+    const int64_t *strides = p->image.strides;
+    const int64_t row = at.y + y - p->y.before, column = at.x + x - p->x.before;
+    if (row < 0 || row >= p->y.in || column < 0 || column >= p->x.in) return NULL;
+    return image + at.image * strides[0] + row * strides[1] + column * strides[2];
+}
+
+/* Of 16-bit weights. */
+static const uint16_t *tap_at(const Winograd *p, const Work *work, int64_t tap, int64_t input,
+                              int64_t output) {
+    const int64_t nr = p->kernel->nr;
+    return (const uint16_t *)work->data[GEMM_B] +
+           ((output / nr * TAPS + tap) * p->inputs + input) * nr + output % nr;
+}
+
+/* Of f32 weights, which were transformed at load. */
+static const float *point_at(const Winograd *p, const Work *work, int64_t point, int64_t input,
+                             int64_t output) {
+    const int64_t nr = p->kernel->nr, panel = point * ceil_div(p->outputs, nr) + output / nr;
+    return (const float *)work->data[GEMM_B] + (panel * p->inputs + input) * nr + output % nr;
+}
+
+/* Along each axis the outer taps are points, and the middle one is the difference of two. */
+static float weight_of(const Winograd *p, const Work *work, int tap, int64_t input,
+                       int64_t output) {
+    if (p->weights != DTYPE_F32)
+        return (float)element_as_double(p->weights, tap_at(p, work, tap, input, output), 0);
+    static const int first[] = {0, 1, 3};
+    const int y = tap / 3, x = tap % 3;
+    float lines[2] = {0};
+    for (int i = 0; i <= (y == 1); i++) {
+        const int point = (first[y] + i) * SIDE + first[x];
+        lines[i] = *point_at(p, work, point, input, output);
+        if (x == 1) lines[i] -= *point_at(p, work, point + 1, input, output);
+    }
+    return lines[0] - lines[1];
+}
+
 static void transform_patch(const Winograd *p, const float *image, const float *zeros, Place at,
                             float *points) {
-    const int64_t *strides = p->image.strides, gap = p->patches_per_point, inputs = p->inputs;
+    const int64_t gap = p->patches_per_point, inputs = p->inputs;
     const float *pixels[SIDE][SIDE];
     for (int i = 0; i < POINTS; i++) {
-        int64_t y = at.y + i / SIDE - p->y.before, x = at.x + i % SIDE - p->x.before;
-        bool inside = y >= 0 && y < p->y.in && x >= 0 && x < p->x.in;
-        pixels[i / SIDE][i % SIDE] =
-            inside ? image + at.image * strides[0] + y * strides[1] + x * strides[2] : zeros;
+        const float *pixel = pixel_at(p, image, at, i / SIDE, i % SIDE);
+        pixels[i / SIDE][i % SIDE] = pixel ? pixel : zeros;
     }
     for (int64_t c = 0; c < inputs; c += LANES) {
         Quad half[SIDE][SIDE];
@@ -135,6 +159,39 @@ static void transform_square(const Winograd *p, const float *points, int64_t n, 
     }
 }
 
+/* The transform subtracts an infinite pixel from itself, so a result that one reaches is made
+ * anew. Beside such terms the finite ones do not count. */
+static void mend_infinities(const Winograd *p, const Work *work, Place at, int64_t column,
+                            int64_t n, float *result) {
+    bool found = false;
+    for (int tap = 0; tap < TAPS; tap++) {
+        const float *pixel = pixel_at(p, work->data[GEMM_A], at, tap / 3, tap % 3);
+        for (int64_t input = 0; pixel && input < p->inputs; input++) {
+            if (isfinite(pixel[input])) continue;
+            if (!found) memset(result, 0, (size_t)n * sizeof *result);
+            found = true;
+            bool settled = true;
+            for (int64_t j = 0; j < n; j++) {
+                if (isnan(result[j])) continue;
+                result[j] += pixel[input] * weight_of(p, work, tap, input, column + j);
+                settled = false;
+            }
+            if (settled) return;
+        }
+    }
+}
+
+/* A pixel that is not finite leaves no channel of a result finite, so one channel tells. */
+static void mend_square(const Winograd *p, const Work *work, Place at, int64_t column, int64_t n,
+                        float *square) {
+    for (int64_t y = 0; y < SQUARE && at.y + y < p->y.out; y++)
+        for (int64_t x = 0; x < SQUARE && at.x + x < p->x.out; x++) {
+            float *result = square + (y * p->x.out + x) * p->outputs;
+            if (!isfinite(*result))
+                mend_infinities(p, work, (Place){at.image, at.y + y, at.x + x}, column, n, result);
+        }
+}
+
 static const float *optional_at(const Work *work, int operand, int64_t offset) {
     return work->data[operand] ? (const float *)work->data[operand] + offset : NULL;
 }
@@ -161,13 +218,70 @@ static void write_results(const Winograd *p, const Work *work, const float *prod
         const int64_t offset =
             ((start.image * p->y.out + start.y) * p->x.out + start.x) * p->outputs + column;
         Place at = start;
-        for (; done < count && at.x < p->x.out; done++, at.x += SQUARE)
-            transform_square(p, products + done * n, n, at,
-                             (float *)work->data[GEMM_C] + offset + (at.x - start.x) * p->outputs);
+        for (; done < count && at.x < p->x.out; done++, at.x += SQUARE) {
+            float *square = (float *)work->data[GEMM_C] + offset + (at.x - start.x) * p->outputs;
+            transform_square(p, products + done * n, n, at, square);
+            mend_square(p, work, at, column, n, square);
+        }
         for (int64_t y = 0; y < SQUARE && start.y + y < p->y.out; y++)
             finish_pixels(p, work, offset + y * p->x.out * p->outputs,
                           min_i64(at.x, p->x.out) - start.x, n);
     }
+}
+
+/* `t` describes the first point's product; this moves its A and C to another's. */
+static void multiply_point(const Winograd *p, GemmTile t, int point, const void *b,
+                           const void *next) {
+    t.a += point * p->patches_per_point;
+    t.c += point * p->products_per_point;
+    t.b = b;
+    t.b_step = p->kernel->nr;
+    t.b_panel = p->kernel->nr * t.k;
+    t.next = next;
+    p->kernel->multiply(&t);
+}
+
+/* `t` has the patches and the products of the columns from `output` on. */
+static void multiply_by_points(const Winograd *p, const Work *work, GemmTile t, int64_t output) {
+    t.next_step = p->kernel->nr;
+    t.next_panel = t.next_step * t.k;
+    const float *after = output + t.n < p->outputs ? point_at(p, work, 0, 0, output + t.n) : NULL;
+    for (int point = 0; point < POINTS; point++)
+        multiply_point(p, t, point, point_at(p, work, point, 0, output),
+                       point + 1 < POINTS ? point_at(p, work, point + 1, 0, output) : after);
+}
+
+/* The same with one piece of 16-bit weights, whose points go to the start of scratch. Meanwhile
+ * the taps of the next piece are fetched. */
+static void multiply_by_piece(const Winograd *p, const Work *work, GemmTile t, int64_t input,
+                              int64_t output) {
+    const int64_t nr = p->kernel->nr, k = p->inputs;
+    float *points = work->scratch;
+    for (int64_t j = 0; j < t.n; j += nr)
+        p->kernel->spread(gemm_format_of(p->weights), tap_at(p, work, 0, input, output + j), k * nr,
+                          t.k * nr, points + j * t.k, p->weights_per_point);
+    const int64_t next_input = (input + t.k) % k, next_output = next_input ? output : output + t.n;
+    t.next_step = nr / 2;
+    t.next_panel = t.next_step * TAPS * k;
+    for (int point = 0; point < POINTS; point++) {
+        bool fetches = point < TAPS && next_output < p->outputs;
+        multiply_point(p, t, point, points + point * p->weights_per_point,
+                       fetches ? tap_at(p, work, point, next_input, next_output) : NULL);
+    }
+}
+
+static void multiply_by_taps(const Winograd *p, const Work *work, GemmTile t, int64_t output) {
+    for (int64_t j = 0; j < t.n; j += p->piece_columns)
+        for (int64_t depth = 0; depth < p->depths.count; depth++) {
+            const int64_t input = part_begin(p->depths, depth);
+            GemmTile piece = t;
+            piece.n = min_i64(p->piece_columns, t.n - j);
+            piece.k = part_begin(p->depths, depth + 1) - input;
+            piece.a += input;
+            piece.c += j;
+            piece.accumulate = depth > 0;
+            multiply_by_piece(p, work, piece, input, output + j);
+        }
 }
 
 static bool run_winograd(const void *params, const Work *work) {
@@ -175,8 +289,9 @@ static bool run_winograd(const void *params, const Work *work) {
     const int64_t down = work->block / p->columns.count, across = work->block % p->columns.count;
     const int64_t first = part_begin(p->squares, down),
                   count = part_begin(p->squares, down + 1) - first;
-    const int64_t k = p->inputs, nr = p->kernel->nr, per_point = round_up(p->outputs, nr) * k;
-    float *patches = work->scratch, *products = patches + POINTS * p->patches_per_point;
+    const int64_t k = p->inputs;
+    float *patches = (float *)work->scratch + POINTS * p->weights_per_point;
+    float *products = patches + POINTS * p->patches_per_point;
     float *zeros = memset(products + POINTS * p->products_per_point, 0, (size_t)k * sizeof(float));
     for (int64_t i = 0; i < count; i++)
         transform_patch(p, work->data[GEMM_A], zeros, place_of(p, first + i), patches + i * k);
@@ -184,22 +299,14 @@ static bool run_winograd(const void *params, const Work *work) {
     const int64_t end = part_begin(p->columns, across + 1);
     for (int64_t column = part_begin(p->columns, across); column < end; column += p->columns.unit) {
         const int64_t n = min_i64(p->columns.unit, end - column);
-        const float *weights = (const float *)work->data[GEMM_B] + column * k;
-        for (int point = 0; point < POINTS; point++) {
-            const float *b = weights + point * per_point;
-            const float *next = point + 1 < POINTS ? b + per_point
-                                : column + n < end ? weights + n * k
-                                                   : NULL;
-            p->kernel->multiply(&(GemmTile){count, n, k, patches + point * p->patches_per_point, k,
-                                            1, .b = b, nr, nr * k, .next = next, nr, nr * k,
-                                            products + point * p->products_per_point, n});
-        }
+        const GemmTile t = {count, n, k, patches, k, 1, .c = products, n};
+        (p->weights == DTYPE_F32 ? multiply_by_points : multiply_by_taps)(p, work, t, column);
         write_results(p, work, products, first, count, column, n);
     }
     return true;
 }
 
-Job winograd_job(Arena *a, const Target *target, const Window *w, const View *image,
+Job winograd_job(Arena *a, const Target *target, const Window *w, const View *image, DType weights,
                  int64_t outputs, Activation activation) {
     enum { BLOCKS_PER_THREAD = 4 };
     Winograd *p = NEW(a, Winograd);
@@ -211,9 +318,13 @@ Job winograd_job(Arena *a, const Target *target, const Window *w, const View *im
                     outputs,
                     ceil_div(w->axes[0].out, SQUARE),
                     ceil_div(w->axes[1].out, SQUARE),
+                    .weights = weights,
                     .activation = activation};
     int64_t n_squares = image->type.dims[0] * p->squares_down * p->squares_across;
-    p->squares = parts_of(n_squares, GEMM_MR, BLOCK_SQUARES);
+    int64_t largest = weights == DTYPE_F32 ? BLOCK_SQUARES : HALF_BLOCK_SQUARES;
+    p->squares =
+        parts_of(n_squares, GEMM_MR,
+                 max_i64(BLOCK_SQUARES, min_i64(largest, n_squares / target->threads + GEMM_MR)));
     /* Each block of columns transforms its patches again, so there are no more than is needed. */
     int64_t wanted = target->threads > 1 ? (int64_t)target->threads * BLOCKS_PER_THREAD : 1;
     int64_t chunks = ceil_div(outputs, CHUNK_COLUMNS);
@@ -222,7 +333,12 @@ Job winograd_job(Arena *a, const Target *target, const Window *w, const View *im
     int64_t most = part_begin(p->squares, 1);
     p->patches_per_point = most * p->inputs + POINT_GAP;
     p->products_per_point = most * min_i64(outputs, CHUNK_COLUMNS) + POINT_GAP;
-    int64_t floats = POINTS * (p->patches_per_point + p->products_per_point) + p->inputs;
+    p->depths = parts_of(p->inputs, LANES, PIECE_DEPTH);
+    int64_t deepest = part_begin(p->depths, 1), nr = p->kernel->nr;
+    p->piece_columns = max_i64(1, PIECE_ELEMENTS / deepest / nr) * nr;
+    if (weights != DTYPE_F32) p->weights_per_point = deepest * p->piece_columns + POINT_GAP;
+    int64_t floats =
+        POINTS * (p->patches_per_point + p->products_per_point + p->weights_per_point) + p->inputs;
     return (Job){run_winograd, p, p->squares.count * p->columns.count,
                  (size_t)floats * sizeof(float)};
 }

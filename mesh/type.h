@@ -28,6 +28,7 @@ int dtype_size(DType t);
 const char *dtype_name(DType t);
 DType dtype_from_name(const char *name); /* DTYPE_UNKNOWN if there is none. */
 bool dtype_is_float(DType t);
+static inline bool dtype_is_half(DType t) { return t == DTYPE_F16 || t == DTYPE_BF16; }
 bool dtype_is_signed_int(DType t);
 bool dtype_is_unsigned_int(DType t);
 static inline bool dtype_is_int(DType t) {

@@ -99,16 +99,17 @@ static const Operand *padded_image(Call *c, const Window *w, const Type *type) {
     return padded;
 }
 
-/* [outputs, inputs, taps...] as [groups, taps..., inputs, outputs of a group]. */
-static View weights_by_group(const View *w, int64_t groups) {
+/* [outputs, inputs, taps...] as panels of [groups, taps..., inputs, outputs of a group]. */
+static const Operand *packed_weights(Call *c, int64_t groups) {
+    const View *w = &c->in[1]->view;
     int rank = w->type.rank;
-    View moved = view_move_axis(w, 1, rank - 1), out = moved;
-    out.type.rank++;
-    out.type.dims[0] = groups;
-    out.type.dims[rank] = w->type.dims[0] / groups;
-    out.strides[rank] = w->strides[0];
-    out.strides[0] *= out.type.dims[rank];
-    return out;
+    View view = view_move_axis(w, 1, rank - 1);
+    view.type.rank++;
+    view.type.dims[0] = groups;
+    view.type.dims[rank] = w->type.dims[0] / groups;
+    view.strides[rank] = w->strides[0];
+    view.strides[0] *= view.type.dims[rank];
+    return call_packed(c, call_view(c, c->in[1], &view), 1);
 }
 
 static void convolve_directly(Call *c, const Window *window, const Operand *image) {
@@ -137,23 +138,25 @@ static void convolve_directly(Call *c, const Window *window, const Operand *imag
     g->batch = (Type){DTYPE_F32, 1, {groups}};
     g->batch_strides[GEMM_A][0] = w->dims[1] * image->view.strides[last];
     g->batch_strides[GEMM_C][0] = g->n;
-    View weights = weights_by_group(&c->in[1]->view, groups);
-    product_pack(c, &p, call_view(c, c->in[1], &weights), 1);
+    product_use_packed(&p, packed_weights(c, groups));
     product_add_epilogue(c, &p, 1);
     product_call(c, &p, gemm_job(c->arena, c->target, g, NULL));
 }
 
 static void convolve_by_winograd(Call *c, const Window *window) {
-    const int64_t outputs = c->in[1]->view.type.dims[0];
-    Type type;
-    Job transform = winograd_weights_job(c->arena, &c->in[1]->view, &type);
-    const char *recipe = arena_printf(c->arena, "winograd %d", gemm_kernel()->nr);
-    const Operand *weights = call_derive(c, recipe, transform, c->in[1], &type);
+    const Type *w = &c->in[1]->view.type;
     const Operand *image = channels_last(c, true);
-    Product p = {{.c_row = outputs}, {image, weights}};
+    const Operand *weights = packed_weights(c, 1);
+    if (w->dtype == DTYPE_F32) {
+        Type type;
+        Job transform = winograd_weights_job(c->arena, w->dims[1], w->dims[0], &type);
+        weights = call_derive(c, "winograd", transform, weights, &type);
+    }
+    Product p = {{.c_row = w->dims[0]}, {image, weights}};
     product_add_epilogue(c, &p, 1);
-    product_call(
-        c, &p, winograd_job(c->arena, c->target, window, &image->view, outputs, p.gemm.activation));
+    product_call(c, &p,
+                 winograd_job(c->arena, c->target, window, &image->view, w->dtype, w->dims[0],
+                              p.gemm.activation));
 }
 
 static Status prepare_conv(Call *c) {

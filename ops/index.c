@@ -3,6 +3,7 @@
 #include "ops/call.h"
 #include "ops/factors.h"
 #include "ops/grad.h"
+#include "ops/product.h"
 #include "ops/ranges.h"
 #include "ops/registry.h"
 
@@ -65,18 +66,43 @@ static Job gather_strided_job(Arena *a, const View *table, const Type *indices, 
     return gather_elements_job(a, &e);
 }
 
+static GatherRows rows_to_gather(const Call *c, int axis) {
+    const Operand *table = c->in[0];
+    const Type *indices = &c->in[1]->view.type;
+    return (GatherRows){lines_of(&table->view.type, axis), table->origin[axis],
+                        c->node->in[0]->type.dims[axis], indices->dtype, type_elements(indices)};
+}
+
 static Status prepare_gather(Call *c) {
     int axis = (int)node_int(c->node, "axis", 0);
     const Operand *table = c->in[0];
     const Type *indices = &c->in[1]->view.type;
-    GatherRows rows = {lines_of(&table->view.type, axis), table->origin[axis],
-                       c->node->in[0]->type.dims[axis], indices->dtype, type_elements(indices)};
+    GatherRows rows = rows_to_gather(c, axis);
     bool in_place = !view_is_dense(&table->view) && rows.table.length == rows.whole &&
                     rows.n_indices < rows.whole;
     Job job = in_place ? gather_strided_job(c->arena, &table->view, indices, axis)
                        : gather_rows_job(c->arena, &rows);
     if (!in_place) table = call_dense(c, table);
     call_job(c, job, OPERANDS(table, c->in[1]), OPERANDS(c->out[0]));
+    return STATUS_OK;
+}
+
+/* ---- gather_packed: a Gather of rows that reads the panels of a product by the table's transpose
+ */
+
+static Status infer_gather_packed(Ctx *cx, const Node *n, Type *out) {
+    TRY(check_dtype(cx, n, 0, FLOAT_TYPES & ~DTYPE_BIT(DTYPE_F64)));
+    TRY(check_rank(cx, n, 0, 2, 2));
+    if (node_int(n, "axis", 0) != 0) return REFUSE_NODE(cx, n, "its axis must be 0");
+    return infer_gather(cx, n, out);
+}
+
+static Status prepare_gather_packed(Call *c) {
+    GatherRows rows = rows_to_gather(c, 0);
+    rows.panel_rows = gemm_kernel()->nr;
+    View transposed = view_move_axis(&c->in[0]->view, 0, 1);
+    const Operand *panels = call_packed(c, call_view(c, c->in[0], &transposed), 0);
+    call_job(c, gather_rows_job(c->arena, &rows), OPERANDS(panels, c->in[1]), OPERANDS(c->out[0]));
     return STATUS_OK;
 }
 
@@ -328,6 +354,8 @@ const OpDef index_ops[] = {
     {"Gather", 0, 2, 2, .attrs = "axis:i", .flags = OP_PLAIN_SUM, .expand = expand_gather,
      .infer = infer_gather, .factors = factors_gather, .grad = grad_gather,
      .prepare = prepare_gather, .strided = 1},
+    {"gather_packed", 0, 2, 2, .attrs = "axis:i!", .flags = OP_LOWERED,
+     .infer = infer_gather_packed, .prepare = prepare_gather_packed, .strided = 1},
     {"GatherElements", 11, 2, 2, .attrs = "axis:i", .expand = expand_axis,
      .infer = infer_gather_elements, .factors = factors_gather_elements,
      .grad = grad_gather_elements, .prepare = prepare_gather_elements, .strided = ALL_STRIDED},

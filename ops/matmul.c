@@ -1,11 +1,10 @@
 /* Matrix products. */
+#include "ops/elementwise.h"
 #include "ops/factors.h"
 #include "ops/grad.h"
 #include "ops/product.h"
 #include "ops/registry.h"
 #include "ops/shape.h"
-
-static bool is_half(DType t) { return t == DTYPE_F16 || t == DTYPE_BF16; }
 
 static Type batch_of(const Type *t) {
     Type batch = *t;
@@ -13,9 +12,15 @@ static Type batch_of(const Type *t) {
     return batch;
 }
 
+/* Only lowering makes such a product, of a weight that it keeps in 16 bits. */
+static bool is_mixed(const Node *n) {
+    DType a = n->in[0]->type.dtype, b = n->in[1]->type.dtype;
+    return (a == DTYPE_F32 && dtype_is_half(b)) || (b == DTYPE_F32 && dtype_is_half(a));
+}
+
 static Status infer_matmul(Ctx *cx, const Node *n, Type *out) {
     TRY(check_dtype(cx, n, 0, NUMBER_TYPES));
-    TRY(check_same_dtype(cx, n, 1, 0));
+    if (!is_mixed(n)) TRY(check_same_dtype(cx, n, 1, 0));
     TRY(check_rank(cx, n, 0, 1, MAX_RANK));
     TRY(check_rank(cx, n, 1, 1, MAX_RANK));
     const Type *a = &n->in[0]->type, *b = &n->in[1]->type;
@@ -26,6 +31,7 @@ static Status infer_matmul(Ctx *cx, const Node *n, Type *out) {
             type_text(&cx->scratch, a), type_text(&cx->scratch, b), a_depth, b_depth);
     Type a_batch = batch_of(a), b_batch = batch_of(b);
     TRY(broadcast_types(cx, n, &a_batch, &b_batch, out));
+    if (is_mixed(n)) out->dtype = DTYPE_F32;
     if (a->rank > 1) out->dims[out->rank++] = a->dims[a->rank - 2];
     if (b->rank > 1) out->dims[out->rank++] = b->dims[b->rank - 1];
     return STATUS_OK;
@@ -34,8 +40,8 @@ static Status infer_matmul(Ctx *cx, const Node *n, Type *out) {
 /* Sums of 16-bit floats are taken in f32, across ranks too, and rounded once. */
 static Status expand_matmul(Builder *b, const Node *n, Value **out) {
     DType dtype = n->in[0]->type.dtype;
-    if (!is_half(dtype)) return STATUS_OK;
     TRY(check_same_dtype(b->cx, n, 1, 0));
+    if (!dtype_is_half(dtype)) return STATUS_OK;
     Value *left = build_cast(b, n->in[0], DTYPE_F32), *right = build_cast(b, n->in[1], DTYPE_F32);
     out[0] = build_cast(b, build2(b, "MatMul", left, right), dtype);
     return STATUS_OK;
@@ -93,9 +99,17 @@ static View over_batch(const View *v, const View *other) {
     return view_broadcast(v, &shape);
 }
 
-static void multiply_f32(Call *c, const Operand *a, const Operand *b) {
+/* Each distinct matrix once. Only the first `n_batch_axes` of the batch may tell them apart. */
+static const Operand *packed_matrices(Call *c, const Operand *b, int n_batch_axes) {
+    View distinct = b->view;
+    for (int axis = 0; axis < distinct.type.rank - 2; axis++)
+        if (distinct.strides[axis] == 0) distinct.type.dims[axis] = 1;
+    return call_packed(c, call_view(c, b, &distinct), n_batch_axes);
+}
+
+static void multiply(Call *c, const Operand *a, const Operand *b, bool packs) {
     View left = over_batch(&a->view, &b->view), right = over_batch(&b->view, &a->view);
-    int last = left.type.rank - 1, own_batch = b->view.type.rank - 2;
+    int last = left.type.rank - 1;
     Type product = left.type;
     product.dims[last] = right.type.dims[last];
     View result = view_dense(&product);
@@ -111,13 +125,10 @@ static void multiply_f32(Call *c, const Operand *a, const Operand *b) {
     memcpy(p.gemm.batch_strides[GEMM_A], left.strides, sizeof left.strides);
     memcpy(p.gemm.batch_strides[GEMM_B], right.strides, sizeof right.strides);
     memcpy(p.gemm.batch_strides[GEMM_C], result.strides, sizeof result.strides);
-    /* A few columns would be mostly padding in a panel. */
-    if (b->storage->constant && p.gemm.n > GEMM_FEW_VECTORS) {
-        int kept = (int)max_i64(0, own_batch - (last - 1 - n_batch)); /* Not folded into rows. */
-        View weights = b->view;
-        for (int axis = kept; axis < own_batch; axis++) weights.type.dims[axis] = 1;
-        product_pack(c, &p, call_view(c, b, &weights), kept);
-    }
+    int folded = last - 1 - n_batch;
+    if (packs)
+        product_use_packed(&p,
+                           packed_matrices(c, b, (int)max_i64(0, b->view.type.rank - 2 - folded)));
     product_add_epilogue(c, &p, c->out[0]->view.type.rank - 1);
     product_call(c, &p, gemm_job(c->arena, c->target, &p.gemm, NULL));
 }
@@ -146,19 +157,42 @@ static const Operand *stored_by_rows(Call *c, const Operand *matrices) {
     return copy;
 }
 
+/* Whether `b` is packed must not depend on `a`, or a model that runs on several numbers of rows
+ * would hold its weights in two forms. A few columns would be mostly padding in a panel. */
+static void multiply_floats(Call *c, const Operand *a, const Operand *b) {
+    bool half = dtype_is_half(b->view.type.dtype);
+    bool packs = (half || b->storage->constant) &&
+                 b->view.type.dims[b->view.type.rank - 1] > GEMM_FEW_VECTORS;
+    if (half && !packs) b = call_converted(c, b, DTYPE_F32);
+    multiply(c, is_worth_transposing(&a->view, &b->view) ? stored_by_rows(c, a) : a, b, packs);
+}
+
+/* Only the right side can have 16 bits, so this computes the transposed product. */
+static void multiply_by_half_on_left(Call *c, const Operand *a, const Operand *b) {
+    View *result = &c->out[0]->view;
+    int last = result->type.rank - 1;
+    if (c->in[0]->view.type.rank > 1 && c->in[1]->view.type.rank > 1) {
+        result->strides[last] = result->type.dims[last - 1];
+        result->strides[last - 1] = 1;
+    }
+    multiply_floats(c, transposed(c, b), transposed(c, a));
+}
+
 static Status prepare_matmul(Call *c) {
     const Operand *a = as_matrix(c, c->in[0], 0), *b = as_matrix(c, c->in[1], 1);
-    if (a->view.type.dtype != DTYPE_F32) {
+    /* A matrix stored by columns, times a vector: as a row, the same result fills the lanes. */
+    bool by_columns = b->view.type.dims[b->view.type.rank - 1] == 1 &&
+                      a->view.strides[a->view.type.rank - 2] == 1;
+    if (c->out[0]->view.type.dtype != DTYPE_F32) {
         View left = over_batch(&a->view, &b->view), right = over_batch(&b->view, &a->view);
         call_job(c, plain_matmul_job(c->arena, &left, &right), OPERANDS(a, b), OPERANDS(c->out[0]));
-        return STATUS_OK;
+    } else if (dtype_is_half(a->view.type.dtype)) {
+        multiply_by_half_on_left(c, a, b);
+    } else if (by_columns && node_is(c->node, "MatMul") && !is_mixed(c->node)) {
+        multiply(c, transposed(c, b), transposed(c, a), false);
+    } else {
+        multiply_floats(c, a, b);
     }
-    /* A matrix stored by columns, times a vector: as a row, the same result fills the lanes. */
-    bool one_column = b->view.type.dims[b->view.type.rank - 1] == 1;
-    if (one_column && a->view.strides[a->view.type.rank - 2] == 1 && node_is(c->node, "MatMul"))
-        multiply_f32(c, transposed(c, b), transposed(c, a));
-    else
-        multiply_f32(c, is_worth_transposing(&a->view, &b->view) ? stored_by_rows(c, a) : a, b);
     return STATUS_OK;
 }
 
@@ -185,7 +219,7 @@ static Status expand_gemm(Builder *b, const Node *n, Value **out) {
     TRY(check_dtype(b->cx, n, 0, NUMBER_TYPES));
     TRY(check_same_dtype(b->cx, n, 1, 0));
     TRY(check_same_dtype(b->cx, n, 2, 0));
-    DType dtype = n->in[0]->type.dtype, wide = is_half(dtype) ? DTYPE_F32 : dtype;
+    DType dtype = n->in[0]->type.dtype, wide = dtype_is_half(dtype) ? DTYPE_F32 : dtype;
     Value *sides[2];
     for (int i = 0; i < 2; i++) {
         TRY(check_rank(b->cx, n, i, 2, 2));

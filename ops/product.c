@@ -18,7 +18,9 @@ static Loop activation_loop(const char *name) {
 }
 
 Status check_epilogue(Ctx *cx, const Node *n, const Type *result, int channel_axis) {
-    for (int i = 0; i < n->n_in; i++) TRY(check_dtype(cx, n, i, DTYPE_BIT(DTYPE_F32)));
+    const unsigned halves = DTYPE_BIT(DTYPE_F16) | DTYPE_BIT(DTYPE_BF16);
+    for (int i = 0; i < n->n_in; i++)
+        TRY(check_dtype(cx, n, i, DTYPE_BIT(DTYPE_F32) | (i == GEMM_B ? halves : 0)));
     for (int i = GEMM_SCALE; i <= GEMM_RESIDUAL; i++) {
         const Value *v = node_input(n, i);
         if (!v) continue;
@@ -34,15 +36,20 @@ Status check_epilogue(Ctx *cx, const Node *n, const Type *result, int channel_ax
     return STATUS_OK;
 }
 
-void product_pack(Call *c, Product *p, const Operand *b, int n_batch_axes) {
+const Operand *call_packed(Call *c, const Operand *b, int n_batch_axes) {
     Type type;
     Job job = gemm_pack_job(c->arena, &b->view, n_batch_axes, &type);
     const char *recipe = arena_printf(c->arena, "panels %d %d", gemm_kernel()->nr, n_batch_axes);
-    p->operands[GEMM_B] = call_derive(c, recipe, job, b, &type);
-    View batch = view_axes(&p->operands[GEMM_B]->view, 0, n_batch_axes);
+    return call_derive(c, recipe, job, b, &type);
+}
+
+void product_use_packed(Product *p, const Operand *packed) {
+    View batch = view_axes(&packed->view, 0, packed->view.type.rank - 1);
     batch = view_broadcast(&batch, &p->gemm.batch);
     memcpy(p->gemm.batch_strides[GEMM_B], batch.strides, sizeof batch.strides);
+    p->operands[GEMM_B] = packed;
     p->gemm.b_packed = true;
+    p->gemm.b_format = gemm_format_of(batch.type.dtype);
 }
 
 /* A scale or a bias as `n_channels` adjacent floats. */

@@ -2,7 +2,9 @@
  *
  * A fused op takes (a, b, scale, bias, residual), and computes
  * activation(clamp(product * scale + bias + residual)); each part is optional. The scale and the
- * bias have one element, or one per channel. The residual has the result's type. */
+ * bias have one element, or one per channel. The residual has the result's type.
+ *
+ * All is f32, but `b` may have 16 bits, which the kernel widens as it reads them. */
 #pragma once
 
 #include "kernels/gemm.h"
@@ -23,9 +25,12 @@ typedef struct {
     const Operand *operands[GEMM_OPERANDS];
 } Product;
 
-/* Sets B to the packed form of `b`, a view as gemm_pack_job takes it, which is made once if `b` is
- * constant. Its batch broadcasts to the product's. */
-void product_pack(Call *c, Product *p, const Operand *b, int n_batch_axes);
+/* The packed form of `b`, a view as gemm_pack_job takes it, which is made once if `b` is constant.
+ * It depends on nothing else, so products of any number of rows share it. */
+const Operand *call_packed(Call *c, const Operand *b, int n_batch_axes);
+
+/* Sets B to a result of call_packed, whose batch broadcasts to the product's. */
+void product_use_packed(Product *p, const Operand *packed);
 
 /* Adds the node's epilogue, if it has one. The caller has set all that concerns C, whose tile must
  * be dense once its `channel_axis` is moved last. */

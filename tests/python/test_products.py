@@ -154,6 +154,44 @@ def test_random_transposed_convolutions(rng, options):
     assert_matches_reference(g.model(), g.feeds, **options)
 
 
+def with_infinities(rng, x):
+    for value in [np.inf, np.inf, -np.inf, np.nan]:
+        x[tuple(rng.integers(x.shape))] = value
+    return x
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_infinite_pixels_reach_only_their_windows(rng, dtype):
+    g = Graph()
+    for _ in range(4):
+        x = g.input(with_infinities(rng, whole(rng, 2, 32, 9, 11)))
+        w = g.Cast(whole(rng, 132, 32, 3, 3, dtype=dtype), to=1)
+        g.output(g.Conv(x, w, whole(rng, 132), pads=rng.integers(0, 3, 4).tolist()))
+    for _ in range(30):
+        kernel, image, attributes = random_window(rng)
+        attributes.pop("auto_pad", None)
+        x = g.input(with_infinities(rng, whole(rng, 2, 4, *image)))
+        g.output(
+            g.ConvTranspose(x, g.Cast(whole(rng, 4, 9, *kernel, dtype=dtype), to=1), **attributes)
+        )
+    expected = reference(g.model(), g.feeds)
+    assert sum(np.isinf(y).any() and np.isfinite(y).any() for y in expected.values()) > 30
+    assert_close(run(g.model(), g.feeds), expected, rtol=0, atol=0)
+
+
+def test_transposed_convolutions_with_long_strides_and_dilations(rng):
+    g = Graph()
+    for kernel, stride, dilation in itertools.product([1, 2, 5, 8], [1, 4, 6], [1, 2, 3, 4, 9]):
+        full = 4 * stride + (kernel - 1) * dilation + 1
+        attributes = {
+            "pads": rng.integers(0, (full + 1) // 2, 2).tolist(),
+            "output_padding": [int(rng.integers(stride))],
+        }
+        x, w = g.input(whole(rng, 2, 3, 5)), whole(rng, 3, 2, kernel)
+        g.output(g.ConvTranspose(x, w, strides=[stride], dilations=[dilation], **attributes))
+    assert_matches_reference(g.model(), g.feeds)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
 def test_convolutions_of_other_types(dtype):
     def graph(element):

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "kernels/gemm_schedule.h"
+#include "mesh/half.h"
 #include "tests/unit/unit.h"
 
 typedef struct {
@@ -70,6 +71,22 @@ static inline GemmConfig random_config(uint64_t *seed, const GemmKernel *kernel,
     return config;
 }
 
+/* The panels of `b`, by their definition. The caller frees them. */
+static inline void *panels_of(const Matrix *b, int64_t nr, GemmFormat format) {
+    const int64_t count = round_up(b->columns, nr) * b->rows;
+    void *panels = malloc((size_t)(count * gemm_format_bytes(format)) + 1);
+    assert_non_null(panels);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t column = i / nr / b->rows * nr + i % nr;
+        float x = column < b->columns ? *matrix_at(b, i / nr % b->rows, column) : 0;
+        if (format == GEMM_F32)
+            ((float *)panels)[i] = x;
+        else
+            ((uint16_t *)panels)[i] = format == GEMM_F16 ? f32_to_f16(x) : f32_to_bf16(x);
+    }
+    return panels;
+}
+
 /* With a random strategy, layouts and epilogue. */
 static inline void check_product(uint64_t *seed, const GemmKernel *kernel, int64_t m, int64_t n,
                                  int64_t k) {
@@ -78,7 +95,11 @@ static inline void check_product(uint64_t *seed, const GemmKernel *kernel, int64
     Matrix c = matrix_new(seed, m, n, BY_ROWS), residual = matrix_new(seed, m, n, BY_ROWS);
     Matrix scale = matrix_new(seed, 1, n, BY_ROWS), bias = matrix_new(seed, 1, n, BY_ROWS);
     GemmShape shape = {{m, n, k}, 0, a.column == 1, b.row == 1, b.column == 1};
-    GemmConfig config = random_config(seed, kernel, &shape);
+    shape.b_packed = random_below(seed, 2);
+    if (shape.b_packed) shape.b_format = (GemmFormat)random_below(seed, 3);
+    GemmConfig config = shape.b_packed && random_below(seed, 2)
+                            ? gemm_default_config(kernel, &shape)
+                            : random_config(seed, kernel, &shape);
     GemmSchedule schedule = gemm_schedule(kernel, &config, &shape);
 
     int64_t parts = random_below(seed, 2) ? random_below(seed, 64) : 0;
@@ -89,6 +110,14 @@ static inline void check_product(uint64_t *seed, const GemmKernel *kernel, int64
                     parts & 8 ? residual.data : NULL, residual.row, parts & 16, -9, 7}},
         .b_column = b.column,
         .activation = parts & 32 ? negate : NULL};
+    void *panels = shape.b_packed ? panels_of(&b, kernel->nr, shape.b_format) : NULL;
+    if (panels) {
+        p.b_packed = true;
+        p.tile.b = panels;
+        p.tile.b_format = shape.b_format;
+        p.tile.b_step = kernel->nr;
+        p.tile.b_panel = kernel->nr * k;
+    }
     float *expected = malloc((size_t)c.size * sizeof(float));
     float *scratch = malloc(gemm_nest_scratch_bytes(kernel, &schedule, shape.sizes) + 1);
     assert_true(expected && scratch);
@@ -102,8 +131,8 @@ static inline void check_product(uint64_t *seed, const GemmKernel *kernel, int64
             fail_msg("%s, %s, %ldx%ldx%ld: element %ld is %g, not %g", kernel->name,
                      gemm_strategy_name(config.strategy), (long)m, (long)n, (long)k, (long)i,
                      c.data[i], expected[i]);
-    float *all[] = {a.data,     b.data,    c.data,   residual.data,
-                    scale.data, bias.data, expected, scratch};
+    void *all[] = {a.data,    b.data,   c.data,  residual.data, scale.data,
+                   bias.data, expected, scratch, panels};
     for (int i = 0; i < COUNT_OF(all); i++) free(all[i]);
 }
 
@@ -138,13 +167,53 @@ static inline void check_clamp_keeps_nan(const GemmKernel *kernel) {
     for (int j = 0; j <= kernel->nr; j++) assert_true(isnan(c[j]));
 }
 
+/* Subnormals, infinities, NaN and both zeros among them. */
+static inline void check_every_half_widens(const GemmKernel *kernel) {
+    enum { COUNT = 1 << 16 };
+    static uint16_t halves[COUNT];
+    static float floats[COUNT];
+    for (int i = 0; i < COUNT; i++) halves[i] = (uint16_t)i;
+    for (GemmFormat format = GEMM_F16; format <= GEMM_BF16; format++) {
+        const int fraction_bits = format == GEMM_F16 ? 10 : 7, top = 0x7fff >> fraction_bits;
+        kernel->widen(format, halves, COUNT, floats);
+        for (int i = 0; i < COUNT; i++) {
+            int exponent = i >> fraction_bits & top, fraction = i & ((1 << fraction_bits) - 1);
+            double magnitude = ldexp(fraction + (exponent ? 1 << fraction_bits : 0),
+                                     (exponent ? exponent : 1) - top / 2 - fraction_bits);
+            if (exponent == top && fraction)
+                assert_true(isnan(floats[i]));
+            else
+                assert_true(fabsf(floats[i]) == (exponent == top ? INFINITY : magnitude) &&
+                            !signbit(floats[i]) == !(i >> 15));
+        }
+    }
+}
+
+/* Against the matrix G of Lavin and Gray. */
+static inline void check_spread(uint64_t *seed, const GemmKernel *kernel, GemmFormat format) {
+    static const float g[4][3] = {{1, 0, 0}, {0.5F, 0.5F, 0.5F}, {0.5F, -0.5F, 0.5F}, {0, 0, 1}};
+    const int nr = kernel->nr;
+    Matrix taps = matrix_new(seed, 9, nr, BY_ROWS);
+    void *panel = panels_of(&taps, nr, format);
+    float points[16 * GEMM_MAX_NR];
+    kernel->spread(format, panel, nr, nr, points, nr);
+    for (int i = 0; i < 16 * nr; i++) {
+        float sum = 0;
+        for (int tap = 0; tap < 9; tap++)
+            sum += g[i / nr / 4][tap / 3] * g[i / nr % 4][tap % 3] * *matrix_at(&taps, tap, i % nr);
+        assert_true(points[i] == sum);
+    }
+    free(taps.data);
+    free(panel);
+}
+
 /* Every remainder of rows and columns, at depths that take every remainder in turn. */
 static inline void check_kernel(const GemmKernel *kernel) {
     uint64_t seed = 1;
     int64_t turn = 0;
     for (int64_t m = 1; m <= 2 * GEMM_MR + 3; m++) {
         for (int64_t n = 1; n <= 2 * kernel->nr + 1; n++) {
-            for (int i = 0; i < 128 / kernel->nr; i++)
+            for (int i = 0; i < 192 / kernel->nr; i++)
                 check_product(&seed, kernel, m, n, turn++ % 37);
             check_depthwise(&seed, kernel, m, n);
         }
@@ -152,5 +221,10 @@ static inline void check_kernel(const GemmKernel *kernel) {
     for (int i = 0; i < 60; i++)
         check_product(&seed, kernel, 1 + random_below(&seed, 70), 1 + random_below(&seed, 150),
                       random_below(&seed, i % 10 ? 100 : 1100));
+    for (int64_t panels = 3; panels < 40; panels++)
+        check_product(&seed, kernel, 1 + panels % 4, panels / 3 * kernel->nr - panels % 2, 70);
     check_clamp_keeps_nan(kernel);
+    check_every_half_widens(kernel);
+    for (GemmFormat format = GEMM_F32; format <= GEMM_BF16; format++)
+        check_spread(&seed, kernel, format);
 }

@@ -75,7 +75,10 @@ Status parcel_pack(Arena *a, const World *w, const Module *m, Parcel *out) {
     int text_item = p.items.n;
     add_item(&p, NULL, 0);
     Text text = {.arena = p.arena};
-    ir_print(m, &(PrintOptions){.origins = true, .relocate = relocate, .user = &p}, &text);
+    /* Names are half of a lowered text, and a run needs only those within manual regions. */
+    bool brief = m->form == FORM_LOWERED;
+    ir_print(m, &(PrintOptions){.origins = true, .brief = brief, .relocate = relocate, .user = &p},
+             &text);
     p.items.at[text_item] = (Parcel){text_string(&text), text.length + 1};
 
     size_t bytes = 0;

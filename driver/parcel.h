@@ -11,7 +11,8 @@ typedef struct {
     size_t bytes;
 } Parcel;
 
-/* On rank 0. The module's files must outlive what is unpacked. */
+/* On rank 0. The module's files must outlive what is unpacked. Of a lowered module, the results
+ * of ops lose their names, but for those in manual regions. */
 Status parcel_pack(Arena *a, const World *w, const Module *m, Parcel *out);
 
 /* The module lives in `cx`, and refers to the parcel's bytes. */

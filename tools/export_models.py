@@ -52,7 +52,9 @@ def cache_names(config: Any, prefix: str) -> list[str]:
 
 
 def cached_inputs(config: Any, batch: int, length: int, past: int) -> Inputs:
-    shape = (batch, config.num_key_value_heads, past, config.head_dim)
+    heads = config.num_attention_heads
+    depth = getattr(config, "head_dim", config.hidden_size // heads)
+    shape = (batch, getattr(config, "num_key_value_heads", heads), past, depth)
     return {
         "input_ids": torch.randint(config.vocab_size, (batch, length)),
         "attention_mask": torch.ones(batch, past + length, dtype=torch.int64),
@@ -83,6 +85,7 @@ class Architecture:
 
 TRANSFORMER = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
 BERT = TRANSFORMER | {"intermediate_size": 160, "vocab_size": 211}
+GPT2 = TRANSFORMER | {"vocab_size": 211, "bos_token_id": 0, "eos_token_id": 0}
 LLAMA = BERT | {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2}
 SMOL_LM = {
     "hidden_size": 576,
@@ -104,12 +107,9 @@ ARCHITECTURES = {
         "last_hidden_state",
         {"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 160, "vocab_size": 211},
     ),
-    "gpt2": Architecture(
-        "GPT2LMHeadModel",
-        "openai-community/gpt2",
-        token_inputs,
-        "logits",
-        TRANSFORMER | {"vocab_size": 211, "bos_token_id": 0, "eos_token_id": 0},
+    "gpt2": Architecture("GPT2LMHeadModel", "openai-community/gpt2", token_inputs, "logits", GPT2),
+    "gpt2_past": Architecture(
+        "GPT2LMHeadModel", "openai-community/gpt2", cached_inputs, "logits", GPT2
     ),
     "llama": Architecture(
         "LlamaForCausalLM", "HuggingFaceTB/SmolLM2-135M", token_inputs, "logits", LLAMA, SMOL_LM

@@ -22,16 +22,24 @@ typedef struct {
     int result_operand, n_leading;
     int64_t queries, keys, depth, width;
     bool packs;
+    Loop widen_k, widen_v; /* NULL for f32. */
     int64_t share, n_shares;
-    size_t k_at, v_at, scores_at; /* In the scratch memory, after the formula's; in floats. */
+    size_t k_at, v_at, wide_k_at, wide_v_at,
+        scores_at; /* In the scratch memory, after the formula's; in floats. */
     Blocks blocks;
 } Plan;
 
+typedef struct {
+    const float *at;
+    int64_t row, column; /* Strides. */
+} Rows;
+
 /* One head's operands. */
 typedef struct {
-    int64_t index;
-    const float *q, *k, *v, *mask;
+    int64_t index, keys;
+    const float *q, *mask;
     float *out, *scores;
+    Rows k, v;
 } Head;
 
 static int64_t row_stride(const View *v) { return v->strides[v->type.rank - 2]; }
@@ -47,26 +55,40 @@ static int64_t head_offset(const Plan *p, const View *v, int64_t head) {
     return offset;
 }
 
+/* A head's first `n` keys or values as f32, in `room` if they must be widened. */
+static Rows open_rows(const Plan *p, const View *v, const char *data, int64_t head, int64_t n,
+                      Loop widen, float *room) {
+    int64_t size = dtype_size(v->type.dtype), width = v->type.dims[v->type.rank - 1];
+    const void *first = data + head_offset(p, v, head) * size;
+    if (!widen) return (Rows){first, row_stride(v), column_stride(v)};
+    int64_t together = row_stride(v) == width ? n : 1;
+    for (int64_t i = 0; i < n; i += together)
+        loop_unary(widen, together * width, room + i * width,
+                   (const char *)first + i * row_stride(v) * size);
+    return (Rows){room, width, 1};
+}
+
 static Head open_head(const Plan *p, const Work *w, int64_t index) {
     const Attention *a = &p->a;
     float *scratch = w->scratch;
+    int64_t keys =
+        a->new_keys ? *(const int64_t *)w->data[p->result_operand - 1] + a->new_keys : p->keys;
     Head h = {index,
+              keys,
               (const float *)w->data[0] + head_offset(p, &a->q, index),
-              (const float *)w->data[1] + head_offset(p, &a->k, index),
-              (const float *)w->data[2] + head_offset(p, &a->v, index),
               a->mask ? (const float *)w->data[3] + head_offset(p, a->mask, index) : NULL,
               (float *)w->data[p->result_operand] + head_offset(p, &a->out, index),
-              scratch + p->scores_at};
+              scratch + p->scores_at,
+              open_rows(p, &a->k, w->data[1], index, keys, p->widen_k, scratch + p->wide_k_at),
+              open_rows(p, &a->v, w->data[2], index, keys, p->widen_v, scratch + p->wide_v_at)};
     if (!p->packs) return h;
-    p->gemm->pack(h.k, column_stride(&a->k), row_stride(&a->k), p->depth, p->keys, p->gemm->nr,
-                  scratch + p->k_at);
-    p->gemm->pack(h.v, row_stride(&a->v), column_stride(&a->v), p->keys, p->width, p->gemm->nr,
-                  scratch + p->v_at);
+    p->gemm->pack(h.k.at, h.k.column, h.k.row, p->depth, keys, p->gemm->nr, scratch + p->k_at);
+    p->gemm->pack(h.v.at, h.v.row, h.v.column, keys, p->width, p->gemm->nr, scratch + p->v_at);
     /* There are fewer keys to scale than scores. */
-    p->passes->affine(scratch + p->k_at, round_up(p->keys, p->gemm->nr) * p->depth, 0, a->scale,
-                      NULL, NULL, scratch + p->k_at);
-    h.k = scratch + p->k_at;
-    h.v = scratch + p->v_at;
+    p->passes->affine(scratch + p->k_at, round_up(keys, p->gemm->nr) * p->depth, 0, a->scale, NULL,
+                      NULL, scratch + p->k_at);
+    h.k.at = scratch + p->k_at;
+    h.v.at = scratch + p->v_at;
     return h;
 }
 
@@ -76,56 +98,62 @@ static void score(const Plan *p, const Head *h, int64_t first, int64_t n) {
     const float *mask = h->mask ? h->mask + first * mask_row : NULL;
     if (p->packs) {
         p->gemm->multiply(&(GemmTile){
-            n, p->keys, p->depth, q, row_stride(&p->a.q), column_stride(&p->a.q), .b = h->k,
+            n, h->keys, p->depth, q, row_stride(&p->a.q), column_stride(&p->a.q), .b = h->k.at,
             .b_step = p->gemm->nr, .b_panel = p->depth * p->gemm->nr, .c = h->scores,
-            .c_row = p->keys, .finish = {.residual = mask, .residual_row = mask_row}});
+            .c_row = h->keys, .finish = {.residual = mask, .residual_row = mask_row}});
         return;
     }
     for (int64_t i = 0; i < n; i++) {
-        float *row = h->scores + i * p->keys;
-        p->gemm->dots(h->k, row_stride(&p->a.k), q + i * row_stride(&p->a.q), p->keys, p->depth,
-                      row, 1);
-        p->passes->affine(row, p->keys, 0, p->a.scale, NULL, mask ? mask + i * mask_row : NULL,
+        float *row = h->scores + i * h->keys;
+        p->gemm->dots(h->k.at, h->k.row, q + i * row_stride(&p->a.q), h->keys, p->depth, row, 1);
+        p->passes->affine(row, h->keys, 0, p->a.scale, NULL, mask ? mask + i * mask_row : NULL,
                           row);
     }
 }
 
 /* Leaves the weights undivided: the result has fewer columns to divide. */
-static void weigh(const Plan *p, float *scores, int64_t n, float *totals) {
+static void weigh(const Plan *p, const Head *h, int64_t n, float *totals) {
+    float *scores = h->scores;
     float tops[BAND];
-    for (int64_t i = 0; i < n; i++) tops[i] = p->passes->largest(scores + i * p->keys, p->keys);
+    for (int64_t i = 0; i < n; i++) tops[i] = p->passes->largest(scores + i * h->keys, h->keys);
     for (int64_t i = 0; i < n; i++) {
-        float *row = scores + i * p->keys;
-        totals[i] = p->passes->exponentials(row, p->keys, tops[i], row);
+        float *row = scores + i * h->keys;
+        totals[i] = p->passes->exponentials(row, h->keys, tops[i], row);
         if (!p->a.zero_nan || !isnan(totals[i])) continue;
-        memset(row, 0, (size_t)p->keys * sizeof *row);
+        memset(row, 0, (size_t)h->keys * sizeof *row);
         totals[i] = 1;
     }
 }
 
 static void mix(const Plan *p, const Head *h, int64_t first, int64_t n, const float *totals) {
     int64_t nr = p->gemm->nr, out_row = row_stride(&p->a.out);
-    int64_t step = p->packs ? nr : row_stride(&p->a.v);
+    int64_t step = p->packs ? nr : h->v.row;
     float *out = h->out + first * out_row;
-    for (int64_t key = 0; key < p->keys; key += KEYS_PER_PRODUCT)
-        p->gemm->multiply(&(GemmTile){n, p->width, min_i64(KEYS_PER_PRODUCT, p->keys - key),
-                                      h->scores + key, p->keys, 1, .b = h->v + key * step,
-                                      .b_step = step, .b_panel = p->packs ? p->keys * nr : nr,
+    for (int64_t key = 0; key < h->keys; key += KEYS_PER_PRODUCT)
+        p->gemm->multiply(&(GemmTile){n, p->width, min_i64(KEYS_PER_PRODUCT, h->keys - key),
+                                      h->scores + key, h->keys, 1, .b = h->v.at + key * step,
+                                      .b_step = step, .b_panel = p->packs ? h->keys * nr : nr,
                                       .c = out, .c_row = out_row, .accumulate = key > 0});
     for (int64_t i = 0; i < n; i++, out += out_row)
         p->passes->affine(out, p->width, 0, 1 / totals[i], NULL, NULL, out);
 }
 
+static bool adjust(const Plan *p, const Work *w, const Head *h, int64_t first, int64_t n) {
+    Work formula = *w;
+    formula.data += 2;                             /* The scores take the place of v. */
+    int64_t together = h->keys == p->keys ? n : 1; /* Shortened rows have gaps between them. */
+    for (int64_t i = 0; i < n; i += together)
+        if (!formula_update(p->a.adjust, &formula, (h->index * p->queries + first + i) * p->keys,
+                            together * h->keys, h->scores + i * h->keys))
+            return false;
+    return true;
+}
+
 static bool run_band(const Plan *p, const Work *w, const Head *h, int64_t first, int64_t n) {
     score(p, h, first, n);
-    if (p->a.adjust) {
-        Work formula = *w;
-        formula.data += 2; /* The scores take the place of v. */
-        int64_t begin = (h->index * p->queries + first) * p->keys;
-        if (!formula_update(p->a.adjust, &formula, begin, n * p->keys, h->scores)) return false;
-    }
+    if (p->a.adjust && !adjust(p, w, h, first, n)) return false;
     float totals[BAND];
-    weigh(p, h->scores, n, totals);
+    weigh(p, h, n, totals);
     mix(p, h, first, n, totals);
     return true;
 }
@@ -146,9 +174,15 @@ static size_t place_scratch(Plan *p) {
     int64_t nr = p->gemm->nr, formula_bytes = p->a.adjust ? (int64_t)p->a.adjust->scratch_bytes : 0;
     p->k_at = (size_t)round_up(ceil_div(formula_bytes, sizeof(float)), LINE);
     p->v_at = p->k_at + (size_t)(p->packs ? round_up(round_up(p->keys, nr) * p->depth, LINE) : 0);
-    p->scores_at =
+    p->wide_k_at =
         p->v_at + (size_t)(p->packs ? round_up(round_up(p->width, nr) * p->keys, LINE) : 0);
+    p->wide_v_at = p->wide_k_at + (size_t)(p->widen_k ? round_up(p->keys * p->depth, LINE) : 0);
+    p->scores_at = p->wide_v_at + (size_t)(p->widen_v ? round_up(p->keys * p->width, LINE) : 0);
     return (p->scores_at + (size_t)(min_i64(BAND, p->queries) * p->keys)) * sizeof(float);
+}
+
+static Loop widening(const View *v) {
+    return v->type.dtype == DTYPE_F32 ? NULL : conversion_loop(v->type.dtype, DTYPE_F32);
 }
 
 Job attention_job(Arena *a, const Target *target, const Attention *attention, int n_inputs) {
@@ -163,7 +197,9 @@ Job attention_job(Arena *a, const Target *target, const Attention *attention, in
                 .queries = out[rows],
                 .keys = k[rows],
                 .depth = k[rows + 1],
-                .width = out[rows + 1]};
+                .width = out[rows + 1],
+                .widen_k = widening(&attention->k),
+                .widen_v = widening(&attention->v)};
     if (p->a.mask) p->a.mask = COPY_ARRAY(a, View, p->a.mask, 1);
     if (p->a.adjust) p->a.adjust = COPY_ARRAY(a, Job, p->a.adjust, 1);
     p->packs = p->queries > FEW_QUERIES || column_stride(&p->a.q) != 1 ||

@@ -10,7 +10,8 @@
 typedef struct {
     /* [..., queries, depth], [..., keys, depth], [..., keys, width] and [..., queries, width], of
      * one rank, with any strides but 1 for the result's last. A leading axis of k or v may be a
-     * divisor of the result's: neighbouring heads then share it. Neither keys nor depth is 0. */
+     * divisor of the result's: neighbouring heads then share it. Neither keys nor depth is 0.
+     * k and v may be 16-bit floats, if their columns are adjacent. */
     View q, k, v, out;
     float scale;
     /* At most one of these. `mask` has the shape of the scores, and adjacent columns. `adjust` is
@@ -18,7 +19,10 @@ typedef struct {
     const View *mask;
     const Job *adjust;
     bool zero_nan; /* A row whose weights are NaN, as when all is masked, gets zeros for them. */
+    /* If not 0, the last input is an i64, and only that many keys and this many more count. */
+    int64_t new_keys;
 } Attention;
 
-/* Operands: q, k, v, then the mask or the formula's inputs after the first, then the result. */
+/* Operands: q, k, v, then the mask or the formula's inputs after the first, then the count of
+ * keys if there is one, then the result. */
 Job attention_job(Arena *a, const Target *target, const Attention *attention, int n_inputs);

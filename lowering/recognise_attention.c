@@ -97,6 +97,13 @@ static bool close_chain(const Matcher *m, Found *f, bool masks) {
     return true;
 }
 
+/* The op widens 16-bit keys and values itself, a head at a time. */
+static Value *unwidened(const Matcher *m, Value *v) {
+    const Node *cast = v->type.dtype == DTYPE_F32 ? match_node(m, v, "Cast") : NULL;
+    DType from = cast ? cast->in[0]->type.dtype : DTYPE_UNKNOWN;
+    return from == DTYPE_F16 || from == DTYPE_BF16 ? cast->in[0] : v;
+}
+
 static Value *unscaled(const Matcher *m, Value *v, double *scale) {
     for (Value *x; (x = match_scaled(match_node(m, v, NULL), scale));) v = x;
     return v;
@@ -181,8 +188,9 @@ static bool adds_one_mask(const Chain *c) {
 
 static Value *build_attention(Matcher *m, Found *f) {
     Value *in[MAX_FORMULA_INPUTS + 2] = {unscaled(m, f->product->in[0], &f->scale)};
-    in[1] = unscaled(m, build_keys(m, unscaled(m, f->product->in[1], &f->scale)), &f->scale);
-    in[2] = m->root->in[1];
+    Value *transposed = unscaled(m, unwidened(m, f->product->in[1]), &f->scale);
+    in[1] = unscaled(m, build_keys(m, transposed), &f->scale);
+    in[2] = unwidened(m, m->root->in[1]);
     Value *k = before_repeat(m, in[1]), *v = before_repeat(m, in[2]);
     int heads = in[0]->type.rank - 3;
     if (k && v && k->type.dims[heads] == v->type.dims[heads]) {

@@ -4,14 +4,37 @@
  * extra input is added to the scores. With them (ops/elementwise.h), they compute the new scores
  * from the old, which are number 0, and the extra inputs. Those broadcast to the scores' shape.
  *
- * q, k and v are f32 and have one rank. Each leading axis of k and v is that of q, or 1; the last
- * of them, the heads, may also be any divisor of it, which groups the query heads. */
+ * q is f32, and k and v may also be 16-bit floats. They have one rank. Each leading axis of k and
+ * v is that of q, or 1; the last of them, the heads, may also be any divisor of it, which groups
+ * the query heads.
+ *
+ * cached_attention(q, k, v, extra..., past, new_k, new_v) {..., coded} is the same for a k and v
+ * of which only the first `past` rows are filled. It writes new_k and new_v after those, in place,
+ * and attends to them all. `coded` has the element type of each extra input that comes as runs
+ * (kernels/cache.h), and 0 for the others, which have one column. */
 #include "kernels/attention.h"
+#include "kernels/cache.h"
 #include "ops/elementwise.h"
 #include "ops/factors.h"
 #include "ops/registry.h"
 
 enum { FIRST_EXTRA = 3 };
+enum { PAST, NEW_KEYS, NEW_VALUES, N_CACHE_INPUTS }; /* After the extra ones. */
+
+static bool is_cached(const Node *n) { return n->op->flags & OP_IN_PLACE; }
+static int extras_end(const Node *n) { return n->n_in - (is_cached(n) ? N_CACHE_INPUTS : 0); }
+
+static bool is_coded(const Node *n, int input) {
+    return is_cached(n) && node_ints(n, "coded").at[input - FIRST_EXTRA];
+}
+
+/* The type that an extra input, or a tile of it, has once it is decoded. */
+static Type extra_type(const Node *n, int input, Type type) {
+    if (!is_coded(n, input)) return type;
+    type.dtype = (DType)node_ints(n, "coded").at[input - FIRST_EXTRA];
+    type.dims[type.rank - 1] = n->in[1]->type.dims[n->in[1]->type.rank - 2];
+    return type;
+}
 
 static Type scores_type(const Type *q, const Type *k) {
     Type scores = *q;
@@ -34,32 +57,69 @@ static bool shapes_fit(const Type *q, const Type *k, const Type *v) {
 /* Returns the term of the new scores, or -1 if the node is ill-formed. */
 static int scores_formula(const Node *n, Formula *f) {
     formula_input(f, DTYPE_F32);
-    for (int i = FIRST_EXTRA; i < n->n_in; i++) formula_input(f, n->in[i]->type.dtype);
+    for (int i = FIRST_EXTRA; i < extras_end(n); i++)
+        formula_input(f, extra_type(n, i, n->in[i]->type).dtype);
     const Attr *steps = node_attr(n, "steps");
     int result = steps ? formula_apply_steps(f, steps)
                        : formula_apply(f, "Add", (const int[]){0, 1}, f->n_inputs);
     return result < 0 ? -1 : formula_convert(f, result, DTYPE_F32);
 }
 
-static bool adjusts_scores(const Node *n) { return n->n_in > FIRST_EXTRA || node_attr(n, "steps"); }
+static bool adjusts_scores(const Node *n) {
+    return extras_end(n) > FIRST_EXTRA || node_attr(n, "steps");
+}
 
 static Status infer(Ctx *cx, const Node *n, Type *out) {
     Arena *a = &cx->scratch;
-    for (int i = 0; i < FIRST_EXTRA; i++) TRY(check_dtype(cx, n, i, DTYPE_BIT(DTYPE_F32)));
+    TRY(check_dtype(cx, n, 0, DTYPE_BIT(DTYPE_F32)));
+    for (int i = 1; i < FIRST_EXTRA; i++)
+        TRY(check_dtype(cx, n, i, FLOAT_TYPES & ~DTYPE_BIT(DTYPE_F64)));
     const Type *q = &n->in[0]->type, *k = &n->in[1]->type, *v = &n->in[2]->type;
     if (!shapes_fit(q, k, v))
         return REFUSE_NODE(cx, n, "queries %s, keys %s and values %s do not fit together",
                            type_text(a, q), type_text(a, k), type_text(a, v));
     Type scores = scores_type(q, k);
     TRY(make_type(cx, n, DTYPE_F32, DIMS_OF(&scores), out));
-    for (int i = FIRST_EXTRA; i < n->n_in; i++)
-        if (!n->in[i] || !broadcasts_to(&n->in[i]->type, &scores))
+    for (int i = FIRST_EXTRA; i < extras_end(n); i++) {
+        Type extra = n->in[i] ? extra_type(n, i, n->in[i]->type) : UNKNOWN_TYPE;
+        if (!n->in[i] || !broadcasts_to(&extra, &scores))
             return REFUSE_NODE(cx, n, "input %d does not broadcast to the scores, %s", i,
                                type_text(a, &scores));
+    }
     if (adjusts_scores(n) && scores_formula(n, &(Formula){.arena = a}) < 0)
         return REFUSE_NODE(cx, n, "it takes one f32 mask, or steps that suit its further inputs");
     out->dims[q->rank - 1] = v->dims[q->rank - 1];
     return STATUS_OK;
+}
+
+static bool can_append(const Type *rows, const Type *cache, int64_t count) {
+    Type expected = *cache;
+    expected.dims[cache->rank - 2] = count;
+    return count > 0 && count <= cache->dims[cache->rank - 2] && same_type(rows, &expected);
+}
+
+static bool extra_is_sound(const Type *t, int64_t coded) {
+    int64_t columns = t->rank ? t->dims[t->rank - 1] : 1;
+    if (!coded) return columns == 1;
+    return dtype_is_valid(coded) && t->dtype == DTYPE_I64 && columns % WORDS_PER_RUN == 0;
+}
+
+static Status infer_cached(Ctx *cx, const Node *n, Type *out) {
+    Ints coded = node_ints(n, "coded");
+    bool sound = coded.n == extras_end(n) - FIRST_EXTRA;
+    for (int i = 0; sound && i < n->n_in; i++) sound = n->in[i] != NULL;
+    for (int i = 0; sound && i < coded.n; i++)
+        sound = extra_is_sound(&n->in[FIRST_EXTRA + i]->type, coded.at[i]);
+    if (!sound) return REFUSE_NODE(cx, n, "its extra inputs are not as `coded` says");
+    TRY(infer(cx, n, out));
+    Value *const *in = n->in + extras_end(n);
+    int rows = out->rank - 2;
+    int64_t count = in[NEW_KEYS]->type.dims[rows];
+    if (same_type(&in[PAST]->type, &(Type){DTYPE_I64}) &&
+        can_append(&in[NEW_KEYS]->type, &n->in[1]->type, count) &&
+        can_append(&in[NEW_VALUES]->type, &n->in[2]->type, count))
+        return STATUS_OK;
+    return REFUSE_NODE(cx, n, "its new keys and values do not fit its cache");
 }
 
 /* A factor of `axis` of the queries, and of the keys and values if `in_keys`. */
@@ -70,7 +130,8 @@ static void add_factor(const Node *n, Factors *f, int axis, int64_t size, bool i
     for (int i = 0; i < n->n_in; i++) {
         const Type *in = &n->in[i]->type;
         int own = axis - (q->rank - in->rank);
-        if (i == 1 || i == 2 ? in_keys : own >= 0 && in->dims[own] == q->dims[axis])
+        bool like_keys = i == 1 || i == 2 || i > extras_end(n);
+        if (like_keys ? in_keys : own >= 0 && in->dims[own] == q->dims[axis])
             factor_input(f, i, own, factor);
     }
 }
@@ -105,23 +166,31 @@ static Job adjusting_job(Call *c, const Type *scores) {
     Formula f = {.arena = c->arena};
     int result = scores_formula(c->node, &f);
     View inputs[MAX_FORMULA_INPUTS] = {view_dense(scores)};
-    for (int i = FIRST_EXTRA; i < c->node->n_in; i++) inputs[i - FIRST_EXTRA + 1] = c->in[i]->view;
+    for (int i = FIRST_EXTRA; i < extras_end(c->node); i++)
+        inputs[i - FIRST_EXTRA + 1] = c->in[i]->view;
     return formula_job(&f, result, inputs, &inputs[0]);
 }
 
 static Status prepare(Call *c) {
     const Node *n = c->node;
     lay_out_result(c->out[0]);
+    for (int i = 1; i < FIRST_EXTRA; i++) {
+        const View *v = &c->in[i]->view;
+        if (v->type.dtype != DTYPE_F32 && v->strides[v->type.rank - 1] != 1)
+            c->in[i] = call_converted(c, c->in[i], DTYPE_F32);
+    }
+    int n_read = extras_end(n) + is_cached(n);
     Attention a = {c->in[0]->view,
                    c->in[1]->view,
                    c->in[2]->view,
                    c->out[0]->view,
                    (float)node_float(n, "scale", 1),
                    .zero_nan = node_int(n, "zero_nan", 0)};
+    if (is_cached(n)) a.new_keys = n->in[n->n_in - 1]->type.dims[a.k.type.rank - 2];
     Type scores = scores_type(&a.q.type, &a.k.type);
     View mask;
     Job adjust;
-    if (n->n_in > FIRST_EXTRA && !node_attr(n, "steps")) {
+    if (extras_end(n) > FIRST_EXTRA && !node_attr(n, "steps")) {
         mask = view_broadcast(&c->in[FIRST_EXTRA]->view, &scores);
         if (mask.strides[scores.rank - 1] == 1) a.mask = &mask;
     }
@@ -129,14 +198,45 @@ static Status prepare(Call *c) {
         adjust = adjusting_job(c, &scores);
         a.adjust = &adjust;
     }
-    call_job(c, attention_job(c->arena, c->target, &a, n->n_in), (Operands){c->in, n->n_in},
+    call_job(c, attention_job(c->arena, c->target, &a, n_read), (Operands){c->in, n_read},
              OPERANDS(c->out[0]));
     return STATUS_OK;
 }
 
+static void decode_extra(Call *c, int input) {
+    const Operand *runs = call_dense(c, c->in[input]);
+    const Type *coded = &runs->view.type, type = extra_type(c->node, input, *coded);
+    c->in[input] = call_temporary(c, &type);
+    call_job(c, runs_decode_job(c->arena, coded->dims[coded->rank - 1] / WORDS_PER_RUN, &type),
+             OPERANDS(runs), OPERANDS(c->in[input]));
+}
+
+static Status prepare_cached(Call *c) {
+    const Node *n = c->node;
+    const Operand *const *in = c->in + extras_end(n);
+    for (int i = 1; i < FIRST_EXTRA; i++) {
+        if (!node_is(n->in[i]->def, "tile_input"))
+            return REFUSE_NODE(c->cx, n, "its cache is not where it runs");
+        const Operand *rows = in[i == 1 ? NEW_KEYS : NEW_VALUES];
+        if (type_elements(&rows->view.type))
+            call_job(c, append_job(c->arena, &rows->view, &c->in[i]->view),
+                     OPERANDS(rows, in[PAST]), OPERANDS(c->in[i]));
+    }
+    if (type_elements(&c->out[0]->view.type) == 0) return STATUS_OK;
+    for (int i = FIRST_EXTRA; i < extras_end(n); i++)
+        if (is_coded(n, i)) decode_extra(c, i);
+    return prepare(c);
+}
+
+enum { MOST_INPUTS = FIRST_EXTRA + MAX_FORMULA_INPUTS - 1 };
+
 const OpDef fused_attention_ops[] = {
-    {"attention", 0, FIRST_EXTRA, FIRST_EXTRA + MAX_FORMULA_INPUTS - 1,
-     .attrs = "scale:f steps:S zero_nan:i", .infer = infer, .factors = factors, .flops = flops,
-     .prepare = prepare, .strided = ALL_STRIDED},
+    {"attention", 0, FIRST_EXTRA, MOST_INPUTS, .attrs = "scale:f steps:S zero_nan:i",
+     .infer = infer, .factors = factors, .flops = flops, .prepare = prepare,
+     .strided = ALL_STRIDED},
+    {"cached_attention", 0, FIRST_EXTRA + N_CACHE_INPUTS, MOST_INPUTS + N_CACHE_INPUTS,
+     .attrs = "scale:f steps:S zero_nan:i coded:I", .flags = OP_LOWERED | OP_EFFECT | OP_IN_PLACE,
+     .infer = infer_cached, .factors = factors, .flops = flops, .prepare = prepare_cached,
+     .strided = ALL_STRIDED},
     {0},
 };

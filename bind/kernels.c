@@ -91,8 +91,24 @@ static Variable *variable_of(KernelBinder *b, const Node *n) {
     return *slot;
 }
 
+static void give_to_caller(Buffer *buffer, const Node *port) {
+    buffer->kind = BUFFER_INPUT;
+    buffer->input = (int)node_int(port, "argument", 0);
+}
+
+/* A tile that fills a buffer of its own is computed in the caller's memory, and not copied. */
+static bool leave_in_place(KernelBinder *b, const Node *port) {
+    const Operand *tile = b->operands[port->in[0]->id];
+    Buffer *buffer = tile->storage->owner;
+    bool fills = buffer && buffer->kind == BUFFER_WORK && view_is_dense(&tile->view) &&
+                 tile->view.offset == 0 && buffer->bytes == type_bytes(&tile->view.type);
+    if (fills) give_to_caller(buffer, port);
+    return fills;
+}
+
 static Status bind_compute(KernelBinder *b, Step *step) {
     const Node *n = step->node;
+    if (node_is(n, "tile_output") && leave_in_place(b, n)) return STATUS_OK;
     Call c = call_for(b, n);
     c.in = NEW_ARRAY(b->arena, const Operand *, n->n_in);
     c.out = NEW_ARRAY(b->arena, Operand *, n->n_out);
@@ -108,6 +124,8 @@ static Status bind_compute(KernelBinder *b, Step *step) {
     for (int i = 0; at_load && i < n->n_out; i++) c.out[i]->storage->constant = true;
     if (node_is(n, "variable")) variable_of(b, n)->value = ref_to(b, c.out[0]);
     if (node_is(n, "gradient")) variable_of(b, n)->gradient = ref_to(b, c.out[0]);
+    if (node_is(n, "tile_input") || node_is(n, "tile_output"))
+        give_to_caller(buffer_of(b, c.out[0]->storage), n);
     if (value_stored(n->out[0])) {
         Buffer *buffer = buffer_of(b, c.out[0]->storage);
         buffer->kind = BUFFER_CONSTANT;
@@ -288,9 +306,10 @@ Status bind_region(KernelBinder *b, Step *first, int region) {
 static void bind_inputs(KernelBinder *b, const ModuleIndex *index, const Node *call,
                         const Region *body) {
     Call c = call_for(b, call);
+    const int *uses = module_count_uses(index->module);
     for (int i = 0; i < body->args.n; i++) {
         const Value *actual = index->actuals[body->args.at[i]->id];
-        if (actual->def) continue;
+        if (actual->def || !uses[body->args.at[i]->id]) continue;
         Buffer *buffer = buffer_of(b, new_tile(b, &c, body->args.at[i])->storage);
         buffer->kind = BUFFER_INPUT;
         buffer->input = actual->index;

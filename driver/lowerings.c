@@ -2,6 +2,7 @@
 
 #include "driver/inputs.h"
 #include "driver/parcel.h"
+#include "lowering/growth.h"
 
 typedef struct {
     Ctx own; /* So that a lowering can be freed by itself. */
@@ -9,6 +10,10 @@ typedef struct {
     int64_t last_used;
     Purpose purpose;
     NamedTensors shape_values; /* Copies of the inputs that decided shapes. */
+    /* If it serves a growing state, with the inputs that it takes for the next run: */
+    Growth *growth;
+    Arena *step;
+    NamedTensors step_inputs;
     Parcel parcel;
     Loaded loaded;
 } Slot;
@@ -21,6 +26,7 @@ struct Lowerings {
     Workspace *workspace;
     int64_t clock;
     Slot *latest;
+    bool told_of_growth;
     /* One is always spare, so that a new lowering takes its weights over before an old one ends. */
     Slot *slots[MAX_LOWERINGS + 1];
     int n_slots;
@@ -28,6 +34,7 @@ struct Lowerings {
     /* Of the load under way: */
     Slot *fresh;
     const NamedTensors *inputs;
+    bool grows;
     Status (*step)(Ctx *, void *); /* The collective one. */
 };
 
@@ -35,6 +42,7 @@ static void drop(Lowerings *all, Slot *slot) {
     ctx_destroy(&slot->own);
     slot->is_loaded = false;
     slot->shape_values = (NamedTensors){0};
+    slot->growth = NULL;
     slot->parcel = (Parcel){0};
     slot->loaded = (Loaded){0};
     if (all->latest == slot) all->latest = NULL;
@@ -61,10 +69,13 @@ Lowerings *lowerings_new(Arena *a, const World *w, const Model *model,
     *all = (Lowerings){a, w, *options, .workspace = workspace_new(a, w, options)};
     if (model) all->model = *model;
     all->model.options.n_ranks = w->size;
+    all->model.plan_is_usable &= !all->model.options.carry.n && !all->model.options.held.n;
     add_slot(all);
     arena_defer(a, drop_all, all);
     return all;
 }
+
+Model *lowerings_model(Lowerings *all) { return &all->model; }
 
 /* ---- Finding one */
 
@@ -74,7 +85,13 @@ static int lanes_wanted(const Module *lowered, Purpose purpose) {
     return purpose == FOR_A_STREAM && stages > 1 ? (int)min_i64(stages + 1, MAX_LANES) : 1;
 }
 
-static bool suits(const Slot *slot, const NamedTensors *inputs, Purpose purpose) {
+static Status derive_step_inputs(Slot *slot, const NamedTensors *inputs) {
+    arena_reset(slot->step);
+    return growth_inputs(slot->step, slot->growth, inputs, &slot->step_inputs);
+}
+
+static bool suits(Slot *slot, const NamedTensors *inputs, Purpose purpose) {
+    if (slot->is_loaded && slot->growth) return derive_step_inputs(slot, inputs) == STATUS_OK;
     const Module *lowered = slot->loaded.compiled.lowered;
     if (!slot->is_loaded || !inputs_fit(lowered, inputs) ||
         lanes_wanted(lowered, slot->purpose) < lanes_wanted(lowered, purpose))
@@ -99,6 +116,7 @@ Loaded *lowerings_use(Lowerings *all, int slot, const NamedTensors *inputs) {
     all->latest = all->slots[slot];
     all->latest->last_used = ++all->clock;
     Loaded *l = &all->latest->loaded;
+    if (all->latest->growth) inputs = &all->latest->step_inputs;
     const ValueVec *args = &module_main(l->compiled.lowered)->body.args;
     for (int i = 0; all->world->rank == 0 && i < args->n; i++)
         l->arguments[i] = named_tensor_find(inputs, args->at[i]->name)->tensor;
@@ -155,10 +173,26 @@ static void remember_shape_values(Arena *a, const NamedTensors *inputs, Slot *sl
 
 static void make_room_for_results(Arena *a, Loaded *l) {
     const Func *entry = module_main(l->compiled.lowered);
-    l->arguments = NEW_ARRAY(a, Tensor, entry->body.args.n);
     l->results = NEW_ARRAY(a, Tensor, entry->result_names.n);
     for (int i = 0; i < entry->result_names.n; i++)
         PUSH(a, &l->outputs, (NamedTensor){.name = entry->result_names.at[i]});
+}
+
+/* Leaves the slot without growth if the model does not allow it. */
+static Status try_growth(Ctx *cx, Lowerings *all, const char **refusal) {
+    Slot *slot = all->fresh;
+    LowerOptions *options = NEW(&cx->arena, LowerOptions);
+    *options = model_options(&cx->arena, &all->model, all->inputs);
+    slot->step = arena_child(&cx->arena);
+    Status status = growth_new(&cx->arena, all->model.source, options, &slot->growth);
+    if (status == STATUS_OK) status = derive_step_inputs(slot, all->inputs);
+    options->is_typed = true;
+    if (status == STATUS_OK)
+        status = compile(cx, growth_module(slot->growth), options, &slot->loaded.compiled);
+    if (status != STATUS_REFUSED) return status;
+    slot->growth = NULL;
+    *refusal = arena_strdup(&cx->arena, cx->message);
+    return STATUS_OK;
 }
 
 static Status lower_and_pack(Ctx *cx, void *lowerings) {
@@ -166,15 +200,21 @@ static Status lower_and_pack(Ctx *cx, void *lowerings) {
     Slot *slot = all->fresh;
     Compiled *compiled = &slot->loaded.compiled;
     TRY(inputs_require_all(&cx->arena, all->model.source, all->inputs));
-    TRY(model_lower(cx, &all->model, all->inputs, compiled));
+    const char *refusal = NULL;
+    if (all->grows) TRY(try_growth(cx, all, &refusal));
+    if (!slot->growth) TRY(model_lower(cx, &all->model, all->inputs, compiled));
+    if (refusal && !all->told_of_growth)
+        ctx_notice(cx, "each run is lowered anew and copies the state, which is slow: %s", refusal);
+    all->told_of_growth |= refusal != NULL;
     remember_shape_values(&cx->arena, all->inputs, slot);
     make_room_for_results(&cx->arena, &slot->loaded);
     if (all->world->size == 1) return STATUS_OK;
     return parcel_pack(&cx->arena, all->world, compiled->lowered, &slot->parcel);
 }
 
-Status lowerings_compile(Lowerings *all, const NamedTensors *inputs) {
+Status lowerings_compile(Lowerings *all, const NamedTensors *inputs, bool grows) {
     all->inputs = inputs;
+    all->grows = grows;
     drop(all, all->fresh);
     TRY(inside(all, lower_and_pack));
     const Compiled *compiled = &all->fresh->loaded.compiled;
@@ -200,6 +240,11 @@ static Status bind_own_part(Ctx *cx, void *lowerings) {
     Loaded *l = &all->fresh->loaded;
     if (all->world->size > 1)
         TRY(parcel_unpack(cx, all->world, all->fresh->parcel, &l->compiled.lowered));
+    l->ports = tile_ports(&cx->arena, l->compiled.lowered);
+    int64_t n_arguments = module_main(l->compiled.lowered)->body.args.n;
+    for (int i = 0; i < l->ports.n; i++)
+        n_arguments = max_i64(n_arguments, l->ports.at[i].argument + 1);
+    l->arguments = NEW_ARRAY(&cx->arena, Tensor, n_arguments);
     Target *target = NEW(&cx->arena, Target);
     target->threads = all->options.threads;
     target->tuning = all->options.tuning;

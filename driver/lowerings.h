@@ -13,8 +13,9 @@ typedef struct {
     Compiled compiled; /* On other ranks than 0, only `lowered` is set. */
     Executor *executor;
     int n_lanes;
-    /* On rank 0, in the order of the lowered @main: */
-    Tensor *arguments, *results;
+    TilePorts ports;
+    Tensor *arguments; /* Those of the lowered @main, then the ports of outputs. */
+    Tensor *results;   /* On rank 0, in the order of the lowered @main. */
     NamedTensors outputs;
 } Loaded;
 
@@ -30,8 +31,12 @@ typedef enum { FOR_ONE_RUN, FOR_A_STREAM } Purpose;
 /* On rank 0: the slot of a lowering that suits the inputs, or -1. */
 int lowerings_find(const Lowerings *all, const NamedTensors *inputs, Purpose purpose);
 
-/* On rank 0: lowers for the inputs. The first lowering fixes the split and the stages. */
-Status lowerings_compile(Lowerings *all, const NamedTensors *inputs);
+/* On rank 0: lowers for the inputs. The first lowering fixes the split and the stages. If the state
+ * `grows`, it also serves the runs that follow, or else a notice says why not. */
+Status lowerings_compile(Lowerings *all, const NamedTensors *inputs, bool grows);
+
+/* On rank 0. Changes to it hold for the lowerings to come. */
+Model *lowerings_model(Lowerings *all);
 
 /* Collective, with no run under way. Loads what rank 0 has just compiled. Others are dropped if
  * the memory limit leaves no room for it. */
@@ -39,7 +44,8 @@ Status lowerings_load(Lowerings *all, Purpose purpose, int *slot);
 
 const Loaded *lowerings_at(const Lowerings *all, int slot);
 
-/* Notes the use. On rank 0 it also sets the arguments; other ranks pass NULL. */
+/* Notes the use. On rank 0 it also sets the arguments, to the inputs that it was last found or
+ * compiled for; other ranks pass NULL. */
 Loaded *lowerings_use(Lowerings *all, int slot, const NamedTensors *inputs);
 
 /* The one that was last used; NULL if it is gone. */

@@ -14,12 +14,12 @@ enum { MAX_COUNTS_TRIED_IN_TURN = 64 }; /* Then the search for a rank count bise
 
 Status lower_until_split(Ctx *cx, const Module *source, const LowerOptions *options,
                          Lowering *out) {
-    if (source->form != FORM_SOURCE)
+    if (source->form != FORM_SOURCE && !options->is_typed)
         return REFUSE(cx, FILE_LOC(source->path),
                       "is partly lowered, and such a program is only for `meshc opt`; give the "
                       "program that it came from");
     *out = (Lowering){cx, module_clone(&cx->arena, source), options};
-    return lower_before(out, "make-meshes");
+    return (options->is_typed ? lower_from : lower_before)(out, "make-meshes");
 }
 
 LowerOptions options_for(const LowerOptions *options, const Candidate *c) {

@@ -16,10 +16,14 @@ Session *session_new(Arena *a, const World *w, const Model *model, const Executo
 
 /* Collective. Makes these the inputs of the runs that follow, and borrows them until the next
  * call; other ranks than 0 pass NULL. For shapes, or values that decide them, that it has not met
- * lately, it lowers again under the same split; the weights stay where they are. */
+ * lately, it lowers again under the same split; the weights stay where they are.
+ *
+ * With `carry` in the options, a carried input that is given starts that state afresh. One that is
+ * left out goes on from the last run that succeeded, or else starts empty or as zeros. */
 Status session_prepare(Session *s, const NamedTensors *inputs);
 
-/* Collective, after session_prepare has succeeded. Allocates nothing. */
+/* Collective, after session_prepare has succeeded. Allocates nothing, unless it must first prepare
+ * for the state that the last run left. */
 Status session_run(Session *s);
 
 /* The same, and rank 0 also gets what happened on every rank, until the next call. */
@@ -28,10 +32,22 @@ Status session_run_recorded(Session *s, Record *record);
 /* On rank 0: the last run's results, until the next call on the session. */
 const NamedTensors *session_outputs(const Session *s);
 
+/* After session_prepare: where this rank gives and gets its tiles of the options' held values. Each
+ * port in whose mesh the rank lies needs dense memory for its tile, shared with no other port. */
+const TilePorts *session_ports(const Session *s);
+void session_set_tile(Session *s, const TilePort *port, void *data);
+
+/* Every rank calls this, and it needs no message. The next run starts with no state. */
+void session_forget_state(Session *s);
+
+/* Collective. Rank 0 gets the carried outputs, whole, in `a`. */
+Status session_gather_state(Session *s, Arena *a, NamedTensors *out);
+
 /* One run of a stream. */
 typedef struct {
     NamedTensors inputs; /* Borrowed until the run is done. */
     void *user;
+    bool forgets_state; /* First, as by session_forget_state. */
 } Request;
 
 typedef enum { OFFER_REQUEST, OFFER_NOTHING_YET, OFFER_END } Offer;
@@ -51,7 +67,7 @@ typedef struct {
 enum { MAX_RUNS_IN_FLIGHT = 16 };
 
 /* Collective; other ranks than 0 pass NULL. Runs the feed's requests, as many at once as keep a
- * pipeline full. They may differ in shape. Needs no session_prepare. */
+ * pipeline full, or with `carry` one by one. They may differ in shape. Needs no session_prepare. */
 Status session_stream(Session *s, const Feed *feed);
 
 /* The program that was last prepared or started; NULL if none. Other ranks than 0 know only

@@ -109,7 +109,7 @@ static int free_lane(const Stream *s, const Loaded *l) {
 
 /* A request that cannot be lowered or loaded is done with here. */
 static Status load_for_waiting(Stream *s, int *slot) {
-    Status status = lowerings_compile(s->lowerings, &s->waiting.inputs);
+    Status status = lowerings_compile(s->lowerings, &s->waiting.inputs, false);
     if (status == STATUS_OK) TRY(orders_give(s->orders, (Order){ORDER_LOAD}));
     if (status == STATUS_OK) status = lowerings_load(s->lowerings, FOR_A_STREAM, slot);
     if (status == STATUS_OK || world_is_lost(s->world)) return status;
@@ -148,6 +148,12 @@ static Status follow(Stream *s, const Order **order) {
     return world_is_lost(s->world) ? status : STATUS_OK;
 }
 
+static Status end_stream(const Stream *s) {
+    if (s->feed) TRY(orders_give(s->orders, (Order){ORDER_END}));
+    if (s->status != STATUS_OK) memcpy(s->cx->message, s->message, MESSAGE_BYTES);
+    return world_agree(s->cx, s->world, s->status);
+}
+
 Status stream_run(Ctx *cx, const World *w, Lowerings *lowerings, Orders *orders, const Feed *feed) {
     Stream s = {cx, w, lowerings, orders, .feed = w->rank == 0 ? feed : NULL};
     const Order *order = NULL;
@@ -163,7 +169,36 @@ Status stream_run(Ctx *cx, const World *w, Lowerings *lowerings, Orders *orders,
         else
             backoff(&patience);
     }
-    if (s.feed) TRY(orders_give(orders, (Order){ORDER_END}));
-    if (s.status != STATUS_OK) memcpy(cx->message, s.message, MESSAGE_BYTES);
-    return world_agree(cx, w, s.status);
+    return end_stream(&s);
+}
+
+/* Waits until rank 0 has a request, or ends the stream. */
+static Status await_request(Stream *s) {
+    s->has_waiting = false;
+    while (s->feed && !s->has_waiting && !s->ends) call_feed(s, call_next, s);
+    if (s->feed) return s->ends ? STATUS_OK : orders_give(s->orders, (Order){ORDER_RUN});
+    const Order *order = NULL;
+    for (Backoff patience = {.shares_core = s->world->oversubscribed, .idle = true}; !order;) {
+        TRY(orders_take(s->orders, &order));
+        if (world_is_lost(s->world)) return world_loss(s->cx, s->world);
+        if (!order) backoff(&patience);
+    }
+    s->ends = order->kind == ORDER_END;
+    return STATUS_OK;
+}
+
+Status stream_one_by_one(Ctx *cx, const World *w, Session *session, Orders *orders,
+                         const Feed *feed) {
+    Stream s = {cx, w, .orders = orders, .feed = w->rank == 0 ? feed : NULL};
+    for (;;) {
+        TRY(await_request(&s));
+        if (s.ends) return end_stream(&s);
+        TRY(world_share(cx, w, &s.waiting.forgets_state, sizeof s.waiting.forgets_state));
+        if (s.waiting.forgets_state) session_forget_state(session);
+        Status status = session_prepare(session, &s.waiting.inputs);
+        if (status == STATUS_OK) status = session_run(session);
+        if (world_is_lost(w)) return status;
+        const NamedTensors *outputs = status == STATUS_OK ? session_outputs(session) : NULL;
+        if (s.feed) call_feed(&s, call_done, &(Result){&s, &s.waiting, status, outputs});
+    }
 }

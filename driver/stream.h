@@ -7,3 +7,7 @@
 
 /* See session_stream. */
 Status stream_run(Ctx *cx, const World *w, Lowerings *lowerings, Orders *orders, const Feed *feed);
+
+/* The same where each run needs the state that the one before it leaves. */
+Status stream_one_by_one(Ctx *cx, const World *w, Session *session, Orders *orders,
+                         const Feed *feed);

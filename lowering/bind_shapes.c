@@ -126,8 +126,21 @@ static Status bind_arguments(Binder *b) {
     return STATUS_OK;
 }
 
+/* A flag such as a merged decoder's use_cache_branch picks the graph that state is laid out for.
+ * So where there is state, each of its values gets a lowering, and no branch is left. */
+static bool is_switch(const Lowering *l, const NamedTensor *given) {
+    return l->options->carry.n && given && given->tensor.data &&
+           given->tensor.type.dtype == DTYPE_BOOL && type_elements(&given->tensor.type) == 1;
+}
+
+static Value *build_switch(Lowering *l, Builder *b, const Value *arg, Tensor flag) {
+    flag.data = COPY_ARRAY(l->module->arena, char, flag.data, 1);
+    PUSH(l->module->arena, &l->shape_inputs, arg->name);
+    return build_tensor(b, &flag);
+}
+
 /* Sets what the body sees of one argument. */
-static Status build_argument(const Lowering *l, Builder *b, const Value *source, Value **out) {
+static Status build_argument(Lowering *l, Builder *b, const Value *source, Value **out) {
     const NamedTensor *fallback = default_for(l, source);
     if (fallback) {
         *out = build_tensor(b, &fallback->tensor);
@@ -136,6 +149,7 @@ static Status build_argument(const Lowering *l, Builder *b, const Value *source,
         *out = region_add_arg(l->module, b->region, &source->type, source->name);
         evaluator_offer_input(b->evaluator, *out,
                               given ? &given->tensor : NEW(&l->cx->scratch, Tensor));
+        if (is_switch(l, given)) *out = build_switch(l, b, source, given->tensor);
         if (source->layout) *out = build1(b, "transfer", *out);
     }
     (*out)->name = source->name;
@@ -150,13 +164,18 @@ static Status rebuild_main(Lowering *l) {
     Func *entry = module_main(l->module);
     Region source = entry->body;
     entry->body = (Region){0};
-    Builder b = {cx, l->module, &entry->body, .origin = origin_new(l->module, entry->loc),
-                 .evaluator = evaluator_new(l->module)};
+    Builder b = {cx,
+                 l->module,
+                 &entry->body,
+                 .origin = origin_new(l->module, entry->loc),
+                 .evaluator = evaluator_new(l->module),
+                 .scope = l->typed_values};
     Value **args = NEW_ARRAY(&cx->scratch, Value *, source.args.n);
     for (int i = 0; i < source.args.n; i++) TRY(build_argument(l, &b, source.args.at[i], &args[i]));
     build_inline(&b, &source, (Values){args, source.args.n}, source.results.at);
     entry->body.results = source.results;
-    l->shape_inputs = evaluator_inputs_used(b.evaluator);
+    StringVec used = evaluator_inputs_used(b.evaluator);
+    for (int i = 0; i < used.n; i++) PUSH(l->module->arena, &l->shape_inputs, used.at[i]);
     return STATUS_OK;
 }
 

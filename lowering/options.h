@@ -1,7 +1,7 @@
 /* Everything besides the program that decides what a lowering gives. */
 #pragma once
 
-#include "ir/ir.h"
+#include "lowering/held.h"
 #include "mesh/config.h"
 
 /* How many ways the ranks are divided by each kind of parallelism. */
@@ -52,7 +52,10 @@ typedef struct {
     StringVec grad;       /* Globs of the inputs and weights whose gradients are wanted. */
     const char *loss;     /* The value whose sum they are gradients of. NULL: the first output. */
     GradientUse gradient_use;
-    StringVec then; /* Files whose graphs are appended to the model's when it is opened. */
+    StringVec then;  /* Files whose graphs are appended to the model's when it is opened. */
+    StringVec carry; /* Rules OUT=IN, which a session adds to `held`. */
+    HeldVec held;
+    bool is_typed; /* The source is as lower_until_split leaves one. */
 
     /* Shapes come from `inputs` and `dims`, which must agree. An input here has a static type
      * with the element type that the model declares; its data is optional, and is looked at only

@@ -268,7 +268,7 @@ static void partition_region(Partitioner *p, Region *r) {
             partition_control(p, n);
         else if (node_is(n, "transfer"))
             partition_transfer(p, n);
-        else if (node_is(n, "gradient"))
+        else if (node_is(n, "gradient") || node_is(n, "tile_output"))
             n->in[0] = require(p, n->in[0], n->out[0]->layout);
         else
             partition_op(p, n);

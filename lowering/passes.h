@@ -20,6 +20,7 @@ Status pass_microbatch(Lowering *l);
 Status pass_autodiff(Lowering *l);
 Status pass_specialise_closures(Lowering *l);
 Status pass_inline_closures(Lowering *l);
+Status pass_hold(Lowering *l);
 Status pass_partition(Lowering *l);
 Status pass_fuse_epilogues(Lowering *l);
 Status pass_fuse_elementwise(Lowering *l);

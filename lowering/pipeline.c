@@ -24,6 +24,7 @@ const Pass pipeline[] = {
     {"autodiff",            pass_autodiff,            FORM_SHARDED,   FORM_SHARDED,   "add pullback closures, and apply them to get the gradients"},
     {"specialise-closures", pass_specialise_closures, FORM_SHARDED,   FORM_SHARDED,   "make pullbacks take captured values in place of closures"},
     {"inline-closures",     pass_inline_closures,     FORM_SHARDED,   FORM_SHARDED,   "inline pullbacks, and lay out and order their ops"},
+    {"hold",                pass_hold,                FORM_SHARDED,   FORM_SHARDED,   "keep carried inputs and outputs on their ranks"},
     {"partition",           pass_partition,           FORM_SHARDED,   FORM_LOCAL,     "insert transfers and reductions; clone constants where they are used"},
     {"fuse-epilogues",      pass_fuse_epilogues,      FORM_LOCAL,     FORM_LOCAL,     "give matrix products the bias, residual and activation that follow"},
     {"fuse-elementwise",    pass_fuse_elementwise,    FORM_LOCAL,     FORM_LOCAL,     "join connected elementwise ops into one"},

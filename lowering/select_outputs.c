@@ -43,6 +43,20 @@ static Status refuse_unmatched(const Selection *s, int g) {
                   nearest_hint(&m->cx->scratch, &s->nearest[g]));
 }
 
+/* The next run needs it, whatever is selected. */
+static void keep_state(Selection *s, HeldVec held) {
+    const Func *entry = module_main(s->module);
+    for (int i = 0; i < entry->body.results.n; i++) {
+        const char *name = entry->result_names.at[i];
+        const Held *state = held_output(held, name);
+        bool missing = state && state->input;
+        for (int k = 0; missing && k < s->names.n; k++) missing = !same_text(s->names.at[k], name);
+        if (!missing) continue;
+        PUSH(s->module->arena, &s->values, entry->body.results.at[i]);
+        PUSH(s->module->arena, &s->names, name);
+    }
+}
+
 Status pass_select_outputs(Lowering *l) {
     Arena *scratch = &l->cx->scratch;
     Func *entry = module_main(l->module);
@@ -64,6 +78,7 @@ Status pass_select_outputs(Lowering *l) {
         consider(&s, body->results.at[i], entry->result_names.at[i], false);
     for (int g = 0; g < s.globs.n; g++)
         if (!s.matched[g]) return refuse_unmatched(&s, g);
+    keep_state(&s, l->options->held);
     body->results = s.values;
     entry->result_names = s.names;
     return STATUS_OK;

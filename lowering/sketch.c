@@ -1,0 +1,84 @@
+#include "lowering/sketch.h"
+
+void sketch_word(Sketch *s, uint64_t word) { PUSH(s->arena, &s->words, word); }
+
+static void sketch_bytes(Sketch *s, const void *data, int64_t bytes) {
+    sketch_word(s, (uint64_t)bytes);
+    for (int64_t at = 0; at < bytes; at += sizeof(uint64_t)) {
+        uint64_t word = 0;
+        memcpy(&word, (const char *)data + at, (size_t)min_i64(sizeof word, bytes - at));
+        sketch_word(s, word);
+    }
+}
+
+static void sketch_text(Sketch *s, const char *text) {
+    sketch_bytes(s, text, (int64_t)strlen(text));
+}
+
+void sketch_type(Sketch *s, const Type *type) {
+    sketch_word(s, type->dtype);
+    sketch_bytes(s, type->dims, type->rank * (int64_t)sizeof *type->dims);
+}
+
+void sketch_tensor(Sketch *s, const Tensor *tensor) {
+    sketch_type(s, &tensor->type);
+    sketch_word(s, (uintptr_t)tensor->file);
+    sketch_word(s, tensor->file ? (uint64_t)tensor->offset : 0);
+    if (tensor->data) sketch_bytes(s, tensor->data, type_bytes(&tensor->type));
+}
+
+static void sketch_attr(Sketch *s, const Attr *attr) {
+    sketch_text(s, attr->name);
+    switch (attr->kind) {
+    case ATTR_INT:
+    case ATTR_FLOAT: sketch_word(s, (uint64_t)attr->i); break;
+    case ATTR_STRING: sketch_text(s, attr->s); break;
+    case ATTR_INTS:
+    case ATTR_FLOATS: sketch_bytes(s, attr->ints, attr->n * (int64_t)sizeof(int64_t)); break;
+    case ATTR_STRINGS:
+        sketch_word(s, (uint64_t)attr->n);
+        for (int i = 0; i < attr->n; i++) sketch_text(s, attr->strings[i]);
+        break;
+    case ATTR_TENSOR: sketch_tensor(s, attr->tensor); break;
+    case ATTR_LAYOUT: sketch_word(s, (uintptr_t)attr->layout); break;
+    }
+}
+
+void sketch_op(Sketch *s, const Node *n) {
+    const int counts[] = {n->opset, n->n_in, n->n_out, n->n_attrs};
+    sketch_word(s, (uintptr_t)n->op);
+    sketch_bytes(s, counts, sizeof counts);
+    for (int i = 0; i < n->n_attrs; i++) sketch_attr(s, &n->attrs[i]);
+}
+
+void sketch_definition(Sketch *s, const Value *v) {
+    size_t *serial = COPY_ARRAY(s->arena, size_t, &s->serials.n, 1);
+    *map_slot(s->arena, &s->serials, &v->id, sizeof v->id) = serial;
+    sketch_type(s, &v->type);
+}
+
+void sketch_use(Sketch *s, const Value *v) {
+    const size_t *serial = v ? map_get(&s->serials, &v->id, sizeof v->id) : NULL;
+    sketch_word(s, serial ? *serial + 2 : v != NULL);
+    if (v && !serial) sketch_type(s, &v->type);
+}
+
+void sketch_node(Sketch *s, const Node *n) {
+    sketch_op(s, n);
+    for (int i = 0; i < n->n_in; i++) sketch_use(s, n->in[i]);
+    for (int r = 0; r < n->n_regions; r++) {
+        const Region *region = n->regions[r];
+        for (int i = 0; i < region->args.n; i++) sketch_definition(s, region->args.at[i]);
+        EACH_NODE(inner, region) sketch_node(s, inner);
+        for (int i = 0; i < region->results.n; i++) sketch_use(s, region->results.at[i]);
+    }
+    for (int i = 0; i < n->n_out; i++) sketch_definition(s, n->out[i]);
+}
+
+bool sketch_extends(const Sketch *s, const Sketch *a, const Sketch *b, int64_t steps) {
+    if (s->words.n != a->words.n || b->words.n != a->words.n) return false;
+    for (int i = 0; i < s->words.n; i++)
+        if (s->words.at[i] != a->words.at[i] + (uint64_t)steps * (b->words.at[i] - a->words.at[i]))
+            return false;
+    return true;
+}

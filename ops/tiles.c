@@ -1,0 +1,34 @@
+/* The ops through which each rank takes and leaves its own tile of a value, in memory of the
+ * caller's. The binder makes that memory their result. */
+#include "ops/call.h"
+#include "ops/registry.h"
+
+static Status infer_input(Ctx *cx, const Node *n, Type *out) {
+    return type_is_static(out) ? STATUS_OK : REFUSE_NODE(cx, n, "needs a static type");
+}
+
+static Status prepare_input(Call *c) {
+    (void)c;
+    return STATUS_OK;
+}
+
+static Status infer_output(Ctx *cx, const Node *n, Type *out) {
+    (void)cx;
+    *out = n->in[0]->type;
+    return STATUS_OK;
+}
+
+static Status prepare_output(Call *c) {
+    call_copy(c, c->in[0], c->out[0]);
+    return STATUS_OK;
+}
+
+/* See TilePort in lowering/held.h. */
+#define PORT .attrs = "name:s! argument:i! added:i", .flags = OP_LOWERED | OP_EFFECT
+
+const OpDef tiles_ops[] = {
+    {"tile_input", PORT, .infer = infer_input, .prepare = prepare_input},
+    {"tile_output", 0, 1, 1, PORT, .infer = infer_output, .prepare = prepare_output,
+     .strided = ALL_STRIDED},
+    {0},
+};

@@ -11,9 +11,15 @@
 
 #include "base/text.h"
 
-/* This process may be a task of some job, which the child must not take itself to be. */
+/* This process may be a task of some job, or a job by itself. Neither the child nor its mpirun
+ * must take itself for a part of that. */
 static StringVec environment(Arena *a, const char *variable) {
-    static const char *const marks[] = {"OMPI_COMM_WORLD_", "PMI_RANK=", "SLURM_STEP_ID="};
+    static const char *const marks[] = {
+        "OMPI_COMM_WORLD_", "OMPI_UNIVERSE_SIZE=",   "OMPI_MCA_ess=", "OMPI_MCA_ess_base_",
+        "OMPI_MCA_pmix=",   "OMPI_MCA_orte_launch=", "ORTE_SCHIZO_",  "PMIX_NAMESPACE=",
+        "PMIX_RANK=",       "PMIX_SERVER_",          "PMIX_DSTORE_",  "PMI_RANK=",
+        "SLURM_STEP_ID=",
+    };
     StringVec entries = {0};
     if (variable) PUSH(a, &entries, variable);
     for (char **entry = environ; *entry; entry++) {

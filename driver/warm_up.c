@@ -138,10 +138,13 @@ static Status describe(Ctx *cx, void *trial) {
     Lowering l = {cx, module_clone(a, source), &t->model->options};
     TRY(lower_before(&l, "bind-shapes"));
     const Func *entry = module_main(l.module);
-    for (int i = 0; i < entry->result_names.n; i++)
-        PUSH(a, &s->outputs,
-             (Port){entry->result_names.at[i],
-                    declared_type(entry->body.results.at[i]->type, sizes)});
+    for (int i = 0; i < entry->result_names.n; i++) {
+        const char *name = entry->result_names.at[i];
+        const NamedTensor *stated = named_tensor_find(&source->stated_outputs, name);
+        bool holds = stated && t->model->options.then.n == 0;
+        Type type = holds ? stated->tensor.type : entry->body.results.at[i]->type;
+        PUSH(a, &s->outputs, (Port){name, declared_type(type, sizes)});
+    }
     if (t->compiled) complete_outputs(a, t->compiled, s);
     return STATUS_OK;
 }

@@ -481,6 +481,21 @@ static Status read_model(Importer *im) {
     return REFUSE(im->cx, FILE_LOC(path), "holds no graph, so it is truncated or is not %s", what);
 }
 
+/* A symbol that no input has becomes an unknown size, so that nothing need bind it. */
+static Status keep_stated_type(const Importer *im, const Onnx__ValueInfo *info) {
+    Module *m = im->module;
+    NamedTensor stated = {arena_strdup(m->arena, info->name)};
+    Type *type = &stated.tensor.type;
+    TRY(read_type(im, info, false, type));
+    for (int d = 0; d < type->rank; d++) {
+        const char *symbol = info->type->tensor->shape->dims[d]->symbol;
+        if (type->dims[d] < 0 && map_get_name(&m->symbols_by_name, symbol))
+            type->dims[d] = module_symbol_dim(m, symbol);
+    }
+    PUSH(m->arena, &m->stated_outputs, stated);
+    return STATUS_OK;
+}
+
 Status onnx_import(Ctx *cx, const char *path, int n_ranks, Module **out) {
     Module *m = module_new(cx, all_ops(), path);
     Importer im = {.cx = cx,
@@ -496,8 +511,10 @@ Status onnx_import(Ctx *cx, const char *path, int n_ranks, Module **out) {
     TRY(module_add_func(m, "main", FILE_LOC(m->path), &func));
     Scope scope = {.prefix = "", .opset = m->opset};
     TRY(read_graph(&im, &scope, graph, &func->body));
-    for (size_t i = 0; i < graph->n_outputs; i++)
+    for (size_t i = 0; i < graph->n_outputs; i++) {
         PUSH(m->arena, &func->result_names, arena_strdup(m->arena, graph->outputs[i]->name));
+        TRY(keep_stated_type(&im, graph->outputs[i]));
+    }
     TRY(onnx_apply_annotations(&im, n_ranks));
     arena_reset(im.scratch);
     *out = m;

@@ -111,6 +111,8 @@ struct Module {
     StringVec symbols; /* The names of symbolic dimensions. */
     /* Inputs that may be left out, as ONNX initializers that are also listed as inputs. */
     NamedTensors defaults;
+    /* The types that an ONNX file gives its outputs. Only shown: exporters often get them wrong. */
+    NamedTensors stated_outputs;
     VEC(Func *) funcs;
     int n_values, n_nodes;
 

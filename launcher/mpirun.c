@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <limits.h>
+#include <math.h>
 #include <mpi.h>
 #include <poll.h>
 #include <signal.h>
@@ -17,6 +18,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "launcher/teardown.h"
 
 #ifdef OPEN_MPI
 static const bool is_open_mpi = true;
@@ -26,7 +28,10 @@ static const bool is_open_mpi = false;
 
 /* A signal from a terminal reaches mpirun by itself, and a second one would make it skip its
  * clean-up. So it gets one from us only if it is still there after a while. */
-enum { FORWARD_AFTER_MS = 500, KILL_AFTER_MS = 5000 };
+enum { FORWARD_AFTER_MS = 500, KILL_AFTER_MS = 1000 * TEARDOWN_SECONDS };
+
+/* After a rank's error. If a host is cut off and mpirun's own has no rank, nothing else ends it. */
+enum { GIVE_UP_AFTER_MS = 20000 };
 
 typedef struct {
     const Launch *launch;
@@ -193,11 +198,12 @@ static void end_line(Supervisor *s) {
     const char *line = text_string(&s->line), *prefix = s->launch->error_prefix;
     bool is_rule = strspn(line, "-") >= 40, is_error = strncmp(line, prefix, strlen(prefix)) == 0;
     if (is_rule) s->in_banner = !s->in_banner;
-    if (is_error) s->explained = true;
+    /* Ranks that cannot confer may each report the same fault. */
     if (is_rule || (s->in_banner && !is_error))
         text_put(&s->banners, line);
-    else
+    else if (!s->explained || !is_error)
         s->launch->relay(line, s->line.length);
+    if (is_error) s->explained = true;
     s->line.length = 0;
 }
 
@@ -215,23 +221,23 @@ static void read_errors(Supervisor *s) {
 
 /* Returns mpirun's wait status. */
 static int supervise(Supervisor *s) {
-    double due = 0;
-    int next_signal = SIGTERM, status = 0;
+    double term_at = INFINITY, kill_at = INFINITY;
+    int status = 0;
     while (waitpid(s->pid, &status, WNOHANG) == 0) {
         struct pollfd ready[] = {{s->errors, POLLIN}, {s->signals, POLLIN}};
-        poll(ready, COUNT_OF(ready), s->interrupt ? 50 : -1);
+        poll(ready, COUNT_OF(ready), isfinite(kill_at) ? 50 : -1);
         if (ready[0].revents) read_errors(s);
+        double now = clock_ms();
         struct signalfd_siginfo caught;
         if (ready[1].revents && read(s->signals, &caught, sizeof caught) > 0 &&
             caught.ssi_signo != SIGCHLD && !s->interrupt) {
             s->interrupt = (int)caught.ssi_signo;
-            due = clock_ms() + FORWARD_AFTER_MS;
+            term_at = now + FORWARD_AFTER_MS;
+            kill_at = term_at + KILL_AFTER_MS;
         }
-        if (s->interrupt && clock_ms() >= due) {
-            kill(s->pid, next_signal);
-            next_signal = SIGKILL;
-            due += KILL_AFTER_MS;
-        }
+        if (s->explained) kill_at = fmin(kill_at, now + GIVE_UP_AFTER_MS);
+        if (now >= term_at) kill(s->pid, SIGTERM), term_at = INFINITY;
+        if (now >= kill_at) kill_process_tree(s->pid), kill_at = INFINITY;
     }
     while (poll(&(struct pollfd){s->errors, POLLIN}, 1, 0) > 0) read_errors(s);
     if (s->line.length) end_line(s);

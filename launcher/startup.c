@@ -112,6 +112,8 @@ static Status join_job(Ctx *cx, Task task, World *w) {
     /* Probing for fabrics takes a fifth of a second, and one host needs none. */
     if (host_variable("OMPI_COMM_WORLD_LOCAL_SIZE") == task.size && !getenv("OMPI_MCA_mtl"))
         setenv("OMPI_MCA_pml", "ob1", false);
+    /* Otherwise Open MPI puts a message on a socket in one piece, and probes queue behind it. */
+    setenv("OMPI_MCA_btl_tcp_rdma_pipeline_frag_size", "2097152", false);
     TimeLimit limit = limit_on("MPI_Init");
     time_limit_start(&limit);
     Status status = ctx_guard(cx, start_mpi, w);

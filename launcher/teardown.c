@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -35,7 +36,6 @@ static Process look_at(pid_t pid) {
 }
 
 void kill_process_tree(pid_t root) {
-    if (root == getpid()) return;
     kill(root, SIGSTOP); /* So that it neither starts nor loses a child meanwhile. */
     DIR *all = opendir("/proc");
     for (const struct dirent *entry; all && (entry = readdir(all));) {
@@ -62,16 +62,22 @@ static pid_t root_of_our_part(void) {
     return getpid();
 }
 
-void ensure_teardown(void) {
-    pid_t root = root_of_our_part();
-    if (fork() != 0) return;
-    /* A launcher kills a rank's whole group, and waits for the end of its output. */
-    setsid();
-    for (int fd = (int)min_i64(sysconf(_SC_OPEN_MAX), MOST_DESCRIPTORS); fd-- > 0;) close(fd);
+static _Noreturn void see_out(pid_t root) {
     for (int i = 0; i < TEARDOWN_SECONDS * LOOKS_PER_SECOND; i++) {
         if (!look_at(root).parent) _exit(0);
         nanosleep(&(struct timespec){.tv_nsec = 1000000000 / LOOKS_PER_SECOND}, NULL);
     }
     kill_process_tree(root);
+    _exit(0);
+}
+
+void ensure_teardown(void) {
+    pid_t root = root_of_our_part(), child = fork();
+    if (child > 0) waitpid(child, NULL, 0);
+    if (child != 0) return;
+    /* A launcher kills a rank's whole group, and waits for the end of its output. */
+    setsid();
+    for (int fd = (int)min_i64(sysconf(_SC_OPEN_MAX), MOST_DESCRIPTORS); fd-- > 0;) close(fd);
+    if (fork() == 0) see_out(root);
     _exit(0);
 }

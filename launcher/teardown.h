@@ -6,7 +6,7 @@
 
 enum { TEARDOWN_SECONDS = 5 }; /* What a launcher gets to end a job in good order. */
 
-/* Kills a process and all its descendants, except the caller. */
+/* Kills a process and all its descendants. */
 void kill_process_tree(pid_t root);
 
 /* For a rank that is about to abort. Leaves a process behind that kills this host's part of the

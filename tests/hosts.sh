@@ -1,14 +1,16 @@
 #!/bin/bash
-# Runs a command on the first of N pretend hosts, between which Open MPI must use TCP.
+# Runs a command on the first of N pretend hosts, between which MPI must use TCP.
 #
-#   [SLOTS=2] [RATE=100mbit] [TRAFFIC=FILE] tests/hosts.sh N COMMAND...
+#   [SLOTS=2] [RATE=100mbit] [OWN=DIR] tests/hosts.sh N COMMAND...
 #
 # Each host is a network and UTS namespace with one link, eth0, to a private bridge; nothing leads
-# outside. Files are shared. It needs root, and removes all that it made when it ends.
+# outside. It needs root, and removes all that it made when it ends.
 #
-# SLOTS is the number of ranks per host, and RATE limits each link. TRAFFIC gets a line per host:
-# the bytes that it received and sent. COMMAND finds the host file in HOSTS_FILE; host i (from 1)
-# is the namespace ${HOSTS_NS}h$i, whose bridge port is p$i in the namespace ${HOSTS_NS}sw.
+# SLOTS is the number of ranks per host, and RATE limits each link. Files are shared, except that
+# host i (from 2) sees the folder DIR.i in place of DIR.
+#
+# COMMAND finds the host file in HOSTS_FILE, and "$HOSTS_ENTER 10.77.0.i WORDS..." runs on host i.
+# That is the namespace ${HOSTS_NS}h$i, whose bridge port is p$i in the namespace ${HOSTS_NS}sw.
 set -euo pipefail
 
 if [[ $# -lt 2 || ! $1 =~ ^[1-9][0-9]?$ ]]; then
@@ -22,6 +24,8 @@ export HOSTS_NS=meshc$$
 switch=${HOSTS_NS}sw
 folder=$(mktemp -d)
 namespaces=()
+slots_mark=' slots='
+[[ $(mpirun --version) != *HYDRA* ]] || slots_mark=:
 
 # shellcheck disable=SC2317 # The trap calls it.
 clean_up() {
@@ -51,7 +55,8 @@ add_host() {
     if [[ -n ${RATE:-} ]]; then
         tc -n "$host" qdisc add dev eth0 root tbf rate "$RATE" burst 256kb latency 50ms
     fi
-    echo "$address slots=${SLOTS:-1}" >>"$folder/hostfile"
+    [[ -z ${OWN:-} || $1 == 1 ]] || mkdir -p "$OWN.$1"
+    echo "$address$slots_mark${SLOTS:-1}" >>"$folder/hostfile"
     echo "$address $host" >>"$folder/hosts"
 }
 
@@ -64,22 +69,29 @@ for i in $(seq "$count"); do add_host "$i"; done
 # enter ADDRESS COMMAND...: a private /etc/hosts keeps name look-ups away from DNS.
 cat >"$folder/enter" <<'EOF'
 #!/bin/sh
-host=${HOSTS_NS}h${1##*.}
+number=${1##*.}
 shift
-exec ip netns exec "$host" unshare --uts sh -c \
-    'hostname "$1" && mount --bind "${0%/*}/hosts" /etc/hosts && shift && exec "$@"' \
-    "$0" "$host" "$@"
+exec ip netns exec "${HOSTS_NS}h$number" unshare --uts sh -ec '
+    hostname "${HOSTS_NS}h$1"
+    mount --bind "${0%/*}/hosts" /etc/hosts
+    [ -z "$OWN" ] || [ "$1" = 1 ] || mount --bind "$OWN.$1" "$OWN"
+    shift
+    exec "$@"' "$0" "$number" "$@"
 EOF
-# Open MPI calls this like ssh: a host, then words for a shell.
+# Launchers call this like ssh: a host, then words for a shell. As with ssh, what it starts is not
+# the caller's child, and neither the caller's folder nor the signals of its terminal get across.
 cat >"$folder/agent" <<'EOF'
 #!/bin/sh
 address=$1
 shift
-exec "${0%/*}/enter" "$address" sh -c "$*"
+cd /
+setsid --fork "${0%/*}/enter" "$address" sh -c "$*" | cat
 EOF
 chmod +x "$folder/enter" "$folder/agent"
 
-export HOSTS_FILE=$folder/hostfile
+export HOSTS_FILE=$folder/hostfile HOSTS_ENTER=$folder/enter
+
+# Open MPI 4.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_plm_rsh_agent=$folder/agent OMPI_MCA_plm_rsh_no_tree_spawn=1
 export OMPI_MCA_orte_default_hostfile=$HOSTS_FILE OMPI_MCA_orte_tmpdir_base=$folder
@@ -88,14 +100,16 @@ export OMPI_MCA_oob_tcp_if_include=eth0 OMPI_MCA_btl_tcp_if_include=eth0
 export OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_rtc=^hwloc
 export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-1}
 
-# In the background, so that a signal is handled at once.
-status=0
-"$folder/enter" 10.77.0.1 "$@" <&0 &
-wait $! || status=$?
+# Open MPI 5.
+export PRTE_MCA_plm_ssh_agent=$folder/agent PRTE_MCA_plm_ssh_no_tree_spawn=1
+export PRTE_MCA_prte_default_hostfile=$HOSTS_FILE PRTE_MCA_prte_if_include=eth0
+export PRTE_MCA_hwloc_default_binding_policy=none
 
-if [[ -n ${TRAFFIC:-} ]]; then
-    for i in $(seq "$count"); do
-        ip netns exec "${HOSTS_NS}h$i" cat /sys/class/net/eth0/statistics/{rx,tx}_bytes | xargs
-    done >"$TRAFFIC"
-fi
-exit "$status"
+# MPICH. UCX would see that the hosts are one machine, and go through its memory.
+export HYDRA_LAUNCHER=rsh HYDRA_LAUNCHER_EXEC=$folder/agent
+export HYDRA_HOST_FILE=$HOSTS_FILE HYDRA_IFACE=eth0
+export UCX_TLS=tcp,self UCX_NET_DEVICES=eth0
+
+# In the background, so that a signal is handled at once.
+"$HOSTS_ENTER" 10.77.0.1 "$@" <&0 &
+wait $!

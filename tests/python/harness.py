@@ -6,11 +6,13 @@ Keyword options become flags: `n=3, split="tensor", output_dir=p` is `-n 3 --spl
 """
 
 import contextlib
+import functools
 import os
 import re
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,26 @@ SYNC_SENDS = {"MESHC_SYNC_SENDS": "1"}  # As `env`: no send ends before its rece
 
 # Tests run side by side, so nothing may spin while it waits.
 SHARED_MACHINE = {"OMPI_MCA_mpi_yield_when_idle": "1", "KMP_BLOCKTIME": "0"}
+
+
+@functools.cache
+def launcher_is_hydra():
+    """Whether the mpirun on the PATH is MPICH's. Otherwise it is Open MPI's."""
+    return "HYDRA" in subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
+
+
+def mpirun_words(*arguments):
+    """Plain mpirun, allowed to run as root and with more ranks than cores."""
+    leave = [] if launcher_is_hydra() else ["--allow-run-as-root", "--oversubscribe"]
+    return ["mpirun", *leave, *arguments]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
 
 
 def flags(options):
@@ -89,7 +111,7 @@ def meshc(*words, status=0, mpirun=None, env=None, cwd=None, deadline=DEADLINE, 
     with tempfile.TemporaryDirectory(prefix="meshc-test-") as private:
         if mpirun is not None:
             arguments = ["-np", mpirun] if isinstance(mpirun, int) else mpirun
-            command = ["mpirun", "--allow-run-as-root", "--oversubscribe", *arguments, *command]
+            command = mpirun_words(*arguments, *command)
             # Jobs that share a session folder can remove it under one another.
             env = {"TMPDIR": private, **(env or {})}
         result = finish(start(command, env, cwd), deadline)

@@ -6,6 +6,7 @@ import pytest
 from harness import SYNC_SENDS, Graph, assert_close, on_model, reference, save_model
 from hosts import run_on_hosts
 from meshes import Mesh, Reshardings, program
+from models import transformer
 from random_programs import RandomProgram
 
 MIB = 1 << 20
@@ -73,6 +74,16 @@ def test_a_random_program():
     case = RandomProgram(50, 4, length=25)
     job = run_on_hosts(4, case.text, case.feeds, n=4, env=SYNC_SENDS)
     assert_close(job.outputs, case.expected)
+
+
+@pytest.mark.parametrize(
+    ("split", "hosts", "slots"),
+    [("pipeline", 3, 1), ("tensor", 3, 1), ("data", 2, 1), ("pipeline=2,tensor=2", 2, 2)],
+)
+def test_each_split(rng, split, hosts, slots):
+    g = transformer(rng)
+    job = run_on_hosts(hosts, g.model(), g.feeds, slots, n=hosts * slots, split=split)
+    assert_close(job.outputs, reference(g.model(), g.feeds))
 
 
 def test_a_model_sends_activations_and_no_weights(rng, tmp_path):

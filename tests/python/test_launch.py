@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +14,18 @@ from harness import (
     assert_close,
     error_of,
     finish,
+    launcher_is_hydra,
     live_processes,
     load_outputs,
     meshc,
+    mpirun_words,
     on_model,
     refusal,
     run,
     save_feeds,
     save_model,
     start,
+    wait_until,
 )
 
 RELAY = """
@@ -50,14 +52,6 @@ CPUS = os.sched_getaffinity(0)
 def physical_cores():
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     return len({Path(topology.format(cpu)).read_text() for cpu in CPUS})
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return result
 
 
 def test_the_program_says_how_many_ranks_to_start():
@@ -107,7 +101,8 @@ def test_what_mpirun_is_given(tmp_path):
     env = {"PATH": tmp_path, "OMPI_MCA_rmaps_base_oversubscribe": "0"}
     options = {"hostfile": fake, "ranks_per_host": 2, "mpirun_args": "--a 'b c' \"$(d)\"\\ e"}
     words = meshc("run", ":", "--output", ":", n=4, env=env, **options).stdout.splitlines()
-    assert words[:6] == ["-np", "4", "-hostfile", str(fake), "-N", "2"]
+    per_host = "-ppn" if launcher_is_hydra() else "-N"
+    assert words[:6] == ["-np", "4", "-hostfile", str(fake), per_host, "2"]
     program = words.index(str(MESHC))
     assert words[program - 3 : program] == ["--a", "b c", "$(d) e"]
     assert words[program + 1 : program + 4] == ["run", "./:", "--output=:"]
@@ -184,12 +179,12 @@ def cpus_of_threads(pid):
 
 
 def test_mpiruns_default_binding_is_widened(endless):
-    _, (rank,) = endless(["mpirun", "--allow-run-as-root", "-np", 1], 1)
+    _, (rank,) = endless(mpirun_words("-np", 1), 1)
     assert cpus_of_threads(rank) == {frozenset(CPUS)}
 
 
 def test_the_users_binding_is_kept(endless):
-    _, (rank,) = endless(["mpirun", "--allow-run-as-root", "-np", 1, "--bind-to", "hwthread"], 1)
+    _, (rank,) = endless(mpirun_words("-np", 1, "--bind-to", "hwthread"), 1)
     assert [len(cpus) for cpus in cpus_of_threads(rank)] == [1]
 
 

@@ -142,3 +142,8 @@ Status make_folders(Arena *a, const char *path) {
             return REFUSE(a->cx, FILE_LOC(path), "cannot make this folder: %s", strerror(errno));
     return STATUS_OK;
 }
+
+bool same_file(const char *a, const char *b) {
+    struct stat x, y;
+    return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+}

@@ -1,13 +1,8 @@
 #include <stdio.h>
-#include <sys/stat.h>
 
+#include "base/out_file.h"
 #include "cli/report.h"
 #include "cli/start.h"
-
-static bool same_file(const char *a, const char *b) {
-    struct stat x, y;
-    return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
-}
 
 static Status run(Ctx *cx, const Args *args) {
     if (!args->plan) return USAGE(cx, "missing -o PLAN, the file to write");

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "base/out_file.h"
+#include "cli/page.h"
 #include "cli/report.h"
 #include "cli/start.h"
 #include "formats/json.h"
@@ -36,20 +38,6 @@ static void print_names(Arena *a, const Module *m) {
     }
 }
 
-/* "0-3, 7". */
-static const char *ranks_text(Arena *a, const Module *m, const Mesh *mesh) {
-    Text t = {.arena = a};
-    for (int i = 0, end; i < mesh->n_devices; i = end) {
-        int first = m->assignment.at[mesh->devices[i]];
-        for (end = i + 1;
-             end < mesh->n_devices && m->assignment.at[mesh->devices[end]] == first + end - i;)
-            end++;
-        text_printf(&t, "%s%d", i ? ", " : "", first);
-        if (end > i + 1) text_printf(&t, "-%d", first + end - i - 1);
-    }
-    return text_string(&t);
-}
-
 static void print_meshes(Arena *a, const Module *m, const Explanation *e) {
     puts("\nMeshes");
     for (int i = 0; i < e->meshes.n; i++) {
@@ -62,8 +50,8 @@ static void print_meshes(Arena *a, const Module *m, const Explanation *e) {
                s->mesh->n_devices == 1 ? "" : "s", ranks_text(a, m, s->mesh), s->n_ops,
                s->n_ops == 1 ? "" : "s", s->n_split_weights, s->n_weights);
         if (s->n_ops)
-            printf("    from %s\n    to   %s\n", printable(a, s->first_op),
-                   printable(a, s->last_op));
+            printf("    from %s\n    to   %s\n", printable(a, node_label(a, s->first_op)),
+                   printable(a, node_label(a, s->last_op)));
     }
 }
 
@@ -119,12 +107,11 @@ static void print_alternatives(Arena *a, const Compiled *compiled, const Explana
     if (e->alternatives.n < 2) return;
     printf("\nSplits\n    %-32s %13s %12s %12s\n", "", "micro-batches", "predicted ms",
            "peak memory");
-    for (int i = 0; i < e->alternatives.n; i++) {
-        const Candidate *c = &e->alternatives.at[i];
-        bool chosen = memcmp(&c->split, &compiled->strategy, sizeof c->split) == 0;
-        if (i >= MAX_SHOWN_ALTERNATIVES && !chosen) continue;
-        printf("  %c %-32s %13d %12.4g %12s\n", chosen ? '*' : ' ', strategy_text(a, c->split),
-               c->chosen_microbatches, c->predicted_ms, bytes_text(a, (double)c->peak_bytes));
+    Candidates rows = leading_alternatives(a, compiled, e, MAX_SHOWN_ALTERNATIVES);
+    for (const Candidate *c = rows.at; c < rows.at + rows.n; c++) {
+        printf("  %c %-32s %13d %12.4g %12s\n", is_chosen(compiled, c) ? '*' : ' ',
+               strategy_text(a, c->split), c->chosen_microbatches, c->predicted_ms,
+               bytes_text(a, (double)c->peak_bytes));
     }
 }
 
@@ -213,24 +200,33 @@ static json_t *as_json(Arena *a, const Compiled *compiled, const Explanation *e)
 static Status run(Ctx *cx, const Args *args) {
     Model model;
     if (args->names) {
-        if (args->json) return USAGE(cx, "--names prints a plain list; leave out --json");
+        if (args->json || args->html)
+            return USAGE(cx, "--names prints a plain list; leave out %s",
+                         args->json ? "--json" : "--html");
         TRY(model_open(cx, args->operand, NULL, &args->lowering, &model));
         print_names(&cx->arena, model.source);
         return STATUS_OK;
     }
+    if (args->html && same_file(args->html, args->operand))
+        return USAGE(cx, "--html %s would overwrite the model; name another file", args->html);
     NamedTensors inputs;
     TRY(start_alone(cx, args, &model, &inputs));
     Compiled compiled;
     TRY(model_lower(cx, &model, &inputs, &compiled));
     Explanation e;
-    TRY(explain(cx, &model, &inputs, &compiled, &e));
+    TRY(explain(cx, &model, &inputs, &compiled, args->html != NULL, &e));
+    if (args->html) TRY(page_write(&cx->arena, args->html, &model, &compiled, &e));
     if (args->json)
         return print_json(cx,
                           with_manual_regions(&cx->arena, &e, as_json(&cx->arena, &compiled, &e)));
-    print_text(&cx->arena, &compiled, &e);
+    if (args->html)
+        printf("%s: %s\n", printable(&cx->arena, args->html),
+               distribution_text(&cx->arena, &compiled));
+    else
+        print_text(&cx->arena, &compiled, &e);
     return STATUS_OK;
 }
 
 const Command explain_command = {
     "explain", "MODEL", "Show placement, memory, traffic and predicted time, without running",
-    LOWERING_OPTIONS "--json --names ", run};
+    LOWERING_OPTIONS "--json --html --names ", run};

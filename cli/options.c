@@ -10,6 +10,7 @@ static const Option options[] = {
      "write DIR/NAME.npy per output, instead of a summary"},
     {"--iterations", "N", read_count, FIELD(iterations), "timed runs (default: 20)"},
     {"--json", NULL, read_flag, FIELD(json), "print JSON"},
+    {"--html", "FILE", read_text, FIELD(html), "write a page with figures, for a browser"},
     {"--names", NULL, read_flag, FIELD(names), "list the names that globs can match"},
     {"--trace", "FILE", read_text, FIELD(trace), "write a Chrome trace of the run, for Perfetto"},
     {"--expect", "FILE", read_text, FIELD(expect), "compare with the outputs in FILE instead"},

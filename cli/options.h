@@ -35,6 +35,7 @@ typedef struct {
     const char *output_dir, *plan;
     int iterations;
     bool json, names;
+    const char *html;
     const char *trace;
     const char *expect;
     Tolerance tolerance; /* Negative if left out. */

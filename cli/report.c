@@ -38,3 +38,16 @@ const char *distribution_text(Arena *a, const Compiled *compiled) {
     if (compiled->microbatches > 1) text_printf(&t, ", %d micro-batches", compiled->microbatches);
     return text_string(&t);
 }
+
+const char *ranks_text(Arena *a, const Module *m, const Mesh *mesh) {
+    Text t = {.arena = a};
+    for (int i = 0, end; i < mesh->n_devices; i = end) {
+        int first = m->assignment.at[mesh->devices[i]];
+        for (end = i + 1;
+             end < mesh->n_devices && m->assignment.at[mesh->devices[end]] == first + end - i;)
+            end++;
+        text_printf(&t, "%s%d", i ? ", " : "", first);
+        if (end > i + 1) text_printf(&t, "-%d", first + end - i - 1);
+    }
+    return text_string(&t);
+}

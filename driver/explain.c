@@ -8,26 +8,40 @@
 /* Twice the ranks help if they are predicted to take less than this share of the time. */
 static const double HELPFUL_SHARE = 0.9;
 
-static void count_crossing(void *user, int peer, const Box *box) {
-    int64_t *device_and_count = user;
-    if (peer != device_and_count[0]) device_and_count[1] += box->elements;
+typedef struct {
+    const IntVec *rank_of_device;
+    Traffic *traffic;
+    int device, element_bytes;
+    int64_t bytes;
+} Receiver;
+
+static void count_crossing(void *receiver, int peer, const Box *box) {
+    Receiver *r = receiver;
+    if (peer == r->device) return;
+    Traffic *t = r->traffic;
+    int from = r->rank_of_device->at[peer], to = r->rank_of_device->at[r->device];
+    int64_t bytes = box->elements * r->element_bytes;
+    t->bytes[from / t->group_size * t->n + to / t->group_size] += (double)bytes;
+    r->bytes += bytes;
 }
 
-static int64_t crossing_bytes(const Route *route) {
-    int64_t device_and_count[2] = {0};
+/* Returns the bytes that cross between ranks. */
+static int64_t add_traffic(const Module *m, const Route *route, Traffic *traffic) {
+    Receiver r = {&m->assignment, traffic, .element_bytes = dtype_size(route->type->dtype)};
     for (int i = 0; i < route->to->mesh->n_devices; i++) {
-        device_and_count[0] = route->to->mesh->devices[i];
-        route_visit(route, SIDE_TARGET, (int)device_and_count[0], count_crossing, device_and_count);
+        r.device = route->to->mesh->devices[i];
+        route_visit(route, SIDE_TARGET, r.device, count_crossing, &r);
     }
-    return device_and_count[1] * dtype_size(route->type->dtype);
+    return r.bytes;
 }
 
 /* A transfer that the program does not ask for is listed only if something crosses. */
-static void add_transfer_summary(Arena *a, Map *seen, const Node *send, Explanation *out) {
+static void add_transfer_summary(Arena *a, const Module *m, Map *seen, const Node *send,
+                                 Explanation *out) {
     Route route = route_of(send);
     TransferSummary t = {node_string(send, "key", ""), node_string(send, "kind", ""), send->in[0],
                          route.to};
-    int64_t bytes = crossing_bytes(&route);
+    int64_t bytes = add_traffic(m, &route, &out->traffic);
     if (bytes == 0 && !same_text(t.kind, "send")) return;
     const char *edge =
         arena_printf(a, "%d %d %s", route.from->mesh->index, route.to->mesh->index, t.key);
@@ -42,15 +56,19 @@ static void add_transfer_summary(Arena *a, Map *seen, const Node *send, Explanat
 }
 
 static void summarise_transfers(Arena *a, const ModuleIndex *index, Explanation *out) {
+    Traffic *t = &out->traffic;
+    int n_ranks = index->module->assignment.n;
+    t->group_size = (int)ceil_div(n_ranks, MAX_RANK_GROUPS);
+    t->n = (int)ceil_div(n_ranks, t->group_size);
+    t->bytes = NEW_ARRAY(a, double, t->n * t->n);
     Map seen = {0};
     for (int64_t id = 0; id < (int64_t)index->sends.n; id++) {
         const Node *send = map_get(&index->sends, &id, sizeof id);
-        if (send) add_transfer_summary(a, &seen, send, out);
+        if (send) add_transfer_summary(a, index->module, &seen, send, out);
     }
 }
 
-static MeshSummary summarise_mesh(Arena *a, const Mesh *mesh, const Region *body,
-                                  int microbatches) {
+static MeshSummary summarise_mesh(const Mesh *mesh, const Region *body, int microbatches) {
     MeshSummary s = {mesh};
     EACH_NESTED_NODE(n, body) {
         if (!n->op->prepare || (n->op->flags & OP_VIEW)) continue;
@@ -60,7 +78,7 @@ static MeshSummary summarise_mesh(Arena *a, const Mesh *mesh, const Region *body
             continue;
         }
         s.n_ops++;
-        s.last_op = node_label(a, n);
+        s.last_op = n;
         if (!s.first_op) s.first_op = s.last_op;
     }
     s.n_ops = (int)ceil_div(s.n_ops, max_i64(microbatches, 1));
@@ -69,11 +87,14 @@ static MeshSummary summarise_mesh(Arena *a, const Mesh *mesh, const Region *body
 
 static Status summarise_ranks(Arena *a, const Module *lowered, int threads, Explanation *out) {
     Arena *one_rank = arena_child(a);
+    Progress progress = {"Planning memory", "ranks", 0, lowered->assignment.n};
+    ctx_progress(a->cx, progress);
     for (int rank = 0; rank < lowered->assignment.n; rank++) {
         RankProgram *p = NULL;
         TRY(bind_rank(one_rank, lowered, rank, &(Target){.threads = threads}, &p));
         PUSH(a, &out->ranks, (RankSummary){p->weight_bytes, p->peak_bytes});
         arena_reset(one_rank);
+        ctx_advance(a->cx, &progress, 1);
     }
     return STATUS_OK;
 }
@@ -108,8 +129,9 @@ static Status advise(const Module *typed, const LowerOptions *options, Explanati
     return STATUS_OK;
 }
 
-static Status compare_splits(Ctx *cx, const Model *model, const NamedTensors *inputs,
-                             const Module *lowered, Explanation *out) {
+/* For lowering the model again, as far as no split matters. */
+static LowerOptions options_as_compiled(Ctx *cx, const Model *model, const NamedTensors *inputs,
+                                        const Module *lowered) {
     LowerOptions options = model_options(&cx->arena, model, inputs);
     options.split = (Strategy){0};
     options.n_ranks = lowered->assignment.n;
@@ -121,16 +143,22 @@ static Status compare_splits(Ctx *cx, const Model *model, const NamedTensors *in
         PUSH(&cx->arena, &options.inputs,
              given ? *given : (NamedTensor){args.at[i]->name, {args.at[i]->type}});
     }
-    Lowering typed;
-    TRY(lower_until_split(cx, model->source, &options, &typed));
-    TRY(rank_splits(typed.module, &options, &out->alternatives));
-    for (int i = 0; i < out->alternatives.n; i++)
-        TRY(measure_memory(typed.module, &options, &out->alternatives.at[i]));
-    return advise(typed.module, &options, out);
+    return options;
+}
+
+static Status compare_splits(const Module *typed, const LowerOptions *options, Explanation *out) {
+    TRY(rank_splits(typed, options, &out->alternatives));
+    Progress progress = {"Planning memory", "splits", 0, out->alternatives.n};
+    ctx_progress(typed->cx, progress);
+    for (int i = 0; i < out->alternatives.n; i++) {
+        TRY(measure_memory(typed, options, &out->alternatives.at[i]));
+        ctx_advance(typed->cx, &progress, 1);
+    }
+    return advise(typed, options, out);
 }
 
 Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Compiled *compiled,
-               Explanation *out) {
+               bool with_figures, Explanation *out) {
     Arena *a = &cx->arena;
     const Module *m = compiled->lowered;
     *out = (Explanation){0};
@@ -140,7 +168,7 @@ Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Co
     EACH_NODE(call, main_body(m)) {
         if (call->op->syntax != SYNTAX_CALL || is_own_mesh(call->mesh)) continue;
         const Region *body = &module_find_func(m, node_string(call, "callee", ""))->body;
-        PUSH(a, &out->meshes, summarise_mesh(a, call->mesh, body, compiled->microbatches));
+        PUSH(a, &out->meshes, summarise_mesh(call->mesh, body, compiled->microbatches));
         EACH_NESTED_NODE(n, body) {
             if (!node_is(n, "per_device")) continue;
             const char *doubt = NULL;
@@ -149,6 +177,26 @@ Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Co
         }
     }
     TRY(summarise_ranks(a, m, (int)max_i64(model->options.threads, 1), out));
-    if (has_given_meshes(model->source, &model->options)) return STATUS_OK;
-    return compare_splits(cx, model, inputs, m, out);
+    bool has_choice = !has_given_meshes(model->source, &model->options);
+    if (!has_choice && !with_figures) return STATUS_OK;
+    LowerOptions options = options_as_compiled(cx, model, inputs, m);
+    Lowering typed;
+    TRY(lower_until_split(cx, model->source, &options, &typed));
+    if (has_choice) TRY(compare_splits(typed.module, &options, out));
+    if (!with_figures) return STATUS_OK;
+    out->tilings = list_tilings(a, m);
+    return predict_timeline(&typed, compiled, &out->timeline);
+}
+
+bool is_chosen(const Compiled *compiled, const Candidate *c) {
+    return memcmp(&c->split, &compiled->strategy, sizeof c->split) == 0;
+}
+
+Candidates leading_alternatives(Arena *a, const Compiled *compiled, const Explanation *e,
+                                int most) {
+    Candidates list = {0};
+    for (int i = 0; i < e->alternatives.n; i++)
+        if (i < most || is_chosen(compiled, &e->alternatives.at[i]))
+            PUSH(a, &list, e->alternatives.at[i]);
+    return list;
 }

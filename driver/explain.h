@@ -3,11 +3,13 @@
 
 #include "driver/model.h"
 #include "driver/search.h"
+#include "driver/tilings.h"
+#include "driver/timeline.h"
 
 typedef struct {
     const Mesh *mesh;
     int n_ops; /* That compute, not counting the copies for micro-batches. */
-    const char *first_op, *last_op;
+    const Node *first_op, *last_op;
     int n_weights, n_split_weights;
 } MeshSummary;
 
@@ -29,6 +31,14 @@ typedef struct {
     bool proven;
 } ManualSummary;
 
+enum { MAX_RANK_GROUPS = 32 };
+
+/* Between groups of consecutive ranks, which are single ranks unless there are too many. */
+typedef struct {
+    int n, group_size;
+    double *bytes; /* [from * n + to] */
+} Traffic;
+
 typedef struct {
     VEC(MeshSummary) meshes;
     VEC(ManualSummary) manual_regions;
@@ -36,7 +46,17 @@ typedef struct {
     VEC(TransferSummary) transfers;
     Candidates alternatives; /* On as many ranks; none if meshes are given. */
     const char *advice;      /* Set if more ranks will not help. */
+    Traffic traffic;
+
+    /* Only if figures were asked for: */
+    Timeline timeline;
+    Tilings tilings;
 } Explanation;
 
 Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Compiled *compiled,
-               Explanation *out);
+               bool with_figures, Explanation *out);
+
+bool is_chosen(const Compiled *compiled, const Candidate *c);
+
+/* The fastest few, and the chosen one wherever it stands. */
+Candidates leading_alternatives(Arena *a, const Compiled *compiled, const Explanation *e, int most);

@@ -21,11 +21,6 @@ typedef struct {
     int64_t data_bytes;
 } Saver;
 
-static bool same_file(const char *a, const char *b) {
-    struct stat x, y;
-    return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
-}
-
 static void put_bytes(Text *t, uint32_t field, const void *data, size_t length) {
     wire_put_tag(t, field, PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED);
     wire_put_varint(t, length);

@@ -4,6 +4,8 @@
  * dependence is safe (see split_transfers.c); this one also keeps pipeline stages busy, and fills
  * the time of a transfer with other work. Among the ops that a mesh could start, the earliest in
  * the program goes first, which keeps few values alive. */
+#include "lowering/schedule.h"
+
 #include <math.h>
 
 #include "lowering/cost.h"
@@ -64,6 +66,8 @@ typedef struct {
     Group *groups;
     ValueVec uses;
     int round_trips; /* The micro-batches, if each comes back for a backward pass. */
+    ScheduleVisitor visit;
+    void *user;
 } Scheduler;
 
 typedef struct {
@@ -188,8 +192,11 @@ static void emit(Simulation *sim, int index) {
 
 static void start(Simulation *sim, int index) {
     emit(sim, index);
-    double end = sim->now + sim->s->seconds[sim->tasks[index].node->id];
-    heap_push(sim->s->scratch, &sim->finishing, (Entry){end, index});
+    const Scheduler *s = sim->s;
+    const Node *n = sim->tasks[index].node;
+    double end = sim->now + s->seconds[n->id];
+    if (s->visit && !n->parent->owner) s->visit(s->user, n, sim->now, end);
+    heap_push(s->scratch, &sim->finishing, (Entry){end, index});
 }
 
 static void make_ready(Simulation *sim, int index) {
@@ -280,7 +287,7 @@ static double schedule_region(Scheduler *s, Region *r) {
     return sim.now;
 }
 
-Status pass_schedule(Lowering *l) {
+void schedule_module(Lowering *l, ScheduleVisitor visit, void *user) {
     Module *m = l->module;
     Arena *scratch = &l->cx->scratch;
     Scheduler s = {m,
@@ -291,7 +298,13 @@ Status pass_schedule(Lowering *l) {
                    NEW_ARRAY(scratch, int, m->n_nodes),
                    NEW_ARRAY(scratch, double, m->n_nodes),
                    NEW_ARRAY(scratch, Group, m->meshes.n),
-                   .round_trips = l->differentiated ? l->microbatches : 0};
+                   .round_trips = l->differentiated ? l->microbatches : 0,
+                   .visit = visit,
+                   .user = user};
     l->predicted_ms = 1e3 * schedule_region(&s, main_body(m));
+}
+
+Status pass_schedule(Lowering *l) {
+    schedule_module(l, NULL, NULL);
     return STATUS_OK;
 }

@@ -70,10 +70,18 @@ static void size_for_caches(const GemmKernel *kernel, const GemmShape *shape, in
 }
 
 /* A wide B is read a few rows at a time, which the hardware foresees. */
-static void size_for_reading_rows(const GemmShape *shape, int64_t *sizes) {
+static void size_for_rows(const GemmShape *shape, int64_t *sizes) {
     bool narrow = shape->sizes[GEMM_N] <= NARROW_COLUMNS;
     sizes[GEMM_K] = narrow ? 512 : shape->sizes[GEMM_M] < 4 ? 16 : 32;
     sizes[GEMM_N] = 1024;
+}
+
+/* Panels are read whole, and in long stretches; but a tile must not hold up a rank's messages. */
+static void size_for_streams(const GemmShape *shape, int64_t *sizes) {
+    enum { TILE_ELEMENTS = 4 << 20, LEAST_COLUMNS = 4 * GEMM_MAX_NR };
+    sizes[GEMM_N] =
+        max_i64(1, TILE_ELEMENTS / max_i64(shape->sizes[GEMM_K], 1024) / LEAST_COLUMNS) *
+        LEAST_COLUMNS;
 }
 
 GemmConfig gemm_strategy_settings(GemmStrategy strategy) {
@@ -87,7 +95,8 @@ GemmConfig gemm_config(const GemmKernel *kernel, GemmStrategy strategy, const Ge
     GemmConfig config = gemm_strategy_settings(strategy);
     int64_t *sizes = config.levels[0].sizes;
     if (strategy == GEMM_BLOCKED) size_for_caches(kernel, shape, sizes);
-    if (strategy == GEMM_DIRECT && !suits_streams(shape)) size_for_reading_rows(shape, sizes);
+    if (strategy == GEMM_DIRECT)
+        (suits_streams(shape) ? size_for_streams : size_for_rows)(shape, sizes);
     /* Few enough rows of the matrix that they are still in cache for the next vector. */
     if (strategy == GEMM_DOTS) sizes[GEMM_M] = sizes[GEMM_N] = GEMM_MAX_NR * 3 / 4;
     return config;

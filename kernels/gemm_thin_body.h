@@ -65,6 +65,19 @@ OUT_OF_LINE void add_any_leg(GemmFormat format, Sums *sums, const Strip *s, cons
     WITH_FORMAT(format, add_leg_as, sums, s, leg);
 }
 
+/* A bias comes from memory too, and waiting for it at the end would stall every stream. */
+SPECIALISED void fetch_finish(const GemmTile *t, int64_t column) {
+    const GemmFinish *f = &t->finish;
+    for (int64_t j = column; j < min_i64(t->n, column + NR); j += LINE_FLOATS) {
+        if (f->scale) __builtin_prefetch(f->scale + j);
+        if (f->bias) __builtin_prefetch(f->bias + j);
+        for (int64_t i = 0; i < t->m; i++) {
+            if (f->residual) __builtin_prefetch(f->residual + i * f->residual_row + j);
+            __builtin_prefetch(t->c + i * t->c_row + j, 1);
+        }
+    }
+}
+
 /* Panels `first`, `first + apart`, and so on. */
 static void stream_panels(const GemmTile *t, const Strip *strips, int n_strips, int64_t first,
                           int64_t apart) {
@@ -72,6 +85,7 @@ static void stream_panels(const GemmTile *t, const Strip *strips, int n_strips, 
     Sums sums[MOST_STRIPS][STREAMS];
     for (int g = 0; g < STREAMS; g++) {
         leg.b[g] = gemm_b_at(t, (first + min_i64(g, leg.n_live - 1) * apart) * t->b_panel);
+        fetch_finish(t, (first + min_i64(g, leg.n_live - 1) * apart) * NR);
         for (int s = 0; s < n_strips; s++)
             memset(sums[s][g], 0, (size_t)strips[s].n_rows * sizeof(Vec[VECS]));
     }

@@ -79,7 +79,8 @@ typedef struct OpDef {
 
     /* Turns one device's share into kernel jobs (ops/call.h). */
     Status (*prepare)(Call *c);
-    unsigned strided; /* Bit i: input i may have any strides. Bit 31 covers all later inputs. */
+    unsigned strided;    /* Bit i: input i may have any strides. Bit 31 covers all later inputs. */
+    unsigned references; /* With OP_PER_DEVICE, bit i: input i names memory or a semaphore. */
 
     /* Builds the gradient of a floating-point input from `dy`, that of the result; NULL stands for
      * zero (ops/grad.h). Without a rule the op cannot be differentiated. */

@@ -1,6 +1,5 @@
 /* The ops of a manual region: identity, buffers, DMA and semaphores. Here they are only checked;
- * bind/manual.c gives them their meaning. For these ops, `strided` marks the inputs that are
- * references. */
+ * bind/manual.c gives them their meaning. */
 #include "mesh/route.h"
 #include "ops/manual.h"
 #include "ops/registry.h"
@@ -174,16 +173,16 @@ const OpDef device_ops[] = {
     {"semaphore", PURE, .infer = infer_semaphore},
     {"dma_semaphore", PURE, .infer = infer_semaphore},
     {"barrier_semaphore", PURE, .infer = infer_semaphore},
-    {"at", .min_in = 1, .max_in = 1 + MAX_RANK, PURE, .infer = infer_at, .strided = 1},
-    {"load", .min_in = 1, .max_in = 1, ORDERED, .infer = infer_load, .strided = 1},
-    {"store", .min_in = 2, .max_in = 2, ACTION, .infer = infer_store, .strided = 2},
+    {"at", .min_in = 1, .max_in = 1 + MAX_RANK, PURE, .infer = infer_at, .references = 1},
+    {"load", .min_in = 1, .max_in = 1, ORDERED, .infer = infer_load, .references = 1},
+    {"store", .min_in = 2, .max_in = 2, ACTION, .infer = infer_store, .references = 2},
     {"dma_start", .min_in = 3, .max_in = 4 + MAX_MESH_DIMS, .attrs = "dims:S", ACTION,
-     .infer = infer_dma_start, .strided = 15},
-    {"dma_wait_send", .min_in = 2, .max_in = 2, ACTION, .infer = infer_dma_wait, .strided = 3},
-    {"dma_wait_recv", .min_in = 2, .max_in = 2, ACTION, .infer = infer_dma_wait, .strided = 3},
+     .infer = infer_dma_start, .references = 15},
+    {"dma_wait_send", .min_in = 2, .max_in = 2, ACTION, .infer = infer_dma_wait, .references = 3},
+    {"dma_wait_recv", .min_in = 2, .max_in = 2, ACTION, .infer = infer_dma_wait, .references = 3},
     {"sem_signal", .min_in = 1, .max_in = 2 + MAX_MESH_DIMS, .attrs = "dims:S", ACTION,
-     .infer = infer_signal_or_wait, .strided = 1},
-    {"sem_wait", .min_in = 1, .max_in = 2, ACTION, .infer = infer_signal_or_wait, .strided = 1},
-    {"sem_read", .min_in = 1, .max_in = 1, ORDERED, .infer = infer_read, .strided = 1},
+     .infer = infer_signal_or_wait, .references = 1},
+    {"sem_wait", .min_in = 1, .max_in = 2, ACTION, .infer = infer_signal_or_wait, .references = 1},
+    {"sem_read", .min_in = 1, .max_in = 1, ORDERED, .infer = infer_read, .references = 1},
     {0},
 };

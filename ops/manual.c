@@ -96,7 +96,7 @@ static Status settle_node(Builder *outer, Region *body, Node *n) {
             return REFUSE_NODE(outer->cx, n,
                                "a value in a manual region is one tile, and has no layout");
     for (int i = 0; i < n->n_in; i++) {
-        bool takes_reference = (n->op->flags & OP_PER_DEVICE) && (n->op->strided >> i & 1);
+        bool takes_reference = i < 32 && (n->op->references >> i & 1);
         TRY(settle_use(outer, body, node_loc(n), takes_reference, &n->in[i]));
     }
     for (int r = 0; r < n->n_regions; r++)

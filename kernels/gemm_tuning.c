@@ -44,6 +44,8 @@ const GemmConfig *gemm_tuned_config(const GemmTuning *t, int64_t batch, const Ge
     for (int i = 0; i < t->configs.n; i++) {
         const TunedGemm *entry = &t->configs.at[i];
         if (!same_product(&entry->problem, &p)) continue;
+        /* It was measured in f32, and the other strategies would widen each small tile anew. */
+        if (shape->b_format != GEMM_F32 && entry->config.strategy < GEMM_BLOCKED) continue;
         bool alike = best && best->problem.packed == entry->problem.packed;
         if (!best || (alike ? entry->gflops > best->gflops : entry->problem.packed == p.packed))
             best = entry;

@@ -1,0 +1,79 @@
+/* narrow-weights: a 16-bit constant that is cast to f32 stays as it is, where its user can read it.
+ *
+ * A product takes the constant from before the Cast, and widens it inside the kernel. A Gather or a
+ * slice is made before the Cast, so that only what it takes is widened. Views and joins on the way
+ * are repeated in 16 bits. Widening is exact, so no value changes.
+ *
+ * It runs before placement, so that costs and layouts are those of the narrow weights. Gradients
+ * are built from f32 products, so a program that has them waits for the second run, after
+ * `partition`; and so does a Cast with a layout of its own. */
+#include "lowering/graph.h"
+#include "lowering/passes.h"
+
+typedef struct {
+    Module *module;
+    const bool *constants; /* By value id. */
+    Value **narrow;        /* By the id of an f32 constant: the same in 16 bits, if there is one. */
+} Narrower;
+
+static bool is_widening(const Narrower *w, const Node *n) {
+    return node_is(n, "Cast") && dtype_is_half(n->in[0]->type.dtype) &&
+           n->out[0]->type.dtype == DTYPE_F32 && w->constants[n->in[0]->id] &&
+           (!n->out[0]->layout || w->module->form >= FORM_LOCAL);
+}
+
+/* How many of its first inputs an op only takes elements from; 0 for any other op. */
+static int count_moved(const Node *n) {
+    if (node_is(n, "Concat")) return n->n_in;
+    bool moves = (n->op->flags & OP_VIEW) || node_is(n, "Gather");
+    return moves && n->n_in && n->in[0]->type.dtype == n->out[0]->type.dtype;
+}
+
+/* The result of the same op on the narrow inputs; NULL unless they are all there, of one type. */
+static Value *repeat_narrow(const Narrower *w, Node *n) {
+    const int n_moved = count_moved(n);
+    for (int i = 0; i < n_moved; i++) {
+        const Value *narrow = w->narrow[n->in[i]->id];
+        if (!narrow || narrow->type.dtype != w->narrow[n->in[0]->id]->type.dtype) return NULL;
+    }
+    if (n_moved == 0) return NULL;
+    Node *copy = clone_node(&(Cloner){.module = w->module, .arena = &w->module->cx->scratch}, n);
+    for (int i = 0; i < n_moved; i++) copy->in[i] = w->narrow[n->in[i]->id];
+    copy->out[0]->type.dtype = copy->in[0]->type.dtype;
+    copy->out[0]->name = NULL;
+    node_insert(n->parent, n, copy);
+    return copy->out[0];
+}
+
+/* In place, so that its result keeps its name, layout and users. */
+static void turn_into_cast(Module *m, Node *n, Value *narrow) {
+    n->op = op_list_find(m->ops, "Cast");
+    n->in[0] = narrow;
+    n->n_in = 1;
+    n->n_attrs = 0;
+    node_set_attr(m->arena, n, INT_ATTR("to", DTYPE_F32));
+}
+
+/* At most one side is narrow, and the right one if it can be. */
+static void narrow_product(const Narrower *w, Node *n) {
+    if (dtype_is_half(n->in[0]->type.dtype) || dtype_is_half(n->in[1]->type.dtype)) return;
+    int side = w->narrow[n->in[1]->id] || node_is(n, "conv") ? 1 : 0;
+    if (w->narrow[n->in[side]->id]) n->in[side] = w->narrow[n->in[side]->id];
+}
+
+Status pass_narrow_weights(Lowering *l) {
+    Module *m = l->module;
+    if (l->wrt.n && m->form < FORM_LOCAL) return STATUS_OK;
+    Narrower w = {m, find_constants(m, ALL_CONSTANTS),
+                  NEW_ARRAY(&l->cx->scratch, Value *, m->n_values)};
+    bool found = false;
+    EACH_NESTED_NODE(n, main_body(m)) {
+        if (node_is(n, "MatMul") || node_is(n, "conv")) narrow_product(&w, n);
+        Value *narrow = is_widening(&w, n) ? n->in[0] : repeat_narrow(&w, n);
+        if (!narrow) continue;
+        found = true;
+        if (is_constant_node(w.constants, n)) w.narrow[n->out[0]->id] = narrow;
+        if (node_is(n, "Gather") || node_is(n, "slice")) turn_into_cast(m, n, narrow);
+    }
+    return found ? pass_dce(l) : STATUS_OK;
+}

@@ -85,14 +85,17 @@ static Status try_guess(Ctx *cx, void *trial) {
     return t->suits ? give_zeros(&cx->arena, &t->inputs) : STATUS_OK;
 }
 
-/* Whether other inputs than those tried could make the model work. */
-static bool depends_on_requests(const Trial *t) {
-    bool open = t->guessed;
-    for (int i = t->samples->n; i < t->inputs.n; i++) {
-        const Type *type = &t->inputs.at[i].tensor.type;
-        open |= !type_is_static(type) || !dtype_is_float(type->dtype) || type->rank <= 1;
+/* A refusal that is the same for all made-up sizes, with values and without, is the model's own. */
+static Status depends_on_requests(Ctx *cx, Trial *t, const char *refusal, bool *out) {
+    *out = false;
+    for (int i = 0; i < t->inputs.n; i++) *out |= !type_is_static(&t->inputs.at[i].tensor.type);
+    for (int i = 0; i < 2 * COUNT_OF(guesses) && !*out; i++) {
+        t->guess = guesses[i / 2];
+        make_up_inputs(&cx->arena, t);
+        if (i % 2) TRY(give_zeros(&cx->arena, &t->inputs));
+        *out = model_suits(cx, t) || !same_text(cx->message, refusal);
     }
-    return open;
+    return STATUS_OK;
 }
 
 /* With the sizes that the options fix. */
@@ -151,13 +154,16 @@ static Status describe(Ctx *cx, void *trial) {
 
 /* Rank 0's verdict on a model that took none of the guesses. */
 static Status excuse(Ctx *cx, void *trial) {
-    const Trial *t = trial;
+    Trial *t = trial;
     if (!t->model || (t->guessed && !t->may_guess)) return STATUS_OK;
-    if (!depends_on_requests(t)) return STATUS_REFUSED;
+    const char *refusal = arena_strdup(&cx->arena, cx->message);
+    bool is_open = false;
+    TRY(depends_on_requests(cx, t, refusal, &is_open));
+    if (!is_open) return STATUS_REFUSED;
     ctx_notice(cx,
                "the first request will load the model, since made-up inputs do not suit it (%s); "
                "to load it now, give typical inputs with --input or --inputs",
-               cx->message);
+               refusal);
     return STATUS_OK;
 }
 

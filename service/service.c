@@ -11,7 +11,7 @@
 #include "service/routes.h"
 #include "service/token.h"
 
-enum { FIRST_PAUSE_MS = 500, LONGEST_PAUSE_MS = 30000, LAST_WORDS_MS = 2000 };
+enum { FIRST_PAUSE_MS = 500, LONGEST_PAUSE_MS = 30000, DRAIN_TICK_MS = 100, LAST_WORDS_MS = 2000 };
 
 static ServiceSettings with_defaults(ServiceSettings s) {
     if (!s.host) s.host = "127.0.0.1";
@@ -113,12 +113,23 @@ static Status keep_ranks_up(Ctx *cx, Service *s) {
     return STATUS_OK;
 }
 
+/* A client that takes its response ever so slowly must not keep the service for good. */
+static void drain(const Service *s) {
+    double patience = s->options.settings.request_timeout * 1e3, last_work = clock_ms();
+    while (s->accepted && s->asked_to_end < 2 && clock_ms() - last_work < patience) {
+        bool has_work = s->queued || s->lowerings;
+        doze(s, DRAIN_TICK_MS);
+        if (has_work || s->queued || s->lowerings) last_work = clock_ms();
+    }
+}
+
 Status service_run(Ctx *cx, Service *s) {
     Status status = come_up(cx, s);
     if (status == STATUS_OK) status = keep_ranks_up(cx, s);
     if (status != STATUS_OK) s->asked_to_end += 2;
-    while (s->accepted && s->asked_to_end < 2) doze(s, WAIT_FOR_EVER);
+    drain(s);
     if (s->crew) crew_stop(s->crew);
-    for (double due = clock_ms() + LAST_WORDS_MS; s->accepted && clock_ms() < due;) doze(s, 100);
+    for (double due = clock_ms() + LAST_WORDS_MS; s->accepted && clock_ms() < due;)
+        doze(s, DRAIN_TICK_MS);
     return status;
 }

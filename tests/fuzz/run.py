@@ -8,7 +8,9 @@ Inputs that fail are left in BUILD/fuzz/TARGET/.
 """
 
 import argparse
+import gzip
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -132,6 +134,19 @@ def plan_seeds(build):
     return seeds
 
 
+def request_seeds(_build):
+    inputs = [
+        {"name": "f16", "datatype": "FP16", "shape": [2, 2], "data": [[1, -2.5e3], [np.nan, 0]]},
+        {"data": [2**64 - 1], "name": "u64", "datatype": "UINT64", "shape": []},
+        {"name": "bool", "datatype": "BOOL", "shape": [2], "parameters": {"binary_data_size": 2}},
+    ]
+    outputs = [{"name": "f16"}, {"name": "bool", "parameters": {"binary_data": True}}]
+    text = json.dumps({"id": '"\U0001f600', "inputs": inputs, "outputs": outputs, "more": [None]})
+    part = b'--b\r\nContent-Disposition: form-data; name="model"; filename=m.onnx\r\n\r\nx\r\n'
+    body = text.encode() + b"\n\0\1"
+    return [body, gzip.compress(body, mtime=0), 2 * part + b"--b--"]
+
+
 # Each target's seeds, and the number of inputs in its short run.
 TARGETS = {
     "onnx": (onnx_seeds, 8000),
@@ -139,6 +154,7 @@ TARGETS = {
     "meshir": (meshir_seeds, 3000),
     "mesh_config": (mesh_config_seeds, 8000),
     "plan": (plan_seeds, 1500),
+    "request": (request_seeds, 20000),
     "tensors": (tensors_seeds, 8000),
     "journal": (journal_seeds, 1000),
 }

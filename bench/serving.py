@@ -1,0 +1,223 @@
+"""Puts `meshc serve` under load, and times it against `meshc bench`.
+
+    python bench/serving.py [load] [throughput] [--rounds N]
+
+The clients use tritonclient, and share the service's cores. Ends with status 1 if an answer is
+wrong or a floor is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import tritonclient.http as triton
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+from common import (
+    MESHC,
+    ROOT,
+    Timing,
+    cpu_name,
+    interleave,
+    ort_session,
+    pinned,
+    print_header,
+    print_row,
+    time_meshc,
+)
+from models import Feeds, make_feeds, model_path, save_feeds
+
+REQUESTS, CLIENTS, PARTS = 20_000, 16, 5
+WORDS, WIDTH = 100, 32
+MOST_GROWTH = 0.03  # Of the resident memory, from the end of the first part on.
+LEAST_THROUGHPUT = 0.9
+
+SMALL_MODEL = """<ir_version: 10, opset_import: ["": 20]>
+small (int64[batch, length] ids) => (float[batch, length, 32] y) {
+  x = Gather(table, ids)
+  a = MatMul(x, first)
+  h = Tanh(a)
+  b = MatMul(h, second)
+  y = Softmax(b)
+}"""
+
+
+@dataclass
+class Service:
+    address: str
+    pid: int
+
+    def client(self) -> Any:
+        return triton.InferenceServerClient(self.address)
+
+
+@contextlib.contextmanager
+def serving(model: Path, *options: object) -> Iterator[Service]:
+    words = [str(word) for word in (MESHC, "serve", model, "--name", "m", "--port", 0, *options)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout
+            address = process.stdout.readline().partition("http://")[2].strip()
+            if not address:
+                raise SystemExit(f"{' '.join(words)} failed")
+            yield Service(address, process.pid)
+        finally:
+            process.terminate()
+
+
+def resident_mib(root: int) -> float:
+    """Of a process and all below it."""
+    total = 0.0
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            fields = dict(line.split(":", 1) for line in path.read_text().splitlines())
+            if int(fields["Pid"]) == root:
+                total += int(fields["VmRSS"].split()[0]) / 1024
+            elif int(fields["PPid"]) == root:
+                total += resident_mib(int(fields["Pid"]))
+    return total
+
+
+def as_input(name: str, array: Any, binary: bool = True) -> Any:
+    described = triton.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
+    return described.set_data_from_numpy(array, binary)
+
+
+def malformed(rng: np.random.Generator, ids: Any, binary: bool) -> list[Any]:
+    outside = ids.copy()
+    outside[-1, -1] = WORDS
+    choices = [
+        [as_input("ids", outside, binary)],
+        [as_input("idz", ids, binary)],
+        [as_input("ids", ids.astype(np.float32), binary)],
+        [as_input("ids", ids.ravel(), binary)],
+        [as_input("ids", ids, binary).set_shape([len(ids) + 1, ids.shape[1]])],
+        [as_input("ids", ids, binary).set_shape([-1, "?"])],
+        [],
+    ]
+    return choices[rng.integers(len(choices))]
+
+
+def be_a_client(service: Service, by_word: Any, seed: int) -> int:
+    """Gives the number of wrong answers. The shapes are more than the service keeps lowered."""
+    rng, wrong = np.random.default_rng(seed), 0
+    with service.client() as client:
+        for index in range(REQUESTS // CLIENTS // PARTS):
+            ids = rng.integers(0, WORDS, (rng.integers(1, 5), rng.integers(1, 13)))
+            binary, is_bad = bool(rng.integers(2)), index % 10 == 9
+            inputs = malformed(rng, ids, binary) if is_bad else [as_input("ids", ids, binary)]
+            try:
+                y = client.infer("m", inputs, outputs=[triton.InferRequestedOutput("y", binary)])
+                got, expected = y.as_numpy("y"), by_word[ids]
+                is_right = got.shape == expected.shape and np.allclose(got, expected, 1e-4, 1e-6)
+                wrong += is_bad or not is_right
+            except InferenceServerException as error:
+                wrong += not is_bad or error.status() != "400"
+    return wrong
+
+
+def load(args: argparse.Namespace) -> bool:
+    rng, model = np.random.default_rng(0), onnx.parser.parse_model(SMALL_MODEL)
+    for name, rows in ("table", WORDS), ("first", WIDTH), ("second", WIDTH):
+        weight = rng.standard_normal((rows, WIDTH), np.float32) / 3
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    path = args.folder / "small.onnx"
+    onnx.save(model, path)
+    by_word = ort_session(path, 1).run(None, {"ids": np.arange(WORDS)[None]})[0][0]
+
+    print_header(["Requests", "Wrong answers", "Requests a second", "Resident MiB, all processes"])
+    wrong, memory = 0, []
+    with (
+        serving(path, "-n", 2, "--split", "pipeline") as service,
+        ThreadPoolExecutor(CLIENTS) as pool,
+    ):
+        for part in range(PARTS):
+            start, seeds = time.perf_counter(), range(part * CLIENTS, (part + 1) * CLIENTS)
+            wrong += sum(pool.map(partial(be_a_client, service, by_word), seeds))
+            rate = REQUESTS / PARTS / (time.perf_counter() - start)
+            memory.append(resident_mib(service.pid))
+            print_row([REQUESTS // PARTS * (part + 1), wrong, f"{rate:.0f}", f"{memory[-1]:.1f}"])
+    return wrong == 0 and memory[-1] <= memory[0] * (1 + MOST_GROWTH)
+
+
+def time_service(service: Service, feeds: Feeds, expected: Any, clients: int, count: int) -> Timing:
+    """The time per request, from the first one's start to the last one's outputs."""
+    inputs = [as_input(name, array) for name, array in feeds.items()]
+
+    def ask(_: int) -> Any:
+        with service.client() as client:
+            for _ in range(count // clients):
+                output = client.infer("m", inputs).as_numpy("last_hidden_state")
+        return output
+
+    with ThreadPoolExecutor(clients) as pool:
+        start = time.perf_counter()
+        outputs = list(pool.map(ask, range(clients)))
+        each_ms = 1e3 * (time.perf_counter() - start) / count
+    for output in outputs:
+        np.testing.assert_allclose(output, expected, rtol=1e-3, atol=1e-4)
+    return Timing(each_ms, each_ms)
+
+
+def throughput(args: argparse.Namespace) -> bool:
+    clients, count = 4, 12
+    model = model_path("minilm", ROOT / ".cache" / "models")
+    feeds = make_feeds(model, 8)
+    sample, expected = save_feeds(feeds, args.folder), ort_session(model, 1).run(None, feeds)[0]
+    settings = {
+        "1 rank, 2 threads": ["--threads", 2],
+        "2 ranks": ["-n", 2, "--threads", 1],
+        "2 stages, 1 micro-batch": [
+            "-n",
+            2,
+            "--threads",
+            1,
+            "--split=pipeline",
+            "--microbatches=1",
+        ],
+    }
+    print_header(["MiniLM, 8x128: best (median) ms", "bench", "serve", "Throughput, of bench's"])
+    ratios = []
+    for title, options in settings.items():
+        with pinned(2), serving(model, "--inputs", sample, *options) as service:
+            turns = {
+                "bench": partial(time_meshc, model, "--inputs", sample, *options, iterations=count),
+                "serve": partial(time_service, service, feeds, expected, clients, count),
+            }
+            bench, serve = interleave(turns, args.rounds).values()
+        ratios.append(bench.median_ms / serve.median_ms)
+        cells = [f"{t.best_ms:.1f} ({t.median_ms:.1f})" for t in (bench, serve)]
+        print_row([title, *cells, f"{bench.best_ms / serve.best_ms:.0%} ({ratios[-1]:.0%})"])
+    return min(ratios) >= LEAST_THROUGHPUT
+
+
+def main() -> None:
+    parts = {"load": load, "throughput": throughput}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"default: {' and '.join(parts)}")
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    if set(args.parts) - set(parts):
+        parser.error(f"the parts are {' and '.join(parts)}")
+    print(cpu_name())
+    with tempfile.TemporaryDirectory() as folder:
+        args.folder = Path(folder)
+        missed = [name for name in args.parts or parts if not parts[name](args)]
+    if missed:
+        raise SystemExit(f"below the floor: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()

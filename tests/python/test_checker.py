@@ -1,9 +1,6 @@
-"""Breaks a correct lowered program, and compares the checker with a simulation of every order in
-which the ranks could run it. The simulation reads the printed text, and shares no code with meshc.
-"""
+"""Breaks correct lowered programs, and compares the checker with a simulation of their runs."""
 
 import collections
-import functools
 import itertools
 import re
 from dataclasses import dataclass, replace
@@ -11,13 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from harness import on_model
-from meshes import Layout, Mesh
+from harness import error_of, on_model
+from simulation import Run
 
-SOURCE = """
+MESHES = """
 mesh @a [x=2] devices [0, 1]
 mesh @b [x=2] devices [1, 2]
 mesh @c [] devices [2]
+"""
+LOOP = """
 func @main(%x: f32[4,4], %limit: f32[]) {
   %rows = cluster @a { %t = Abs(%x) : <x, _> yield %t }
   %columns = cluster @a { %t = Neg(%rows) : <_, x> yield %t }
@@ -38,7 +37,34 @@ func @main(%x: f32[4,4], %limit: f32[]) {
   return %y
 }
 """
-RANKS = range(3)
+FORKS_AND_BRANCHES = """
+func @main(%x: f32[4,4], %flag: bool[]) {
+  %rows = cluster @a { %t = Abs(%x) : <x, _> yield %t }
+  %p, %q = parallel {
+    %u = fork {
+      %there = cluster @b { %t = Exp(%rows) : <_, x> yield %t }
+      %back = cluster @a { %t = Neg(%there) : <x, _> yield %t }
+      yield %back
+    }
+    %v = fork {
+      %there = cluster @c { %t = Tanh(%rows) yield %t }
+      %back = cluster @a { %t = Neg(%there) : <x, _> yield %t }
+      yield %back
+    }
+    yield %u, %v
+  }
+  %z = if (%flag) {
+    %there = cluster @b { %t = Add(%p, %q) : <_, x> yield %t }
+    %back = cluster @a { %t = Neg(%there) : <_, x> yield %t }
+    yield %back
+  } else {
+    %there = cluster @c { %t = Sub(%p, %q) yield %t }
+    %back = cluster @a { %t = Abs(%there) : <_, x> yield %t }
+    yield %back
+  }
+  return %z
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -56,89 +82,13 @@ def parse(text):
     return [Line(m[1], int(m[2]) << 10 if m[2] else None) for m in matches]
 
 
-def meshes_of(lines):
-    found = [re.match(r"mesh @(\S+) \[(.*)\] devices \[(.*)\]", line.text) for line in lines]
-    numbers = functools.partial(re.findall, r"\b\d+")
-    return {
-        m[1]: Mesh(m[1], tuple(map(int, numbers(m[2]))), tuple(map(int, numbers(m[3]))))
-        for m in found
-        if m
-    }
+def text_of(lines):
+    return "\n".join(map(str, lines))
 
 
-@functools.cache
-def peers(text, meshes, rank):
-    """Whom a rank's part of an isend or irecv talks to. No source here has replicas."""
-    other, far, dims, near, own = re.search(
-        r"<@(\S+): ?(.*?)>.* : \w+\[(.*)\] <(.*)> on @(\S+)", text
-    ).groups()
-    shape = tuple(map(int, re.findall(r"\d+", dims)))
-
-    def held(name, axes, device):
-        splits = tuple((0, 1, 1) if axis == "x" else None for axis in axes.split(", "))
-        return Layout(next(m for m in meshes if m.name == name), splits).held(shape, device)
-
-    return [peer for peer in RANKS if (held(own, near, rank) & held(other, far, peer)).any()]
-
-
-def trace(lines, meshes, rank, trips):
-    """The rank's MPI ops, with the loop unrolled: its meshes' functions merged by their order."""
-    ops, body = [], None
-    for line in lines:
-        if "while (" in line.text:
-            body = []
-        elif body is not None and line.text.lstrip().startswith("}"):
-            ops += [((line.order, trip, op.order), op) for trip in range(trips) for op in body]
-            body = None
-        elif "mpi." in line.text and rank in meshes[line.text.rpartition("@")[2]].devices:
-            if body is None:
-                ops.append(((line.order,), line))
-            else:
-                body.append(line)
-    return [op.text for _, op in sorted(ops, key=lambda entry: entry[0])]
-
-
-def requirements(lines, trips):
-    """For each rank and op: which ranks must have passed which of their ops before it can end."""
-    meshes = meshes_of(lines)
-    posts, waits = collections.defaultdict(list), []
-    for rank in RANKS:
-        waits.append([])
-        requests = {}
-        for place, text in enumerate(trace(lines, meshes, rank, trips)):
-            name = re.search(r"%[\w.#]+", text)[0], text.rpartition("@")[2]
-            waits[rank].append(requests.get(name, []) if "mpi.wait" in text else [])
-            if "mpi.wait" in text:
-                continue
-            sends, tag, requests[name] = "isend" in text, re.search(r"tag = (\d+)", text)[1], []
-            for peer in peers(text, tuple(meshes.values()), rank):
-                # MPI matches the n-th send of a channel with its n-th receive. What a rank
-                # keeps for itself is a copy, for which only the receiver waits.
-                if peer != rank or not sends:
-                    turn = len(posts[rank, peer, tag, sends])
-                    requests[name].append((peer, (peer, rank, tag, not sends), turn))
-                posts[rank, peer, tag, sends].append(place)
-    never = [10**9] * 100
-    return [
-        [[(peer, (posts[end] + never)[turn]) for peer, end, turn in wait] for wait in ops]
-        for ops in waits
-    ]
-
-
-def can_hang(lines, trips):
-    needs = requirements(lines, trips)
-    frontier = [(0,) * len(RANKS)]
-    seen = set(frontier)
-    while frontier:
-        state = frontier.pop()
-        unfinished = [rank for rank in RANKS if state[rank] < len(needs[rank])]
-        movable = [r for r in unfinished if all(state[p] > at for p, at in needs[r][state[r]])]
-        if unfinished and not movable:
-            return True
-        following = {(*state[:r], state[r] + 1, *state[r + 1 :]) for r in movable} - seen
-        seen |= following
-        frontier += following
-    return False
+def is_unsafe(lines):
+    runs = [Run(text_of(lines), trips, branch) for trips in range(3) for branch in range(2)]
+    return any(run.has_race() or run.hangs() for run in runs)
 
 
 def with_its_wait(lines, at):
@@ -174,17 +124,21 @@ def mutate(rng, lines):
 
 
 def check(lines):
-    return on_model("opt", "\n".join(map(str, lines)), None, "--pass=check", status=None)
+    return on_model("opt", text_of(lines), None, "--pass=check", status=None)
 
 
-@pytest.fixture(scope="module")
-def lowered():
-    return parse(on_model("opt", SOURCE, None, "--pass=outline").stdout)
+def lower(function):
+    return parse(on_model("opt", MESHES + function, None, "--pass=outline").stdout)
+
+
+@pytest.fixture(scope="module", params=[LOOP, FORKS_AND_BRANCHES], ids=["loop", "forks"])
+def lowered(request):
+    return lower(request.param)
 
 
 def test_the_unbroken_program_passes(lowered):
     assert check(lowered).returncode == 0
-    assert not any(can_hang(lowered, trips) for trips in range(3))
+    assert not is_unsafe(lowered)
 
 
 def test_the_checker_catches_every_mutant_that_can_hang(lowered, rng):
@@ -193,11 +147,60 @@ def test_the_checker_catches_every_mutant_that_can_hang(lowered, rng):
         mutant = lowered
         for _ in range(rng.integers(1, 3)):
             mutant = mutate(rng, mutant)
-        result, text = check(mutant), "\n".join(map(str, mutant))
+        result, text = check(mutant), text_of(mutant)
         assert result.returncode in (0, 1), f"{result.stderr}\n{text}"
         if result.returncode == 0:
-            assert not any(can_hang(mutant, trips) for trips in range(3)), text
+            assert not is_unsafe(mutant), text
             verdicts["harmless"] += 1
+        elif "the program can hang" in result.stderr:
+            verdicts["hangs"] += 1
+            verdicts["confirmed"] += is_unsafe(mutant)
         else:
             verdicts["hangs" if "can hang" in result.stderr else "malformed"] += 1
     assert verdicts["harmless"] > 40 and verdicts["hangs"] > 40, verdicts
+    # The checker is the stricter: it lets no rank into a loop or branch before all have come.
+    assert verdicts["confirmed"] > 30, verdicts
+
+
+def find(lines, *words):
+    return next(i for i, line in enumerate(lines) if all(word in line.text for word in words))
+
+
+def share_a_tag(lines):
+    """In each fork, rank 2 sends to rank 1."""
+    first = re.search(r"tag = \d+", lines[find(lines, "isend", "on @b fork 1")].text)[0]
+    second = re.search(r"tag = \d+", lines[find(lines, "isend", "on @c fork 2")].text)[0]
+    return [replace(line, text=line.text.replace(second + "}", first + "}")) for line in lines]
+
+
+def feed_a_fork_its_result(lines):
+    """The parent's send then awaits the fork, though no strand's own order is wrong."""
+    _, group = with_its_wait(lines, find(lines, "isend", "to = <@c", "on @a"))
+    wait, send = (lines.pop(i) for i in reversed(group))
+    at = find(lines, "Neg(", "on @a fork 2")
+    result, order = lines[at].text.split()[0], lines[at].order
+    moved = [
+        Line(re.sub(r"\([^,]*", f"({result}", send.text), order + 1),
+        Line(wait.text, order + 2),
+    ]
+    return lines[: at + 1] + moved + lines[at + 1 :]
+
+
+def send_in_the_other_branch(lines):
+    at = find(lines, "Sub(") - 1
+    assert lines.pop(at).text.strip() == "} else {"
+    return lines
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (share_a_tag, "two forks of rank"),
+        (feed_a_fork_its_result, "waits for a fork"),
+        (send_in_the_other_branch, "may not run equally often"),
+    ],
+)
+def test_faults_that_chance_seldom_makes(damage, message):
+    mutant = damage(lower(FORKS_AND_BRANCHES))
+    assert is_unsafe(mutant)
+    assert message in error_of(check(mutant))

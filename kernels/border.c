@@ -8,8 +8,6 @@ typedef struct {
     Blocks lines; /* Along the last spatial axis. */
 } Border;
 
-static int64_t padded_length(const WindowAxis *a) { return a->before + a->in + a->after; }
-
 static bool line_crosses_image(const Window *w, int64_t line) {
     for (int i = w->rank - 2; i >= 0; i--) {
         const WindowAxis *a = &w->axes[i];

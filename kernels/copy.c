@@ -15,12 +15,17 @@ enum { TRANSPOSED_PATCH = 32, ROW_PATCH_BYTES = 128 << 10 };
 /* With a constant `size`, the memcpy is one move. */
 static inline void copy_elements(char *to, int64_t to_step, const char *from, int64_t from_step,
                                  int64_t n, int size) {
+    if (from_step == 0 && to_step == 1) { /* Spelt out, so that it is vectorised. */
+        char element[8];
+        memcpy(element, from, (size_t)size);
+        for (int64_t i = 0; i < n; i++) memcpy(to + i * size, element, (size_t)size);
+        return;
+    }
     for (int64_t i = 0; i < n; i++)
         memcpy(to + i * to_step * size, from + i * from_step * size, (size_t)size);
 }
 
-static void copy_row(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t n,
-                     int size) {
+void copy_run(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t n, int size) {
     if (to_step == 1 && from_step == 1) {
         memcpy(to, from, (size_t)(n * size));
         return;
@@ -65,7 +70,7 @@ static bool run_copy(const void *params, const Work *w) {
                             (const char *)w->data[0] + (from + row) * size, from_step[columns],
                             width);
         for (; row < end; row++)
-            copy_row((char *)w->data[1] + (to + row * to_step[rows]) * size, to_step[columns],
+            copy_run((char *)w->data[1] + (to + row * to_step[rows]) * size, to_step[columns],
                      (const char *)w->data[0] + (from + row * from_step[rows]) * size,
                      from_step[columns], width, size);
     }

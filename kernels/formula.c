@@ -1,6 +1,7 @@
 #include "kernels/formula.h"
 
 #include "base/text.h"
+#include "kernels/copy.h"
 
 static int add_term(Formula *f, Term term) {
     PUSH(f->arena, &f->terms, term);
@@ -67,30 +68,6 @@ typedef struct {
     Blocks blocks;
 } Program;
 
-/* With a constant `size`, the memcpy is one move. */
-static inline void gather_sized(char *to, const char *from, int64_t step, int64_t n, int size) {
-    if (step == 0) {
-        char element[8];
-        memcpy(element, from, (size_t)size);
-        for (int64_t i = 0; i < n; i++) memcpy(to + i * size, element, (size_t)size);
-    } else {
-        for (int64_t i = 0; i < n; i++) memcpy(to + i * size, from + i * step * size, (size_t)size);
-    }
-}
-
-static void gather_run(char *to, const char *from, int64_t step, int64_t n, int size) {
-    if (step == 1) {
-        memcpy(to, from, (size_t)(n * size));
-        return;
-    }
-    switch (size) {
-    case 1: gather_sized(to, from, step, n, 1); break;
-    case 2: gather_sized(to, from, step, n, 2); break;
-    case 4: gather_sized(to, from, step, n, 4); break;
-    default: gather_sized(to, from, step, n, 8);
-    }
-}
-
 /* A term's current piece. */
 typedef struct {
     const void *data;
@@ -114,7 +91,7 @@ static void fetch(const View *v, const char *base, int64_t begin, int64_t n, cha
     piece->repeats = n;
     for (int64_t done = 0;; column = 0) {
         int64_t count = min_i64(n - done, width - column);
-        gather_run(slot + done * size, first, step, count, size);
+        copy_run(slot + done * size, 1, first, step, count, size);
         done += count;
         if (done == n) return;
         first = base + view_offset_of(v, last, ++row) * size;

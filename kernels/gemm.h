@@ -59,7 +59,3 @@ Job gemm_job(Arena *a, const Target *target, const Gemm *g, const GemmConfig *co
  * bf16. Its axes are those of the batch, one or more that make up k, and n. Operands: b, and a
  * dense result of type `packed`, which has the batch's axes and one more. */
 Job gemm_pack_job(Arena *a, const View *b, int n_batch_axes, Type *packed);
-
-/* The same product of dense or strided operands of any other number type; integers wrap. The
- * views have one batch shape, then (m, k) and (k, n). Operands: a, b, and the dense result. */
-Job plain_matmul_job(Arena *arena, const View *a, const View *b);

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "kernels/copy.h"
+
 static bool fail_index(const Work *w, int64_t index, int64_t length) {
     if (length == 0) return job_fail(w, "index %" PRId64 " points into an empty axis", index);
     return job_fail(w,
@@ -47,7 +49,7 @@ static void copy_row(const GatherRows *g, const char *table, int64_t row, char *
     }
     const int64_t lane = row % g->panel_rows;
     const char *from = table + (row - lane) * bytes + lane * size;
-    for (int64_t k = 0; k < bytes; k += size) copy_bytes(to + k, from + k * g->panel_rows, size);
+    copy_run(to, 1, from, g->panel_rows, g->table.inner, (int)size);
 }
 
 static bool run_gather_rows(const void *params, const Work *w) {

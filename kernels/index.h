@@ -10,8 +10,7 @@ typedef struct {
     int64_t first, whole; /* Other rows read as what adds nothing to a sum: 0, or -0.0. */
     DType index_type;
     int64_t n_indices;
-    /* If not 0, the table is the transpose that gemm_pack_job made, with so many rows in a panel.
-     */
+    /* If not 0, the table is gemm_pack_job's form of its transpose, in panels this wide. */
     int64_t panel_rows;
 } GatherRows;
 

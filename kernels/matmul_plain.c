@@ -1,7 +1,6 @@
-/* Matrix products of the types that have no tuned kernel. */
-#include <string.h>
+#include "kernels/matmul_plain.h"
 
-#include "kernels/gemm.h"
+#include <string.h>
 
 /* y[j] += *factor * x[j * stride], for j < n. */
 typedef void AddScaled(const void *factor, const void *x, int64_t stride, int64_t n, void *y);

@@ -10,6 +10,8 @@ typedef struct {
     int64_t before, after; /* Padding. */
 } WindowAxis;
 
+static inline int64_t padded_length(const WindowAxis *a) { return a->before + a->in + a->after; }
+
 typedef struct {
     int rank;
     WindowAxis axes[MAX_RANK];

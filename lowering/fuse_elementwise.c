@@ -27,12 +27,6 @@ static bool is_fusable(const Fuser *f, const Node *n) {
     return !is_constant_node(f->constants, n);
 }
 
-static bool same_tiles(const Value *a, const Value *b) {
-    if (!same_shape(&a->type, &b->type)) return false;
-    return a->layout && b->layout ? layout_equal(a->layout, b->layout, &a->type)
-                                  : a->layout == b->layout;
-}
-
 static int uses_within(const Chain *c, const Value *v) {
     int count = 0;
     for (int i = 0; i < c->n_nodes; i++)

@@ -44,11 +44,6 @@ static Node *sole_user(const Fuser *f, const Node *product, const Value *v) {
     return beside && user->n_out == 1 && user->out[0]->layout ? user : NULL;
 }
 
-static bool same_tiles(const Value *a, const Value *b) {
-    return same_shape(&a->type, &b->type) && a->layout && b->layout &&
-           layout_equal(a->layout, b->layout, &a->type);
-}
-
 static bool suits_channels(const Fusion *u, const Value *operand, const Type *result) {
     if (node_is(u->product, "conv")) return is_per_channel(&operand->type, result, 1);
     const Type *product = &u->product->out[0]->type;

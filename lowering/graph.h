@@ -67,6 +67,13 @@ typedef struct {
 
 UserIndex index_users(const Module *m);
 
+/* Whatever their element types. */
+static inline bool same_tiles(const Value *a, const Value *b) {
+    if (!same_shape(&a->type, &b->type)) return false;
+    return a->layout && b->layout ? layout_equal(a->layout, b->layout, &a->type)
+                                  : a->layout == b->layout;
+}
+
 const Layout *layout_keep(Module *m, Layout layout);
 
 static inline Layout without_partial(Layout layout) {

@@ -27,8 +27,7 @@ static Status read_window(Ctx *cx, const Node *n, Window *w) {
 
 static Status padded_type(Ctx *cx, const Node *n, const Window *w, const Type *x, Type *out) {
     int64_t dims[MAX_RANK] = {x->dims[0]};
-    for (int i = 0; i < w->rank; i++)
-        dims[1 + i] = w->axes[i].before + w->axes[i].in + w->axes[i].after;
+    for (int i = 0; i < w->rank; i++) dims[1 + i] = padded_length(&w->axes[i]);
     dims[1 + w->rank] = x->dims[1];
     return make_type(cx, n, DTYPE_F32, (Ints){dims, x->rank}, out);
 }
@@ -165,9 +164,7 @@ static Status prepare_conv(Call *c) {
     Type padded;
     TRY(read_window(c->cx, c->node, &window));
     TRY(padded_type(c->cx, c->node, &window, x, &padded));
-    int order[MAX_RANK] = {0};
-    for (int i = 1; i < x->rank; i++) order[i] = i == x->rank - 1 ? 1 : i + 1;
-    operand_lay_out(c->out[0], order);
+    operand_lay_out_last(c->out[0], 1);
     if (c->in[1]->storage->constant && count_groups(x, w) == 1 && !node_int(c->node, "direct", 0) &&
         winograd_suits(&window, w->dims[1], w->dims[0]))
         convolve_by_winograd(c, &window);

@@ -48,12 +48,7 @@ static Status finish_conv(Builder *b, const Node *n, Value *y, Value **out) {
     if (bias && (bias->type.rank != 1 || bias->type.dims[0] != y->type.dims[1]))
         return REFUSE_NODE(b->cx, n, "the bias is %s, but there are %" PRId64 " output channels",
                            type_text(&b->cx->scratch, &bias->type), y->type.dims[1]);
-    if (bias) {
-        int64_t dims[MAX_RANK];
-        for (int i = 0; i < y->type.rank - 1; i++) dims[i] = i ? 1 : y->type.dims[1];
-        y = build2(b, "Add", y,
-                   build_reshape(b, build_widened(b, bias), (Ints){dims, y->type.rank - 1}));
-    }
+    if (bias) y = build2(b, "Add", y, build_along(b, build_widened(b, bias), 0, y->type.rank - 1));
     *out = build_cast(b, y, n->in[0]->type.dtype);
     return STATUS_OK;
 }
@@ -156,7 +151,7 @@ static WindowAxis phase_window(const WindowAxis *t, const PhasedAxis *axis, cons
     int64_t reach = (a.kernel - 1) * a.dilation, start = axis->first - run->delay;
     a.before = max_i64(0, reach - start);
     a.after = max_i64(0, start + axis->count - t->in);
-    a.out = a.before + a.in + a.after - reach;
+    a.out = padded_length(&a) - reach;
     *skipped = max_i64(0, start - reach);
     return a;
 }
@@ -258,14 +253,13 @@ static Status expand_conv_transpose(Builder *b, const Node *n, Value **out) {
     return finish_conv(b, n, y, out);
 }
 
-#define CONV_ATTRS WINDOW_ATTRS "group:i kernel_shape:I"
 #define CONV_LIMITS "At most 4 spatial axes"
 
 const OpDef conv_onnx_ops[] = {
-    {"Conv", .min_in = 2, .max_in = 3, .attrs = CONV_ATTRS, .limits = CONV_LIMITS,
+    {"Conv", .min_in = 2, .max_in = 3, .attrs = ONNX_CONV_ATTRS, .limits = CONV_LIMITS,
      .expand = expand_conv},
     {"ConvTranspose", .min_in = 2, .max_in = 3,
-     .attrs = CONV_ATTRS " output_padding:I output_shape:I", .limits = CONV_LIMITS,
+     .attrs = ONNX_CONV_ATTRS " output_padding:I output_shape:I", .limits = CONV_LIMITS,
      .expand = expand_conv_transpose},
     {0},
 };

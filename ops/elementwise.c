@@ -93,6 +93,12 @@ void operand_lay_out(Operand *result, const int *order) {
     }
 }
 
+void operand_lay_out_last(Operand *result, int axis) {
+    int rank = result->view.type.rank, order[MAX_RANK] = {0};
+    for (int i = 0; i < rank; i++) order[i] = i == rank - 1 ? axis : i + (i >= axis);
+    operand_lay_out(result, order);
+}
+
 static bool fills_shape(const View *v, const Type *shape) {
     if (!same_shape(&v->type, shape)) return false;
     for (int i = 0; i < shape->rank; i++)

@@ -41,3 +41,6 @@ void call_convert_result(Call *c, const Operand *computed, const Operand *to);
 
 /* Gives a result the strides that make it dense with its axes in `order`, outermost first. */
 void operand_lay_out(Operand *result, const int *order);
+
+/* The same with `axis` innermost, and the others in their own order. */
+void operand_lay_out_last(Operand *result, int axis);

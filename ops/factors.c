@@ -36,3 +36,7 @@ void factor_broadcast_axis(const Node *n, Factors *f, int axis) {
 void factors_elementwise(const Node *n, Factors *f) {
     for (int axis = 0; axis < n->out[0]->type.rank; axis++) factor_broadcast_axis(n, f, axis);
 }
+
+void factors_before_axis(const Node *n, Factors *f) {
+    for (int axis = 0; axis < node_int(n, "axis", 0); axis++) factor_broadcast_axis(n, f, axis);
+}

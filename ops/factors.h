@@ -53,3 +53,6 @@ void factor_broadcast_axis(const Node *n, Factors *f, int axis);
 
 /* The rule of an elementwise op: the above for every axis. */
 void factors_elementwise(const Node *n, Factors *f);
+
+/* The rule of an op that works on the axes from its attribute "axis" on. */
+void factors_before_axis(const Node *n, Factors *f);

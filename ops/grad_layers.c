@@ -57,7 +57,7 @@ Value *grad_conv(Builder *b, const Node *n, int input, Value *dy) {
         const WindowAxis *a = &window.axes[i];
         pads[i] = a->before, pads[rank + i] = a->after;
         strides[i] = a->stride, dilations[i] = a->dilation;
-        unreached[i] = a->before + a->in + a->after - window_reach(a);
+        unreached[i] = padded_length(a) - window_reach(a);
     }
     if (input == 0)
         return build(b, "ConvTranspose", VALUES(dy, w),

@@ -1,4 +1,5 @@
 /* Matrix products. */
+#include "kernels/matmul_plain.h"
 #include "ops/elementwise.h"
 #include "ops/factors.h"
 #include "ops/grad.h"
@@ -169,12 +170,8 @@ static void multiply_floats(Call *c, const Operand *a, const Operand *b) {
 
 /* Only the right side can have 16 bits, so this computes the transposed product. */
 static void multiply_by_half_on_left(Call *c, const Operand *a, const Operand *b) {
-    View *result = &c->out[0]->view;
-    int last = result->type.rank - 1;
-    if (c->in[0]->view.type.rank > 1 && c->in[1]->view.type.rank > 1) {
-        result->strides[last] = result->type.dims[last - 1];
-        result->strides[last - 1] = 1;
-    }
+    if (c->in[0]->view.type.rank > 1 && c->in[1]->view.type.rank > 1)
+        operand_lay_out_last(c->out[0], c->out[0]->view.type.rank - 2);
     multiply_floats(c, transposed(c, b), transposed(c, a));
 }
 

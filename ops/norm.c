@@ -70,10 +70,6 @@ static Status expand_core(Builder *b, const Node *n, Value **out) {
     return STATUS_OK;
 }
 
-static void factors(const Node *n, Factors *f) {
-    for (int axis = 0; axis < node_int(n, "axis", 0); axis++) factor_broadcast_axis(n, f, axis);
-}
-
 static Status prepare(Call *c) {
     const Node *n = c->node;
     const Operand *in[3] = {0};
@@ -278,7 +274,7 @@ static Status expand_lrn(Builder *b, const Node *n, Value **out) {
 
 const OpDef norm_ops[] = {
     {"layer_norm", 0, 1, 3, .attrs = "axis:i! epsilon:f rms:i", .expand = expand_core,
-     .infer = infer, .factors = factors, .grad = grad_layer_norm, .prepare = prepare,
+     .infer = infer, .factors = factors_before_axis, .grad = grad_layer_norm, .prepare = prepare,
      .strided = ALL_STRIDED},
     {"BatchNormalization", 0, 5, 5, 5, .attrs = "epsilon:f momentum:f spatial:i training_mode:i",
      .limits = "no training before opset 14", .expand = expand_batch_norm},

@@ -1,56 +1,8 @@
 /* Resize and Upsample. Interpolation is separable and its sample points are known at compile time,
  * so each axis is one `interpolate`, with constant tables of indices and weights. */
 #include "kernels/cubic.h"
-#include "kernels/interpolate.h"
 #include "ops/compose.h"
-#include "ops/factors.h"
 #include "ops/registry.h"
-
-/* ---- interpolate(x, indices [length, taps], weights [length, taps]) {axis} */
-
-static Status infer_interpolate(Ctx *cx, const Node *n, Type *out) {
-    const Type *table = &n->in[1]->type;
-    int axis;
-    *out = n->in[0]->type;
-    TRY(core_axis(cx, n, out->rank, &axis));
-    TRY(check_dtype(cx, n, 0, DTYPE_BIT(DTYPE_F32) | DTYPE_BIT(DTYPE_F64)));
-    TRY(check_dtype(cx, n, 1, DTYPE_BIT(DTYPE_I64)));
-    TRY(check_same_dtype(cx, n, 0, 2));
-    TRY(check_rank(cx, n, 1, 2, 2));
-    TRY(check_dims(cx, n, 2, DIMS_OF(table)));
-    REQUIRE(cx, n, table->dims[1] > 0, "needs at least one tap");
-    out->dims[axis] = table->dims[0];
-    return STATUS_OK;
-}
-
-static void factors_interpolate(const Node *n, Factors *f) {
-    const Type *out = &n->out[0]->type;
-    for (int axis = 0; axis < out->rank; axis++) {
-        if (axis == node_int(n, "axis", 0)) continue;
-        int factor = factor_new(f, out->dims[axis], FACTOR_FREE);
-        factor_input(f, 0, axis, factor);
-        factor_result(f, 0, axis, factor);
-    }
-}
-
-/* The result keeps the input's order in memory, which between convolutions is channels last. */
-static Status prepare_interpolate(Call *c) {
-    const View *x = &c->in[0]->view;
-    const int64_t *table = c->in[1]->view.type.dims;
-    int order[MAX_RANK], axis = 0;
-    view_axis_order(x, order);
-    operand_lay_out(c->out[0], order);
-    View stored = *x;
-    for (int i = 0; i < x->type.rank; i++) {
-        stored.type.dims[i] = x->type.dims[order[i]];
-        stored.strides[i] = x->strides[order[i]];
-        if (order[i] == node_int(c->node, "axis", 0)) axis = i;
-    }
-    const Operand *in = call_dense(c, call_view(c, c->in[0], &stored));
-    call_job(c, interpolate_job(c->arena, lines_of(&stored.type, axis), table[0], table[1]),
-             OPERANDS(in, c->in[1], c->in[2]), OPERANDS(c->out[0]));
-    return STATUS_OK;
-}
 
 /* ---- Reading the node */
 
@@ -310,8 +262,6 @@ static Status expand_resize(Builder *b, const Node *n, Value **out) {
 }
 
 const OpDef resize_ops[] = {
-    {"interpolate", 0, 3, 3, .attrs = "axis:i!", .infer = infer_interpolate,
-     .factors = factors_interpolate, .prepare = prepare_interpolate, .strided = 1},
     {"Resize", 10, 1, 4,
      .attrs = "antialias:i axes:I coordinate_transformation_mode:s cubic_coeff_a:f "
               "exclude_outside:i extrapolation_value:f keep_aspect_ratio_policy:s mode:s "

@@ -14,10 +14,6 @@ static Status infer(Ctx *cx, const Node *n, Type *out) {
     return check_dims(cx, n, 2, (Ints){out->dims + axis, out->rank - axis});
 }
 
-static void factors(const Node *n, Factors *f) {
-    for (int axis = 0; axis < node_int(n, "axis", 0); axis++) factor_broadcast_axis(n, f, axis);
-}
-
 static Status prepare(Call *c) {
     const Node *n = c->node;
     const Type *type = &c->out[0]->view.type;
@@ -35,7 +31,8 @@ static Status prepare(Call *c) {
     return STATUS_OK;
 }
 
-#define ROW_GRADIENT .flags = OP_LOWERED, .infer = infer, .factors = factors, .prepare = prepare
+#define ROW_GRADIENT                                                                               \
+    .flags = OP_LOWERED, .infer = infer, .factors = factors_before_axis, .prepare = prepare
 
 const OpDef row_gradients_ops[] = {
     {"softmax_gradient", 0, 2, 2, .attrs = "axis:i!", ROW_GRADIENT},

@@ -35,10 +35,9 @@ static void factors(const Node *n, Factors *f) {
 /* Both the input and the result are laid out with the axis last. */
 static Status prepare(Call *c) {
     const View *view = &c->in[0]->view;
-    int axis = (int)node_int(c->node, "axis", 0), rank = view->type.rank, order[MAX_RANK] = {0};
+    int axis = (int)node_int(c->node, "axis", 0), rank = view->type.rank;
     View rows = view_move_axis(view, axis, rank - 1);
-    for (int i = 0; i < rank; i++) order[i] = i == rank - 1 ? axis : i + (i >= axis);
-    operand_lay_out(c->out[0], order);
+    operand_lay_out_last(c->out[0], axis);
     const Operand *x = call_converted(c, call_view(c, c->in[0], &rows), DTYPE_F32);
     const Operand *y = call_result_as(c, c->out[0], DTYPE_F32);
     Job job = softmax_job(c->arena, dims_product(rows.type.dims, 0, rank - 1),

@@ -99,7 +99,7 @@ Value *build_window_offsets(Builder *b, const Window *w) {
     Value *offsets = build_window_positions(b, w, 0);
     for (int i = 1; i < w->rank; i++) {
         const WindowAxis *a = &w->axes[i];
-        offsets = build_with(b, "Mul", offsets, (double)(a->before + a->in + a->after));
+        offsets = build_with(b, "Mul", offsets, (double)padded_length(a));
         offsets = build2(b, "Add", offsets, build_window_positions(b, w, i));
     }
     return offsets;

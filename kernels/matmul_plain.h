@@ -1,0 +1,8 @@
+/* Matrix products of the types that have no tuned kernel: f64 and integers, which wrap. */
+#pragma once
+
+#include "kernels/job.h"
+#include "mesh/view.h"
+
+/* The views have one batch shape, then (m, k) and (k, n). Operands: a, b, and the dense result. */
+Job plain_matmul_job(Arena *arena, const View *a, const View *b);

@@ -96,14 +96,33 @@ static void give_to_caller(Buffer *buffer, const Node *port) {
     buffer->input = (int)node_int(port, "argument", 0);
 }
 
-/* A tile that fills a buffer of its own is computed in the caller's memory, and not copied. */
-static bool leave_in_place(KernelBinder *b, const Node *port) {
-    const Operand *tile = b->operands[port->in[0]->id];
+/* The work buffer that a tile fills, and that can so be put where the tile is wanted; or NULL. */
+static Buffer *movable_buffer(const Operand *tile) {
     Buffer *buffer = tile->storage->owner;
-    bool fills = buffer && buffer->kind == BUFFER_WORK && view_is_dense(&tile->view) &&
-                 tile->view.offset == 0 && buffer->bytes == type_bytes(&tile->view.type);
-    if (fills) give_to_caller(buffer, port);
-    return fills;
+    bool fills = buffer && view_is_dense(&tile->view) && tile->view.offset == 0 &&
+                 buffer->bytes == type_bytes(&tile->view.type);
+    return fills && buffer->kind == BUFFER_WORK && !buffer->whole ? buffer : NULL;
+}
+
+/* The tile is computed in the caller's memory, and not copied. */
+static bool leave_in_place(KernelBinder *b, const Node *port) {
+    Buffer *buffer = movable_buffer(b->operands[port->in[0]->id]);
+    if (buffer) give_to_caller(buffer, port);
+    return buffer != NULL;
+}
+
+/* The micro-batches' parts of an output arrive in their places, so rank 0 holds them only once.
+ * Elsewhere this could cost memory, since the whole lives from its first part on. */
+static void join_in_place(KernelBinder *b, Call *concat) {
+    for (int j = 0; j < concat->jobs.n; j++) {
+        CallJob *copy = &concat->jobs.at[j];
+        Buffer *part = movable_buffer(copy->operands.at[0]);
+        if (!part || !view_is_dense(&copy->operands.at[1]->view)) continue;
+        Ref place = ref_to(b, copy->operands.at[1]);
+        part->whole = place.buffer->whole = place.buffer;
+        part->offset = place.offset;
+        copy->job.n_blocks = 0;
+    }
 }
 
 static Status bind_compute(KernelBinder *b, Step *step) {
@@ -120,6 +139,7 @@ static Status bind_compute(KernelBinder *b, Step *step) {
     }
     for (int i = 0; i < n->n_out; i++) c.out[i] = new_tile(b, &c, n->out[i]);
     TRY(call_prepare(&c));
+    if (node_is(n, "Concat") && n->mesh == host_mesh(b->index->module)) join_in_place(b, &c);
     take_jobs(b, &c, step, at_load);
     for (int i = 0; at_load && i < n->n_out; i++) c.out[i]->storage->constant = true;
     if (node_is(n, "variable")) variable_of(b, n)->value = ref_to(b, c.out[0]);

@@ -54,7 +54,8 @@ typedef struct {
 static void note_use(Planner *p, const Scope *scope, Ref ref) {
     if (!ref.buffer) return;
     ref.buffer->resident = ref.buffer->kind == BUFFER_CONSTANT;
-    if (ref.buffer->kind == BUFFER_WORK) PUSH(p->arena, &p->uses, (Use){ref.buffer, scope, p->now});
+    const Buffer *used = ref.buffer->whole ? ref.buffer->whole : ref.buffer;
+    if (used->kind == BUFFER_WORK) PUSH(p->arena, &p->uses, (Use){used, scope, p->now});
 }
 
 static const Scope *new_scope(Planner *p, const Scope *parent, const Span *span, bool own_pool) {
@@ -214,9 +215,11 @@ static void plan_work(Arena *a, RankProgram *program) {
         Pool *pool = p.pools.at[i];
         pool->base = pool->parent->base + pool->in_parent.offset;
     }
-    for (int id = 0; id < program->buffers.n; id++)
-        if (lives[id].scope)
-            program->buffers.at[id]->offset = lives[id].scope->pool->base + lives[id].item.offset;
+    for (int id = 0; id < program->buffers.n; id++) {
+        Buffer *b = program->buffers.at[id];
+        const Life *life = &lives[b->whole ? b->whole->id : id];
+        if (life->scope) b->offset += life->scope->pool->base + life->item.offset;
+    }
 }
 
 /* A constant is read or made when the setup first needs it. Returns the most that is held then. */

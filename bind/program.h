@@ -10,10 +10,13 @@ typedef enum {
     BUFFER_CONSTANT, /* Made at load. If `resident`, kept in the rank's store. */
 } BufferKind;
 
-typedef struct {
+typedef struct Buffer {
     BufferKind kind;
     int id;
     int64_t bytes, offset;
+    /* Of work buffers that are joined where they lie: the one that spans them, which names itself.
+     * Until memory is planned, `offset` counts from its start. */
+    const struct Buffer *whole;
     int input;
     /* A constant is the tile of `source` at `position`, or else is written by a setup kernel. */
     const Value *source;

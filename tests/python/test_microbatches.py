@@ -140,6 +140,21 @@ def test_the_last_stage_lets_go_of_its_outputs():
     assert json.loads(report.stdout)["ranks"][1]["peak_bytes"] < (4 << 20) / 3
 
 
+def test_rank_0_holds_an_output_once():
+    program = stages("ab", [("a", "%p = Tanh(%x)"), ("b", "%y = Add(%p, %one)")], "%y")
+    report = on_model("explain", program, dim=f"n={1 << 20}", microbatches=32, json=True)
+    assert json.loads(report.stdout)["ranks"][0]["peak_bytes"] < 2.25 * (4 << 20)  # And the input.
+
+
+@pytest.mark.parametrize(("n", "split"), [(1, None), (2, "pipeline"), (2, "data")])
+def test_outputs_that_share_their_parts(rng, n, split):
+    g = Graph()
+    h = g.Tanh(g.input(normal(rng, 7, 3, 5)))
+    views = [g.Reshape(h, ints(7, 15)), g.Transpose(h, perm=[0, 2, 1]), g.Transpose(h)]
+    g.output(h, *views, g.Softmax(h), g.Slice(h, ints(1), ints(3), ints(1)))
+    assert_matches_reference(g.model(), g.feeds, n=n, split=split, microbatches=3, threads=2)
+
+
 @pytest.mark.parametrize("depth", [61, 63, 70])
 def test_a_deep_constant_expression_that_has_rows(depth):
     chain = "\n".join(f"%c{i + 1} = Neg(%c{i})" for i in range(depth))

@@ -199,6 +199,11 @@ static void deliver(Partitioner *p, Node *n, int index, Layout made) {
     if (!layout_has_partial(&made)) PUSH(p->scratch, versions, own);
 }
 
+/* Its one user adds to it in place, and so must not get a copy. */
+static bool is_cache(const Value *v) {
+    return v && node_is(v->def, "tile_input") && node_attr(v->def, "added");
+}
+
 static void partition_op(Partitioner *p, Node *n) {
     if (n->op->flags & OP_ON_TILES) return;
     p->rule.n = p->rule.uses.n = 0;
@@ -206,6 +211,7 @@ static void partition_op(Partitioner *p, Node *n) {
     Sharding sharding = choose_sharding(&p->rule, n, n->mesh, NULL, 0);
     for (int i = 0; i < n->n_in; i++) {
         Layout needed = layout_of_port(&p->rule, &sharding, INPUT_PORT(i));
+        if (is_cache(n->in[i])) n->in[i]->layout = layout_keep(p->module, needed);
         if (n->in[i]) n->in[i] = require(p, n->in[i], &needed);
     }
     for (int i = 0; i < n->n_out; i++)

@@ -24,11 +24,12 @@ static Status prepare_output(Call *c) {
 }
 
 /* See TilePort in lowering/held.h. */
-#define PORT .attrs = "name:s! argument:i! added:i", .flags = OP_LOWERED | OP_EFFECT
+#define PORT .attrs = "name:s! argument:i! added:i"
 
 const OpDef tiles_ops[] = {
-    {"tile_input", PORT, .infer = infer_input, .prepare = prepare_input},
-    {"tile_output", 0, 1, 1, PORT, .infer = infer_output, .prepare = prepare_output,
-     .strided = ALL_STRIDED},
+    {"tile_input", PORT, .flags = OP_LOWERED | OP_EFFECT | OP_ON_TILES, .infer = infer_input,
+     .prepare = prepare_input},
+    {"tile_output", 0, 1, 1, PORT, .flags = OP_LOWERED | OP_EFFECT, .infer = infer_output,
+     .prepare = prepare_output, .strided = ALL_STRIDED},
     {0},
 };

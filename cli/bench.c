@@ -57,4 +57,4 @@ static Status time_runs(Ctx *cx, Rank *rank) {
 static Status run(Ctx *cx, const Args *args) { return start_job(cx, args, time_runs); }
 
 const Command bench_command = {"bench", "MODEL", "Time whole runs, after a warm-up",
-                               JOB_OPTIONS "--iterations --json --trace ", run};
+                               JOB_OPTIONS "--carry --iterations --json --trace ", run};

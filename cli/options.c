@@ -58,6 +58,15 @@ static const Option options[] = {
     {"--idle-timeout", "SECONDS", read_count, FIELD(service.idle_timeout),
      "close a connection that is silent for this long (default: 60)"},
 
+    {"--prompt-ids", "FILE", read_text, FIELD(generating.prompt),
+     "the token ids to go on from, as text or .npy"},
+    {"--max-tokens", "N", read_count, FIELD(generating.max_tokens), "the most tokens to add"},
+    {"--temperature", "T", read_tolerance, FIELD(generating.temperature),
+     "sample at this temperature (default: 0, the likeliest token)"},
+    {"--top-p", "P", read_positive, FIELD(generating.top_p),
+     "sample from the likeliest tokens that have this probability"},
+    {"--end-token", "ID", read_each_text, FIELD(generating.end_tokens), "stop after this token"},
+
     {"--input", "NAME=FILE", read_input, FIELD(inputs.files), "one input, as .npy or ONNX .pb"},
     {"--inputs", "FILE", read_each_text, FIELD(inputs.archives),
      "named inputs, as .npz or .safetensors"},
@@ -109,7 +118,7 @@ static Status parse_operand(Ctx *cx, const Command *command, const char *word, A
 
 Status parse_args(Ctx *cx, const Command *command, char **arguments, Args *out) {
     const char *const *words = (const char *const *)arguments;
-    *out = (Args){.tolerance = {-1, -1}};
+    *out = (Args){.tolerance = {-1, -1}, .generating.temperature = -1};
     PUSH(&cx->arena, &out->words, command->name);
     for (bool only_operands = false; *words && !out->help;) {
         const char *word = *words;

@@ -13,6 +13,14 @@ typedef struct {
     StringVec train, freeze;
 } TrainArgs;
 
+typedef struct {
+    const char *prompt;
+    int max_tokens;
+    double temperature; /* Negative if left out. */
+    double top_p;
+    StringVec end_tokens;
+} GenerateArgs;
+
 /* What the user asked for. Zero stands for an option that was left out. */
 typedef struct {
     const char *operand;
@@ -42,6 +50,7 @@ typedef struct {
     StringVec passes;
     bool print_after_all, time_passes;
     TrainArgs training;
+    GenerateArgs generating;
     ServiceSettings service;
     const char *tuning, *sizes, *configs, *save_dir, *object_dir, *compile_mode;
     StringVec specs;

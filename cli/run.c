@@ -6,9 +6,16 @@
 #include "driver/batch_run.h"
 #include "driver/outputs.h"
 
-static Status deliver(Ctx *cx, void *rank) {
-    const Rank *r = rank;
-    const NamedTensors *outputs = session_outputs(r->session);
+typedef struct {
+    const Rank *rank;
+    NamedTensors outputs; /* At first just the carried ones. */
+} Delivery;
+
+static Status deliver(Ctx *cx, void *delivery) {
+    const Rank *r = ((Delivery *)delivery)->rank;
+    NamedTensors *outputs = &((Delivery *)delivery)->outputs;
+    const NamedTensors *others = session_outputs(r->session);
+    for (int i = 0; i < others->n; i++) PUSH(&cx->arena, outputs, others->at[i]);
     if (r->args->output_dir) return outputs_write(&cx->arena, r->args->output_dir, outputs);
     Summary summary = {&cx->arena};
     summary_add(&summary, outputs);
@@ -19,7 +26,9 @@ static Status deliver(Ctx *cx, void *rank) {
 static Status run_once(Ctx *cx, Rank *r) {
     Record record;
     TRY(r->args->trace ? session_run_recorded(r->session, &record) : session_run(r->session));
-    TRY(on_rank_0(cx, r, deliver, r));
+    Delivery delivery = {r};
+    TRY(session_gather_state(r->session, &cx->arena, &delivery.outputs));
+    TRY(on_rank_0(cx, r, deliver, &delivery));
     return write_trace_if_asked(cx, r, &record);
 }
 
@@ -59,10 +68,11 @@ static Status run_batches(Ctx *cx, Rank *r) {
 }
 
 static Status run_data_set(Ctx *cx, const Args *args) {
-    const char *clash = args->trace             ? "--trace"
-                        : args->inputs.random   ? "--random-inputs"
-                        : args->lowering.grad.n ? "--grad"
-                                                : NULL;
+    const char *clash = args->trace              ? "--trace"
+                        : args->inputs.random    ? "--random-inputs"
+                        : args->lowering.carry.n ? "--carry"
+                        : args->lowering.grad.n  ? "--grad"
+                                                 : NULL;
     if (clash) return USAGE(cx, "%s is for one batch; leave out --batch-size and --rows", clash);
     if (args->resume && !args->output_dir) return USAGE(cx, "--resume needs --output-dir DIR");
     DataSet d = {.summary = {&cx->arena}};
@@ -85,5 +95,6 @@ static Status run(Ctx *cx, const Args *args) {
     return start_job(cx, args, run_once);
 }
 
-const Command run_command = {"run", "MODEL", "Run a model once, or over a data set in batches",
-                             JOB_OPTIONS "--output-dir --trace --batch-size --rows --resume ", run};
+const Command run_command = {
+    "run", "MODEL", "Run a model once, or over a data set in batches",
+    JOB_OPTIONS "--carry --output-dir --trace --batch-size --rows --resume ", run};

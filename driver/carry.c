@@ -3,7 +3,7 @@
 #include "driver/inputs.h"
 #include "lowering/growth.h"
 
-enum { MAX_MISSES = 2 };
+enum { MAX_MISSES = 3 };
 
 Status carry_open(Arena *a, Model *m, Carry *out) {
     HeldVec pairs = {0}, all = {0};

@@ -178,6 +178,13 @@ static void make_room_for_results(Arena *a, Loaded *l) {
         PUSH(a, &l->outputs, (NamedTensor){.name = entry->result_names.at[i]});
 }
 
+void lowerings_explain_slow_growth(Lowerings *all, const char *reason) {
+    if (all->told_of_growth) return;
+    all->told_of_growth = true;
+    ctx_notice(all->arena->cx, "each run is lowered anew and copies the state, which is slow: %s",
+               reason);
+}
+
 /* Leaves the slot without growth if the model does not allow it. */
 static Status try_growth(Ctx *cx, Lowerings *all, const char **refusal) {
     Slot *slot = all->fresh;
@@ -185,6 +192,7 @@ static Status try_growth(Ctx *cx, Lowerings *all, const char **refusal) {
     *options = model_options(&cx->arena, &all->model, all->inputs);
     slot->step = arena_child(&cx->arena);
     Status status = growth_new(&cx->arena, all->model.source, options, &slot->growth);
+    if (status == STATUS_OK && !slot->growth) return STATUS_OK;
     if (status == STATUS_OK) status = derive_step_inputs(slot, all->inputs);
     options->is_typed = true;
     if (status == STATUS_OK)
@@ -203,9 +211,7 @@ static Status lower_and_pack(Ctx *cx, void *lowerings) {
     const char *refusal = NULL;
     if (all->grows) TRY(try_growth(cx, all, &refusal));
     if (!slot->growth) TRY(model_lower(cx, &all->model, all->inputs, compiled));
-    if (refusal && !all->told_of_growth)
-        ctx_notice(cx, "each run is lowered anew and copies the state, which is slow: %s", refusal);
-    all->told_of_growth |= refusal != NULL;
+    if (refusal) lowerings_explain_slow_growth(all, refusal);
     remember_shape_values(&cx->arena, all->inputs, slot);
     make_room_for_results(&cx->arena, &slot->loaded);
     if (all->world->size == 1) return STATUS_OK;

@@ -35,6 +35,9 @@ int lowerings_find(const Lowerings *all, const NamedTensors *inputs, Purpose pur
  * `grows`, it also serves the runs that follow, or else a notice says why not. */
 Status lowerings_compile(Lowerings *all, const NamedTensors *inputs, bool grows);
 
+/* Gives that notice, unless it has been given. */
+void lowerings_explain_slow_growth(Lowerings *all, const char *reason);
+
 /* On rank 0. Changes to it hold for the lowerings to come. */
 Model *lowerings_model(Lowerings *all);
 

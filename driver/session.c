@@ -55,8 +55,11 @@ static Status choose_lowering(Ctx *cx, void *preparation) {
         s->carry.n_misses = 0;
         return STATUS_OK;
     }
-    return lowerings_compile(s->lowerings, p->inputs,
-                             s->state && carry_wants_growth(&s->carry, s->state));
+    bool grows = s->state && carry_wants_growth(&s->carry, s->state);
+    TRY(lowerings_compile(s->lowerings, p->inputs, grows));
+    if (s->carry.retry_at)
+        lowerings_explain_slow_growth(s->lowerings, "the program changes from length to length");
+    return STATUS_OK;
 }
 
 Status session_prepare(Session *s, const NamedTensors *inputs) {

@@ -285,6 +285,7 @@ static Status analyse(Ctx *cx, void *analysis) {
     Growth *g = x->growth;
     Probe p;
     TRY(probe_lengths(a, x->temporary, x->source, x->options, &p));
+    if (!p.witness) return STATUS_OK;
     *g = (Growth){p.sorted,  .held = x->options->held,
                   p.witness, p.past,
                   p.added,   doubled_past(LEAST_CAPACITY, p.past + p.added)};
@@ -301,6 +302,7 @@ static Status analyse(Ctx *cx, void *analysis) {
 Status growth_new(Arena *a, const Module *source, const LowerOptions *options, Growth **out) {
     Analysis x = {a, *out = NEW(a, Growth), source, options, arena_child(a)};
     Status status = ctx_guard(a->cx, analyse, &x);
+    if (status != STATUS_OK || !x.growth->typed) *out = NULL;
     arena_reset(x.temporary);
     arena_reset(&a->cx->scratch);
     return status;

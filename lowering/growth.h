@@ -13,7 +13,8 @@ enum { SHORTEST_GROWING_PAST = 2 };
 typedef struct Growth Growth;
 
 /* For the options' inputs, among which the state has its present types. Refuses, with the reason, a
- * program that does anything with growing state but append to it and attend to it. */
+ * program that does anything with growing state but append to it and attend to it. Gives NULL
+ * if no state grows. */
 Status growth_new(Arena *a, const Module *source, const LowerOptions *options, Growth **out);
 
 /* As lower_until_split leaves a module. Its caches have the types of the room that they need. */

@@ -52,8 +52,7 @@ static Status lengthen_inputs(Arena *a, const LowerOptions *options, Probe *p) {
         const Value *v = entry->body.results.at[i];
         if (held && held->input) TRY(lengthen_state(p, held->input, typed_type(p, v), entry->loc));
     }
-    if (!p->witness) return REFUSE(a->cx, entry->loc, "no state grows");
-    for (int i = 0; i < entry->body.args.n; i++) {
+    for (int i = 0; p->witness && i < entry->body.args.n; i++) {
         const Value *arg = entry->body.args.at[i];
         NamedTensor *input = named_tensor_find(longer, arg->name);
         int last = input ? input->tensor.type.rank - 1 : -1;
@@ -80,7 +79,8 @@ static Node *take_branch(Node *n, Region *taken) {
 
 static void take_branches(Arena *a, Probe *p) {
     for (Node *n = main_body(p->sorted)->first; n;) {
-        Value *condition = n->op->syntax == SYNTAX_IF ? value_resolve(n->in[0]) : NULL;
+        bool branches = n->op->syntax == SYNTAX_IF || node_is(n, "If");
+        Value *condition = branches ? value_resolve(n->in[0]) : NULL;
         Value *const *typed = condition ? p->facts[condition->id].typed : NULL;
         const Tensor *first = typed ? value_constant(typed[0]) : NULL;
         const Tensor *second = typed ? value_constant(typed[1]) : NULL;
@@ -158,6 +158,7 @@ Status probe_lengths(Arena *a, Arena *temporary, const Module *source, const Low
     p->roles = NEW_ARRAY(temporary, Role, p->sorted->n_nodes);
     TRY(type_copy(temporary, options, p, 0));
     TRY(lengthen_inputs(temporary, options, p));
+    if (!p->witness) return STATUS_OK;
     TRY(type_copy(temporary, options, p, 1));
     take_branches(temporary, p);
 

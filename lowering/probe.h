@@ -25,7 +25,9 @@ typedef struct {
     Module *typed[N_PROBES];
     NamedTensors inputs[N_PROBES]; /* Those of the second that stretch have no data. */
     StringVec shape_inputs;
-    const char *witness; /* One of the growing inputs. All grow along their last axis but one. */
+    /* One of the growing inputs, which all grow along their last axis but one. NULL if none grows,
+     * and then nothing more is known. */
+    const char *witness;
     int64_t past, added; /* Their length, and how much a run adds. */
 
     Facts *facts;        /* By value id. */

@@ -226,7 +226,8 @@ static void replace_root(Matcher *m, Value *replacement) {
 
 Status pass_recognise(Lowering *l) {
     static Value *(*const patterns[])(Matcher *) = {recognise_activation, recognise_norm,
-                                                    recognise_norm_weights, recognise_attention};
+                                                    recognise_norm_weights, recognise_rows,
+                                                    recognise_attention};
     /* Attention, the last, stays spelt out for gradients, which need its probabilities. */
     int n_patterns = COUNT_OF(patterns) - (l->wrt.n > 0);
     Module *module = l->module;

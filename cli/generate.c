@@ -1,0 +1,71 @@
+#include "driver/generate.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "cli/report.h"
+#include "cli/start.h"
+
+typedef struct {
+    Generator *generator;
+    bool json;
+    double start_ms;
+} Decoding;
+
+static Status print_token(Ctx *cx, int64_t token, void *decoding) {
+    const Decoding *d = decoding;
+    if (d->json)
+        printf("{\"token\": %" PRId64 ", \"ms\": %.3f}\n", token, clock_ms() - d->start_ms);
+    else
+        printf("%" PRId64 "\n", token);
+    return flush_output(cx);
+}
+
+static Status adapt(Ctx *cx, Rank *r) {
+    (void)cx;
+    const Decoding *d = r->user;
+    return generator_adapt(d->generator, &r->model, &r->inputs);
+}
+
+static Status decode(Ctx *cx, Rank *r) {
+    (void)cx;
+    Decoding *d = r->user;
+    d->start_ms = clock_ms();
+    return generator_run(d->generator, &r->world, r->session);
+}
+
+static Status read_options(Ctx *cx, const Args *args, GenerateOptions *o) {
+    const GenerateArgs *g = &args->generating;
+    if (!g->prompt) return USAGE(cx, "missing --prompt-ids FILE, the token ids to go on from");
+    if (!g->max_tokens) return USAGE(cx, "missing --max-tokens N, the most tokens to add");
+    if (g->top_p > 1) return USAGE(cx, "--top-p %g: expected a probability, at most 1", g->top_p);
+    double usual_temperature = g->top_p > 0 ? 1 : 0;
+    *o = (GenerateOptions){g->prompt, g->max_tokens,
+                           .sampler = {g->temperature < 0 ? usual_temperature : g->temperature,
+                                       g->top_p > 0 ? g->top_p : 1, (uint64_t)args->seed},
+                           print_token};
+    for (int i = 0; i < g->end_tokens.n; i++) {
+        int64_t token = 0;
+        const char *wanted = read_seed(cx, g->end_tokens.at[i], &token);
+        if (wanted) return USAGE(cx, "--end-token %s: %s", g->end_tokens.at[i], wanted);
+        PUSH(&cx->arena, &o->end_tokens, token);
+    }
+    return STATUS_OK;
+}
+
+static Status run(Ctx *cx, const Args *args) {
+    GenerateOptions options;
+    TRY(read_options(cx, args, &options));
+    Decoding decoding = {.json = args->json};
+    options.user = &decoding;
+    decoding.generator = generator_new(&cx->arena, &options);
+    return start_unprepared_job(cx, args, adapt, decode, &decoding);
+}
+
+const Command generate_command = {
+    "generate", "MODEL", "Continue a prompt with a decoder, and print the token ids",
+    "--prompt-ids --max-tokens --temperature --top-p --seed --end-token --json --carry --input "
+    "--inputs --dim --then -n --threads --split --mesh --fork --memory-limit --tuning --hostfile "
+    "--ranks-per-host --mpirun-args --peer-timeout ",
+    run};

@@ -39,4 +39,4 @@ static Status run(Ctx *cx, const Args *args) {
     return start_unprepared_job(cx, args, NULL, work, NULL);
 }
 
-const Command crew_command = {"crew", "MODEL", NULL, JOB_OPTIONS "--no-guess ", run};
+const Command crew_command = {"crew", "MODEL", NULL, JOB_OPTIONS "--carry --no-guess ", run};

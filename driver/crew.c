@@ -400,9 +400,9 @@ static Status enqueue(Ctx *cx, Crew *c, Ticket *t) {
     return status;
 }
 
-Status crew_submit(Arena *a, Crew *c, const NamedTensors *inputs, Ticket **out) {
+static Status submit(Arena *a, Crew *c, FrameKind kind, const NamedTensors *inputs, Ticket **out) {
     TRY(crew_check(a->cx, c));
-    Pieces request = pack_tensors(a, FRAME_REQUEST, inputs);
+    Pieces request = pack_tensors(a, kind, inputs);
     Ticket *t = *out = calloc(1, sizeof *t);
     if (!t) return FAIL(a->cx, STATUS_FAILED, NO_LOC, "out of memory");
     t->arena = a;
@@ -416,6 +416,14 @@ Status crew_submit(Arena *a, Crew *c, const NamedTensors *inputs, Ticket **out) 
     if (status == STATUS_OK && !wire_send(c->socket, request)) shutdown(c->socket, SHUT_RDWR);
     pthread_mutex_unlock(&c->sending);
     return status;
+}
+
+Status crew_submit(Arena *a, Crew *c, const NamedTensors *inputs, Ticket **out) {
+    return submit(a, c, FRAME_REQUEST, inputs, out);
+}
+
+Status crew_submit_afresh(Arena *a, Crew *c, const NamedTensors *inputs, Ticket **out) {
+    return submit(a, c, FRAME_FRESH_REQUEST, inputs, out);
 }
 
 bool crew_poll(Crew *c, Ticket *t, int timeout_ms) {

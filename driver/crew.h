@@ -59,6 +59,9 @@ typedef struct Ticket Ticket;
  * ticket ends with `a`, even before its reply has come. Fails only as crew_check does. */
 Status crew_submit(Arena *a, Crew *c, const NamedTensors *inputs, Ticket **out);
 
+/* The same, but the ranks first forget the state that they carry. */
+Status crew_submit_afresh(Arena *a, Crew *c, const NamedTensors *inputs, Ticket **out);
+
 /* Whether the request has ended, after waiting for that at most `timeout_ms`. */
 bool crew_poll(Crew *c, Ticket *t, int timeout_ms);
 

@@ -61,7 +61,9 @@ static Offer next_request(void *worker, bool idle, Request *out) {
     f.body = arena_try_bulk(slot->arena, f.header.body_bytes);
     w->out_of_memory = !f.body;
     if (!f.body || !wire_receive(w->socket, f.body, f.header.body_bytes)) return OFFER_END;
-    *out = (Request){.inputs = unpack_tensors(slot->arena, &f), .user = slot};
+    *out = (Request){.inputs = unpack_tensors(slot->arena, &f),
+                     .user = slot,
+                     .forgets_state = f.header.kind == FRAME_FRESH_REQUEST};
     return OFFER_REQUEST;
 }
 

@@ -16,7 +16,12 @@
 
 enum { FRAME_ALIGNMENT = 64 };
 
-typedef enum { FRAME_READY, FRAME_REQUEST, FRAME_REPLY } FrameKind;
+typedef enum {
+    FRAME_READY,
+    FRAME_REQUEST,
+    FRAME_FRESH_REQUEST, /* One that first forgets the carried state. */
+    FRAME_REPLY,
+} FrameKind;
 
 typedef struct {
     char version[24]; /* Stays first in every version. */

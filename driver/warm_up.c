@@ -1,6 +1,7 @@
 #include "driver/warm_up.h"
 
 #include "driver/inputs.h"
+#include "driver/model_signature.h"
 #include "driver/search.h"
 
 typedef struct {
@@ -66,10 +67,11 @@ static bool model_suits(Ctx *cx, Trial *t) {
     return status == STATUS_OK;
 }
 
-static Status give_zeros(Arena *a, NamedTensors *inputs) {
+/* But for held inputs, which no rank has whole. */
+static Status give_zeros(Arena *a, const Model *m, NamedTensors *inputs) {
     for (int i = 0; i < inputs->n; i++) {
         Tensor *t = &inputs->at[i].tensor;
-        if (t->data) continue;
+        if (t->data || held_input(m->options.held, inputs->at[i].name)) continue;
         const Type type = t->type;
         TRY(tensor_allocate(a, NO_LOC, &type, t));
         memset(t->data, 0, (size_t)type_bytes(&type));
@@ -82,7 +84,7 @@ static Status try_guess(Ctx *cx, void *trial) {
     if (!t->model) return STATUS_OK;
     make_up_inputs(&cx->arena, t);
     t->suits = (t->may_guess || !t->guessed) && model_suits(cx, t);
-    return t->suits ? give_zeros(&cx->arena, &t->inputs) : STATUS_OK;
+    return t->suits ? give_zeros(&cx->arena, t->model, &t->inputs) : STATUS_OK;
 }
 
 /* A refusal that is the same for all made-up sizes, with values and without, is the model's own. */
@@ -92,64 +94,40 @@ static Status depends_on_requests(Ctx *cx, Trial *t, const char *refusal, bool *
     for (int i = 0; i < 2 * COUNT_OF(guesses) && !*out; i++) {
         t->guess = guesses[i / 2];
         make_up_inputs(&cx->arena, t);
-        if (i % 2) TRY(give_zeros(&cx->arena, &t->inputs));
+        if (i % 2) TRY(give_zeros(&cx->arena, t->model, &t->inputs));
         *out = model_suits(cx, t) || !same_text(cx->message, refusal);
     }
     return STATUS_OK;
 }
 
-/* With the sizes that the options fix. */
-static Type declared_type(Type type, const int64_t *sizes) {
-    for (int d = 0; d < type.rank; d++) {
-        int symbol = symbol_of_dim(type.dims[d]);
-        if (symbol >= 0 && sizes[symbol] >= 0) type.dims[d] = sizes[symbol];
-    }
-    return type;
-}
-
-/* A lowering tells an output's element type and rank, and its sizes if no request can differ. */
-static void complete_outputs(Arena *a, const Compiled *compiled, Signature *s) {
-    bool fixed = compiled->shape_inputs.n == 0;
-    for (int i = 0; i < s->inputs.n; i++) fixed &= type_is_static(&s->inputs.at[i].type);
-    const Func *entry = module_main(compiled->lowered);
-    Ports outputs = {0};
-    for (int i = 0; i < entry->result_names.n; i++) {
-        Port port = {arena_strdup(a, entry->result_names.at[i]), entry->body.results.at[i]->type};
-        const Port *declared = port_find(&s->outputs, port.name);
-        bool has_dims = declared && declared->type.rank == port.type.rank;
-        for (int d = 0; !fixed && d < port.type.rank; d++)
-            port.type.dims[d] = has_dims ? declared->type.dims[d] : DIM_UNKNOWN;
-        PUSH(a, &outputs, port);
-    }
-    s->outputs = outputs;
-}
-
-static Status describe(Ctx *cx, void *trial) {
-    const Trial *t = trial;
-    if (!t->model) return STATUS_OK;
-    Arena *a = &cx->arena;
-    const Module *source = t->model->source;
-    const int64_t *sizes = symbol_sizes(a, source, &t->model->options);
-    Signature *s = t->signature;
-    *s = (Signature){.symbols = source->symbols};
-    const ValueVec *args = &module_main(source)->body.args;
-    for (int i = 0; i < args->n; i++)
-        PUSH(a, &s->inputs,
-             (Port){args->at[i]->name, declared_type(args->at[i]->type, sizes),
-                    named_tensor_find(&source->defaults, args->at[i]->name) != NULL});
-
-    Lowering l = {cx, module_clone(a, source), &t->model->options};
-    TRY(lower_before(&l, "bind-shapes"));
-    const Func *entry = module_main(l.module);
-    for (int i = 0; i < entry->result_names.n; i++) {
-        const char *name = entry->result_names.at[i];
-        const NamedTensor *stated = named_tensor_find(&source->stated_outputs, name);
-        bool holds = stated && t->model->options.then.n == 0;
-        Type type = holds ? stated->tensor.type : entry->body.results.at[i]->type;
-        PUSH(a, &s->outputs, (Port){name, declared_type(type, sizes)});
-    }
-    if (t->compiled) complete_outputs(a, t->compiled, s);
+static Status lower_for_guess(Ctx *probe, void *trial) {
+    Trial *t = trial;
+    make_up_inputs(&probe->arena, t);
+    if (!model_suits(probe, t)) return STATUS_REFUSED;
+    Compiled *compiled = NEW(&probe->arena, Compiled);
+    TRY(model_lower(probe, t->model, &t->inputs, compiled));
+    t->compiled = compiled;
     return STATUS_OK;
+}
+
+static void destroy_context(void *cx) { ctx_destroy(cx); }
+
+/* Even a guess that may not be loaded tells what the outputs are. */
+static Status describe(Ctx *cx, void *trial) {
+    Trial *t = trial;
+    if (!t->model) return STATUS_OK;
+    Arena *brief = arena_child(&cx->arena);
+    Ctx *probe = NEW(brief, Ctx);
+    ctx_init(probe);
+    arena_defer(brief, destroy_context, probe);
+    bool must_lower = !t->may_guess && !outputs_are_stated(t->model);
+    for (int i = 0; must_lower && !t->compiled && i < COUNT_OF(guesses); i++) {
+        t->guess = guesses[i];
+        ctx_guard(probe, lower_for_guess, t);
+    }
+    Status status = model_signature(cx, t->model, t->compiled, t->signature);
+    arena_reset(brief);
+    return status;
 }
 
 /* Rank 0's verdict on a model that took none of the guesses. */

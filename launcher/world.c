@@ -174,6 +174,18 @@ Status world_least(Ctx *cx, const World *w, int *number) {
     return world_wait(cx, w, ANY_PEER, code, &request);
 }
 
+Status world_gather(Ctx *cx, const World *w, const void *own, int bytes, void *all) {
+    if (w->size == 1) {
+        memcpy(all, own, (size_t)bytes);
+        return STATUS_OK;
+    }
+    if (world_is_lost(w)) return world_loss(cx, w);
+    MPI_Request request;
+    int code =
+        MPI_Igather(own, bytes, MPI_BYTE, all, bytes, MPI_BYTE, 0, MPI_Comm_f2c(w->comm), &request);
+    return world_wait(cx, w, ANY_PEER, code, &request);
+}
+
 Status world_agree(Ctx *cx, const World *w, Status status) {
     if (w->size == 1) return status;
     /* The smallest vote is that of the lowest rank that failed, and carries its status. */

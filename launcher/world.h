@@ -63,6 +63,9 @@ Status world_agree(Ctx *cx, const World *w, Status status);
 /* Collective. Replaces the number with the least that any rank has. */
 Status world_least(Ctx *cx, const World *w, int *number);
 
+/* Collective. Rank 0 gets each rank's `bytes`, which are few, one after another in `all`. */
+Status world_gather(Ctx *cx, const World *w, const void *own, int bytes, void *all);
+
 /* Collective. Runs this rank's `body` under a guard, then agrees on the status. */
 Status world_together(Ctx *cx, const World *w, Status (*body)(Ctx *, void *), void *argument);
 

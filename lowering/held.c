@@ -76,8 +76,7 @@ static Status add_rule(Arena *a, const Module *source, const char *rule, HeldVec
         if (!capture(from, names.at[i], captures)) continue;
         matched = true;
         if (held_output(*out, names.at[i])) continue; /* The first rule wins. */
-        TRY(add_pair(a, source, rule, (Held){fill_in(a, to, captures), names.at[i], HELD_CHOSEN},
-                     out));
+        TRY(add_pair(a, source, rule, (Held){fill_in(a, to, captures), names.at[i]}, out));
     }
     if (matched) return STATUS_OK;
     return REFUSE(a->cx, FILE_LOC(source->path), "--carry %s: no output matches %s%s", rule, from,

@@ -3,16 +3,12 @@
 
 #include "ir/ir.h"
 
-/* Besides an axis, which is then dealt out to all ranks in their order: */
-enum {
-    HELD_WHOLE = -1,  /* Every rank has all of it. */
-    HELD_CHOSEN = -2, /* It lies where, and as, it is used or made. */
-};
-
 /* One of the names may be NULL. With both, it is state: what one run gives, the next takes. */
 typedef struct {
     const char *input, *output;
-    int axis;
+    /* Into how many parts each of its first axes is cut. Rank r has the tile that is number r,
+     * modulo their count, in row-major order. Empty: it lies where, and as, it is used or made. */
+    IntVec parts;
 } Held;
 
 typedef VEC(Held) HeldVec;

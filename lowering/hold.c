@@ -7,8 +7,6 @@
 #include "lowering/passes.h"
 #include "lowering/sharding.h"
 
-#define RANKS_MESH OWN_MESH_PREFIX "ranks"
-
 typedef struct {
     Module *module;
     Site start;
@@ -17,25 +15,42 @@ typedef struct {
     Map inputs; /* Name to the result of its tile_input. */
 } Holder;
 
-static Status ranks_mesh(Module *m, Mesh **out) {
-    *out = module_find_mesh(m, RANKS_MESH);
+/* All ranks, in their order. */
+static Status ranks_mesh(Module *m, const MeshDim *dims, int n_dims, Mesh **out) {
+    Text name = {.arena = &m->cx->scratch};
+    text_put(&name, OWN_MESH_PREFIX "ranks");
+    for (int d = 0; d < n_dims; d++) text_printf(&name, ".%s.%d", dims[d].name, dims[d].size);
+    *out = module_find_mesh(m, name.data);
     if (*out) return STATUS_OK;
     int n = m->assignment.n;
     int64_t *devices = NEW_ARRAY(&m->cx->scratch, int64_t, n);
     for (int device = 0; device < n; device++) devices[m->assignment.at[device]] = device;
-    TRY(mesh_new(m->arena, FILE_LOC(m->path), RANKS_MESH, &(MeshDim){"rank", n}, 1, devices, n,
-                 out));
+    TRY(mesh_new(m->arena, FILE_LOC(m->path), name.data, dims, n_dims, devices, n, out));
     return module_add_mesh(m, *out);
 }
 
-static Status given_layout(Module *m, const char *name, const Type *type, int axis, Layout *out) {
-    if (axis >= type->rank || axis < HELD_WHOLE)
-        return REFUSE(m->cx, FILE_LOC(m->path), "\"%s\" is %s, so it has no axis %d to split", name,
-                      type_text(&m->cx->scratch, type), axis);
+/* The count of tiles divides that of the ranks. */
+static Status given_layout(Module *m, const char *name, const Type *type, IntVec parts,
+                           Layout *out) {
+    Arena *scratch = &m->cx->scratch;
+    *out = (Layout){0};
+    MeshDim dims[MAX_MESH_DIMS] = {{"copies", m->assignment.n}};
+    int n_dims = 1;
+    for (int axis = 0; axis < parts.n; axis++) {
+        if (parts.at[axis] == 1) continue;
+        if (axis >= type->rank)
+            return REFUSE(m->cx, FILE_LOC(m->path), "\"%s\" is %s, so it has no axis %d to cut",
+                          name, type_text(scratch, type), axis);
+        if (n_dims == MAX_MESH_DIMS)
+            return REFUSE(m->cx, FILE_LOC(m->path), "\"%s\" is cut along more than %d axes", name,
+                          MAX_MESH_DIMS - 1);
+        out->splits[n_dims] = (Split){SPLIT_AXIS, axis, 1, 1};
+        dims[n_dims++] = (MeshDim){arena_printf(scratch, "axis%d", axis), parts.at[axis]};
+        dims[0].size /= parts.at[axis];
+    }
     Mesh *mesh = NULL;
-    TRY(ranks_mesh(m, &mesh));
-    *out = (Layout){.mesh = mesh};
-    if (axis >= 0) out->splits[0] = (Split){SPLIT_AXIS, axis, 1, 1};
+    TRY(ranks_mesh(m, dims, n_dims, &mesh));
+    out->mesh = mesh;
     return STATUS_OK;
 }
 
@@ -62,7 +77,7 @@ static Status hold_input(Holder *h, const Held *held, Value **arg) {
     Module *m = h->module;
     Value *old = *arg;
     Layout layout = as_first_used(h, old);
-    if (held->axis != HELD_CHOSEN) TRY(given_layout(m, old->name, &old->type, held->axis, &layout));
+    if (held->parts.n) TRY(given_layout(m, old->name, &old->type, held->parts, &layout));
     Value *tile = add_value(m, h->start, "tile_input", NO_VALUES,
                             ATTRS(STRING_ATTR("name", old->name), INT_ATTR("argument", old->index)),
                             &old->type, layout_keep(m, layout));
@@ -86,8 +101,7 @@ static Status hold_output(Holder *h, const Held *held, Value *v, int argument) {
     if (v == before) return STATUS_OK;
     if (before && layout_check(m->cx, NO_LOC, before->layout, &v->type) == STATUS_OK)
         layout = *before->layout;
-    if (held->axis != HELD_CHOSEN)
-        TRY(given_layout(m, held->output, &v->type, held->axis, &layout));
+    if (held->parts.n) TRY(given_layout(m, held->output, &v->type, held->parts, &layout));
     Site end = {main_body(m), NULL, v->def ? v->def->origin : h->start.origin};
     add_value(m, end, "tile_output", VALUES(v),
               ATTRS(STRING_ATTR("name", held->output), INT_ATTR("argument", argument)), &v->type,

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -62,28 +63,36 @@ def flags(options):
 
 def start(words, env=None, cwd=None):
     """Starts a command in a session of its own, whose id is the command's pid."""
-    return subprocess.Popen(
+    mark = uuid.uuid4().hex
+    process = subprocess.Popen(
         [str(word) for word in words],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         errors="backslashreplace",
-        env={**SHARED_MACHINE, **os.environ, **(env or {})},
+        env={**SHARED_MACHINE, **os.environ, **(env or {}), f"TEST_JOB_{mark}": "1"},
         cwd=cwd,
         start_new_session=True,
     )
+    process.mark = mark.encode()
+    return process
 
 
 def live_processes(process):
-    """The pids of `process` and of all that it started, as far as they still run."""
+    """The pids of `process` and of all that it started, as far as they still run.
+
+    Launchers start sessions of their own, so these are also known by a variable that they inherit.
+    """
     pids = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            state, _, _, session = stat.read_text().rpartition(")")[2].split()[:4]
-            if int(session) == process.pid and state != "Z":
-                pids.append(int(stat.parent.name))
-    return pids
+            state, _, _, session = (folder / "stat").read_text().rpartition(")")[2].split()[:4]
+            if state != "Z" and (
+                int(session) == process.pid or process.mark in (folder / "environ").read_bytes()
+            ):
+                pids.append(int(folder.name))
+    return sorted(pids)
 
 
 def finish(process, deadline=DEADLINE):

@@ -17,7 +17,7 @@ import numpy as np
 import tritonclient.http as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from harness import DEADLINE, MESHC, finish, flags, save_model, start
+from harness import DEADLINE, MESHC, finish, flags, mpirun_words, save_model, start
 
 LOOKUP = """
 func @main(%at: i64[n]) {
@@ -166,7 +166,7 @@ def serving(model, *words, mpirun=None, **options):
         command = [MESHC, "serve", *([save_model(model, folder)] if model else []), *words]
         command += flags({"port": 0, **options})
         if mpirun:
-            command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", mpirun, *command]
+            command = mpirun_words("-np", mpirun, *command)
         process = start(command, {"TMPDIR": str(folder / "tmp")}, folder)
         try:
             service = Service(process, folder)

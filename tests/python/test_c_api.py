@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from harness import MESHC, ROOT, finish, start
+from harness import MESHC, ROOT, finish, mpirun_words, start
 
 # Open MPI leaks, so only the case without it is checked for that.
 IGNORE_LEAKS = {"LSAN_OPTIONS": "detect_leaks=0"}
@@ -13,7 +13,7 @@ IGNORE_LEAKS = {"LSAN_OPTIONS": "detect_leaks=0"}
 def run_program(name, ranks, *words):
     program = MESHC.parent / "tests" / name
     assert program.exists(), "build the target unit_tests first"
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", ranks] if ranks else []
+    launcher = mpirun_words("-np", ranks) if ranks else []
     with tempfile.TemporaryDirectory(prefix="meshc-test-") as private:
         env = {"TMPDIR": private, **IGNORE_LEAKS} if ranks else None
         return finish(start([*launcher, program, *words], env))

@@ -99,7 +99,7 @@ class Job:
     """`meshc run` into a folder that holds an earlier output."""
 
     def __init__(self, folder):
-        self.folder, self.out = folder, folder / "out"
+        self.folder, self.out, self.process = folder, folder / "out", None
         self.out.mkdir()
         (self.out / "y.npy").write_bytes(EARLIER)
 
@@ -107,26 +107,17 @@ class Job:
         self.hosts = hosts
         words = [*launcher, MESHC, "run", save_model(model, self.folder)]
         words += [*save_feeds(feeds, self.folder), *flags({"output_dir": self.out, **options})]
-        env = {"TMPDIR": self.folder, "MESHC_TEST_JOB": self.folder}
-        self.process = (hosts.start if hosts else start)(words, env)
-
-    def processes(self):
-        """Their environments, by pid. Launchers start sessions of their own, but pass this on."""
-        found = {}
-        for path in Path("/proc").glob("[0-9]*/environ"):
-            with contextlib.suppress(OSError):
-                if f"MESHC_TEST_JOB={self.folder}\0".encode() in (text := path.read_bytes()):
-                    found[int(path.parent.name)] = text
-        return found
+        self.process = (hosts.start if hosts else start)(words, {"TMPDIR": self.folder})
 
     def rank(self, rank):
         """Its pid, once it keeps watch."""
 
         def find():
-            for pid, text in self.processes().items():
+            for pid in live_processes(self.process):
                 with contextlib.suppress(OSError):
                     names = [p.read_text() for p in Path(f"/proc/{pid}/task").glob("*/comm")]
-                    is_it = re.search(rb"\0(OMPI_COMM_WORLD|PMI)_RANK=%d\0" % rank, b"\0" + text)
+                    settings = b"\0" + Path(f"/proc/{pid}/environ").read_bytes()
+                    is_it = re.search(rb"\0(OMPI_COMM_WORLD|PMI)_RANK=%d\0" % rank, settings)
                     if is_it and "meshc-watch\n" in names:
                         return pid
             assert self.process.poll() is None, self.process.communicate()[1]
@@ -148,7 +139,7 @@ class Job:
         assert status is None or result.returncode == status, result.stderr
         assert result.returncode != 0
         assert {p.name: p.read_bytes() for p in self.out.iterdir()} == {"y.npy": EARLIER}
-        wait_until(lambda: not self.processes() and not live_processes(self.process))
+        wait_until(lambda: not live_processes(self.process))
         return result
 
     def outputs(self):
@@ -161,7 +152,7 @@ class Job:
 def job(tmp_path):
     job = Job(tmp_path)
     yield job
-    for pid in job.processes():
+    for pid in live_processes(job.process) if job.process else []:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
 

@@ -75,7 +75,7 @@ def test_a_job_is_silent_but_for_one_error(tmp_path):
     feeds = {**FEEDS, "index": np.array([0, 9])}
     failed = on_model("run", RELAY, feeds, output_dir=tmp_path / "out", status=3)
     assert "rank 1" in error_of(failed)
-    assert failed.stderr.count("\n") == 1
+    assert failed.stderr.count("\n") == 3  # With the line of the program, and a caret.
     assert not (tmp_path / "out").exists()
 
 
@@ -110,7 +110,7 @@ def test_what_mpirun_is_given(tmp_path):
 
 
 def test_mpiruns_own_complaint_is_shown(tmp_path):
-    result = on_model("run", RELAY, FEEDS, mpirun_args="--map-by nonsense", status=3)
+    result = on_model("run", RELAY, FEEDS, mpirun_args="--bind-to nonsense", status=3)
     assert "nonsense" in result.stderr
     assert "mpirun failed" in error_of(result)
     assert "No such file" in refusal(RELAY, FEEDS, hostfile=tmp_path / "absent")

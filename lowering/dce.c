@@ -1,6 +1,5 @@
 /* dce: removes ops whose results nothing uses. One walk backwards is enough, since uses follow
  * definitions. */
-#include "lowering/graph.h"
 #include "lowering/passes.h"
 
 static void mark_live(bool *live, Values values) {

@@ -6,22 +6,16 @@
 typedef struct {
     Module *module;
     StringVec globs;
-    bool *matched;    /* By glob. */
-    bool *selected;   /* By value id. */
-    Nearest *nearest; /* By glob. */
+    GlobSearch *searches; /* By glob. */
+    bool *selected;       /* By value id. */
     ValueVec values;
     StringVec names;
 } Selection;
 
 static void consider(Selection *s, Value *v, const char *name, bool exact_only) {
     bool wanted = false;
-    for (int g = 0; name && g < s->globs.n; g++) {
-        const char *glob = s->globs.at[g];
-        bool matches = exact_only ? same_text(glob, name) : glob_matches(glob, name);
-        if (!matches && !s->matched[g]) nearest_offer(&s->nearest[g], name);
-        s->matched[g] |= matches;
-        wanted |= matches;
-    }
+    for (int g = 0; name && g < s->globs.n; g++)
+        wanted |= glob_search_offer(&s->module->cx->scratch, &s->searches[g], name, exact_only);
     bool own_name = wanted && v->name && same_text(v->name, name);
     if (!wanted || (own_name && s->selected[v->id])) return;
     s->selected[v->id] |= own_name;
@@ -40,7 +34,7 @@ static Status refuse_unmatched(const Selection *s, int g) {
                                    "yield one to see it",
                                    glob);
     return REFUSE(m->cx, FILE_LOC(m->path), "--output %s matches no value%s", glob,
-                  nearest_hint(&m->cx->scratch, &s->nearest[g]));
+                  glob_search_hint(&m->cx->scratch, &s->searches[g]));
 }
 
 /* The next run needs it, whatever is selected. */
@@ -63,10 +57,8 @@ Status pass_select_outputs(Lowering *l) {
     Selection s = {.module = l->module, .globs = l->options->outputs};
     if (entry->body.results.n) l->first_output = entry->body.results.at[0];
     if (s.globs.n == 0) return STATUS_OK;
-    s.matched = NEW_ARRAY(scratch, bool, s.globs.n);
+    s.searches = glob_searches(scratch, s.globs);
     s.selected = NEW_ARRAY(scratch, bool, l->module->n_values);
-    s.nearest = NEW_ARRAY(scratch, Nearest, s.globs.n);
-    for (int g = 0; g < s.globs.n; g++) s.nearest[g].typed = s.globs.at[g];
 
     Region *body = &entry->body;
     for (int i = 0; i < body->args.n; i++)
@@ -77,7 +69,7 @@ Status pass_select_outputs(Lowering *l) {
     for (int i = 0; i < body->results.n; i++)
         consider(&s, body->results.at[i], entry->result_names.at[i], false);
     for (int g = 0; g < s.globs.n; g++)
-        if (!s.matched[g]) return refuse_unmatched(&s, g);
+        if (!s.searches[g].matched) return refuse_unmatched(&s, g);
     keep_state(&s, l->options->held);
     body->results = s.values;
     entry->result_names = s.names;

@@ -2,8 +2,9 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <time.h>
 
+#include "base/clock.h"
+#include "base/random.h"
 #include "base/text.h"
 #include "formats/tuning.h"
 #include "launcher/lone_job.h"
@@ -25,11 +26,7 @@ Gemm problem_gemm(const GemmProblem *p) {
                   .c_row = n};
 }
 
-static uint64_t scramble(uint64_t x) {
-    x = (x + 1) * 0x9e3779b97f4a7c15U;
-    x = (x ^ x >> 31) * 0xbf58476d1ce4e5b9U;
-    return x ^ x >> 29;
-}
+static uint64_t scramble(uint64_t x) { return random_next(&x); }
 
 static Status allocate(Arena *a, const GemmProblem *p, int64_t n_floats, float **out) {
     *out = arena_try_bulk(a, (size_t)n_floats * sizeof(float));
@@ -127,11 +124,9 @@ bool trial_is_right(Trial *t, void (*multiply)(Trial *)) {
 }
 
 static double seconds_for(Trial *t, void (*multiply)(Trial *), int64_t n_calls) {
-    struct timespec start, end;
-    clock_gettime(CLOCK_MONOTONIC, &start);
+    double start = clock_ms();
     for (int64_t i = 0; i < n_calls; i++) multiply(t);
-    clock_gettime(CLOCK_MONOTONIC, &end);
-    return (double)(end.tv_sec - start.tv_sec) + (double)(end.tv_nsec - start.tv_nsec) * 1e-9;
+    return (clock_ms() - start) / 1e3;
 }
 
 static int compare_doubles(const void *a, const void *b) {

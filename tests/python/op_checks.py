@@ -9,10 +9,6 @@ from harness import Graph, assert_close, reference, refusal, run
 SPLITS = [{}, {"n": 3, "split": "data"}, {"n": 3, "split": "tensor"}]
 
 
-def ints(*values):
-    return np.array(values, np.int64)
-
-
 def floats(rng, *shape, dtype=np.float32):
     return rng.standard_normal(shape).astype(dtype)
 

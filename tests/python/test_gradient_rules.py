@@ -10,10 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from harness import Graph, run
-
-
-def ints(*values):
-    return np.array(values, np.int64)
+from models import ints
 
 
 def op(name, *shapes, extra=(), **attributes):

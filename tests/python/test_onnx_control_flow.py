@@ -5,14 +5,11 @@ import onnx.parser
 import pytest
 
 from harness import assert_close, assert_matches_reference, refusal, run
+from op_checks import floats
 
 
 def parse(text, opset=21):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> {text}')
-
-
-def floats(rng, *shape):
-    return rng.standard_normal(shape).astype(np.float32)
 
 
 # Halves x until it is small, and on odd steps also adds a row of an outer value.

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from harness import Graph, refusal, run
-from op_checks import assert_refused, between, by_evaluator, check, check_alone, floats, ints, pick
+from models import ints
+from op_checks import assert_refused, between, by_evaluator, check, check_alone, floats, pick
 
 FILTERS = ["nearest", "linear", "cubic"]
 MAPPINGS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]

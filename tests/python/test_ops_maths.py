@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from harness import Graph
-from op_checks import assert_refused, between, by_evaluator, check, check_alone, floats, ints, pick
+from models import ints
+from op_checks import assert_refused, between, by_evaluator, check, check_alone, floats, pick
 
 
 def random_equation(rng):

@@ -5,16 +5,10 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from harness import Graph, assert_close, assert_matches_reference, on_model, refusal, run
+from models import ints
+from op_checks import floats
 
 LOWEST, HIGHEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
-
-
-def ints(*values):
-    return np.array(values, np.int64)
-
-
-def floats(rng, *shape):
-    return rng.standard_normal(shape).astype(np.float32)
 
 
 def random_slices(g, rng, x, shape):

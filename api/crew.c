@@ -1,7 +1,9 @@
-#include "api/crew.h"
-
+/* A crew for the Python module. */
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "api/private.h"
 #include "api/status.h"
 #include "api/tensors.h"
 #include "driver/crew.h"
@@ -11,6 +13,7 @@ struct meshc_crew {
     CrewOptions options;
     const char *const *words;
     Crew *crew;
+    char printed[MESSAGE_BYTES / 2]; /* The crew's thread writes it, unless the crew is down. */
     Signature signature;
     PublicPorts inputs, outputs;
 };
@@ -20,10 +23,17 @@ struct meshc_request {
     meshc_crew *owner;
     const meshc_tensor *inputs;
     size_t n_inputs;
+    bool afresh;
     Ticket *ticket;
     NamedTensors outputs;
     PublicTensors results;
 };
+
+static void keep_line(void *crew, const char *line) {
+    meshc_crew *c = crew;
+    size_t used = strlen(c->printed);
+    snprintf(c->printed + used, sizeof c->printed - used, "\n%s", line);
+}
 
 static Status start(Ctx *cx, void *crew) {
     meshc_crew *c = crew;
@@ -36,7 +46,8 @@ static Status start(Ctx *cx, void *crew) {
 meshc_status meshc_private_start(const char *program, const char *const *words, meshc_crew **out) {
     meshc_crew *c = malloc(sizeof *c);
     if (!c) return fail_early(MESHC_FAILED, "out of memory");
-    *c = (meshc_crew){.options = {.program = program}, .words = words};
+    *c = (meshc_crew){.options = {.program = program, .on_notice = keep_line, .user = c},
+                      .words = words};
     ctx_init(&c->cx);
     meshc_status status = conclude(&c->cx, ctx_guard(&c->cx, start, c), false);
     if (status == MESHC_OK)
@@ -60,7 +71,12 @@ static Status greet(Ctx *cx, void *crew) {
 }
 
 meshc_status meshc_private_greet(meshc_crew *crew) {
-    return conclude(&crew->cx, ctx_guard(&crew->cx, greet, crew), false);
+    Ctx *cx = &crew->cx;
+    Status status = ctx_guard(cx, greet, crew);
+    /* Only mpirun's own words can tell why a job did not start. */
+    bool lost = status == STATUS_FAILED && crew_wait(crew->crew, 0) == CREW_DOWN;
+    if (lost) ctx_fail(cx, status, NO_LOC, "%s%s", cx->message, crew->printed);
+    return conclude(cx, status, lost);
 }
 
 const meshc_port *meshc_private_input(const meshc_crew *crew, size_t index) {
@@ -79,18 +95,19 @@ static Status submit(Ctx *cx, void *request) {
     for (size_t i = 0; i < r->n_inputs; i++)
         TRY(admit_input(&cx->scratch, signature, &r->inputs[i], &inputs));
     TRY(signature_check(&cx->scratch, signature, &inputs));
-    TRY(crew_submit(&cx->arena, r->owner->crew, &inputs, &r->ticket));
+    TRY((r->afresh ? crew_submit_afresh : crew_submit)(&cx->arena, r->owner->crew, &inputs,
+                                                       &r->ticket));
     arena_reset(&cx->scratch);
     return STATUS_OK;
 }
 
-static meshc_status make_request(meshc_crew *crew, Status (*send)(Ctx *, void *),
-                                 const meshc_tensor *inputs, size_t n_inputs, meshc_request **out) {
+meshc_status meshc_private_submit(meshc_crew *crew, const meshc_tensor *inputs, size_t n_inputs,
+                                  int afresh, meshc_request **out) {
     meshc_request *r = malloc(sizeof *r);
     if (!r) return fail_early(MESHC_FAILED, "out of memory");
-    *r = (meshc_request){.owner = crew, .inputs = inputs, .n_inputs = n_inputs};
+    *r = (meshc_request){.owner = crew, .inputs = inputs, .n_inputs = n_inputs, .afresh = afresh};
     ctx_init(&r->cx);
-    Status status = ctx_guard(&r->cx, send, r);
+    Status status = ctx_guard(&r->cx, submit, r);
     bool lost = status == STATUS_FAILED && crew_wait(crew->crew, 0) == CREW_DOWN;
     meshc_status result = conclude(&r->cx, status, lost);
     if (result == MESHC_OK)
@@ -98,11 +115,6 @@ static meshc_status make_request(meshc_crew *crew, Status (*send)(Ctx *, void *)
     else
         meshc_private_release(r);
     return result;
-}
-
-meshc_status meshc_private_submit(meshc_crew *crew, const meshc_tensor *inputs, size_t n_inputs,
-                                  meshc_request **out) {
-    return make_request(crew, submit, inputs, n_inputs, out);
 }
 
 int meshc_private_ended(meshc_request *request, int timeout_ms) {

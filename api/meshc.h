@@ -104,7 +104,7 @@ const meshc_port *meshc_output(const meshc_session *session, size_t index);
 meshc_status meshc_run(meshc_session *session, const meshc_tensor *inputs, size_t n_inputs);
 
 /* An output of the latest run: this rank's tile if `--tile` names it, and else the whole of it, on
- * rank 0. NULL if there is none, as after a failure. It lasts until the next collective call. */
+ * rank 0. NULL if there is none, as after a failure. It lasts until the next run, or the close. */
 const meshc_tensor *meshc_result(const meshc_session *session, const char *name);
 
 /* Collective. Forgets the state that `--carry` keeps, so that the next run is like the first. */

@@ -1,12 +1,17 @@
 /* One run of a session. */
+#include "api/private.h"
 #include "api/session.h"
 
 typedef struct {
     meshc_session *session;
     const meshc_tensor *given;
     size_t n_given;
+    const char *refusal; /* The caller's own. */
     Arena *arena;
-    NamedTensors *inputs;
+    NamedTensors own;       /* This rank's tiles, and on rank 0 the whole inputs too. */
+    const Type *tile_types; /* On rank 0, as is `whole`. */
+    NamedTensors *whole;
+    NamedTensors outputs;
 } Run;
 
 static bool overlap(const Tensor *t, const meshc_tensor *result) {
@@ -31,14 +36,31 @@ static Status take_inputs(Ctx *cx, void *run) {
     Run *r = run;
     meshc_session *s = r->session;
     Arena *a = r->arena;
-    r->inputs = NEW(a, NamedTensors);
+    if (r->refusal) return REFUSE(cx, NO_LOC, "%s", r->refusal);
     TRY(require_names(cx, r->given, r->n_given));
-    if (s->world.rank != 0) return STATUS_OK;
     for (size_t i = 0; i < r->n_given; i++) {
-        TRY(admit_input(a, &s->signature, &r->given[i], r->inputs));
-        TRY(move_out_of_results(a, &s->results, &r->inputs->at[r->inputs->n - 1].tensor));
+        if (s->world.rank != 0 && !tiling_has_input(&s->tiling, r->given[i].name)) continue;
+        TRY(admit_input(a, &s->signature, &r->given[i], &r->own));
+        TRY(move_out_of_results(a, &s->results, &r->own.at[r->own.n - 1].tensor));
     }
-    return signature_check(a, &s->signature, r->inputs);
+    return STATUS_OK;
+}
+
+/* Rank 0 works out what the whole inputs are. */
+static Status check_inputs(Ctx *cx, void *run) {
+    (void)cx;
+    Run *r = run;
+    const meshc_session *s = r->session;
+    if (s->world.rank != 0) return STATUS_OK;
+    r->whole = NEW(r->arena, NamedTensors); /* The session borrows them. */
+    TRY(tiling_join(r->arena, &s->tiling, r->tile_types, &r->own, r->whole));
+    return signature_check(r->arena, &s->signature, r->whole);
+}
+
+static Status place_tiles(Ctx *cx, void *run) {
+    (void)cx;
+    Run *r = run;
+    return tiling_place(r->arena, &r->session->tiling, r->session->session, &r->own, &r->outputs);
 }
 
 static Status run_once(Ctx *cx, void *run) {
@@ -49,17 +71,29 @@ static Status run_once(Ctx *cx, void *run) {
     s->per_run[0] = r->arena;
     arena_reset(r->arena);
 
-    Status taken = world_together(cx, &s->world, take_inputs, r);
+    Status taken = ctx_guard(cx, take_inputs, r);
+    if (taken != STATUS_OK && s->world.rank != 0)
+        ctx_fail(cx, taken, NO_LOC, "on rank %d: %s", s->world.rank, cx->message);
     s->results = (PublicTensors){0};
-    TRY(taken);
-    TRY(session_prepare(s->session, s->world.rank == 0 ? r->inputs : NULL));
+    TRY(world_agree(cx, &s->world, taken));
+    TRY(tiling_gather(r->arena, &s->tiling, &r->own, &r->tile_types));
+    TRY(world_together(cx, &s->world, check_inputs, r));
+    TRY(session_prepare(s->session, r->whole));
+    if (s->tiling.any) TRY(world_together(cx, &s->world, place_tiles, r));
     TRY(session_run(s->session));
-    if (s->world.rank == 0) s->results = publish_tensors(r->arena, session_outputs(s->session));
+    const NamedTensors *gathered = session_outputs(s->session);
+    for (int i = 0; s->world.rank == 0 && i < gathered->n; i++)
+        PUSH(r->arena, &r->outputs, gathered->at[i]);
+    s->results = publish_tensors(r->arena, &r->outputs);
     return STATUS_OK;
 }
 
 meshc_status meshc_run(meshc_session *session, const meshc_tensor *inputs, size_t n_inputs) {
     return call_together(session, CALL_RUN, run_once, &(Run){session, inputs, n_inputs});
+}
+
+meshc_status meshc_private_refuse(meshc_session *session, const char *why) {
+    return call_together(session, CALL_RUN, run_once, &(Run){session, .refusal = why});
 }
 
 const meshc_tensor *meshc_result(const meshc_session *session, const char *name) {
@@ -68,7 +102,7 @@ const meshc_tensor *meshc_result(const meshc_session *session, const char *name)
 
 static Status forget_state(Ctx *cx, void *session) {
     (void)cx;
-    ((meshc_session *)session)->results = (PublicTensors){0};
+    session_forget_state(((meshc_session *)session)->session);
     return STATUS_OK;
 }
 

@@ -68,7 +68,7 @@ meshc_status call_together(meshc_session *s, CallKind kind, Status (*body)(Ctx *
     s->cx.message[0] = '\0';
     Status status = meet(s, kind);
     if (status == STATUS_OK) return collectively(s, body, argument);
-    s->results = (PublicTensors){0};
+    if (kind == CALL_RUN) s->results = (PublicTensors){0};
     return conclude(&s->cx, status, s->has_ended || world_is_lost(&s->world));
 }
 
@@ -121,7 +121,7 @@ static Status read_model(Ctx *cx, void *opening) {
     TRY(model_open(cx, arena_strdup(&cx->arena, o->path), s->settings.mesh, &requested, &s->model));
     s->model.options.threads = o->share.threads;
     if (!s->model.options.memory_limit) s->model.options.memory_limit = o->share.memory;
-    return STATUS_OK;
+    return tiling_request(&cx->arena, s->settings.tiles, &s->model);
 }
 
 static Status join(Ctx *cx, Opening *o) {
@@ -172,6 +172,7 @@ static Status open_session(Ctx *cx, void *opening) {
     bool loaded;
     TRY(warm_up(cx, w, s->session, &s->model, NEW(a, NamedTensors), false, &s->signature, &loaded));
     TRY(share_signature(a, w, &s->signature));
+    TRY(tiling_open(a, w, &s->signature, s->settings.tiles, &s->tiling));
     s->inputs = publish_ports(a, &s->signature, &s->signature.inputs);
     s->outputs = publish_ports(a, &s->signature, &s->signature.outputs);
     return STATUS_OK;

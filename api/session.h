@@ -2,8 +2,7 @@
 #pragma once
 
 #include "api/settings.h"
-#include "api/tensors.h"
-#include "driver/session.h"
+#include "api/tiles.h"
 #include "launcher/guest.h"
 
 struct meshc_session {
@@ -14,6 +13,7 @@ struct meshc_session {
     Model model;
     Signature signature;
     PublicPorts inputs, outputs;
+    Tiling tiling;
 
     Arena *running; /* All that must end before the world does. */
     Session *session;

@@ -8,6 +8,7 @@ typedef struct {
     LowerOptions lowering;
     const char *mesh, *tuning;
     double peer_timeout;
+    HeldVec tiles;
 } Settings;
 
 /* `words` end with NULL, or are NULL. The result lives in `cx`. */

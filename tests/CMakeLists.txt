@@ -30,7 +30,8 @@ add_dependencies(test_crew meshc)
 
 # Programs on the public header alone, which the Python tests start.
 add_executable(api_client EXCLUDE_FROM_ALL api/client.c)
-foreach(name api_client)
+add_executable(solver EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/solver/solver.c)
+foreach(name api_client solver)
   set_target_properties(${name} PROPERTIES C_STANDARD 99)
   target_link_libraries(${name} PRIVATE meshc::meshc MPI::MPI_C Threads::Threads)
   add_dependencies(unit_tests ${name})

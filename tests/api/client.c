@@ -92,7 +92,7 @@ static void alone(void) {
     CHECK(!s);
     CHECK_FAILS(meshc_open(NULL, MESHC_NO_MPI, NULL, &s), MESHC_USAGE, "NULL");
     CHECK_FAILS(meshc_open("turn.meshir", MESHC_NO_MPI, NULL, NULL), MESHC_USAGE, "NULL");
-    CHECK_FAILS(meshc_open("turn.meshir", MESHC_NO_MPI, WORDS("--hostfile"), &s), MESHC_USAGE,
+    CHECK_FAILS(meshc_open("turn.meshir", MESHC_NO_MPI, WORDS("--random-inputs"), &s), MESHC_USAGE,
                 "takes --");
     meshc_close(NULL);
     s = open_model("turn.meshir", MESHC_NO_MPI, NULL);
@@ -173,6 +173,23 @@ static void failures(void) {
     meshc_close(s);
 }
 
+/* ---- Tiles */
+
+/* Two ranks hold two rows and one. Each run takes the tiles that the run before gave. */
+static void tiles(void) {
+    meshc_session *s = open_model("turn.meshir", world(), WORDS("--tile", "x=2", "--tile", "y=2"));
+    const float all[] = {0, 1, 2, 3, 4, 5, 6, 7, 8};
+    meshc_tensor x = {"x", MESHC_F32, 2, SHAPE(2 - rank, 3), all + 6 * rank};
+    for (int round = 0; round < 4; round++) {
+        CHECK(meshc_run(s, &x, 1) == MESHC_OK);
+        x = *meshc_result(s, "y");
+        x.name = "x";
+    }
+    CHECK(x.shape[0] == 2 - rank && x.shape[1] == 3);
+    for (int i = 0; i < 6 - 3 * rank; i++) CHECK(floats(s, "y")[i] == 16 * all[6 * rank + i]);
+    meshc_close(s);
+}
+
 /* ---- Several sessions */
 
 static void *run_many(void *session) {
@@ -213,7 +230,11 @@ int main(int argc, char **argv) {
     static const struct {
         const char *name;
         void (*check)(void);
-    } cases[] = {{"alone", alone}, {"whole", whole}, {"failures", failures}, {"several", several}};
+    } cases[] = {{"alone", alone},
+                 {"whole", whole},
+                 {"failures", failures},
+                 {"tiles", tiles},
+                 {"several", several}};
     CHECK(argc == 3 && chdir(argv[2]) == 0);
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         if (strcmp(argv[1], cases[i].name) != 0) continue;

@@ -1,7 +1,9 @@
 """meshc.h, through programs of a user: tests/api/client.c, and the example solver."""
 
+import re
 import tempfile
 
+import numpy as np
 import pytest
 
 from harness import MESHC, ROOT, finish, mpirun_words, start
@@ -20,8 +22,33 @@ def run_program(name, ranks, *words):
 
 
 @pytest.mark.parametrize(
-    ("case", "ranks"), [("alone", 0), ("whole", 1), ("whole", 2), ("failures", 3), ("several", 4)]
+    ("case", "ranks"),
+    [("alone", 0), ("whole", 1), ("whole", 2), ("failures", 3), ("tiles", 2), ("several", 4)],
 )
 def test_client(case, ranks):
     result = run_program("api_client", ranks, case, ROOT / "tests" / "api")
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def peaks_of_the_plate():
+    u = np.zeros((52, 32))  # With the two rows that stay cold.
+    u[15:29, 8:16] = 1
+    while True:
+        yield u.max()
+        if u.max() < 0.25:
+            return
+        inner = u[1:-1, 1:-1]
+        around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+        u[1:-1, 1:-1] = 0.2 * (inner + around) + 0.02 * np.tanh(u[1:-1].mean() - inner)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_example_solver(ranks):
+    result = run_program("solver", ranks, ROOT / "examples" / "solver" / "source.meshir")
+    assert result.returncode == 0, result.stderr
+    printed = {
+        int(step): float(peak) for step, peak in re.findall(r"(\d+): peak (.+)", result.stdout)
+    }
+    peaks = list(peaks_of_the_plate())
+    assert max(printed) == len(peaks) - 1 > 20
+    assert printed == pytest.approx({step: peaks[step] for step in printed}, abs=1e-5)

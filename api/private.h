@@ -1,13 +1,17 @@
-/* A crew (driver/crew.h) for the Python module, which comes with its own copy of the library.
- * These calls are exported, but are no part of meshc.h and may change in any release.
- *
- * None waits long, so that Python can handle its signals in between. Any thread may make them at
- * any time, except that calls of meshc_private_stop must not overlap. */
+/* What the Python module needs beyond meshc.h. It comes with its own copy of the library, so these
+ * calls may change in any release, although they are exported. */
 #pragma once
 
 #include "api/meshc.h"
 
 #pragma GCC visibility push(default)
+
+/* Collective. Stands in for meshc_run on a rank that has no inputs to give, and refuses the run. */
+meshc_status meshc_private_refuse(meshc_session *session, const char *why);
+
+/* The rest is a crew (driver/crew.h). No call waits long, so that Python can handle its signals in
+ * between. Any thread may make one at any time, but calls of meshc_private_stop must not overlap.
+ */
 
 typedef struct meshc_crew meshc_crew;
 typedef struct meshc_request meshc_request;
@@ -24,11 +28,9 @@ meshc_status meshc_private_greet(meshc_crew *crew);
 const meshc_port *meshc_private_input(const meshc_crew *crew, size_t index);
 const meshc_port *meshc_private_output(const meshc_crew *crew, size_t index);
 
+/* With `afresh`, the ranks first forget the state that they carry. */
 meshc_status meshc_private_submit(meshc_crew *crew, const meshc_tensor *inputs, size_t n_inputs,
-                                  meshc_request **out);
-
-/* A request to forget the carried state. It has no results. */
-meshc_status meshc_private_submit_reset(meshc_crew *crew, meshc_request **out);
+                                  int afresh, meshc_request **out);
 
 /* Whether the run has ended, well or not, after at most `timeout_ms`. */
 int meshc_private_ended(meshc_request *request, int timeout_ms);

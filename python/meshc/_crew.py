@@ -1,0 +1,82 @@
+"""Ranks in other processes, which this one starts and drives."""
+
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from ._library import PROGRAM, encode, lib, word_list
+from ._ranks import Ranks
+from ._tensors import Inputs, to_array
+
+_TICK_MS = 50  # How late Ctrl-C may be noticed.
+
+
+class _Handle:
+    """A pointer that the library fills in, and that is freed with this object."""
+
+    def __init__(self, free: Callable[[ctypes.c_void_p], None]) -> None:
+        self.pointer = ctypes.c_void_p()
+        finalizer = weakref.finalize(self, lambda p: p and free(p), self.pointer)
+        finalizer.atexit = False  # Other threads, and later exit handlers, may still use it.
+
+
+def _stop(crew: _Handle, lock: threading.Lock) -> None:
+    with lock:
+        if crew.pointer:
+            lib.meshc_private_stop(crew.pointer)
+
+
+class Crew(Ranks):
+    def __init__(self, path: str, words: Sequence[str]) -> None:
+        self._crew = _Handle(lib.meshc_private_free)
+        self._sending, self._stopping = threading.Lock(), threading.Lock()
+        self._afresh = False  # The next request takes the word to the ranks.
+        weakref.finalize(self, _stop, self._crew, self._stopping)
+        crew = self._crew.pointer
+        try:
+            lib.meshc_private_start(PROGRAM, word_list([*words, "--", path]), crew)
+            while not lib.meshc_private_started(crew, _TICK_MS):
+                pass
+            lib.meshc_private_greet(crew)
+        except BaseException:
+            self.close()  # A notebook keeps the traceback, and with it this object.
+            raise
+        super().__init__(
+            functools.partial(lib.meshc_private_input, crew),
+            functools.partial(lib.meshc_private_output, crew),
+        )
+
+    def run(
+        self, names: Sequence[str] | None, feed: Mapping[str, ArrayLike]
+    ) -> list[NDArray[Any] | None]:
+        self.require_open()
+        wanted, inputs = self.output_names(names), Inputs(feed)
+        request = _Handle(lib.meshc_private_release)
+        with self._sending:
+            lib.meshc_private_submit(
+                self._crew.pointer,
+                inputs.tensors,
+                len(inputs.tensors),
+                self._afresh,
+                request.pointer,
+            )
+            self._afresh = False
+        while not lib.meshc_private_ended(request.pointer, _TICK_MS):
+            pass
+        lib.meshc_private_collect(request.pointer)
+        results = (lib.meshc_private_result(request.pointer, encode(name)) for name in wanted)
+        return [to_array(result.contents, owner=request) for result in results]
+
+    def reset(self) -> None:
+        self.require_open()
+        with self._sending:
+            self._afresh = True
+
+    def close(self) -> None:
+        self.closed = True
+        _stop(self._crew, self._stopping)

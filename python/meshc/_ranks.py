@@ -1,0 +1,45 @@
+"""What a session needs of its ranks, wherever they are."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from ._errors import RefusedError, UsageError
+from ._tensors import read_ports
+
+
+class Ranks(abc.ABC):
+    def __init__(self, input_at: Callable[[int], Any], output_at: Callable[[int], Any]) -> None:
+        self.inputs = read_ports(input_at)
+        self.optional_inputs = read_ports(input_at, optional=True)
+        self.outputs = read_ports(output_at)
+        self.closed = False
+
+    @abc.abstractmethod
+    def run(
+        self, names: Sequence[str] | None, feed: Mapping[str, ArrayLike]
+    ) -> list[NDArray[Any] | None]: ...
+
+    @abc.abstractmethod
+    def reset(self) -> None: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise UsageError("the session is closed")
+
+    def output_names(self, names: Sequence[str] | None) -> list[str]:
+        """All of them if none is named."""
+        known = [output.name for output in self.outputs]
+        if isinstance(names, str):
+            raise UsageError(f"give the outputs' names as a list, such as [{names!r}]")
+        wanted = list(names or known)
+        for name in wanted:
+            if name not in known:
+                listed = ", ".join(f'"{output}"' for output in known)
+                raise RefusedError(f'the model has no output "{name}"; it has {listed}')
+        return wanted

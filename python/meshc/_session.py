@@ -1,0 +1,146 @@
+"""The public class, and the translation of its arguments into meshc's options."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from numpy.typing import ArrayLike, NDArray
+
+from ._communicator import Communicator, Member
+from ._crew import Crew
+from ._errors import Error, UsageError
+from ._ranks import Ranks
+from ._tensors import NodeArg
+
+_Self = TypeVar("_Self", bound="InferenceSession")
+
+
+def _launched_tasks() -> int:
+    """How many copies of this script mpirun or srun has started."""
+    for variable in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
+        with contextlib.suppress(KeyError, ValueError):
+            return int(os.environ[variable])
+    return 1
+
+
+def _file_in_memory(content: bytes | bytearray | memoryview, owner: object) -> str:
+    """A path that lasts as long as `owner`, and leaves nothing behind if this process is killed."""
+    descriptor = os.memfd_create("model")
+    weakref.finalize(owner, os.close, descriptor).atexit = False
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+class InferenceSession:
+    """A model that is kept ready to run on some ranks. Any thread may use it.
+
+    Without `comm`, the session starts ranks of its own, which end when it is closed or collected,
+    and with this process. With `comm`, the processes of that communicator are the ranks: all of
+    them make the session, and call run, reset_state and close, in the same order.
+
+    Args:
+        path_or_bytes: An .onnx, .meshir or .plan file, or its contents.
+        sess_options, providers, provider_options: ONNX Runtime's, which are ignored.
+        ranks: How many to start. By default what the model needs, or one.
+        comm: An mpi4py communicator.
+        threads: For each rank. By default its share of the cores.
+        split: "auto", "pipeline", "tensor", "data", or such as "pipeline=2,tensor=3".
+        mesh: A mesh configuration's file.
+        dims: Fixed sizes of symbolic dimensions.
+        carry: State that stays on the ranks. Each output feeds an input of the next run, as in
+            {"present.*": "past_key_values.*"}.
+        tiles: With `comm`, the inputs and outputs of which each rank has its own tile, and for
+            each of their axes the number of parts.
+        options: Further words of meshc's command line, such as ["--memory-limit", "4G"].
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryview,
+        sess_options: object = None,
+        providers: object = None,
+        provider_options: object = None,
+        *,
+        ranks: int | None = None,
+        comm: Communicator | None = None,
+        threads: int | None = None,
+        split: str | None = None,
+        mesh: str | os.PathLike[str] | None = None,
+        dims: Mapping[str, int] | None = None,
+        carry: Mapping[str, str] | None = None,
+        tiles: Mapping[str, Sequence[int]] | None = None,
+        options: Sequence[str] = (),
+    ) -> None:
+        if isinstance(options, str):
+            raise UsageError(f"give the options as a list of words, such as {options.split()}")
+        if comm is None and tiles:
+            raise UsageError("tiles need comm=, since only there each rank has a caller")
+        if comm is None and ranks not in (None, 1) and _launched_tasks() > 1:
+            raise UsageError(
+                f"each of the {_launched_tasks()} tasks of this job would start {ranks} more "
+                "ranks; to use the tasks as ranks, pass comm=mpi4py.MPI.COMM_WORLD instead"
+            )
+        single = {
+            "-n": ranks,
+            "--threads": threads,
+            "--split": split,
+            "--mesh": mesh and os.fspath(mesh),
+        }
+        words = [f"{flag}={value}" for flag, value in single.items() if value is not None]
+        words += [f"--dim={name}={size}" for name, size in (dims or {}).items()]
+        words += [f"--carry={given}={fed}" for given, fed in (carry or {}).items()]
+        for name, parts in (tiles or {}).items():
+            words.append(f"--tile={name}={'x'.join(map(str, parts)) or 1}")
+        words += options
+
+        if isinstance(path_or_bytes, bytes | bytearray | memoryview):
+            path = _file_in_memory(path_or_bytes, owner=self)
+        else:
+            path = os.fspath(path_or_bytes)
+        self._ranks: Ranks = Crew(path, words) if comm is None else Member(path, words, comm)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, ArrayLike],
+        run_options: object = None,
+    ) -> list[NDArray[Any] | Any]:
+        """Runs the model once, and gives the named outputs, or all of them for None.
+
+        With a communicator, rank 0 gives the whole inputs and gets the whole outputs, in whose
+        place the other ranks get None. Each rank gives and gets its own tiles.
+        """
+        return self._ranks.run(output_names, input_feed)
+
+    def reset_state(self) -> None:
+        """Forgets the carried state, so that the next run is like the first."""
+        self._ranks.reset()
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that every run needs."""
+        return list(self._ranks.inputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that a run may leave out: those with a default, and carried state."""
+        return list(self._ranks.optional_inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._ranks.outputs)
+
+    def get_providers(self) -> list[str]:
+        return ["CPUExecutionProvider"]
+
+    def close(self) -> None:
+        """Frees the ranks. Arrays that runs have given stay valid."""
+        self._ranks.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # An exception on one rank alone must get to be shown, and not wait here for the others.
+        if isinstance(self._ranks, Crew) or error is None or isinstance(error, Error):
+            self.close()

@@ -1,0 +1,284 @@
+"""The Python module, as the build stages it in BUILD/python."""
+
+import concurrent.futures
+import gc
+import importlib
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from harness import DEADLINE, MESHC, ROOT, Graph, assert_close, finish, reference, save_model, start
+
+STAGED = MESHC.parent / "python"
+SCRIPTS = ROOT / "tests" / "api"
+
+# A library with AddressSanitizer needs its runtime to be loaded before Python is. So this file
+# then runs again in such a process, whose children must not inherit that.
+PRELOADED = "libclang_rt.asan" in os.environ.pop("LD_PRELOAD", "")
+SANITIZED = b"__asan_report" in (MESHC.parent / "libmeshc.so.0").read_bytes()
+
+
+def python(*words):
+    """The command that starts Python with the module."""
+    settings = [f"PYTHONPATH={STAGED}"]
+    if SANITIZED:
+        name = f"-print-file-name=libclang_rt.asan-{platform.machine()}.so"
+        runtime = subprocess.check_output(["clang", name], text=True).strip()
+        settings += [f"LD_PRELOAD={runtime}", "LSAN_OPTIONS=detect_leaks=0"]
+    return ["env", *settings, sys.executable, *words]
+
+
+if SANITIZED and not PRELOADED:
+
+    def test_again_with_the_sanitizers_runtime():
+        command = python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__)
+        result = finish(start(command), 5 * DEADLINE)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def meshc():
+    if SANITIZED and not PRELOADED:
+        pytest.skip("runs in a process of its own")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(STAGED)
+        yield importlib.import_module("meshc")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + DEADLINE
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def processes_on(path):
+    """The live processes of the crews that have this model, by pid."""
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            words = (entry / "cmdline").read_bytes().split(b"\0")
+        except OSError:
+            continue
+        if os.fsencode(path) in words and b"crew" in words:
+            found[int(entry.name)] = entry
+    return found
+
+
+def is_rank(process):
+    return b"OMPI_COMM_WORLD_RANK=" in (process / "environ").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def mlp(tmp_path_factory):
+    """A model with symbols, a table that an index can miss, and an input that has a default."""
+    rng = np.random.default_rng(1)
+    g = Graph()
+    x = g.input(np.zeros((1, 6), np.float32), "x", ["batch", 6])
+    ids = g.input(np.zeros(1, np.int64), "ids", ["batch"])
+    scale = g.weight(np.float32(2), g.input(np.float32(0), "scale"))
+    up, table, down = (rng.standard_normal(s, np.float32) for s in [(6, 16), (10, 16), (16, 4)])
+    hidden = g.Relu(g.Add(g.MatMul(x, up), g.Gather(table, ids)), results=["hidden"])
+    g.output(g.Mul(g.MatMul(hidden, down), scale, results=["y"]), hidden)
+    model = onnx.shape_inference.infer_shapes(g.model())
+    return save_model(model, tmp_path_factory.mktemp("mlp"))
+
+
+def mlp_feeds(rng, batch):
+    return {"x": rng.standard_normal((batch, 6), np.float32), "ids": rng.integers(0, 10, batch)}
+
+
+def assert_runs_right(session, path, feeds):
+    outputs = dict(zip(["y", "hidden"], session.run(None, feeds), strict=True))
+    assert_close(outputs, reference(path, feeds))
+
+
+@pytest.fixture(scope="module")
+def shared(meshc, mlp):
+    with meshc.InferenceSession(
+        mlp, providers=["CUDAExecutionProvider"], ranks=2, split="tensor"
+    ) as s:
+        yield s
+
+
+def test_describes_the_model_as_onnx_runtime_does(shared, mlp):
+    theirs = onnxruntime.InferenceSession(mlp)
+    for method in ("get_inputs", "get_outputs", "get_overridable_initializers"):
+        ports = [
+            [(p.name, p.type, p.shape) for p in getattr(s, method)()] for s in (shared, theirs)
+        ]
+        assert ports[0] == ports[1] != []
+
+
+def test_runs_as_onnx_runtime_does(shared, mlp, rng):
+    for batch in (3, 1, 0, 40, 3):
+        assert_runs_right(shared, mlp, mlp_feeds(rng, batch))
+    feeds = {**mlp_feeds(rng, 2), "scale": np.float32(-3)}
+    expected = reference(mlp, feeds)
+    hidden, y = shared.run(["hidden", "y"], feeds)
+    assert_close({"y": y, "hidden": hidden}, expected)
+    y += 1  # It is the caller's own.
+
+
+def test_takes_arrays_in_any_form(shared, mlp, rng):
+    feeds = mlp_feeds(rng, 4)
+    x, expected = feeds["x"], reference(mlp, feeds)["y"]
+    askew = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    spaced = np.repeat(x, 2, axis=1)[:, ::2]
+    forms = [np.asfortranarray(x), x[::-1].copy()[::-1], spaced, askew, x.astype(">f4"), x.tolist()]
+    for form in forms:
+        (y,) = shared.run(["y"], {"x": form, "ids": feeds["ids"].astype(np.int32)})
+        assert_close({"y": y}, {"y": expected})
+
+
+def test_threads_share_a_session(shared, mlp, rng):
+    requests = [mlp_feeds(rng, 1 + i % 3) for i in range(48)]
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda feeds: shared.run(["y"], feeds), requests))
+    for feeds, (y,) in zip(requests, results, strict=True):
+        assert_close({"y": y}, {"y": reference(mlp, feeds)["y"]})
+
+
+@pytest.mark.parametrize(
+    ("names", "change", "error", "text"),
+    [
+        (["z"], {}, "RefusedError", 'no output "z"; it has "y", "hidden"'),
+        ("y", {}, "UsageError", "as a list"),
+        (None, {"idz": [1]}, "RefusedError", 'did you mean "ids"'),
+        (None, {"x\0": [1]}, "UsageError", "NUL"),
+        (None, {"ids": [1, 2]}, "RefusedError", "the dimension batch is 1 .* but 2"),
+        (None, {"ids": [0.5]}, "RefusedError", "cannot hold its element 0"),
+        (None, {"ids": ["one"]}, "RefusedError", "<U3, which meshc does not take"),
+        (None, {"ids": [[1], [2, 3]]}, "RefusedError", '"ids" is no array'),
+        (None, {"ids": [10]}, "RunError", "Gather"),
+    ],
+)
+def test_a_failed_run_raises_and_loses_nothing(meshc, shared, mlp, rng, names, change, error, text):
+    with pytest.raises(getattr(meshc, error), match=text):
+        shared.run(names, {**mlp_feeds(rng, 1), **change})
+    assert_runs_right(shared, mlp, mlp_feeds(rng, 1))
+
+
+def test_a_failed_start_raises(meshc, mlp):
+    for path, options, error, text in [
+        ("-none.onnx", {}, meshc.RefusedError, "-none.onnx: cannot open"),
+        (b"\x08\xff", {"ranks": 2}, meshc.RefusedError, "ONNX"),
+        (mlp, {"split": "tenser"}, meshc.UsageError, 'did you mean "tensor"'),
+        (mlp, {"options": ["--mpirun-args=--nonsense"]}, meshc.RanksLostError, "nonsense"),
+        (mlp, {"ranks": 0}, meshc.UsageError, "from 1 to"),
+        (mlp, {"tiles": {"x": [2]}}, meshc.UsageError, "tiles need comm"),
+        (mlp, {"options": "--fork off"}, meshc.UsageError, "list of words"),
+    ]:
+        with pytest.raises(error, match=text):
+            meshc.InferenceSession(path, **options)
+
+
+def test_every_element_type_from_a_model_in_bytes(meshc, rng):
+    g = Graph()
+    kinds = [f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)] + ["f2", "f4", "f8", "?"]
+    for dtype in [*kinds, ml_dtypes.bfloat16]:
+        g.output(g.Transpose(g.input(rng.integers(0, 3, (2, 3)).astype(dtype))))
+    g.output(g.Cast(g.input(np.array([0, 1, 255], np.uint8).view(bool)), to=6))
+    with meshc.InferenceSession(g.model().SerializeToString(), ranks=2) as session:
+        *turned, brain, truths = session.run(None, g.feeds)
+    del session
+    gc.collect()
+    *given, given_brain, _ = g.feeds.values()
+    assert_close(dict(enumerate(turned)), {i: array.T for i, array in enumerate(given)})
+    assert_close({0: brain, 1: truths}, {0: given_brain.T.astype("f4"), 1: np.int32([0, 1, 1])})
+
+
+def test_state_is_carried_until_it_is_reset_or_given(meshc, rng):
+    x = rng.integers(0, 9, (5, 3)).astype(np.float32)
+    options = {"ranks": 2, "split": "data", "carry": {"sum_after": "sum"}}
+    with meshc.InferenceSession(SCRIPTS / "tally.meshir", **options) as session:
+        assert [port.name for port in session.get_inputs()] == ["x"]
+        assert session.get_outputs() == [meshc.NodeArg("seen", "tensor(float)", [None, None])]
+
+        def assert_sum(count, **state):
+            np.testing.assert_array_equal(session.run(None, {"x": x, **state}), [-count * x])
+
+        assert_sum(1)
+        assert_sum(2)
+        with pytest.raises(meshc.RefusedError, match="rows"):
+            session.run(None, {"x": x[1:]})
+        assert_sum(3)
+        assert_sum(8, sum=7 * x)
+        session.reset_state()
+        with pytest.raises(meshc.RefusedError, match="missing"):
+            session.run(None, {})
+        assert_sum(1)
+        assert_sum(2)
+
+
+@pytest.fixture
+def own_mlp(mlp, tmp_path):
+    """A copy, whose path tells this test's processes from others."""
+    path = tmp_path / mlp.name
+    path.write_bytes(mlp.read_bytes())
+    return path
+
+
+def test_ranks_end_when_closed_or_collected(meshc, own_mlp, rng):
+    with meshc.InferenceSession(own_mlp, dims={"batch": 2}) as session:
+        assert session.get_inputs()[0].shape == [2, 6]
+        assert processes_on(own_mlp)
+    assert not processes_on(own_mlp)
+    session.close()
+    with pytest.raises(meshc.UsageError, match="closed"):
+        session.run(None, mlp_feeds(rng, 2))
+
+    feeds = mlp_feeds(rng, 2)
+    (y,) = meshc.InferenceSession(own_mlp).run(["y"], feeds)
+    assert not processes_on(own_mlp)
+    assert_close({"y": y}, {"y": reference(own_mlp, feeds)["y"]})
+
+
+def test_a_killed_rank_raises(meshc, own_mlp, rng):
+    with meshc.InferenceSession(own_mlp, ranks=2) as session:
+        os.kill(max(pid for pid, p in processes_on(own_mlp).items() if is_rank(p)), signal.SIGKILL)
+        for _ in range(2):
+            with pytest.raises(meshc.RanksLostError, match="signal 9"):
+                session.run(None, mlp_feeds(rng, 2))
+    assert not processes_on(own_mlp)
+
+
+@pytest.mark.usefixtures("meshc")
+@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGKILL])
+def test_no_rank_outlives_a_script(ending, tmp_path):
+    path = tmp_path / "count.meshir"
+    path.write_bytes((SCRIPTS / path.name).read_bytes())
+    script = start(python(SCRIPTS / "script.py", path, 2**60 if ending else 3))
+    try:
+        assert script.stdout.readline() == "running\n", script.stderr.read()
+        if ending:
+            os.killpg(script.pid, ending)
+    finally:
+        result = finish(script)
+    assert result.returncode == -(ending or 0), result.stderr
+    if ending == signal.SIGKILL:
+        wait_until(lambda: not processes_on(path))
+    assert not processes_on(path)
+    assert ending != signal.SIGINT or result.stderr.endswith("KeyboardInterrupt\n")
+
+
+@pytest.mark.usefixtures("meshc")
+@pytest.mark.parametrize(("case", "ranks"), [("beside_mpi", 0), ("together", 4)])
+def test_with_mpi4py(case, ranks):
+    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", ranks] if ranks else []
+    with tempfile.TemporaryDirectory(prefix="meshc-test-") as private:
+        command = [*launcher, *python("-m", "mpi4py", SCRIPTS / "with_mpi4py.py", case)]
+        result = finish(start(command, {"TMPDIR": private}))
+    assert (result.returncode, result.stdout) == (0, "passed\n"), result.stderr

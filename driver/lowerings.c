@@ -5,7 +5,8 @@
 #include "lowering/growth.h"
 
 typedef struct {
-    Ctx own; /* So that a lowering can be freed by itself. */
+    Ctx own;       /* So that a lowering can be freed by itself. */
+    Arena salvage; /* What is needed of the passes' work once it has been packed. */
     bool is_loaded;
     int64_t last_used;
     Purpose purpose;
@@ -40,6 +41,7 @@ struct Lowerings {
 
 static void drop(Lowerings *all, Slot *slot) {
     ctx_destroy(&slot->own);
+    arena_reset(&slot->salvage);
     slot->is_loaded = false;
     slot->shape_values = (NamedTensors){0};
     slot->growth = NULL;
@@ -57,6 +59,7 @@ static void add_slot(Lowerings *all) {
     const Ctx *caller = all->arena->cx;
     Slot *slot = all->fresh = NEW(all->arena, Slot);
     ctx_init(&slot->own);
+    slot->salvage.cx = &slot->own;
     slot->own.on_notice = caller->on_notice;
     slot->own.on_progress = caller->on_progress;
     slot->own.user = caller->user;
@@ -203,6 +206,19 @@ static Status try_growth(Ctx *cx, Lowerings *all, const char **refusal) {
     return STATUS_OK;
 }
 
+/* Every rank will run what the parcel holds, and the passes have left several times as much. */
+static void free_passes_work(Slot *slot) {
+    Arena *a = &slot->salvage;
+    Compiled *c = &slot->loaded.compiled;
+    StringVec names = {0};
+    for (int i = 0; i < c->shape_inputs.n; i++)
+        PUSH(a, &names, arena_strdup(a, c->shape_inputs.at[i]));
+    c->shape_inputs = names;
+    c->cuts.at = COPY_ARRAY(a, int64_t, c->cuts.at, c->cuts.n);
+    c->lowered = NULL;
+    arena_reset(&slot->own.arena);
+}
+
 static Status lower_and_pack(Ctx *cx, void *lowerings) {
     Lowerings *all = lowerings;
     Slot *slot = all->fresh;
@@ -212,10 +228,11 @@ static Status lower_and_pack(Ctx *cx, void *lowerings) {
     if (all->grows) TRY(try_growth(cx, all, &refusal));
     if (!slot->growth) TRY(model_lower(cx, &all->model, all->inputs, compiled));
     if (refusal) lowerings_explain_slow_growth(all, refusal);
-    remember_shape_values(&cx->arena, all->inputs, slot);
-    make_room_for_results(&cx->arena, &slot->loaded);
+    remember_shape_values(&slot->salvage, all->inputs, slot);
     if (all->world->size == 1) return STATUS_OK;
-    return parcel_pack(&cx->arena, all->world, compiled->lowered, &slot->parcel);
+    TRY(parcel_pack(&slot->salvage, all->world, compiled->lowered, &slot->parcel));
+    if (!slot->growth) free_passes_work(slot);
+    return STATUS_OK;
 }
 
 Status lowerings_compile(Lowerings *all, const NamedTensors *inputs, bool grows) {
@@ -246,6 +263,7 @@ static Status bind_own_part(Ctx *cx, void *lowerings) {
     Loaded *l = &all->fresh->loaded;
     if (all->world->size > 1)
         TRY(parcel_unpack(cx, all->world, all->fresh->parcel, &l->compiled.lowered));
+    if (all->world->rank == 0) make_room_for_results(&cx->arena, l);
     l->ports = tile_ports(&cx->arena, l->compiled.lowered);
     int64_t n_arguments = module_main(l->compiled.lowered)->body.args.n;
     for (int i = 0; i < l->ports.n; i++)

@@ -179,6 +179,23 @@ static Status rebuild_main(Lowering *l) {
     return STATUS_OK;
 }
 
+/* `declared` are copies of the arguments, from before they were bound. */
+static Status check_state(const Lowering *l, const Value *declared, int n_declared) {
+    const Module *m = l->module;
+    const Func *entry = module_main(m);
+    for (int i = 0; i < entry->body.results.n; i++) {
+        const Held *held = held_output(l->options->held, entry->result_names.at[i]);
+        const Type *type = &entry->body.results.at[i]->type;
+        for (int k = 0; held && held->input && k < n_declared; k++)
+            if (same_text(declared[k].name, held->input) && !type_fits(type, &declared[k].type))
+                return REFUSE(l->cx, FILE_LOC(m->path),
+                              "the output \"%s\" is %s, so it cannot feed \"%s\", which is %s",
+                              held->output, type_text(&l->cx->scratch, type), held->input,
+                              declared_text(m, &declared[k].type));
+    }
+    return STATUS_OK;
+}
+
 Status pass_bind_shapes(Lowering *l) {
     Module *m = l->module;
     Arena *scratch = &l->cx->scratch;
@@ -187,8 +204,12 @@ Status pass_bind_shapes(Lowering *l) {
                 NEW_ARRAY(scratch, const char *, m->symbols.n),
                 {.arena = scratch}};
     for (int s = 0; s < m->symbols.n; s++) b.sizes[s] = DIM_UNKNOWN;
+    const ValueVec args = main_body(m)->args;
+    Value *declared = NEW_ARRAY(scratch, Value, args.n);
+    for (int i = 0; i < args.n; i++) declared[i] = *args.at[i];
     TRY(bind_arguments(&b));
     TRY(rebuild_main(l));
+    TRY(check_state(l, declared, args.n));
     m->opset = OPSET_NEWEST;
     m->defaults.n = 0;
     return STATUS_OK;

@@ -113,6 +113,12 @@ def tensors_seeds(_build):
     ]
 
 
+def prompt_seeds(_build):
+    array = io.BytesIO()
+    np.save(array, np.int32([[464, 2068]]))
+    return [b"464 2068\n7586\n", b"[[1, 2, 9223372036854775807]]", array.getvalue()]
+
+
 def journal_seeds(_build):
     return [(ROOT / "tests" / "data" / "journal-1" / "journal").read_bytes()]
 
@@ -156,6 +162,7 @@ TARGETS = {
     "plan": (plan_seeds, 1500),
     "request": (request_seeds, 20000),
     "tensors": (tensors_seeds, 8000),
+    "prompt": (prompt_seeds, 2000),
     "journal": (journal_seeds, 1000),
 }
 

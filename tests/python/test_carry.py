@@ -1,0 +1,194 @@
+"""State that stays on the ranks, against ONNX Runtime with the state fed back by hand."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from decoders import DEPTH, VOCABULARY, decoder, ints
+from harness import ROOT, Graph, assert_close, finish, on_model, reference, refusal, run, start
+from test_python_api import python
+
+CACHE = {"present.*": "past_key_values.*"}
+
+
+@pytest.fixture
+def take_steps(tmp_path):
+    def take(model, steps, **options):
+        path = tmp_path / "steps.pickle"
+        path.write_bytes(pickle.dumps((model.SerializeToString(), options, steps)))
+        result = finish(start(python(ROOT / "tests" / "api" / "run_steps.py", path)))
+        assert result.returncode == 0, result.stderr
+        assert "lowered anew" not in result.stderr
+        return pickle.loads(path.read_bytes())
+
+    return take
+
+
+def empty_cache(model, batch):
+    return {
+        given.name: np.zeros((batch, given.type.tensor_type.shape.dim[1].dim_value, 0, DEPTH), "f")
+        for given in model.graph.input
+        if given.name.startswith("past")
+    }
+
+
+class Conversation:
+    """Collects a decoder's steps, and the logits that they must give."""
+
+    def __init__(self, model, rng):
+        self.model, self.rng, self.steps, self.expected = model, rng, [], []
+        self.names = {given.name for given in model.graph.input}
+
+    def begin(self, batch, past=0):
+        """With a past, the next step gives it. Otherwise the state is reset."""
+        self.mask = np.ones((batch, past), np.int64)
+        self.cache = {
+            name: self.rng.standard_normal((*empty.shape[:2], past, DEPTH), np.float32)
+            for name, empty in empty_cache(self.model, batch).items()
+        }
+        self.given = self.cache if past else {}
+        if not past:
+            self.steps.append(None)
+            self.expected.append(None)
+
+    def feed(self, length, hidden=0.0):
+        batch, past = self.mask.shape
+        seen = self.rng.random((batch, length)) >= hidden
+        seen[:, 0] |= past == 0
+        feed = {
+            "input_ids": self.rng.integers(VOCABULARY, size=(batch, length)),
+            "attention_mask": np.hstack([self.mask, seen.astype(np.int64)]),
+            "position_ids": np.tile(np.arange(past, past + length), (batch, 1)),
+        }
+        return {name: value for name, value in feed.items() if name in self.names} | self.given
+
+    def say(self, length, times=1, hidden=0.0):
+        for _ in range(times):
+            feed = self.feed(length, hidden)
+            outputs = reference(self.model, self.cache | feed)
+            self.steps.append(feed)
+            self.expected.append({"logits": outputs.pop("logits")})
+            self.cache = dict(zip(self.cache, outputs.values(), strict=True))
+            self.mask, self.given = feed["attention_mask"], {}
+
+    def fail(self, message, **changes):
+        feed = self.feed(1)
+        self.steps.append(feed | {name: change(feed[name]) for name, change in changes.items()})
+        self.expected.append(message)
+
+    def check(self, results):
+        for result, expected in zip(results, self.expected, strict=True):
+            if isinstance(expected, dict):
+                assert isinstance(result, dict), result
+                assert list(result) == ["logits"]
+                assert_close(result, expected, atol=1e-4)
+            elif expected:
+                assert expected in result
+
+
+@pytest.mark.parametrize(
+    ("ranks", "split", "style"),
+    [
+        (1, "auto", {"masking": "where", "window": 11}),
+        (2, "data", {"positions": "sum"}),
+        (3, "tensor", {"kv_heads": 2, "positions": "shape"}),
+        (3, "tensor", {"heads": 2, "kv_heads": 1}),
+        (4, "pipeline=2,data=2", {"masking": "where"}),
+    ],
+)
+def test_batches_of_conversations(take_steps, rng, ranks, split, style):
+    c = Conversation(decoder(**style), rng)
+    c.begin(batch=3)
+    c.say(6, hidden=0.3)
+    c.say(1, times=4)
+    c.fail("Gather", input_ids=lambda ids: ids + VOCABULARY)
+    c.fail("broadcast", attention_mask=lambda mask: mask[:, 2:])
+    c.say(1, times=14, hidden=0.5)  # The mask gets ever more runs.
+    c.say(5, times=2)
+    c.say(1, times=2)
+    c.say(110, times=3)  # Beyond the first room.
+    c.say(1, times=2)
+    c.begin(batch=2, past=9)
+    c.say(1, times=3)
+    c.begin(batch=3)
+    c.say(1, times=5)
+    c.check(take_steps(c.model, c.steps, carry=CACHE, ranks=ranks, split=split))
+
+
+def recurrent(rng):
+    """Its state is a wide vector, and a table that it only reads."""
+    g = Graph()
+    ids = g.input(ints(1, 2, 3), "ids", ["batch"])
+    h = g.input(rng.standard_normal((3, 64), np.float32), "h_in", ["batch", 64])
+    table = g.input(rng.standard_normal((5, 64), np.float32), "table_in")
+    mixed = g.MatMul(h, rng.standard_normal((64, 64), np.float32) / 8)
+    g.Tanh(g.Add(g.Add(mixed, g.Gather(table, ids)), np.float32(0.5)), results=["h_out"])
+    g.Identity(table, results=["table_out"])
+    g.MatMul("h_out", rng.standard_normal((64, 2), np.float32), results=["y"])
+    g.output("h_out", "y", "table_out")
+    return g
+
+
+@pytest.mark.parametrize(("ranks", "split"), [(1, "auto"), (3, "tensor"), (2, "pipeline")])
+def test_state_of_one_shape(take_steps, rng, ranks, split):
+    g = recurrent(rng)
+    model, ids = g.model(), {"ids": g.feeds["ids"]}
+    other = {"h_in": -g.feeds["h_in"]}
+    bad = {"ids": ints(0, 9, 0)}
+    steps = [ids, ids, g.feeds, ids, bad, bad | other, ids, ids | other, ids, None, ids]
+    results = take_steps(model, steps, carry={"*_out": "*_in"}, ranks=ranks, split=split)
+    zeros = state = {name: np.zeros_like(g.feeds[name]) for name in ("h_in", "table_in")}
+    for feed, result in zip(steps, results, strict=True):
+        if feed is None:
+            state = zeros
+        elif feed["ids"] is bad["ids"]:
+            assert "Gather" in result
+        else:
+            outputs = reference(model, state | feed)
+            assert_close(result, {"y": outputs["y"]})
+            state = {"h_in": outputs["h_out"], "table_in": outputs["table_out"]}
+
+
+@pytest.mark.parametrize("options", [{}, {"n": 3, "split": "tensor"}, {"n": 2, "split": "data"}])
+def test_a_single_run_writes_the_state_too(rng, options):
+    g = recurrent(rng)
+    outputs = run(g.model(), g.feeds, carry="*_out=*_in", output="y", **options)
+    assert_close(outputs, reference(g.model(), g.feeds))
+
+
+def test_bench_goes_on_from_run_to_run():
+    """The index is out of range in the sixth run. With warm-up, 2 iterations are five runs."""
+    g = Graph()
+    count = g.input(ints(0), "count")
+    g.Add(count, ints(1), results=["counted"])
+    g.output("counted", g.Gather(np.arange(5), count))
+    options = {"carry": "counted=count", "json": True, "n": 2}
+    assert json.loads(on_model("bench", g.model(), iterations=2, **options).stdout)["min_ms"] > 0
+    assert "5" in refusal(g.model(), command="bench", iterations=3, status=3, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "message"),
+    [
+        ({"carry": "h_out"}, 2, "give OUTPUT=INPUT"),
+        ({"carry": "*_out=h_in"}, 2, "as many * on each side"),
+        ({"carry": "h_ou=h_in"}, 1, 'no output matches h_ou; did you mean "h_out"'),
+        ({"carry": "*_out=*_inn"}, 1, '"h_inn", which is no input; did you mean "h_in"'),
+        ({"carry": ["h_out=h_in", "y=h_in"]}, 1, '"h_in" is fed twice'),
+        ({"carry": "y=h_in"}, 1, '"y" is f32[3,2], so it cannot feed "h_in"'),
+        ({"carry": "h_out=h_in", "microbatches": 2}, 2, "leave out --microbatches"),
+    ],
+)
+def test_refusals(rng, options, status, message):
+    g = recurrent(rng)
+    assert message in refusal(g.model(), g.feeds, status=status, **options)
+
+
+def test_state_with_two_open_dimensions_must_be_given():
+    g = Graph()
+    g.Neg(g.input(np.ones((1, 2, 3), np.float32), "old", [1, "a", "b"]), results=["new"])
+    g.output("new")
+    assert "cannot tell how the carried input" in refusal(g.model(), carry="new=old")
+    assert run(g.model(), carry="new=old", dim="a=2")["new"].shape == (1, 2, 0)

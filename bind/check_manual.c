@@ -41,7 +41,10 @@ static bool is_known(const Device *d, Ref ref) {
 
 static void *make_known(Checker *c, Device *d, Ref ref) {
     int id = ref.buffer->id;
-    if (!d->memory[id]) d->memory[id] = arena_try_bulk(c->arena, (size_t)ref.buffer->bytes);
+    if (!d->memory[id]) {
+        d->memory[id] = arena_try_bulk(c->arena, (size_t)ref.buffer->bytes);
+        c->effort += ref.buffer->bytes; /* So that the limit bounds memory too. */
+    }
     if (!d->memory[id]) ctx_escape(c->cx, FAIL(c->cx, STATUS_FAILED, NO_LOC, "out of memory"));
     d->addresses[id] = d->memory[id];
     return d->addresses[id] + ref.offset;

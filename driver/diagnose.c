@@ -14,6 +14,19 @@ enum { SHAKES = 8, SHAKEN_ULPS = 32, SHAKEN_HALF_ULPS = 2 };
 
 static const World lone = {.size = 1};
 
+/* What such a region computes depends on how many devices run it. */
+static Status refuse_manual_regions(const Module *m) {
+    bool spread = false;
+    for (int i = 0; i < m->meshes.n; i++) spread |= m->meshes.at[i]->n_devices > 1;
+    for (int f = 0; spread && f < m->funcs.n; f++)
+        EACH_NESTED_NODE(n, &m->funcs.at[f]->body)
+            if (node_is(n, "manual"))
+                return REFUSE_NODE(m->cx, n,
+                                   "is written for its devices, so one rank cannot stand in for "
+                                   "them; give the right outputs with --expect FILE");
+    return STATUS_OK;
+}
+
 Status model_on_one_rank(Ctx *cx, const Model *m, Model *out) {
     *out = (Model){.options = {.threads = m->options.threads,
                                .outputs = m->options.outputs,
@@ -25,6 +38,7 @@ Status model_on_one_rank(Ctx *cx, const Model *m, Model *out) {
     Parcel copy;
     TRY(parcel_pack(&cx->arena, &lone, m->source, &copy));
     TRY(parcel_unpack(cx, &lone, copy, &out->source));
+    TRY(refuse_manual_regions(out->source));
     out->source->assignment.n = 0;
     for (int i = 0; i < out->source->meshes.n; i++) {
         Mesh *mesh = out->source->meshes.at[i], *single;

@@ -98,6 +98,8 @@ static Status infer_at(Ctx *cx, const Node *n, Type *out) {
     if (n_indices > whole->rank)
         return REFUSE_NODE(cx, n, "has %d indices for %s", n_indices,
                            type_text(&cx->scratch, whole));
+    for (int i = 1; i < n->n_in; i++)
+        if (!n->in[i]) return REFUSE_NODE(cx, n, "its index %d cannot be omitted", i);
     if (out->rank == RANK_UNKNOWN) {
         out->rank = whole->rank - n_indices;
         memcpy(out->dims, whole->dims + n_indices, (size_t)out->rank * sizeof *out->dims);
@@ -107,7 +109,6 @@ static Status infer_at(Ctx *cx, const Node *n, Type *out) {
     bool fits = dropped >= 0 && type_is_static(out);
     for (int i = 0; fits && i < whole->rank; i++)
         fits = (i < dropped ? 1 : out->dims[i - dropped]) <= whole->dims[i];
-    for (int i = 1; i < n->n_in; i++) fits &= n->in[i] != NULL;
     return fits ? STATUS_OK
                 : REFUSE_NODE(cx, n, "%s is no part of %s", type_text(&cx->scratch, out),
                               type_text(&cx->scratch, whole));

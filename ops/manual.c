@@ -41,6 +41,8 @@ static Status whole_of_tile(Ctx *cx, const Node *n, const Layout *layout, Type *
         if (s.axis >= type->rank || !type_is_static(type))
             return REFUSE_NODE(cx, n, "a result's layout does not fit its tile, %s",
                                type_text(&cx->scratch, type));
+        if (type->dims[s.axis] > MAX_ELEMENTS / layout->mesh->dims[d].size)
+            return REFUSE_NODE(cx, n, "a result has more than the limit of 2^48 elements");
         type->dims[s.axis] *= layout->mesh->dims[d].size;
     }
     return STATUS_OK;

@@ -375,3 +375,21 @@ def test_a_target_that_depends_on_data_is_unproven_but_runs():
 def test_the_launcher_reports_what_the_checker_cannot_know(body, k, pattern):
     message = refusal(region(body), feeds(k=k), status=3)
     assert re.search(pattern, message), message
+
+
+def test_check_needs_the_right_outputs(tmp_path):
+    """On one device this would give zeros, and so look like a sharding fault."""
+    program = """mesh @m [x=2] devices [0, 1]
+func @main(%x: i64[2]) {
+  %y = manual(%x) (%tile: <x>) {
+    %me = device_id()
+    %product = Mul(%tile, %me)
+    yield %product
+  } : <x>
+  return %y
+}
+"""
+    feeds = {"x": np.array([5, 7])}
+    assert "--expect FILE" in refusal(program, feeds, command="check")
+    np.save(tmp_path / "y.npy", np.array([0, 7]))
+    assert "matches" in on_model("check", program, feeds, expect=tmp_path / "y.npy").stdout

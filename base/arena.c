@@ -79,21 +79,15 @@ char *arena_strndup(Arena *a, const char *text, size_t length) {
 
 char *arena_strdup(Arena *a, const char *text) { return arena_strndup(a, text, strlen(text)); }
 
-char *arena_vprintf(Arena *a, const char *format, va_list args) {
-    va_list again;
-    va_copy(again, args);
-    int length = vsnprintf(NULL, 0, format, again);
-    va_end(again);
-    if (length < 0) out_of_memory(a);
-    char *text = arena_alloc(a, (size_t)length + 1, 1);
-    vsnprintf(text, (size_t)length + 1, format, args);
-    return text;
-}
-
 char *arena_printf(Arena *a, const char *format, ...) {
     va_list args;
     va_start(args, format);
-    char *text = arena_vprintf(a, format, args);
+    int length = vsnprintf(NULL, 0, format, args);
+    va_end(args);
+    if (length < 0) out_of_memory(a);
+    char *text = arena_alloc(a, (size_t)length + 1, 1);
+    va_start(args, format);
+    vsnprintf(text, (size_t)length + 1, format, args);
     va_end(args);
     return text;
 }

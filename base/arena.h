@@ -26,7 +26,6 @@ void *arena_copy(Arena *a, const void *from, size_t count, size_t size);
 char *arena_strdup(Arena *a, const char *text);
 char *arena_strndup(Arena *a, const char *text, size_t length);
 char *arena_printf(Arena *a, const char *format, ...) __attribute__((format(printf, 2, 3)));
-char *arena_vprintf(Arena *a, const char *format, va_list args);
 
 /* Ties a resource (a file, a library's handle) to the arena, so that no way out leaks it. */
 void arena_defer(Arena *a, void (*cleanup)(void *), void *resource);

@@ -3,7 +3,9 @@
 #include <ctype.h>
 #include <fnmatch.h>
 #include <limits.h>
+#include <locale.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 static char *reserve(Text *t, size_t extra) {
     if (t->length + extra + 1 > t->capacity) {
@@ -48,9 +50,9 @@ bool glob_matches(const char *glob, const char *name) {
 
 enum { MAX_COMPARED = 128 };
 
-/* In halves of an edit. A name that holds the typed one, as "input_ids" does "ids", is further
+/* A name that holds the typed one, as "input_ids" does "ids", is further
  * than two slips of the finger, and nearer than three. */
-enum { EDIT_COST = 2, PART_COST = 5, SHORTEST_PART = 3 };
+enum { PART_COST = 5, SHORTEST_PART = 3 };
 
 /* In lower case, with each set of a glob as `?`. Returns the length. */
 static int simplify(const char *name, bool is_glob, char to[MAX_COMPARED]) {
@@ -89,7 +91,7 @@ void nearest_offer(Nearest *n, const char *candidate) {
     for (int i = 0; i < n_typed; i++) n_stars += typed[i] == '*';
     int edits = edit_distance(typed, n_typed, name, n_name);
     int64_t allowed = n_stars ? (n_typed - n_stars) / 3 : max_i64(1, max_i64(n_typed, n_name) / 2);
-    int cost = edits <= allowed ? EDIT_COST * edits : INT_MAX;
+    int cost = edits <= allowed ? ONE_SLIP * edits : INT_MAX;
     if (n_typed >= SHORTEST_PART && memmem(name, (size_t)n_name, typed, (size_t)n_typed))
         cost = (int)min_i64(cost, PART_COST);
     bool shorter = n->best && cost == PART_COST && strlen(candidate) < strlen(n->best);
@@ -132,4 +134,11 @@ const char *bytes_text(Arena *a, double bytes) {
     char text[BYTES_TEXT_BYTES];
     format_bytes(text, bytes);
     return arena_strdup(a, text);
+}
+
+double parse_float(const char *text, char **end, bool single) {
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0); /* A constant: cannot fail. */
+    double value = single ? strtof_l(text, end, plain) : strtod_l(text, end, plain);
+    freelocale(plain);
+    return value;
 }

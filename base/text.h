@@ -17,6 +17,7 @@ void text_put(Text *t, const char *string);
 void text_printf(Text *t, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 static inline const char *text_string(const Text *t) { return t->data ? t->data : ""; }
+static inline const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
 static inline bool same_text(const char *a, const char *b) { return strcmp(a, b) == 0; }
 
 /* What follows the prefix, or NULL if the text does not start with it. */
@@ -35,6 +36,9 @@ typedef struct {
     const char *best; /* NULL while nothing is close enough. */
     int cost;
 } Nearest;
+
+/* The cost of a character that is missing, wrong, too many, or swapped with the next. */
+enum { ONE_SLIP = 2 };
 
 void nearest_offer(Nearest *n, const char *candidate);
 
@@ -63,3 +67,6 @@ enum { BYTES_TEXT_BYTES = 32 };
 
 /* The same, for where there is no arena. */
 void format_bytes(char to[BYTES_TEXT_BYTES], double bytes);
+
+/* strtod or strtof, whatever locale the embedding program has set. */
+double parse_float(const char *text, char **end, bool single);

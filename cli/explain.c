@@ -3,10 +3,10 @@
 #include <stdio.h>
 
 #include "base/out_file.h"
+#include "cli/explain_json.h"
 #include "cli/page.h"
 #include "cli/report.h"
 #include "cli/start.h"
-#include "formats/json.h"
 #include "ir/text.h"
 #include "lowering/graph.h"
 #include "lowering/names.h"
@@ -46,16 +46,14 @@ static void print_meshes(Arena *a, const Module *m, const Explanation *e) {
         for (int d = 0; d < s->mesh->n_dims; d++)
             printf("%s%s=%d", d ? ", " : "", printable(a, s->mesh->dims[d].name),
                    s->mesh->dims[d].size);
-        printf("] on rank%s %s: %d op%s, %d of %d weights split\n",
-               s->mesh->n_devices == 1 ? "" : "s", ranks_text(a, m, s->mesh), s->n_ops,
-               s->n_ops == 1 ? "" : "s", s->n_split_weights, s->n_weights);
+        printf("] on rank%s %s: %d op%s, %d of %d weights split\n", plural(s->mesh->n_devices),
+               ranks_text(a, m, s->mesh), s->n_ops, plural(s->n_ops), s->n_split_weights,
+               s->n_weights);
         if (s->n_ops)
             printf("    from %s\n    to   %s\n", printable(a, node_label(a, s->first_op)),
                    printable(a, node_label(a, s->last_op)));
     }
 }
-
-static const char *const analysis_keys[] = {"has_communication", "has_custom_barrier"};
 
 static void print_manual_regions(const Explanation *e) {
     if (e->manual_regions.n) puts("\nManual regions");
@@ -125,78 +123,6 @@ static void print_text(Arena *a, const Compiled *compiled, const Explanation *e)
     if (e->advice) printf("\n%s\n", e->advice);
 }
 
-static void release(void *json) { json_decref(json); }
-
-/* It lives until the arena ends, so that a lack of memory while it is filled leaks nothing. */
-static json_t *new_list(Arena *a) {
-    json_t *list = json_array();
-    arena_defer(a, release, list);
-    return list;
-}
-
-static json_t *meshes_json(Arena *a, const Module *m, const Explanation *e) {
-    json_t *list = new_list(a);
-    for (int i = 0; i < e->meshes.n; i++) {
-        const MeshSummary *s = &e->meshes.at[i];
-        json_t *ranks = new_list(a);
-        for (int k = 0; k < s->mesh->n_devices; k++)
-            json_array_append_new(ranks, json_integer(m->assignment.at[s->mesh->devices[k]]));
-        json_array_append_new(list, json_pack("{ss sO si}", "name", json_safe(a, s->mesh->name),
-                                              "ranks", ranks, "ops", s->n_ops));
-    }
-    return list;
-}
-
-/* Adds the analysis of each region, and of the whole program. */
-static json_t *with_manual_regions(Arena *a, const Explanation *e, json_t *report) {
-    json_t *list = new_list(a);
-    for (int i = 0; i < e->manual_regions.n; i++) {
-        const ManualSummary *s = &e->manual_regions.at[i];
-        json_array_append_new(
-            list, json_pack("{si sb}", "line", node_loc(s->node).line, "proven", s->proven));
-    }
-    for (int k = 0; k < COUNT_OF(analysis_keys); k++) {
-        bool any = false;
-        for (int i = 0; i < e->manual_regions.n; i++) {
-            bool has = node_int(e->manual_regions.at[i].node, analysis_keys[k], 0);
-            json_object_set_new(json_array_get(list, (size_t)i), analysis_keys[k],
-                                json_boolean(has));
-            any |= has;
-        }
-        json_object_set_new(report, analysis_keys[k], json_boolean(any));
-    }
-    json_object_set(report, "manual_regions", list);
-    return report;
-}
-
-static json_t *as_json(Arena *a, const Compiled *compiled, const Explanation *e) {
-    json_t *ranks = new_list(a), *transfers = new_list(a), *alternatives = new_list(a);
-    for (int rank = 0; rank < e->ranks.n; rank++)
-        json_array_append_new(ranks,
-                              json_pack("{si sI sI}", "rank", rank, "weight_bytes",
-                                        (json_int_t)e->ranks.at[rank].weight_bytes, "peak_bytes",
-                                        (json_int_t)e->ranks.at[rank].peak_bytes));
-    for (int i = 0; i < e->transfers.n; i++) {
-        const TransferSummary *t = &e->transfers.at[i];
-        json_array_append_new(transfers, json_pack("{ss ss ss ss sI}", "key", json_safe(a, t->key),
-                                                   "kind", json_safe(a, t->kind), "from",
-                                                   json_safe(a, t->sent->layout->mesh->name), "to",
-                                                   json_safe(a, t->to->mesh->name), "bytes",
-                                                   (json_int_t)t->bytes));
-    }
-    for (int i = 0; i < e->alternatives.n; i++) {
-        const Candidate *c = &e->alternatives.at[i];
-        json_array_append_new(alternatives,
-                              json_pack("{ss si sf sI}", "split", strategy_text(a, c->split),
-                                        "microbatches", c->chosen_microbatches, "predicted_ms",
-                                        c->predicted_ms, "peak_bytes", (json_int_t)c->peak_bytes));
-    }
-    return json_pack("{ss si sf sO sO sO sO ss?}", "split", strategy_text(a, compiled->strategy),
-                     "microbatches", compiled->microbatches, "predicted_ms", compiled->predicted_ms,
-                     "meshes", meshes_json(a, compiled->lowered, e), "ranks", ranks, "transfers",
-                     transfers, "alternatives", alternatives, "advice", e->advice);
-}
-
 static Status run(Ctx *cx, const Args *args) {
     Model model;
     if (args->names) {
@@ -216,9 +142,7 @@ static Status run(Ctx *cx, const Args *args) {
     Explanation e;
     TRY(explain(cx, &model, &inputs, &compiled, args->html != NULL, &e));
     if (args->html) TRY(page_write(&cx->arena, args->html, &model, &compiled, &e));
-    if (args->json)
-        return print_json(cx,
-                          with_manual_regions(&cx->arena, &e, as_json(&cx->arena, &compiled, &e)));
+    if (args->json) return print_json(cx, explanation_json(&cx->arena, &compiled, &e));
     if (args->html)
         printf("%s: %s\n", printable(&cx->arena, args->html),
                distribution_text(&cx->arena, &compiled));

@@ -9,8 +9,6 @@
 
 enum { MAX_INPUTS = 6, MAX_MESHES = 32, MAX_ROWS = 10 };
 
-static const char *plural(int count) { return count == 1 ? "" : "s"; }
-
 static void put_rest(Text *page, int shown, int all) {
     if (all > shown) text_printf(page, "<p class=\"note\">And %d more.</p>", all - shown);
 }

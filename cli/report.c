@@ -32,7 +32,7 @@ Status print_json(Ctx *cx, json_t *document) {
 const char *distribution_text(Arena *a, const Compiled *compiled) {
     int n_ranks = compiled->lowered->assignment.n;
     Text t = {.arena = a};
-    text_printf(&t, "%d rank%s", n_ranks, n_ranks == 1 ? "" : "s");
+    text_printf(&t, "%d rank%s", n_ranks, plural(n_ranks));
     if (n_ranks > 1 && !strategy_is_auto(compiled->strategy))
         text_printf(&t, ", split %s", strategy_text(a, compiled->strategy));
     if (compiled->microbatches > 1) text_printf(&t, ", %d micro-batches", compiled->microbatches);

@@ -130,7 +130,7 @@ Status adopt_plan(Ctx *cx, Model *m) {
         return REFUSE(cx, loc,
                       "was compiled for %d rank%s, but was started on %d; start it on %d, or "
                       "compile the model again with -n %d",
-                      d->ranks, d->ranks == 1 ? "" : "s", o->n_ranks, d->ranks, o->n_ranks);
+                      d->ranks, plural(d->ranks), o->n_ranks, d->ranks, o->n_ranks);
     o->n_ranks = d->ranks;
     TRY(adopt_split(cx, m));
     TRY(adopt_mesh(cx, m));

@@ -2,6 +2,13 @@
 
 #include "formats/unicode.h"
 
+static void release(void *json) { json_decref(json); }
+
+json_t *json_keep(Arena *a, json_t *json) {
+    arena_defer(a, release, json);
+    return json;
+}
+
 const char *json_safe(Arena *a, const char *name) {
     Text t = {.arena = a};
     text_put_as_utf8(&t, name, strlen(name));

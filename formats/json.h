@@ -1,7 +1,12 @@
-/* Users' names in JSON. */
+/* What readers and writers of JSON share. */
 #pragma once
 
+#include <jansson.h>
+
 #include "base/arena.h"
+
+/* Gives a reference, which may be NULL, to the arena. Returns it. */
+json_t *json_keep(Arena *a, json_t *json);
 
 /* The name as the UTF-8 that JSON needs. */
 const char *json_safe(Arena *a, const char *name);

@@ -1,7 +1,6 @@
 #include "formats/onnx_save.h"
 
 #include <inttypes.h>
-#include <sys/stat.h>
 
 #include "base/out_file.h"
 #include "formats/onnx_tensor.h"

@@ -15,7 +15,7 @@ typedef struct {
     Importer *im;
     int64_t opset;
     VEC(Lack *) lacks;
-    Map lacks_by_text, reached;
+    Map lacks_by_text, missing_ops, reached;
     VEC(const Onnx__Function *) worklist;
 } Survey;
 
@@ -104,15 +104,30 @@ static bool is_unchanged_since(Arena *a, const char *op, int64_t opset) {
     return false;
 }
 
-/* For ops that are left out by design. */
-static const char *why_unsupported(const char *op) {
+/* For ops that are left out by design, and for slips in a graph that was built by hand. */
+static const char *why_unsupported(const Importer *im, const char *op) {
     if (strstr(op, "Random") || same_text(op, "Bernoulli") || same_text(op, "Multinomial"))
         return ", whose result is random: pass its values in as an input";
     if (strstr(op, "Sequence")) return ", which works on sequences of tensors";
     if (same_text(op, "Optional")) return ", which makes an optional value";
     if (strstr(op, "String") || strstr(op, "Regex")) return ", which works on strings";
     if (same_text(op, "ImageDecoder")) return ", whose result's shape depends on the data";
-    return "";
+    const OpList *ops = im->module->ops;
+    Nearest nearest = {.typed = op};
+    for (int i = 0; i < ops->n; i++)
+        if (isupper((unsigned char)*ops->at[i]->name)) nearest_offer(&nearest, ops->at[i]->name);
+    bool is_slip = nearest.best && nearest.cost <= ONE_SLIP;
+    return is_slip ? arena_printf(im->scratch, " (did you mean \"%s\"?)", nearest.best) : "";
+}
+
+/* Looking for the nearest name is slow, so it is done once for each op that will be listed. */
+static const char *explain_missing_op(Survey *s, const char *op) {
+    Arena *a = s->im->scratch;
+    void **text = map_slot_name(a, &s->missing_ops, op);
+    if (!*text)
+        *text = arena_printf(a, "op %.200s%s", op,
+                             s->lacks.n < MAX_LISTED ? why_unsupported(s->im, op) : "");
+    return *text;
 }
 
 static void survey_graph(Survey *s, const Onnx__Graph *graph);
@@ -130,7 +145,7 @@ static void survey_op(Survey *s, const Onnx__Node *node) {
     } else if (!is_default_domain(node->domain)) {
         lack = arena_printf(a, "op %.200s of domain %.200s", node->op_type, node->domain);
     } else if (!op) {
-        lack = arena_printf(a, "op %.200s%s", node->op_type, why_unsupported(node->op_type));
+        lack = explain_missing_op(s, node->op_type);
     } else if (s->opset < op->since ||
                (s->opset < OPSET_OLDEST && !is_unchanged_since(a, op->name, s->opset))) {
         lack = arena_printf(a, "op %s of opset %" PRId64 ", which needs opset %" PRId64 " or later",

@@ -3,7 +3,6 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <locale.h>
 #include <math.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -168,12 +167,8 @@ static bool parse_double(const char *word, double *value) {
     if (strcasecmp(word, "nan") == 0) return *value = NAN, true;
     if (!isdigit((unsigned char)word[*word == '.'])) return false;
     if (*word == '0' && (isdigit((unsigned char)word[1]) || tolower(word[1]) == 'x')) return false;
-    /* A program that embeds us may have set a locale with a decimal comma. */
-    locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
-    if (!plain) return false;
     char *end = NULL;
-    *value = strtod_l(word, &end, plain);
-    freelocale(plain);
+    *value = parse_float(word, &end, false);
     return !end[tolower(*end) == 'f'];
 }
 

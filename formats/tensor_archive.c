@@ -3,10 +3,10 @@
  * .npz is a zip archive of NAME.npy files. .safetensors is the length of a header (8 bytes,
  * little-endian), that header in JSON, and the elements. The header maps each name to
  * {"dtype": "F32", "shape": [3, 5], "data_offsets": [begin, end]}, counted from its own end. */
-#include <jansson.h>
 #include <zip.h>
 
 #include "base/map.h"
+#include "formats/json.h"
 #include "formats/npy.h"
 #include "formats/sniff.h"
 #include "formats/tensor_file.h"
@@ -134,8 +134,6 @@ static Status read_npz(Archive *r) {
     return STATUS_OK;
 }
 
-static void release_json(void *json) { json_decref(json); }
-
 /* Their names are ours in capitals. */
 static DType safetensors_dtype(const char *name) {
     for (int t = 0; t < DTYPE_END; t++)
@@ -194,7 +192,7 @@ static Status read_safetensors(Archive *r) {
     json_error_t error;
     json_t *header = json_loadb(text, (size_t)length, JSON_REJECT_DUPLICATES, &error);
     if (!header) return REFUSE(r->cx, loc, "has a damaged header: %s", error.text);
-    arena_defer(r->brief, release_json, header);
+    json_keep(r->brief, header);
 
     int64_t start = (int64_t)sizeof length + length, unclaimed = r->file->size - start;
     for (void *at = json_object_iter(header); at; at = json_object_iter_next(header, at)) {

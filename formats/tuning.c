@@ -12,13 +12,13 @@
 #include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "base/data_file.h"
 #include "base/out_file.h"
 #include "base/utf8.h"
+#include "formats/json.h"
 #include "formats/unicode.h"
 
 static const char *const spec_names[N_SPECS] = {"mk,kn", "km,kn", "mk,nk"};
@@ -71,8 +71,6 @@ Status problem_check(Ctx *cx, Loc loc, const GemmProblem *p) {
 }
 
 /* ---- Reading configurations */
-
-static void release_json(void *json) { json_decref(json); }
 
 typedef struct {
     Arena *arena;
@@ -194,7 +192,7 @@ static Status read_file(Arena *a, const char *path, GemmTuning *out) {
     json_error_t error;
     json_t *root = json_loadb(text.data, text.length, 0, &error);
     if (!root) return REFUSE(a->cx, ((Loc){path, error.line, error.column}), "%s", error.text);
-    arena_defer(brief, release_json, root);
+    json_keep(brief, root);
     if (!json_is_array(root)) {
         TunedGemm tuned;
         TRY(read_tuned(&(Reader){brief, path, text.data}, root, &tuned));
@@ -229,7 +227,7 @@ Status tuning_read(Arena *a, const char *folder, GemmTuning *out) {
 
 /* Takes the document, which is NULL if Jansson had no memory. */
 static Status write_json(Arena *a, const char *path, json_t *document) {
-    arena_defer(a, release_json, document);
+    json_keep(a, document);
     char *text = json_dumps(document, JSON_REAL_PRECISION(5));
     if (!text) return FAIL(a->cx, STATUS_FAILED, FILE_LOC(path), "out of memory");
     arena_defer(a, free, text);

@@ -3,7 +3,6 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <locale.h>
 #include <stdlib.h>
 
 #include "base/utf8.h"
@@ -212,11 +211,4 @@ bool list_continues(Lexer *l, int64_t n_read, char closing) {
     if (n_read > 0 && !at_mark(l, closing) && !accept_mark(l, ','))
         fail_expected(l, arena_printf(l->arena, "`,` or `%c`", closing));
     return !accept_mark(l, closing);
-}
-
-double parse_float(const char *text, char **end, bool single) {
-    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0); /* A constant: cannot fail. */
-    double value = single ? strtof_l(text, end, plain) : strtod_l(text, end, plain);
-    freelocale(plain);
-    return value;
 }

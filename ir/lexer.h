@@ -77,9 +77,6 @@ static inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
 static inline bool is_letter(char c) { return ((c | 32) >= 'a' && (c | 32) <= 'z') || c == '_'; }
 static inline bool is_word_char(char c) { return is_letter(c) || is_digit(c) || c == '.'; }
 
-/* strtod or strtof, whatever locale the embedding program has set. */
-double parse_float(const char *text, char **end, bool single);
-
 extern const char *const form_names[FORM_LOWERED + 1];
 
 /* What the literals of one module that repeat a single value may fill, together. */

@@ -13,12 +13,19 @@ const OpDef *op_list_find(const OpList *ops, const char *name) {
     return found ? *found : NULL;
 }
 
+bool next_attr_entry(const char **list, AttrEntry *entry) {
+    const char *at = *list ? *list + strspn(*list, " ") : "";
+    if (!*at) return false;
+    size_t length = strcspn(at, ":");
+    *list = at + strcspn(at, " ");
+    *entry = (AttrEntry){at, length, at[length + 1], (*list)[-1] == '!'};
+    return true;
+}
+
 int op_attr_kind(const OpDef *op, const char *name) {
     size_t length = strlen(name);
-    for (const char *at = op->attrs; at && *at; at += strspn(at, " ")) {
-        size_t entry = strcspn(at, ":");
-        if (entry == length && memcmp(at, name, length) == 0) return at[entry + 1];
-        at += strcspn(at, " ");
-    }
+    AttrEntry entry;
+    for (const char *list = op->attrs; next_attr_entry(&list, &entry);)
+        if (entry.length == length && memcmp(entry.name, name, length) == 0) return entry.kind;
     return 0;
 }

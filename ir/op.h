@@ -98,5 +98,16 @@ typedef struct {
 /* NULL if there is none. */
 const OpDef *op_list_find(const OpList *ops, const char *name);
 
+/* One entry of OpDef.attrs. */
+typedef struct {
+    const char *name; /* Not terminated. */
+    size_t length;
+    int kind;
+    bool required;
+} AttrEntry;
+
+/* Takes the first entry of `*list`, which may be NULL. False if there is none. */
+bool next_attr_entry(const char **list, AttrEntry *entry);
+
 /* Looks an attribute up in op->attrs. Returns its AttrKind, or 0. */
 int op_attr_kind(const OpDef *op, const char *name);

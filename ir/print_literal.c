@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "base/utf8.h"
 #include "ir/printer.h"
 
 static void print_unsigned(Text *out, uint64_t value) {
@@ -18,29 +19,19 @@ void print_int(Text *out, int64_t value) {
     print_unsigned(out, value < 0 ? 0 - (uint64_t)value : (uint64_t)value);
 }
 
-/* The length of the printable UTF-8 character at `s`, or 0. */
-static size_t printable_length(const unsigned char *s) {
-    if (*s < 0x80) return *s >= ' ' && *s != 0x7f && *s != '"' && *s != '\\';
-    static const uint32_t lowest[] = {[2] = 0xa0, [3] = 0x800, [4] = 0x10000};
-    if (*s < 0xc0 || *s > 0xf4) return 0;
-    size_t length = 2 + (*s >= 0xe0) + (*s >= 0xf0);
-    uint32_t code = *s & (0x7fU >> length);
-    for (size_t i = 1; i < length; i++) {
-        if (s[i] >> 6 != 2) return 0;
-        code = code << 6 | (s[i] & 0x3fU);
-    }
-    bool surrogate = code >= 0xd800 && code < 0xe000;
-    return code >= lowest[length] && code <= 0x10ffff && !surrogate ? length : 0;
-}
-
 void print_string(Text *out, const char *string) {
     text_put(out, "\"");
-    for (const char *at = string;; at++) {
+    for (const char *at = string, *end = at + strlen(at); at < end;) {
         const char *start = at;
-        for (size_t n = 1; n; at += n) n = printable_length((const unsigned char *)at);
+        while (*at >= ' ' && *at < 0x7f && *at != '"' && *at != '\\') at++;
         text_append(out, start, (size_t)(at - start));
-        if (!*at) break;
-        text_printf(out, *at == '"' || *at == '\\' ? "\\%c" : "\\x%02x", (unsigned char)*at);
+        if (at == end) break;
+        ShownCharacter c = show_character(at, (size_t)(end - at));
+        if (c.code)
+            text_printf(out, c.code < 0x80 ? "\\%s" : "%s", c.text);
+        else
+            for (size_t i = 0; i < c.taken; i++) text_printf(out, "\\x%02x", (unsigned char)at[i]);
+        at += c.taken;
     }
     text_put(out, "\"");
 }

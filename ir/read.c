@@ -88,7 +88,7 @@ static void read_node_end(Reader *r, Node *n) {
     int n_types = r->result_layouts.n;
     if (n_types && n_types != n->n_out)
         FAIL_AT(l, &colon, "%d type%s for %d result%s; give one for each, `?` if it is unknown",
-                n_types, n_types == 1 ? "" : "s", n->n_out, n->n_out == 1 ? "" : "s");
+                n_types, plural(n_types), n->n_out, plural(n->n_out));
     read_suffixes(r, n);
     for (int i = 0; i < n_types; i++)
         n->out[i]->layout = resolve_layout(r, &r->result_layouts.at[i],
@@ -335,8 +335,17 @@ static void read_assignment(Reader *r) {
     const Token start = l->token;
     if (m->assignment.n) FAIL_AT(l, &start, "there is already an assignment");
     expect_mark(l, '[');
-    while (list_continues(l, m->assignment.n, ']'))
-        PUSH(m->arena, &m->assignment, (int)expect_int(l, "a rank", 0, MAX_DEVICES - 1));
+    bool *taken = NEW_ARRAY(r->scratch, bool, MAX_DEVICES);
+    while (list_continues(l, m->assignment.n, ']')) {
+        const Token token = l->token;
+        int rank = (int)expect_int(l, "a rank", 0, MAX_DEVICES - 1);
+        if (taken[rank])
+            FAIL_AT(l, &token,
+                    "the assignment puts device %d on rank %d; each needs a rank of its own",
+                    m->assignment.n, rank);
+        taken[rank] = true;
+        PUSH(m->arena, &m->assignment, rank);
+    }
     if (!m->assignment.n) FAIL_AT(l, &start, "the assignment lists no devices");
 }
 

@@ -8,8 +8,6 @@ typedef struct {
     int depth;
 } Verifier;
 
-static const char *plural(int n) { return n == 1 ? "" : "s"; }
-
 static const char *range_text(Arena *a, int lowest, int highest, const char *noun) {
     if (highest >= VARIADIC)
         return arena_printf(a, "at least %d %s%s", lowest, noun, plural(lowest));
@@ -47,27 +45,11 @@ static const char *kind_text(int kind) {
     }
 }
 
-/* One entry of OpDef.attrs. */
-typedef struct {
-    const char *name;
-    size_t length;
-    bool required;
-} AttrEntry;
-
-static bool next_entry(const char **list, AttrEntry *entry) {
-    if (!*list) return false;
-    const char *at = *list + strspn(*list, " ");
-    if (!*at) return false;
-    *list = at + strcspn(at, " ");
-    *entry = (AttrEntry){at, strcspn(at, ":"), (*list)[-1] == '!'};
-    return true;
-}
-
 static Status refuse_unknown_attr(Ctx *cx, const Node *n, const char *name) {
     Nearest nearest = {.typed = name};
     Text known = {.arena = &cx->scratch};
     AttrEntry entry;
-    for (const char *list = n->op->attrs; next_entry(&list, &entry);) {
+    for (const char *list = n->op->attrs; next_attr_entry(&list, &entry);) {
         const char *candidate = arena_strndup(&cx->scratch, entry.name, entry.length);
         nearest_offer(&nearest, candidate);
         text_printf(&known, "%s%s", known.length ? ", " : "; it has ", candidate);
@@ -96,7 +78,7 @@ static Status verify_attrs(Ctx *cx, const Node *n) {
             return REFUSE_NODE(cx, n, "attribute \"%s\" is given twice", a->name);
     }
     AttrEntry entry;
-    for (const char *list = n->op->attrs; next_entry(&list, &entry);)
+    for (const char *list = n->op->attrs; next_attr_entry(&list, &entry);)
         if (entry.required && !has_attr(n, &entry))
             return REFUSE_NODE(cx, n, "%s needs the attribute \"%.*s\"", n->op->name,
                                (int)entry.length, entry.name);

@@ -26,7 +26,7 @@ static Status check_dims(Ctx *cx, Loc loc, const char *name, const MeshDim *dims
     if (product != n_devices)
         return REFUSE(cx, loc,
                       "mesh \"%s\" lists %" PRId64 " device%s, but its dimensions need %" PRId64,
-                      name, n_devices, n_devices == 1 ? "" : "s", product);
+                      name, n_devices, plural(n_devices), product);
     return STATUS_OK;
 }
 

@@ -223,3 +223,15 @@ def test_a_mistyped_word_of_a_program_gets_the_nearest_name(line, meant):
 def test_a_name_that_is_like_no_other_gets_no_guess():
     error = refusal(encoder(), command="explain", dim="batch=2", output="*qqqq*")
     assert "did you mean" not in error
+
+
+def test_an_op_of_a_model_built_by_hand_gets_the_nearest_name():
+    g = Graph()
+    g.output(g.Matmul(g.input(X), g.input(X.T)), g.NonsenseOp(g.input(X)))
+    error = refusal(g.model(), g.feeds)
+    assert 'op Matmul (did you mean "MatMul"?)' in error and error.count("did you mean") == 1
+
+
+def test_a_repeated_rank_is_pointed_at():
+    error = refusal("assignment [2, 0, 2]\n" + program("%y = Neg(%x)"), command="opt")
+    assert pointed_at(error) == (1, "2]")

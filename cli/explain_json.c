@@ -1,0 +1,73 @@
+#include "cli/explain_json.h"
+
+#include "formats/json.h"
+
+const char *const analysis_keys[2] = {"has_communication", "has_custom_barrier"};
+
+/* It lives until the arena ends, so that a lack of memory while it is filled leaks nothing. */
+static json_t *new_list(Arena *a) { return json_keep(a, json_array()); }
+
+static json_t *meshes_json(Arena *a, const Module *m, const Explanation *e) {
+    json_t *list = new_list(a);
+    for (int i = 0; i < e->meshes.n; i++) {
+        const MeshSummary *s = &e->meshes.at[i];
+        json_t *ranks = new_list(a);
+        for (int k = 0; k < s->mesh->n_devices; k++)
+            json_array_append_new(ranks, json_integer(m->assignment.at[s->mesh->devices[k]]));
+        json_array_append_new(list, json_pack("{ss sO si}", "name", json_safe(a, s->mesh->name),
+                                              "ranks", ranks, "ops", s->n_ops));
+    }
+    return list;
+}
+
+/* Adds the analysis of each region, and of the whole program. */
+static json_t *with_manual_regions(Arena *a, const Explanation *e, json_t *report) {
+    json_t *list = new_list(a);
+    for (int i = 0; i < e->manual_regions.n; i++) {
+        const ManualSummary *s = &e->manual_regions.at[i];
+        json_array_append_new(
+            list, json_pack("{si sb}", "line", node_loc(s->node).line, "proven", s->proven));
+    }
+    for (int k = 0; k < COUNT_OF(analysis_keys); k++) {
+        bool any = false;
+        for (int i = 0; i < e->manual_regions.n; i++) {
+            bool has = node_int(e->manual_regions.at[i].node, analysis_keys[k], 0);
+            json_object_set_new(json_array_get(list, (size_t)i), analysis_keys[k],
+                                json_boolean(has));
+            any |= has;
+        }
+        json_object_set_new(report, analysis_keys[k], json_boolean(any));
+    }
+    json_object_set(report, "manual_regions", list);
+    return report;
+}
+
+json_t *explanation_json(Arena *a, const Compiled *compiled, const Explanation *e) {
+    json_t *ranks = new_list(a), *transfers = new_list(a), *alternatives = new_list(a);
+    for (int rank = 0; rank < e->ranks.n; rank++)
+        json_array_append_new(ranks,
+                              json_pack("{si sI sI}", "rank", rank, "weight_bytes",
+                                        (json_int_t)e->ranks.at[rank].weight_bytes, "peak_bytes",
+                                        (json_int_t)e->ranks.at[rank].peak_bytes));
+    for (int i = 0; i < e->transfers.n; i++) {
+        const TransferSummary *t = &e->transfers.at[i];
+        json_array_append_new(transfers, json_pack("{ss ss ss ss sI}", "key", json_safe(a, t->key),
+                                                   "kind", json_safe(a, t->kind), "from",
+                                                   json_safe(a, t->sent->layout->mesh->name), "to",
+                                                   json_safe(a, t->to->mesh->name), "bytes",
+                                                   (json_int_t)t->bytes));
+    }
+    for (int i = 0; i < e->alternatives.n; i++) {
+        const Candidate *c = &e->alternatives.at[i];
+        json_array_append_new(alternatives,
+                              json_pack("{ss si sf sI}", "split", strategy_text(a, c->split),
+                                        "microbatches", c->chosen_microbatches, "predicted_ms",
+                                        c->predicted_ms, "peak_bytes", (json_int_t)c->peak_bytes));
+    }
+    json_t *report =
+        json_pack("{ss si sf sO sO sO sO ss?}", "split", strategy_text(a, compiled->strategy),
+                  "microbatches", compiled->microbatches, "predicted_ms", compiled->predicted_ms,
+                  "meshes", meshes_json(a, compiled->lowered, e), "ranks", ranks, "transfers",
+                  transfers, "alternatives", alternatives, "advice", e->advice);
+    return with_manual_regions(a, e, report);
+}

@@ -194,9 +194,9 @@ print(1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
-def resident_bytes(g, folder):
+def resident_bytes(g, folder, *more):
     """Measured from a small process, since a child starts with the peak of its parent."""
-    words = [MESHC, "run", save_model(g.model(), folder), *save_feeds(g.feeds, folder)]
+    words = [MESHC, "run", save_model(g.model(), folder), *save_feeds(g.feeds, folder), *more]
     unquarantined = {"ASAN_OPTIONS": "quarantine_size_mb=0"}
     result = finish(start([sys.executable, "-c", PEAK_OF_CHILD, *words], unquarantined))
     assert result.returncode == 0, result.stderr
@@ -215,6 +215,50 @@ def test_memory_is_that_of_the_stored_weights(rng, tmp_path, half, cast):
     assert 0.9 * stored < grown < 1.3 * stored
     for rank in explained(g, n=2, split="tensor")["ranks"]:
         assert rank["peak_bytes"] < 0.55 * stored
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_one_row_and_many_share_their_weights(rng, tmp_path, dtype):
+    """15 rows in batches of 14 are lowered for 14 rows and for 1; 28 rows only once."""
+
+    def resident(rows):
+        g, w = Graph(), whole(rng, 1024, 2048)
+        x = g.input(whole(rng, rows, 1024), shape=["batch", 1024])
+        g.output(g.MatMul(x, widened(g, w, dtype)))
+        g.output(g.Transpose(g.MatMul(g.Transpose(widened(g, -w, dtype)), g.Transpose(x))))
+        more = ["--batch-size", 14, "--output-dir", tmp_path / str(rows)]
+        return resident_bytes(g, tmp_path, *more)
+
+    assert resident(15) - resident(28) < 2 << 20  # Either weight takes at least 4 MiB.
+
+
+MESH = 'mesh { name: "all" mesh_dimensions { name: "x" size: 2 } global_device_ids: [0, 1] }'
+
+
+@pytest.mark.parametrize("sharded", ["stored", "cast_out0"])
+def test_sharded_by_a_rule_and_run_from_a_plan(rng, tmp_path, sharded):
+    g, x, w = Graph(), whole(rng, 2, 256), whole(rng, 256, 512)
+    cast = g.Cast(g.weight(w.astype(np.float16), "stored"), to=TensorProto.FLOAT, name="cast")
+    y = g.output(g.MatMul(g.input(x), cast))
+    mesh, plan = tmp_path / "mesh.textproto", tmp_path / "model.plan"
+    mesh.write_text(f'{MESH} shard {{ tensor: "{sharded}" sharding_specs: ["x", "unsharded"] }}')
+    program = on_model("opt", g.model(), g.feeds, "--pass=all", mesh=mesh).stdout
+    assert "Cast(" not in program
+    on_model("compile", g.model(), g.feeds, mesh=mesh, o=plan)
+    assert_close(run(plan, g.feeds), {y: x @ w}, rtol=0, atol=0)
+
+
+def test_weight_used_in_a_loop():
+    def graph(weight):
+        g, own = Graph(), np.random.default_rng(2)
+        w, r = whole(own, 1, 4 * 32, 20) / 8, whole(own, 1, 4 * 32, 32) / 8
+        x = g.input(whole(own, 12, 2, 20))
+        g.output(g.LSTM(x, weight(g, w), weight(g, r), hidden_size=32))
+        return g
+
+    plain, narrow = graph(lambda g, w: g.Identity(w)), graph(lambda g, w: widened(g, w, np.float16))
+    assert "Cast(" not in on_model("opt", narrow.model(), narrow.feeds, "--pass=all").stdout
+    assert_close(run(narrow.model(), narrow.feeds), reference(plain.model(), plain.feeds))
 
 
 def test_a_step_is_predicted_from_the_stored_bytes(rng):

@@ -20,7 +20,7 @@ static inline Vec vec_load_f16(const uint16_t *p) {
 }
 
 static inline Vec vec_load_bf16(const uint16_t *p) {
-    return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p), 16));
+    return vreinterpretq_f32_u32(vshlq_n_u32(vmovl_u16(vld1_u16(p)), 16));
 }
 
 static inline Vec vec_load_first(const float *p, int n) {

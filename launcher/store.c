@@ -118,9 +118,11 @@ static void choose_kernels(Loader *l) {
     const RankProgram *p = l->program;
     int *n_writers = NEW_ARRAY(l->arena, int, p->buffers.n);
     for (int id = 0; id < p->buffers.n; id++) l->made[id] = is_missing(l->claim, id);
-    for (const Kernel *k = p->setup.at; k < p->setup.at + p->setup.n; k++)
-        for (int i = k->n_read; i < k->n_operands; i++)
-            if (k->operands[i].buffer) n_writers[k->operands[i].buffer->id]++;
+    for (int k = 0; k < p->setup.n; k++) {
+        const Kernel *kernel = &p->setup.at[k];
+        for (int i = kernel->n_read; i < kernel->n_operands; i++)
+            if (kernel->operands[i].buffer) n_writers[kernel->operands[i].buffer->id]++;
+    }
     for (bool changed = true; changed;) {
         changed = false;
         for (int k = p->setup.n - 1; k >= 0; k--) {

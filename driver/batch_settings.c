@@ -1,4 +1,4 @@
-/* Journals keep these names and values, so neither may change. A new setting is listed only when it
+/* Journals keep these keys and values, so neither may change. A new setting is listed only when it
  * is not at its default. */
 #include "driver/batch_settings.h"
 
@@ -148,9 +148,9 @@ static Status check_setting(Arena *a, const char *folder, const char *name, cons
 
 Status check_settings(Arena *a, const char *folder, const Settings *then, const Settings *now) {
     for (const Setting *s = now->at; s < now->at + now->n; s++)
-        TRY(check_setting(a, folder, s->name, setting_value(then, s->name), s->value));
+        TRY(check_setting(a, folder, s->key, setting_value(then, s->key), s->value));
     for (int i = 0; i < then->n; i++)
-        if (!setting_value(now, then->at[i].name))
-            TRY(check_setting(a, folder, then->at[i].name, then->at[i].value, NULL));
+        if (!setting_value(now, then->at[i].key))
+            TRY(check_setting(a, folder, then->at[i].key, then->at[i].value, NULL));
     return STATUS_OK;
 }

@@ -60,12 +60,12 @@ static Status open_inputs(Chooser *c, const InputSources *sources) {
     const int64_t *bound = symbol_sizes(a, source, &c->model->options);
     const ValueVec *args = &module_main(source)->body.args;
     NamedTensors given = {0};
-    for (int i = 0; i < args->n; i++)
-        for (int k = 0; k < stored.n; k++) {
-            if (!same_text(stored.at[k].name, args->at[i]->name)) continue;
-            PUSH(a, &c->inputs, classify(c, args->at[i], stored.at[k], bound));
-            PUSH(a, &given, (NamedTensor){stored.at[k].name});
-        }
+    for (int i = 0; i < args->n; i++) {
+        const StoredTensor *input = stored_find(&stored, args->at[i]->name);
+        if (!input) continue;
+        PUSH(a, &c->inputs, classify(c, args->at[i], *input, bound));
+        PUSH(a, &given, (NamedTensor){input->name});
+    }
     return inputs_require_all(a, source, &given);
 }
 

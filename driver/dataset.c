@@ -7,12 +7,23 @@
 #include "driver/inputs.h"
 #include "formats/tensor_file.h"
 
-static Status add_column(Arena *a, Dataset *d, const NamedTensors *file, const char *name,
+Status dataset_override_defaults(Arena *a, Module *source, const char *path) {
+    StoredTensors file;
+    TRY(tensor_archive_open(a, path, &file));
+    int kept = 0;
+    for (int i = 0; i < source->defaults.n; i++)
+        if (!stored_find(&file, source->defaults.at[i].name))
+            source->defaults.at[kept++] = source->defaults.at[i];
+    source->defaults.n = kept;
+    return STATUS_OK;
+}
+
+static Status add_column(Arena *a, Dataset *d, const StoredTensors *file, const char *name,
                          DType dtype) {
     Loc loc = FILE_LOC(d->path);
     if (named_tensor_find(&d->all, name)) return STATUS_OK;
-    NamedTensor *column = named_tensor_find(file, name);
-    if (!column) {
+    const StoredTensor *stored = stored_find(file, name);
+    if (!stored) {
         Text names = {.arena = a};
         Nearest nearest = {.typed = name};
         for (int i = 0; i < file->n; i++) {
@@ -22,7 +33,7 @@ static Status add_column(Arena *a, Dataset *d, const NamedTensors *file, const c
         return REFUSE(a->cx, loc, "has no tensor \"%s\"; it has %s%s", name,
                       file->n ? names.data : "none", nearest_hint(a, &nearest));
     }
-    const Type *type = &column->tensor.type;
+    const Type *type = &stored->type;
     if (type->rank == 0 || type_elements(type) == 0)
         return REFUSE(a->cx, loc, "\"%s\" is %s, but must have one row for each example", name,
                       type_text(a, type));
@@ -30,16 +41,18 @@ static Status add_column(Arena *a, Dataset *d, const NamedTensors *file, const c
         return REFUSE(a->cx, loc, "\"%s\" has %" PRId64 " rows, but \"%s\" has %" PRId64, name,
                       type->dims[0], d->all.at[0].name, d->rows);
     d->rows = type->dims[0];
-    TRY(tensor_convert_input(a, loc, name, dtype, &column->tensor));
-    PUSH(a, &d->all, *column);
+    NamedTensor column = {name};
+    TRY(stored_load(a, stored, &column.tensor));
+    TRY(tensor_convert_input(a, loc, name, dtype, &column.tensor));
+    PUSH(a, &d->all, column);
     return STATUS_OK;
 }
 
 Status dataset_read(Arena *a, const Module *source, const char *path, const char *labels,
                     int64_t batch_size, Dataset *out) {
     *out = (Dataset){path};
-    NamedTensors file = {0};
-    TRY(tensor_archive_read(a, path, &file));
+    StoredTensors file;
+    TRY(tensor_archive_open(a, path, &file));
     const ValueVec *args = &module_main(source)->body.args;
     for (int i = 0; i < args->n; i++)
         if (!named_tensor_find(&source->defaults, args->at[i]->name))

@@ -10,6 +10,9 @@ typedef struct {
     int64_t *order; /* In which the rows are taken. */
 } Dataset;
 
+/* An input that has a default loses it if the file has that input: it is data, and no weight. */
+Status dataset_override_defaults(Arena *a, Module *source, const char *path);
+
 /* Reads the model's inputs, and `labels` unless that is NULL, from an archive of tensors. A batch
  * has `batch_size` rows, or all if there are fewer. */
 Status dataset_read(Arena *a, const Module *source, const char *path, const char *labels,

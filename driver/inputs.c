@@ -67,9 +67,8 @@ static const char *input_hint(Arena *a, const Module *source, const char *name) 
 }
 
 static Status add_input(Arena *a, const char *path, StoredTensor input, StoredTensors *out) {
-    for (int i = 0; i < out->n; i++)
-        if (same_text(out->at[i].name, input.name))
-            return REFUSE(a->cx, FILE_LOC(path), "the input \"%s\" is given twice", input.name);
+    if (stored_find(out, input.name))
+        return REFUSE(a->cx, FILE_LOC(path), "the input \"%s\" is given twice", input.name);
     PUSH(a, out, input);
     return STATUS_OK;
 }

@@ -92,7 +92,24 @@ Status rank_splits(const Module *typed, const LowerOptions *options, Candidates 
     return predict_times(typed, options, *out);
 }
 
-static Status find_fullest(Arena *a, const Module *lowered, int threads, Candidate *c) {
+/* Of the rank's tiles of the weights whose gradients are kept. */
+static int64_t trained_bytes(const Module *lowered, int device) {
+    int64_t bytes = 0;
+    for (int f = 0; f < lowered->funcs.n; f++)
+        EACH_NODE(n, &lowered->funcs.at[f]->body) {
+            if (!node_is(n, "gradient")) continue;
+            const Value *v = n->out[0];
+            int position = mesh_position(v->layout->mesh, device);
+            if (position < 0) continue;
+            Tile tile = layout_tile(v->layout, &v->type, position);
+            bytes += type_bytes(&tile.type);
+        }
+    return bytes;
+}
+
+static Status find_fullest(Arena *a, const Module *lowered, const LowerOptions *options,
+                           Candidate *c) {
+    const int threads = (int)max_i64(options->threads, 1);
     int n_ranks = lowered->assignment.n;
     bool *leads = NEW_ARRAY(a, bool, n_ranks);
     for (int i = 0; i < lowered->meshes.n; i++)
@@ -103,8 +120,9 @@ static Status find_fullest(Arena *a, const Module *lowered, int threads, Candida
         if (n_ranks > MAX_RANKS_ALL_MEASURED && !leads[rank]) continue;
         RankProgram *program = NULL;
         TRY(bind_rank(one_rank, lowered, rank, &(Target){.threads = threads}, &program));
-        if (program->peak_bytes > c->peak_bytes)
-            c->peak_bytes = program->peak_bytes, c->fullest_rank = rank;
+        int64_t bytes = program->peak_bytes;
+        if (options->moments) bytes += options->moments * trained_bytes(lowered, program->device);
+        if (bytes > c->peak_bytes) c->peak_bytes = bytes, c->fullest_rank = rank;
         arena_reset(one_rank);
     }
     return STATUS_OK;
@@ -114,8 +132,7 @@ Status measure_memory(const Module *typed, const LowerOptions *options, Candidat
     Arena *trial = arena_child(typed->arena);
     const Module *lowered = NULL;
     Status status = lower_copy(trial, typed, options, FORM_LOWERED, c, &lowered);
-    if (status == STATUS_OK)
-        status = find_fullest(trial, lowered, (int)max_i64(options->threads, 1), c);
+    if (status == STATUS_OK) status = find_fullest(trial, lowered, options, c);
     arena_reset(trial);
     return status;
 }
@@ -129,7 +146,9 @@ static double generous_bytes(const Module *typed, const LowerOptions *options) {
     EACH_NESTED_NODE(n, body)
         for (int i = 0; i < n->n_out; i++)
             bytes += (double)type_bytes(&n->out[i]->type) + PADDING_PER_OP;
-    return COPIES * bytes + (double)SCRATCH_PER_THREAD * (options->threads + 1);
+    /* A backward pass has about two ops for each forward one. */
+    int copies = COPIES * (options->grad.n ? 3 : 1) + options->moments;
+    return copies * bytes + (double)SCRATCH_PER_THREAD * (options->threads + 1);
 }
 
 Status choose_split(const Module *typed, const LowerOptions *options, Candidate *out, bool *fits) {

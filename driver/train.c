@@ -75,6 +75,7 @@ static Status set_up_phase(Trainer *t, Phase *phase, const char *path, Model *mo
                      &phase->data));
     TRY(objective_check_labels(t->cx, &o->objective, &phase->data));
     model->options.gradient_use = phase == &t->train ? GRADIENTS_KEPT : GRADIENTS_SKIPPED;
+    model->options.moments = state_parts(o->optimiser) - 1;
     return objective_attach(&o->objective, model->source, phase == &t->eval);
 }
 
@@ -86,6 +87,8 @@ Status trainer_adapt(Trainer *t, Model *model, NamedTensors *inputs) {
     const TrainOptions *o = t->options;
     TRY(check_files(t, model));
     model->options.loss = NULL;
+    TRY(dataset_override_defaults(t->brief, model->source, o->data));
+    arena_reset(t->brief);
     TRY(choose_trainable(model->source, o->train, o->freeze, &model->options.grad));
     t->eval_model = *model;
     if (o->eval) t->eval_model.source = module_clone(t->arena, model->source);

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "formats/onnx_save.h"
+#include "ops/build.h"
 
 void training_state_list(Arena *a, TrainingState *s, Weights *weights, Optimiser optimiser) {
     static const char *const parts[MAX_STATE_PARTS] = {"value", "m", "v"};
@@ -20,17 +21,32 @@ void training_state_list(Arena *a, TrainingState *s, Weights *weights, Optimiser
     }
 }
 
+/* A mask may be infinite from the start. */
+static Status was_infinite(const Weight *w, int64_t index, bool *out) {
+    const Tensor *first = value_stored(w->value);
+    int size = dtype_size(first->type.dtype);
+    double element = 0;
+    TRY(tensor_read(first, index * size, size, &element));
+    *out = isinf(element_as_double(first->type.dtype, &element, 0));
+    return STATUS_OK;
+}
+
 /* A gradient can overflow while the loss is still finite. Such weights must replace no file. */
 static Status read_finite(const TrainingState *s, int index, int part, void *data) {
     const Weight *w = weights_at(s->weights, index);
     TRY(weights_read(s->weights, index, part, data));
-    int64_t n = type_elements(&w->value->type);
-    bool single = w->value->type.dtype == DTYPE_F32, any_nan = false;
-    for (int64_t i = 0; i < n; i++)
-        any_nan |= isnan(single ? ((const float *)data)[i] : ((const double *)data)[i]);
-    if (!any_nan) return STATUS_OK;
-    return FAIL(s->brief->cx, STATUS_FAILED, NO_LOC,
-                "the weight \"%s\" has become NaN; check the data, or lower --lr", w->name);
+    bool single = w->value->type.dtype == DTYPE_F32;
+    for (int64_t i = 0, n = type_elements(&w->value->type); i < n; i++) {
+        double x = single ? ((const float *)data)[i] : ((const double *)data)[i];
+        if (isfinite(x)) continue;
+        bool excused = isinf(x) && part > 0; /* An infinite moment only stops its weight. */
+        if (isinf(x) && part == 0) TRY(was_infinite(w, i, &excused));
+        if (!excused)
+            return FAIL(s->brief->cx, STATUS_FAILED, NO_LOC,
+                        "the weight \"%s\" has become %s; check the data, or lower --lr", w->name,
+                        isinf(x) ? "infinite" : "NaN");
+    }
+    return STATUS_OK;
 }
 
 static Status fetch_part(void *state, int index, void *data) {

@@ -9,15 +9,12 @@
  * versions before its own; tests/data holds a sample of each. */
 #pragma once
 
+#include "formats/setting.h"
 #include "ir/tensor.h"
 
 typedef struct {
-    const char *key, *value;
-} Setting;
-
-typedef struct {
     int64_t step; /* How many have been taken. */
-    VEC(Setting) settings;
+    Settings settings;
     NamedTensors tensors; /* Names and types, of f32 or f64. */
     /* Fetches a tensor for writing, or takes one that was read. */
     Status (*exchange)(void *user, int index, void *data);

@@ -27,9 +27,9 @@ Status journal_open(Arena *a, const char *path, Journal *out) {
                       "; use a newer meshc, or leave out --resume to start again",
                       first + strlen(SIGNATURE));
     for (char *line = strsep(&rest, "\n"); rest && *line; line = strsep(&rest, "\n")) {
-        const char *name = strsep(&line, "\t");
+        const char *key = strsep(&line, "\t");
         if (!line) return refuse_damaged(a->cx, path);
-        PUSH(a, &out->settings, ((Setting){name, line}));
+        PUSH(a, &out->settings, ((Setting){key, line}));
     }
     if (!rest) return refuse_damaged(a->cx, path);
     out->header_bytes = rest - text;
@@ -46,13 +46,13 @@ const char *journal_header(Arena *a, const Settings *settings) {
     Text text = {.arena = a};
     text_put(&text, SIGNATURE VERSION "\n");
     for (int i = 0; i < settings->n; i++)
-        text_printf(&text, "%s\t%s\n", settings->at[i].name, settings->at[i].value);
+        text_printf(&text, "%s\t%s\n", settings->at[i].key, settings->at[i].value);
     text_put(&text, "\n");
     return text.data;
 }
 
-const char *setting_value(const Settings *settings, const char *name) {
+const char *setting_value(const Settings *settings, const char *key) {
     for (int i = 0; i < settings->n; i++)
-        if (same_text(settings->at[i].name, name)) return settings->at[i].value;
+        if (same_text(settings->at[i].key, key)) return settings->at[i].value;
     return NULL;
 }

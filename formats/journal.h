@@ -1,7 +1,7 @@
 /* The journal of a run over a data set: what it was started with, and the batches it has finished.
  *
  *   "meshc journal 1\n"
- *   for each setting: its name, a tab, its value, a newline
+ *   for each setting: its key, a tab, its value, a newline; a digest begins with `#`
  *   a newline
  *   for each batch, in order: a JournalEntry, as two little-endian numbers of 8 bytes
  *
@@ -11,13 +11,7 @@
 #pragma once
 
 #include "base/data_file.h"
-
-/* Neither holds a control character. A value that is a digest begins with `#`. */
-typedef struct {
-    const char *name, *value;
-} Setting;
-
-typedef VEC(Setting) Settings;
+#include "formats/setting.h"
 
 /* Each is XXH3 of the batch's rows of one tensor after another, the hash so far being the seed. */
 typedef struct {
@@ -39,4 +33,4 @@ Status journal_entry(const Journal *j, int64_t index, JournalEntry *out);
 const char *journal_header(Arena *a, const Settings *settings);
 
 /* NULL if there is none. */
-const char *setting_value(const Settings *settings, const char *name);
+const char *setting_value(const Settings *settings, const char *key);

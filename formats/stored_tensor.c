@@ -14,6 +14,12 @@ ByteSource bytes_of_file(DataFile *file) {
     return (ByteSource){file->path, file->size, read_file, file};
 }
 
+const StoredTensor *stored_find(const StoredTensors *list, const char *name) {
+    for (int i = 0; i < list->n; i++)
+        if (same_text(list->at[i].name, name)) return &list->at[i];
+    return NULL;
+}
+
 static Status read_tensor(const ByteSource *s, int64_t offset, int64_t bytes, void *to) {
     return tensor_read(s->state, offset, bytes, to);
 }

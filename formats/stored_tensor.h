@@ -24,6 +24,9 @@ typedef struct {
 
 typedef VEC(StoredTensor) StoredTensors;
 
+/* NULL if there is none. */
+const StoredTensor *stored_find(const StoredTensors *list, const char *name);
+
 /* For one that is in memory, or refers to a file. */
 StoredTensor stored_from(Arena *a, const char *path, const Tensor *t);
 

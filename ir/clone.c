@@ -81,6 +81,7 @@ Module *module_clone(Arena *a, const Module *m) {
         PUSH(copy->arena, &copy->assignment, m->assignment.at[i]);
     for (int i = 0; i < m->symbols.n; i++) module_symbol_dim(copy, m->symbols.at[i]);
     for (int i = 0; i < m->defaults.n; i++) PUSH(copy->arena, &copy->defaults, m->defaults.at[i]);
+    for (int i = 0; i < m->wrt.n; i++) PUSH(copy->arena, &copy->wrt, m->wrt.at[i]);
 
     Cloner cloner = {.module = copy, .arena = arena_child(copy->arena)};
     for (int i = 0; i < m->funcs.n; i++) {

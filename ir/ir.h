@@ -111,6 +111,9 @@ struct Module {
     StringVec symbols; /* The names of symbolic dimensions. */
     /* Inputs that may be left out, as ONNX initializers that are also listed as inputs. */
     NamedTensors defaults;
+    /* From select-gradients until autodiff: the inputs and the `weight`s, with their types, to
+     * differentiate by. If there are any, the loss is @main's last result. */
+    NamedTensors wrt;
     /* The types that an ONNX file gives its outputs. Only shown: exporters often get them wrong. */
     NamedTensors stated_outputs;
     VEC(Func *) funcs;

@@ -33,7 +33,8 @@ Values find_wrt(const Lowering *l) {
     for (const Node *n = body->last; n; n = n->prev)
         if (node_is(n, "weight") || node_is(n, "variable"))
             *map_slot_name(scratch, &by_name, node_string(n, "name", "")) = n->out[0];
-    Value **found = NEW_ARRAY(scratch, Value *, l->wrt.n);
-    for (int i = 0; i < l->wrt.n; i++) found[i] = map_get_name(&by_name, l->wrt.at[i].name);
-    return (Values){found, l->wrt.n};
+    Value **found = NEW_ARRAY(scratch, Value *, l->module->wrt.n);
+    for (int i = 0; i < l->module->wrt.n; i++)
+        found[i] = map_get_name(&by_name, l->module->wrt.at[i].name);
+    return (Values){found, l->module->wrt.n};
 }

@@ -25,6 +25,6 @@ void mark_varying(Activity *a, Values values);
 /* Whether `n` reads a value that varies. All its results are then taken to vary. */
 bool spread_activity(Activity *a, const Node *n);
 
-/* For each of l->wrt, the argument of @main or the first node's result that has its name. NULL for
- * a weight that nothing uses. */
+/* For each of the module's `wrt`, the argument of @main or the first node's result that has its
+ * name. NULL for a weight that nothing uses. */
 Values find_wrt(const Lowering *l);

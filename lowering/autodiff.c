@@ -253,8 +253,8 @@ static Status differentiate(Lowering *l, Value *loss) {
     Value *ones = build_full(&b, loss->type.dtype, DIMS_OF(&loss->type), 1);
     build_vjp(&b, "main", VALUES(loss), VALUES(ones), wrt, gradients);
     for (int i = 0; i < wrt.n; i++) {
-        const char *name = l->wrt.at[i].name;
-        const Type *type = wrt.at[i] ? &wrt.at[i]->type : &l->wrt.at[i].tensor.type;
+        const char *name = m->wrt.at[i].name;
+        const Type *type = wrt.at[i] ? &wrt.at[i]->type : &m->wrt.at[i].tensor.type;
         TRY(check_float(m, "the tensor", name, type));
         if (l->options->gradient_use == GRADIENTS_RETURNED)
             return_gradient(&b, name, type, gradients[i]);
@@ -266,13 +266,13 @@ static Status differentiate(Lowering *l, Value *loss) {
 }
 
 Status pass_autodiff(Lowering *l) {
-    if (l->wrt.n == 0) return STATUS_OK;
+    if (l->module->wrt.n == 0) return STATUS_OK;
     Func *entry = module_main(l->module);
     make_variables(l->module);
     Value *loss = entry->body.results.at[--entry->body.results.n];
     TRY(check_float(l->module, "the loss", entry->result_names.at[--entry->result_names.n],
                     &loss->type));
     if (l->options->gradient_use != GRADIENTS_SKIPPED) TRY(differentiate(l, loss));
-    l->wrt.n = 0;
+    l->module->wrt.n = 0;
     return STATUS_OK;
 }

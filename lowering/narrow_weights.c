@@ -63,7 +63,7 @@ static void narrow_product(const Narrower *w, Node *n) {
 
 Status pass_narrow_weights(Lowering *l) {
     Module *m = l->module;
-    if (l->wrt.n && m->form < FORM_LOCAL) return STATUS_OK;
+    if (m->wrt.n && m->form < FORM_LOCAL) return STATUS_OK;
     Narrower w = {m, find_constants(m, ALL_CONSTANTS),
                   NEW_ARRAY(&l->cx->scratch, Value *, m->n_values)};
     bool found = false;

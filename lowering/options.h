@@ -52,6 +52,7 @@ typedef struct {
     StringVec grad;       /* Globs of the inputs and weights whose gradients are wanted. */
     const char *loss;     /* The value whose sum they are gradients of. NULL: the first output. */
     GradientUse gradient_use;
+    int moments;     /* Further copies that an optimiser keeps of each weight with a gradient. */
     StringVec then;  /* Files whose graphs are appended to the model's when it is opened. */
     StringVec carry; /* Rules OUT=IN, which a session adds to `held`. */
     HeldVec held;

@@ -25,9 +25,6 @@ typedef struct Lowering {
     double predicted_ms;
 
     Value *first_output; /* The model's own, from select-outputs until select-gradients. */
-    /* From select-gradients until autodiff: the inputs and the `weight`s, with their types, to
-     * differentiate by. If there are any, the loss is @main's last result. */
-    NamedTensors wrt;
     bool differentiated;
 } Lowering;
 

@@ -229,7 +229,7 @@ Status pass_recognise(Lowering *l) {
                                                     recognise_norm_weights, recognise_rows,
                                                     recognise_attention};
     /* Attention, the last, stays spelt out for gradients, which need its probabilities. */
-    int n_patterns = COUNT_OF(patterns) - (l->wrt.n > 0);
+    int n_patterns = COUNT_OF(patterns) - (l->module->wrt.n > 0);
     Module *module = l->module;
     Matcher m = {module, {module_count_uses(module), module->n_values, module->n_values}};
     EACH_NESTED_NODE(n, &module_main(module)->body) {

@@ -58,7 +58,7 @@ static Status consider(Selection *s, Value *v, const Tensor *tensor, const Origi
                       v->name);
     if (!*chosen) {
         *chosen = tensor ? add_weight(s, origin, v, tensor) : v;
-        PUSH(m->arena, &s->lowering->wrt, (NamedTensor){v->name, {.type = *type}});
+        PUSH(m->arena, &m->wrt, (NamedTensor){v->name, {.type = *type}});
     }
     value_replace(v, *chosen);
     return STATUS_OK;
@@ -112,7 +112,7 @@ Status pass_select_gradients(Lowering *l) {
     Selection s = {l, m, &l->cx->scratch, l->options->grad};
     if (s.globs.n == 0 && l->options->loss)
         return FAIL(l->cx, STATUS_USAGE, NO_LOC, "--loss needs --grad, to say what to derive by");
-    if (s.globs.n == 0 || l->wrt.n) return STATUS_OK;
+    if (s.globs.n == 0 || m->wrt.n) return STATUS_OK;
     s.searches = glob_searches(s.scratch, s.globs);
     for (int g = 0; g < s.globs.n; g++) *map_slot_name(s.scratch, &s.listed, s.globs.at[g]) = &s;
     s.top = main_body(m)->first;

@@ -52,7 +52,7 @@ static void unroll_region(Module *m, Activity *a, Region *r) {
 }
 
 Status pass_unroll(Lowering *l) {
-    if (l->wrt.n == 0) return STATUS_OK;
+    if (l->module->wrt.n == 0) return STATUS_OK;
     Activity a = {.arena = &l->cx->scratch};
     mark_varying(&a, find_wrt(l));
     unroll_region(l->module, &a, main_body(l->module));

@@ -24,10 +24,12 @@ from harness import (
     flags,
     live_processes,
     meshc,
+    on_model,
     reference,
     save_model,
     start,
 )
+from models import mlp
 
 
 class Task:
@@ -291,6 +293,78 @@ def test_refusals(task, options, data, status, message):
     np.savez(task.data, **{"ids": task.ids, "labels": task.labels} | data)
     assert message in error_of(task.train(status=status, **options))
     assert not (task.folder / "out.onnx").exists()
+
+
+def train_graph(g, folder, data, **options):
+    """Returns the command's result, and the weights that it saved, if any."""
+    np.savez(folder / "data.npz", **data)
+    out = folder / "out.onnx"
+    options = {"data": folder / "data.npz", "loss": "y", "optimizer": "sgd", "o": out} | options
+    result = meshc("train", save_model(g.model(), folder), **options)
+    saved = onnx.load(out).graph.initializer if out.exists() else []
+    return result, {t.name: numpy_helper.to_array(t) for t in saved}
+
+
+def test_a_gradient_that_is_just_another_weight_or_an_input(tmp_path):
+    g = Graph()
+    a, b, c, x = np.arange(1.0, 13).reshape(4, 1, 3)
+    product = g.Mul(g.weight(a, "a"), g.weight(b, "b"))
+    g.output(g.Add(product, g.Mul(g.weight(c, "c"), g.input(x, "x")), results=["y"]))
+    saved = train_graph(g, tmp_path, g.feeds, lr=3)[1]
+    assert_close(saved, {"a": a - b, "b": b - a, "c": c - x})
+
+
+def test_an_input_with_a_default_is_taken_from_the_data(tmp_path):
+    g = Graph()
+    w, x, scale = np.arange(1.0, 7).reshape(3, 1, 2)
+    g.input(scale, g.weight(np.ones((1, 2)), "scale"))
+    g.output(g.Mul(g.Mul(g.weight(w, "w"), g.input(x, "x")), "scale", results=["y"]))
+    saved = train_graph(g, tmp_path, g.feeds, lr=2)[1]
+    assert_close(saved, {"w": w - x * scale, "scale": np.ones((1, 2))})
+
+
+def test_a_weight_that_overflows_is_not_saved_but_one_that_was_infinite_is(tmp_path):
+    g = Graph()
+    x = g.input(np.ones((1, 3)), "x")
+    g.output(g.Mul(g.Sqrt(g.weight(np.array([0.0, 1, 4]), "w")), x, results=["y"]))
+    result, saved = train_graph(g, tmp_path, g.feeds, status=3)
+    assert '"w" has become infinite' in error_of(result)
+    assert not saved
+
+    g = Graph()
+    bias = g.weight(np.array([-np.inf, 0, 0]), "bias")
+    g.output(g.Exp(g.Add(g.input(np.zeros((1, 3)), "x"), bias), results=["y"]))
+    assert_close(train_graph(g, tmp_path, g.feeds, lr=3)[1], {"bias": np.array([-np.inf, -1, -1])})
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_the_memory_limit_counts_the_moments(rng, tmp_path, n):
+    g = Graph()
+    x = g.input(rng.standard_normal((2, 1024), "f4"), "x")
+    g.output(g.MatMul(x, g.weight(rng.standard_normal((1024, 1024), "f4"), "w"), results=["y"]))
+    job = {"n": n, "split": "tensor", "threads": 1}
+
+    def needed_mib(optimizer):
+        result = train_graph(
+            g, tmp_path, g.feeds, optimizer=optimizer, memory_limit="1M", status=1, **job
+        )[0]
+        return float(re.search(r"would need ([\d.]+) MiB", error_of(result))[1])
+
+    sgd, adamw = needed_mib("sgd"), needed_mib("adamw")
+    assert adamw - sgd == pytest.approx(2 * 4 / n, abs=0.11)
+    train_graph(g, tmp_path, g.feeds, optimizer="adamw", memory_limit=f"{adamw + 0.1}M", **job)
+
+
+def test_the_choice_of_a_split_counts_the_backward_pass(rng):
+    g = mlp(rng, rows=64, width=128, hidden=256)
+    job = {"grad": "*.weight", "n": 2, "threads": 1}
+    report = json.loads(on_model("explain", g.model(), g.feeds, json=True, **job).stdout)
+    (chosen,) = [c for c in report["alternatives"] if c["split"] == report["split"]]
+    peak = max(rank["peak_bytes"] for rank in report["ranks"])
+    assert (chosen["peak_bytes"], chosen["predicted_ms"]) == (peak, report["predicted_ms"])
+    job |= {"split": report["split"], "microbatches": report["microbatches"]}
+    result = on_model("explain", g.model(), g.feeds, memory_limit=peak - 1, status=1, **job)
+    assert "above the memory limit" in error_of(result)
 
 
 def test_only_onnx_is_trained_and_never_overwritten(task):

@@ -34,6 +34,7 @@ static Status run_once(Ctx *cx, Rank *r) {
 
 typedef struct {
     BatchRun *run;
+    bool summarises;
     Summary summary;
     BatchReport report;
 } DataSet;
@@ -46,10 +47,12 @@ static Status open_data_set(Ctx *cx, Rank *r) {
 }
 
 static Status print_report(Ctx *cx, void *data_set) {
-    (void)cx;
     const DataSet *d = data_set;
     const BatchReport *r = &d->report;
+    Summary state = {&cx->arena};
+    if (d->summarises) summary_add(&state, &r->state);
     summary_print(&d->summary);
+    summary_print(&state);
     printf("%" PRId64 " row%s", r->rows, r->rows == 1 ? "" : "s");
     if (r->rows) {
         double rate = (double)r->rows / r->seconds;
@@ -68,22 +71,22 @@ static Status run_batches(Ctx *cx, Rank *r) {
 }
 
 static Status run_data_set(Ctx *cx, const Args *args) {
-    const char *clash = args->trace              ? "--trace"
-                        : args->inputs.random    ? "--random-inputs"
-                        : args->lowering.carry.n ? "--carry"
-                        : args->lowering.grad.n  ? "--grad"
-                                                 : NULL;
+    const char *clash = args->trace             ? "--trace"
+                        : args->inputs.random   ? "--random-inputs"
+                        : args->lowering.grad.n ? "--grad"
+                                                : NULL;
     if (clash) return USAGE(cx, "%s is for one batch; leave out --batch-size and --rows", clash);
     if (args->resume && !args->output_dir) return USAGE(cx, "--resume needs --output-dir DIR");
-    DataSet d = {.summary = {&cx->arena}};
-    d.run =
-        batch_run_new(&cx->arena, &(BatchOptions){.inputs = args->inputs,
-                                                  .rows = args->rows,
-                                                  .batch_size = args->batch_size,
-                                                  .folder = args->output_dir,
-                                                  .resume = args->resume,
-                                                  .observe = args->output_dir ? NULL : summarise,
-                                                  .user = &d.summary});
+    if (args->resume && args->lowering.carry.n)
+        return USAGE(cx, "--resume cannot restore the state of --carry; leave one out");
+    DataSet d = {.summarises = !args->output_dir, .summary = {&cx->arena}};
+    d.run = batch_run_new(&cx->arena, &(BatchOptions){.inputs = args->inputs,
+                                                      .rows = args->rows,
+                                                      .batch_size = args->batch_size,
+                                                      .folder = args->output_dir,
+                                                      .resume = args->resume,
+                                                      .observe = d.summarises ? summarise : NULL,
+                                                      .user = &d.summary});
     Args job = *args;
     job.inputs = (InputSources){0}; /* They are not to be read whole. */
     return start_adapted_job(cx, &job, open_data_set, run_batches, &d);

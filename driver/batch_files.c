@@ -15,6 +15,7 @@
 #include "driver/batch_settings.h"
 #include "driver/outputs.h"
 #include "formats/npy.h"
+#include "formats/tensor_file.h"
 #include "mesh/half.h"
 
 typedef struct {
@@ -34,6 +35,7 @@ struct BatchFiles {
     const char *folder, *own_folder, *journal_path;
     OutputFile *outputs;
     int n_outputs;
+    const char **stems; /* Of the outputs, and then of the carried ones. */
     GrowingFile *journal;
     Tensor widened; /* Room for a batch of any bf16 output as f32. */
     double synced_ms;
@@ -48,14 +50,18 @@ static int64_t bytes_before_batch(const BatchFiles *f, const OutputFile *o, int6
 static Status describe_outputs(BatchFiles *f) {
     Arena *a = f->arena;
     const NamedTensors *outputs = &f->batching->outputs;
-    const char **stems = output_stems(a, outputs);
+    NamedTensors names = {0};
+    for (int i = 0; i < outputs->n; i++) PUSH(a, &names, outputs->at[i]);
+    for (int i = 0; i < f->batching->carried.n; i++)
+        PUSH(a, &names, (NamedTensor){f->batching->carried.at[i].output});
+    f->stems = output_stems(a, &names);
     Type widened = {DTYPE_F32, 1};
     for (int i = 0; i < outputs->n; i++) {
         OutputFile *o = &f->outputs[i];
         const Type *batch = &outputs->at[i].tensor.type;
         Type all = with_rows(*batch, f->batching->rows);
         o->part = arena_printf(a, "%s/%d.part", f->own_folder, i);
-        o->target = arena_printf(a, "%s/%s.npy", f->folder, stems[i]);
+        o->target = arena_printf(a, "%s/%s.npy", f->folder, f->stems[i]);
         struct stat info;
         if (stat(o->target, &info) == 0 && !S_ISREG(info.st_mode))
             return REFUSE(f->cx, FILE_LOC(o->target), "is in the way: it is no regular file");
@@ -261,8 +267,24 @@ Status batch_files_sync(BatchFiles *f) {
     return STATUS_OK;
 }
 
-Status batch_files_publish(BatchFiles *f) {
+static Status write_state(const BatchFiles *f, const NamedTensors *state, OutFile **files) {
+    const HeldVec *carried = &f->batching->carried;
+    for (int i = 0; i < state->n; i++) {
+        const char *stem =
+            f->stems[f->n_outputs + (held_output(*carried, state->at[i].name) - carried->at)];
+        TRY(out_file_create(f->arena, arena_printf(f->arena, "%s/%s.npy", f->folder, stem),
+                            &files[i]));
+        TRY(npy_write(files[i], &state->at[i].tensor));
+        TRY(out_file_finish(files[i]));
+    }
+    return STATUS_OK;
+}
+
+Status batch_files_publish(BatchFiles *f, const NamedTensors *state) {
+    OutFile **state_files = NEW_ARRAY(f->arena, OutFile *, state->n);
     TRY(batch_files_sync(f));
+    TRY(write_state(f, state, state_files));
+    for (int i = 0; i < state->n; i++) TRY(out_file_commit(state_files[i]));
     for (const OutputFile *o = f->outputs; o < f->outputs + f->n_outputs; o++) {
         if (o->published) continue;
         struct stat old;

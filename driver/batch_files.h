@@ -26,5 +26,5 @@ Status batch_files_append(BatchFiles *f, const Batch *batch, const NamedTensors 
 
 Status batch_files_sync(BatchFiles *f);
 
-/* After the last batch. */
-Status batch_files_publish(BatchFiles *f);
+/* After the last batch. Writes the carried outputs, `state`, beside the others. */
+Status batch_files_publish(BatchFiles *f, const NamedTensors *state);

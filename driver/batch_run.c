@@ -13,7 +13,7 @@ struct BatchRun {
     Batching batching;
     Batches *batches;
     BatchFiles *files; /* NULL without a folder. */
-    NamedTensors trimmed;
+    NamedTensors trimmed, state;
 
     Session *session;
     const ExecutorOptions *executor_options;
@@ -95,11 +95,27 @@ static void drop_padding(const BatchRun *run, const NamedTensors *outputs, int64
     }
 }
 
+/* A state that grows can take other outputs along. */
+static Status check_shapes(const BatchRun *run, const Batch *batch, const NamedTensors *outputs) {
+    for (int i = 0; i < run->trimmed.n; i++) {
+        const Type *first = &run->batching.outputs.at[i].tensor.type,
+                   *now = &outputs->at[i].tensor.type;
+        Type expected = with_rows(*first, batch->inputs.at[0].tensor.type.dims[0]);
+        if (!same_type(now, &expected))
+            return FAIL(run->arena->cx, STATUS_FAILED, FILE_LOC(run->model->source->path),
+                        "the output \"%s\" was %s and is now %s, so its batches cannot be joined",
+                        outputs->at[i].name, type_text(run->arena, first),
+                        type_text(run->arena, now));
+    }
+    return STATUS_OK;
+}
+
 static Status accept_batch(void *batch_run, const Request *request, Status status,
                            const NamedTensors *outputs) {
     BatchRun *run = batch_run;
     Batch *batch = request->user;
-    if (status != STATUS_OK) return status;
+    TRY(status);
+    TRY(check_shapes(run, batch, outputs));
     int64_t rows = rows_of_batch(&run->batching, batch->index);
     drop_padding(run, outputs, rows);
     if (run->files) TRY(batch_files_append(run->files, batch, &run->trimmed));
@@ -120,7 +136,7 @@ static Status finish(Ctx *cx, void *batch_run) {
         drop_padding(run, &run->batching.outputs, 0);
         run->options.observe(run->options.user, &run->trimmed);
     }
-    return run->files ? batch_files_publish(run->files) : STATUS_OK;
+    return run->files ? batch_files_publish(run->files, &run->state) : STATUS_OK;
 }
 
 /* Keeps what is finished, and adds to the message where the run stopped. */
@@ -131,7 +147,7 @@ static Status explain_failure(Ctx *cx, void *batch_run) {
     if (run->finished < batch_count(&run->batching))
         text_printf(&text, "; the run stopped at %s",
                     batch_rows_text(run->arena, &run->batching, run->finished));
-    if (run->files && run->finished) {
+    if (run->files && run->finished && !run->batching.carried.n) {
         batch_files_sync(run->files);
         text_printf(&text, "; --resume keeps the %" PRId64 " that are finished",
                     rows_before_batch(&run->batching, run->finished));
@@ -149,11 +165,12 @@ Status batch_run_all(BatchRun *run, const World *w, Session *s, const ExecutorOp
 
     Status status = session_stream(s, leads ? &(Feed){offer_batch, accept_batch, run} : NULL);
     if (leads) ctx_finish(cx, run->progress);
+    if (status == STATUS_OK) status = session_gather_state(s, run->arena, &run->state);
     if (leads && status == STATUS_OK) status = ctx_guard(cx, finish, run);
     if (leads && status != STATUS_OK) status = ctx_guard(cx, explain_failure, run);
     if (leads)
         *out = (BatchReport){run->progress.done, run->finished - run->kept,
                              rows_before_batch(&run->batching, run->kept),
-                             (clock_ms() - run->start_ms) / 1e3};
+                             (clock_ms() - run->start_ms) / 1e3, run->state};
     return world_is_lost(w) ? status : world_agree(cx, w, status);
 }

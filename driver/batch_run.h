@@ -9,7 +9,7 @@ typedef struct {
     RowRange rows;
     int64_t batch_size; /* See batching_choose. */
     const char *folder; /* For the outputs; may be NULL. */
-    bool resume;
+    bool resume;        /* Not for a model that carries state. */
     /* Optional: sees each batch's outputs. Where there are no rows it sees an empty batch. */
     void (*observe)(void *user, const NamedTensors *outputs);
     void *user;
@@ -19,6 +19,7 @@ typedef struct {
     int64_t rows, batches; /* Run now. */
     int64_t kept_rows;     /* Of an earlier run. */
     double seconds;        /* From the first batch until the outputs were in place. */
+    NamedTensors state;    /* The carried outputs of the last batch. */
 } BatchReport;
 
 typedef struct BatchRun BatchRun;

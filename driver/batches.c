@@ -45,6 +45,8 @@ static Status add_buffer(Batches *b, Batch **out) {
     }
     for (int i = 0; i < batching->whole.n; i++)
         PUSH(b->arena, &batch->inputs, batching->whole.at[i]);
+    for (int i = 0; i < batching->starts.n; i++)
+        PUSH(b->arena, &batch->inputs, batching->starts.at[i]);
     PUSH(b->arena, &b->buffers, batch);
     return STATUS_OK;
 }
@@ -76,6 +78,7 @@ static Status fill(Batches *b, int64_t index, Batch *batch) {
     const int64_t rows = rows_of_batch(batching, index);
     batch->index = -1;
     batch->hash = (uint64_t)index;
+    batch->inputs.n = batching->cut.n + batching->whole.n + (index == 0 ? batching->starts.n : 0);
     for (int i = 0; i < batching->cut.n; i++) {
         Tensor *t = &batch->inputs.at[i].tensor;
         t->type.dims[0] = rows;

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "driver/carry.h"
 #include "driver/search.h"
 #include "lowering/flood.h"
 
@@ -21,16 +22,18 @@ typedef struct {
     const Model *model;
     VEC(Input) inputs;
     const Input *leader;
+    NamedTensors state; /* The types that the carried inputs start with. */
     Batching *out;
 } Chooser;
 
 /* ---- Which inputs have rows */
 
-static bool names_a_later_axis(const Module *source, int64_t dim) {
-    const ValueVec *args = &module_main(source)->body.args;
+static bool names_a_later_axis(const Chooser *c, int64_t dim) {
+    const ValueVec *args = &module_main(c->model->source)->body.args;
     for (int i = 0; symbol_of_dim(dim) >= 0 && i < args->n; i++)
         for (int d = 1; d < args->at[i]->type.rank; d++)
-            if (args->at[i]->type.dims[d] == dim) return true;
+            if (args->at[i]->type.dims[d] == dim && !held_input(c->out->carried, args->at[i]->name))
+                return true;
     return false;
 }
 
@@ -41,7 +44,7 @@ static Input classify(const Chooser *c, const Value *arg, StoredTensor stored,
     int symbol = symbol_of_dim(in.declared);
     if (symbol >= 0 && bound[symbol] >= 0) in.declared = bound[symbol];
     if (stored.type.rank == 0 || arg->type.rank == 0 || in.declared == 0 ||
-        names_a_later_axis(source, in.declared))
+        names_a_later_axis(c, in.declared))
         return in;
     if (in.declared > 0)
         in.kind = in.declared == stored.type.dims[0] ? AXIS_FILLED : AXIS_MISMATCHED;
@@ -61,10 +64,12 @@ static Status open_inputs(Chooser *c, const InputSources *sources) {
     const ValueVec *args = &module_main(source)->body.args;
     NamedTensors given = {0};
     for (int i = 0; i < args->n; i++) {
-        const StoredTensor *input = stored_find(&stored, args->at[i]->name);
-        if (!input) continue;
-        PUSH(a, &c->inputs, classify(c, args->at[i], *input, bound));
-        PUSH(a, &given, (NamedTensor){input->name});
+        const char *name = args->at[i]->name;
+        const StoredTensor *input = stored_find(&stored, name);
+        bool carried = held_input(c->out->carried, name) != NULL;
+        if (input && carried) TRY(input_load(a, source, input, &c->out->starts));
+        if (input && !carried) PUSH(a, &c->inputs, classify(c, args->at[i], *input, bound));
+        if (input || carried) PUSH(a, &given, (NamedTensor){name});
     }
     return inputs_require_all(a, source, &given);
 }
@@ -116,13 +121,16 @@ static Status choose_rows(const Chooser *c, RowRange range, int64_t batch_size) 
     if (range.given && range.first >= all && range.first < range.end)
         ctx_notice(c->cx, "--rows starts at %" PRId64 ", but there are only %" PRId64 " rows",
                    range.first, all);
+    if (b->carried.n && b->rows == 0)
+        return REFUSE(c->cx, FILE_LOC(c->leader->stored.source.path),
+                      "no rows are taken from it, so --carry would end with no state");
     if (fixed > 0 && batch_size && batch_size != fixed)
         return REFUSE(c->cx, FILE_LOC(c->model->source->path),
                       "axis 0 of the input \"%s\" is fixed at %" PRId64
                       "; use --batch-size %" PRId64,
                       c->leader->stored.name, fixed, fixed);
     /* A model may squeeze an axis of one row away, so the rows are found in a batch of two. */
-    int64_t most = max_i64(batch_size ? all : b->rows, 2);
+    int64_t most = b->carried.n ? b->rows : max_i64(batch_size ? all : b->rows, 2);
     b->size = fixed > 0 ? fixed : batch_size ? min_i64(batch_size, most) : most;
     return STATUS_OK;
 }
@@ -166,6 +174,7 @@ static void follow_rows(const Chooser *c, Module *typed, bool cuts_doubtful, Pro
     const Func *entry = module_main(typed);
     for (int i = 0; i < entry->body.results.n; i++) {
         const Value *v = entry->body.results.at[i];
+        if (held_output(c->out->carried, entry->result_names.at[i])) continue;
         Split s = f->marks[v->id];
         PUSH(&c->cx->arena, &p->outputs, ((NamedTensor){entry->result_names.at[i], {v->type}}));
         if (!p->stray && (s.kind != SPLIT_AXIS || s.axis != 0 || s.outer != 1 || s.inner != 1))
@@ -174,18 +183,40 @@ static void follow_rows(const Chooser *c, Module *typed, bool cuts_doubtful, Pro
     arena_reset(&c->cx->scratch);
 }
 
-static Status probe(const Chooser *c, int64_t rows, bool cuts_doubtful, Probe *out) {
+/* The inputs that are cut have only their types. */
+static NamedTensors batch_inputs(const Chooser *c, int64_t rows, bool cuts_doubtful,
+                                 const NamedTensors *state) {
     Arena *a = &c->cx->arena;
-    *out = (Probe){rows};
     NamedTensors inputs = {0};
-    for (int i = 0; i < c->out->whole.n; i++) PUSH(a, &inputs, c->out->whole.at[i]);
     for (const Input *in = c->inputs.at; in < c->inputs.at + c->inputs.n; in++) {
         if (!in->cut) continue;
         int64_t own_rows = cuts_doubtful || !in->doubtful ? rows : in->stored.type.dims[0];
         Type type = batch_input_type(c->model->source, &in->stored, own_rows);
         PUSH(a, &inputs, ((NamedTensor){in->stored.name, {type}}));
     }
-    LowerOptions options = model_options(a, c->model, &inputs);
+    for (int i = 0; i < c->out->whole.n; i++) PUSH(a, &inputs, c->out->whole.at[i]);
+    for (int i = 0; i < state->n; i++) PUSH(a, &inputs, state->at[i]);
+    return inputs;
+}
+
+/* As the session will. */
+static Status find_state(Chooser *c) {
+    Arena *a = &c->cx->arena;
+    Model model = *c->model;
+    Carry carry;
+    NamedTensors given = batch_inputs(c, c->out->size, true, &c->out->starts);
+    TRY(carry_open(a, &model, &carry));
+    TRY(carry_prepare(&carry, &model, NULL, &given));
+    for (int i = 0; i < carry.inputs.n; i++)
+        if (held_input(carry.pairs, carry.inputs.at[i].name))
+            PUSH(a, &c->state, carry.inputs.at[i]);
+    return STATUS_OK;
+}
+
+static Status probe(const Chooser *c, int64_t rows, bool cuts_doubtful, Probe *out) {
+    *out = (Probe){rows};
+    NamedTensors inputs = batch_inputs(c, rows, cuts_doubtful, &c->state);
+    LowerOptions options = model_options(&c->cx->arena, c->model, &inputs);
     Lowering l;
     Status status = lower_until_split(c->cx, c->model->source, &options, &l);
     if (status == STATUS_OK) follow_rows(c, l.module, cuts_doubtful, out);
@@ -235,18 +266,19 @@ static const char *shape_finding(const Chooser *c, const Probe *p, int output) {
                         p->rows == 1 ? "" : "s", c->leader->stored.name);
 }
 
-static Status refuse_padding(const Chooser *c, const Node *mixer) {
+static Status refuse_padding(const Chooser *c, Loc loc, const char *cause) {
     const Batching *b = c->out;
     int64_t last = b->rows % b->size;
-    return REFUSE_NODE(c->cx, mixer,
-                       "the rows of a batch may not be independent here, so the last %" PRId64
-                       " cannot be padded to the %" PRId64 " that the model takes; pad the data "
-                       "yourself, or leave them out with --rows %" PRId64 ":%" PRId64,
-                       last, b->size, b->first, b->first + b->rows - last);
+    return REFUSE(c->cx, loc,
+                  "%s, so the last %" PRId64 " cannot be padded to the %" PRId64
+                  " that the model takes; pad the data "
+                  "yourself, or leave them out with --rows %" PRId64 ":%" PRId64,
+                  cause, last, b->size, b->first, b->first + b->rows - last);
 }
 
 /* A second size tells an axis of rows from one that has their number by chance. */
 static Status check_outputs(const Chooser *c) {
+    static const char mixing[] = "the rows of a batch may not be independent here";
     Batching *b = c->out;
     const int64_t last = b->rows % b->size;
     Probe full, other;
@@ -260,20 +292,21 @@ static Status check_outputs(const Chooser *c) {
     unlike = takes_others ? first_unlike(&full, &other) : -1;
     b->padded = !takes_others || unlike >= 0;
     const Probe *several = b->size > 1 ? &full : takes_others ? &other : NULL;
-    if (!several || keeps_rows_apart(several)) return STATUS_OK;
+    if (!several || (keeps_rows_apart(several) && !b->carried.n)) return STATUS_OK;
     if (unlike >= 0)
         return refuse_output(c, full.outputs.at[unlike].name,
                              arena_printf(&c->cx->arena, "%s, and %s",
                                           shape_finding(c, &full, unlike),
                                           shape_finding(c, &other, unlike)));
+    if (b->carried.n && b->padded && last)
+        return refuse_padding(c, FILE_LOC(c->model->source->path), "all rows may change the state");
+    if (b->carried.n) return STATUS_OK;
     if (b->padded && !several->mixer)
         return refuse_output(c, several->stray, "does not have the input's rows first");
-    if (b->padded && last) return refuse_padding(c, several->mixer);
+    if (b->padded && last) return refuse_padding(c, node_loc(several->mixer), mixing);
     if (several->mixer && batch_count(b) > 1)
-        ctx_notice(c->cx,
-                   "%s: the rows of a batch may not be independent here, and then the results "
-                   "depend on --batch-size",
-                   loc_text(&c->cx->arena, node_loc(several->mixer)));
+        ctx_notice(c->cx, "%s: %s, and then the results depend on --batch-size",
+                   loc_text(&c->cx->arena, node_loc(several->mixer)), mixing);
     return STATUS_OK;
 }
 
@@ -285,12 +318,14 @@ Status batching_choose(Ctx *cx, const Model *m, const InputSources *sources, Row
             cx, FILE_LOC(m->source->path),
             "was compiled with --grad, which is for one batch; leave out --batch-size and --rows");
     Chooser c = {cx, m, .out = out};
+    TRY(held_from_rules(&cx->arena, m->source, m->options.carry, &out->carried));
     TRY(open_inputs(&c, sources));
     TRY(find_leader(&c, batch_size));
     TRY(mark_cut_inputs(&c));
     TRY(choose_rows(&c, range, batch_size));
     for (int i = 0; i < c.inputs.n; i++)
         if (!c.inputs.at[i].cut) TRY(load_whole(&c, &c.inputs.at[i]));
+    if (out->carried.n) TRY(find_state(&c));
     TRY(settle_doubts(&c));
     TRY(check_outputs(&c));
     for (int i = 0; i < c.inputs.n; i++)

@@ -10,6 +10,8 @@ typedef struct {
     int64_t size;         /* Of a full batch. */
     bool padded;          /* The model takes no short batch, so its last row fills it up. */
     NamedTensors outputs; /* The types of a full batch's. Axis 0 counts their rows. */
+    HeldVec carried;      /* From each batch to the next. None of the above has them. */
+    NamedTensors starts;  /* The carried inputs that were given, for the first batch. */
 } Batching;
 
 /* A `batch_size` of 0 asks for one batch, or for what a fixed axis takes. Refuses a model whose

@@ -219,6 +219,62 @@ def test_outputs_without_rows_are_refused(rng, tmp_path, rows, lines, finding):
     assert not (tmp_path / "out").exists()
 
 
+RUNNING_SUM = """func @main(%x: f32[steps,3], %total: f32[3]) {
+  %axis = Constant() {value = i64[1] [0]}
+  %zero = Constant() {value = i64[] [0]}
+  %sums = CumSum(%x, %zero)
+  %y = Add(%sums, %total)
+  %sum = ReduceSum(%x, %axis) {keepdims = 0}
+  %next = Add(%total, %sum)
+  return %next, %y
+}"""
+
+
+@pytest.mark.parametrize(("rows", "n"), [(11, 1), (11, 2), (3, 1)])
+def test_state_runs_from_batch_to_batch(rng, rows, n):
+    x, total = normal(rng, rows, 3), normal(rng, 3)
+    job = {"carry": "next=total", "batch_size": 4, "n": n}
+    outputs = run(RUNNING_SUM, {"x": x, "total": total}, **job)
+    assert_close(outputs, {"y": total + x.cumsum(0), "next": total + x.sum(0)})
+    assert_close(run(RUNNING_SUM, {"x": x}, **job), {"y": x.cumsum(0), "next": x.sum(0)})
+    assert "next: f32[3] = " in on_model("run", RUNNING_SUM, {"x": x}, **job).stdout
+
+
+def test_state_with_rows_of_its_own(rng, tmp_path):
+    model = """func @main(%h: f32[1,n,3], %x: f32[n,3]) {
+      %next = Add(%h, %x)
+      %y = Squeeze(%next)
+      return %y, %next
+    }"""
+    x, job = normal(rng, 10, 3), {"carry": "next=h", "batch_size": 4}
+    sums = x[:8].reshape(2, 4, 3).cumsum(0)
+    assert_close(
+        run(model, {"x": x}, rows=":8", **job), {"y": sums.reshape(8, 3), "next": sums[1:]}
+    )
+    assert "the last 2 cannot be padded" in refusal(model, {"x": x}, **job)
+    assert "no state" in refusal(model, {"x": x}, rows="0:0", **job)
+    message = refusal(model, {"x": x}, resume=True, output_dir=tmp_path, status=2, **job)
+    assert "--resume cannot restore" in message
+
+
+def test_an_output_that_grows_with_the_state(rng, tmp_path):
+    model = """func @main(%x: f32[1,3], %past: f32[length,3]) {
+      %seen = Concat(%past, %x) {axis = 0}
+      %scores = Gemm(%x, %seen) {transB = 1}
+      %axis = Constant() {value = i64[1] [1]}
+      %best = ReduceMax(%scores, %axis)
+      return %scores, %best, %seen
+    }"""
+    x, job = normal(rng, 40, 3), {"carry": "seen=past", "batch_size": 1}
+    message = refusal(model, {"x": x}, output_dir=tmp_path, status=3, **job)
+    assert '"scores" was f32[1,1] and is now f32[1,2]' in message
+    assert not load_outputs(tmp_path)
+    best = np.where(np.tri(40, dtype=bool), x @ x.T, -np.inf).max(1, keepdims=True)
+    assert_close(
+        run(model.replace("return %scores,", "return"), {"x": x}, **job), {"best": best, "seen": x}
+    )
+
+
 def test_other_refusals(rng):
     x = normal(rng, 6, 2)
     pair = program("%x: f32[n,2], %z: f32[n,2]", "%y = Add(%x, %z)")

@@ -8,7 +8,7 @@
 #include "base/clock.h"
 
 /* The disk starts on each such piece at once, which leaves little for a sync to wait for. */
-enum { WRITE_BACK_BYTES = 8 << 20 };
+enum { WRITE_BACK_BYTES = 2 << 20 };
 
 enum { LOCK_PATIENCE_MS = 3000, LOCK_POLL_US = 20000 };
 

@@ -31,7 +31,7 @@ from common import (
     print_row,
     time_meshc,
 )
-from models import Feeds, make_feeds, model_path, print_tables, save_feeds
+from models import Feeds, make_feeds, model_path, print_tables
 from sharding import MIB, peak_resident
 
 WIDTH, LAYERS = 1024, 4
@@ -52,10 +52,15 @@ class Task:
 
     def save(self, folder: Path, batches: int) -> Path:
         folder.mkdir(exist_ok=True)
-        return save_feeds({k: np.concatenate([v] * batches) for k, v in self.batch.items()}, folder)
+        for name, array in self.batch.items():
+            np.save(folder / f"{name}.npy", np.concatenate([array] * batches))
+        return folder
 
-    def stream_options(self, data: Path) -> list[object]:
-        return ["--inputs", data, "--batch-size", self.batch_size, "--output-dir", data.parent]
+    def inputs(self, folder: Path) -> list[object]:
+        return [f"--input={name}={folder / name}.npy" for name in self.batch]
+
+    def stream_options(self, folder: Path) -> list[object]:
+        return [*self.inputs(folder), "--batch-size", self.batch_size, "--output-dir", folder]
 
 
 def minilm(args: argparse.Namespace) -> Task:
@@ -95,7 +100,7 @@ def time_stream(task: Task, ranks: int, data: Path) -> Timing:
 
 
 def time_one_batch(task: Task, ranks: int, data: Path) -> Timing:
-    options = [*job_options(task, ranks), "--inputs", data]
+    options = [*job_options(task, ranks), *task.inputs(data)]
     ms = time_meshc(task.model, *options, iterations=task.batches).median_ms
     return Timing(ms, ms)
 

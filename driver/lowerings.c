@@ -257,6 +257,17 @@ static Status send_parcel(Ctx *cx, void *lowerings) {
     return world_broadcast(&cx->arena, all->world, &parcel->data, &parcel->bytes);
 }
 
+/* The compiler keeps to the limit, but a plan may have been compiled for larger hosts. */
+static Status check_memory(Ctx *cx, const Lowerings *all, const RankProgram *program) {
+    int64_t limit = all->model.options.memory_limit;
+    if (!limit || program->peak_bytes <= limit) return STATUS_OK;
+    return REFUSE(cx, FILE_LOC(all->fresh->loaded.compiled.lowered->path),
+                  "rank %d would need %s, above the memory limit of %s; compile it for more ranks, "
+                  "or give a higher --memory-limit",
+                  program->rank, bytes_text(&cx->arena, (double)program->peak_bytes),
+                  bytes_text(&cx->arena, (double)limit));
+}
+
 /* Rank 0 unpacks too, so that all ranks bind the very same module. */
 static Status bind_own_part(Ctx *cx, void *lowerings) {
     Lowerings *all = lowerings;
@@ -274,6 +285,7 @@ static Status bind_own_part(Ctx *cx, void *lowerings) {
     target->tuning = all->options.tuning;
     RankProgram *program = NULL;
     TRY(bind_rank(&cx->arena, l->compiled.lowered, all->world->rank, target, &program));
+    TRY(check_memory(cx, all, program));
     l->executor = executor_new(&cx->arena, all->workspace, program);
     return STATUS_OK;
 }
@@ -295,7 +307,7 @@ static Status load_own_part(Ctx *cx, void *lowerings) {
         workspace_shrink(all->workspace);
         TRY(count_lanes(cx, all, l));
     }
-    l->n_lanes = (int)max_i64(l->n_lanes, 1); /* The compiler has found that one fits. */
+    l->n_lanes = (int)max_i64(l->n_lanes, 1);
     return executor_load(l->executor, l->n_lanes);
 }
 

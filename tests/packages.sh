@@ -2,9 +2,9 @@
 # Installs the Debian package, the wheel and the git URL outside the checkout, runs a model on two
 # ranks from each, and removes them again. Needs root or sudo.
 #
-# Usage: tests/packages.sh BUILD [CMAKE_ARGUMENT...]
-# The package is packed from BUILD. pip builds anew, with the arguments; if BUILD was made with the
-# same ones and through ccache, nothing is compiled again.
+# Usage: tests/packages.sh BUILD
+# The package is packed from BUILD. pip builds anew; with ccache as CMAKE_C_COMPILER_LAUNCHER, here
+# and for BUILD, nothing is compiled again.
 set -euo pipefail
 
 build=$(realpath "$1")
@@ -94,7 +94,7 @@ python3 -m venv from-wheel from-git
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 # ccache sees the same paths if each build lies right inside its sources, and those in its base.
 mkdir pip-temporary
-export TMPDIR=$work/pip-temporary CCACHE_BASEDIR=$work SKBUILD_BUILD_DIR=build-pip CMAKE_ARGS="${*:2}"
+export TMPDIR=$work/pip-temporary CCACHE_BASEDIR=$work SKBUILD_BUILD_DIR=build-pip
 
 step "The wheel"
 from-wheel/bin/pip wheel -q --no-deps -w wheels ./source

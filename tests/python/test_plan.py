@@ -221,3 +221,12 @@ def test_a_plan_of_release_0_1_0_still_runs():
     for _ in range(2):
         y = y + np.exp(y) / np.exp(y).sum(1, keepdims=True)
     assert_close(run(ROOT / "tests" / "data" / "many-ops-0.1.0.plan", {"x": x}), {"y": y})
+
+
+def test_a_plan_for_larger_hosts_is_refused_before_it_loads(tmp_path):
+    g = Graph()
+    x = g.input(np.ones(1, np.float32))
+    g.output(g.Neg(g.Expand(x, np.array([2**20, 2**22]))))
+    on_model("compile", g.model(), g.feeds, o=tmp_path / "huge.plan")
+    message = refusal(tmp_path / "huge.plan", g.feeds)
+    assert re.search(r"rank 0 would need 16\.0 TiB, above the memory limit .* more ranks", message)

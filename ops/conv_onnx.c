@@ -131,15 +131,15 @@ static Status find_phases(Ctx *cx, const Node *n, const WindowAxis *t, PhasedAxi
         first_taps[a->tap_step * (t->dilation % t->stride) % t->stride] =
             min_i64(a->tap_step, t->kernel);
     } while (++a->tap_step * (t->dilation % t->stride) % t->stride);
-    for (int64_t phase = 0; phase < t->stride; phase++) {
-        Phases own = {phase, 1, ceil_div(t->kernel - first_taps[phase], a->tap_step)};
-        if (own.n_taps) own.delay = first_taps[phase] * t->dilation / t->stride;
-        Phases *last = a->runs.n ? &a->runs.at[a->runs.n - 1] : NULL;
-        if (last && last->n_taps == own.n_taps && last->delay == own.delay)
-            last->count++;
-        else
-            PUSH(&cx->scratch, &a->runs, own);
+    Phases run = {0};
+    for (int64_t phase = 0; phase < t->stride; phase++, run.count++) {
+        int64_t n_taps = ceil_div(t->kernel - first_taps[phase], a->tap_step);
+        int64_t delay = n_taps ? first_taps[phase] * t->dilation / t->stride : 0;
+        if (n_taps == run.n_taps && delay == run.delay) continue;
+        if (run.count) PUSH(&cx->scratch, &a->runs, run);
+        run = (Phases){phase, 0, n_taps, delay};
     }
+    PUSH(&cx->scratch, &a->runs, run);
     return STATUS_OK;
 }
 

@@ -76,12 +76,13 @@ static void size_for_rows(const GemmShape *shape, int64_t *sizes) {
     sizes[GEMM_N] = 1024;
 }
 
-/* Panels are read whole, and in long stretches; but a tile must not hold up a rank's messages. */
+/* Panels are read in long stretches. But a tile must not hold up a rank's messages, and the error
+ * of a sum grows with the terms that are added one after another. */
 static void size_for_streams(const GemmShape *shape, int64_t *sizes) {
-    enum { TILE_ELEMENTS = 4 << 20, LEAST_COLUMNS = 4 * GEMM_MAX_NR };
-    sizes[GEMM_N] =
-        max_i64(1, TILE_ELEMENTS / max_i64(shape->sizes[GEMM_K], 1024) / LEAST_COLUMNS) *
-        LEAST_COLUMNS;
+    enum { DEPTH = 4096, TILE_ELEMENTS = 4 << 20, UNIT_COLUMNS = 4 * GEMM_MAX_NR };
+    sizes[GEMM_K] = even_part(shape->sizes[GEMM_K], DEPTH, 4);
+    int64_t columns = TILE_ELEMENTS / max_i64(shape->sizes[GEMM_K], DEPTH / 4);
+    sizes[GEMM_N] = max_i64(1, columns / UNIT_COLUMNS) * UNIT_COLUMNS;
 }
 
 GemmConfig gemm_strategy_settings(GemmStrategy strategy) {

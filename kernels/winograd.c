@@ -7,8 +7,7 @@
 enum { SQUARE = 2, SIDE = 4, POINTS = SIDE * SIDE, TAPS = 9, LANES = 4 };
 enum { MIN_CHANNELS = 32, MIN_SQUARES = 12, BLOCK_SQUARES = 48, CHUNK_COLUMNS = 128 };
 
-/* 16-bit weights are transformed a piece at a time, and by each block anew, so blocks are larger.
- */
+/* Each block transforms 16-bit weights anew, a piece at a time. So such blocks are larger. */
 enum { PIECE_DEPTH = 512, PIECE_ELEMENTS = 8192, HALF_BLOCK_SQUARES = 144 };
 
 /* Keeps the matrices of the points out of one another's cache sets. */

@@ -74,6 +74,14 @@ def test_matmul_element_types(rng):
     assert_close(run(g.model(), g.feeds), expected, rtol=0, atol=0)
 
 
+def test_a_long_sum_keeps_its_precision():
+    """Added one after another in f32, these would be off by a percent."""
+    g, x = Graph(), np.full((1, 1 << 20), 0.1, np.float32)
+    ones = g.Expand(np.ones((1, 1), np.float32), np.array([x.size, 5]))
+    y = g.output(g.MatMul(g.input(x), ones))
+    assert_close(run(g.model(), g.feeds), {y: np.full((1, 5), x.sum(dtype=float), np.float32)})
+
+
 @under_every_setting
 def test_gemm(rng, options):
     g = Graph()

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/modes.h"
 #include "api/private.h"
 #include "api/status.h"
 #include "api/tensors.h"
@@ -107,7 +108,9 @@ meshc_status meshc_private_submit(meshc_crew *crew, const meshc_tensor *inputs, 
     if (!r) return fail_early(MESHC_FAILED, "out of memory");
     *r = (meshc_request){.owner = crew, .inputs = inputs, .n_inputs = n_inputs, .afresh = afresh};
     ctx_init(&r->cx);
+    ThreadModes callers = modes_set_aside();
     Status status = ctx_guard(&r->cx, submit, r);
+    modes_restore(&callers);
     bool lost = status == STATUS_FAILED && crew_wait(crew->crew, 0) == CREW_DOWN;
     meshc_status result = conclude(&r->cx, status, lost);
     if (result == MESHC_OK)

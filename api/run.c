@@ -14,17 +14,16 @@ typedef struct {
     NamedTensors outputs;
 } Run;
 
-static bool overlap(const Tensor *t, const meshc_tensor *result) {
-    uintptr_t start = (uintptr_t)t->data, other = (uintptr_t)result->data;
-    int64_t bytes =
-        dims_product(result->shape, 0, result->n_axes) * dtype_size((DType)result->type);
-    return start < other + (uintptr_t)bytes && other < start + (uintptr_t)type_bytes(&t->type);
+static bool overlap(const Tensor *a, const Tensor *b) {
+    uintptr_t start = (uintptr_t)a->data, other = (uintptr_t)b->data;
+    return start < other + (uintptr_t)type_bytes(&b->type) &&
+           other < start + (uintptr_t)type_bytes(&a->type);
 }
 
-/* The run would overwrite an input that lies in a result of the run before. */
-static Status move_out_of_results(Arena *a, const PublicTensors *results, Tensor *t) {
-    for (int i = 0; i < results->n; i++) {
-        if (!overlap(t, &results->at[i])) continue;
+/* Copies the tensor if it shares memory with one of the others. */
+static Status move_apart(Arena *a, const NamedTensors *others, Tensor *t) {
+    for (int i = 0; i < others->n; i++) {
+        if (!overlap(t, &others->at[i].tensor)) continue;
         const Tensor old = *t;
         TRY(tensor_allocate(a, NO_LOC, &old.type, t));
         return tensor_read(&old, 0, type_bytes(&old.type), t->data);
@@ -41,7 +40,8 @@ static Status take_inputs(Ctx *cx, void *run) {
     for (size_t i = 0; i < r->n_given; i++) {
         if (s->world.rank != 0 && !tiling_has_input(&s->tiling, r->given[i].name)) continue;
         TRY(admit_input(a, &s->signature, &r->given[i], &r->own));
-        TRY(move_out_of_results(a, &s->results, &r->own.at[r->own.n - 1].tensor));
+        /* The run would overwrite a result of the run before. */
+        TRY(move_apart(a, &s->gathered, &r->own.at[r->own.n - 1].tensor));
     }
     return STATUS_OK;
 }
@@ -63,6 +63,21 @@ static Status place_tiles(Ctx *cx, void *run) {
     return tiling_place(r->arena, &r->session->tiling, r->session->session, &r->own, &r->outputs);
 }
 
+/* An output that is just an input lies in the caller's memory, which is only lent for the run. */
+static Status publish_results(Ctx *cx, void *run) {
+    (void)cx;
+    Run *r = run;
+    meshc_session *s = r->session;
+    if (s->world.rank == 0) s->gathered = *session_outputs(s->session);
+    for (int i = 0; i < s->gathered.n; i++) {
+        NamedTensor output = s->gathered.at[i];
+        TRY(move_apart(r->arena, &r->own, &output.tensor));
+        PUSH(r->arena, &r->outputs, output);
+    }
+    s->results = publish_tensors(r->arena, &r->outputs);
+    return STATUS_OK;
+}
+
 static Status run_once(Ctx *cx, void *run) {
     Run *r = run;
     meshc_session *s = r->session;
@@ -74,18 +89,16 @@ static Status run_once(Ctx *cx, void *run) {
     Status taken = ctx_guard(cx, take_inputs, r);
     if (taken != STATUS_OK && s->world.rank != 0)
         ctx_fail(cx, taken, NO_LOC, "on rank %d: %s", s->world.rank, cx->message);
-    s->results = (PublicTensors){0};
+    forget_results(s);
     TRY(world_agree(cx, &s->world, taken));
     TRY(tiling_gather(r->arena, &s->tiling, &r->own, &r->tile_types));
     TRY(world_together(cx, &s->world, check_inputs, r));
     TRY(session_prepare(s->session, r->whole));
     if (s->tiling.any) TRY(world_together(cx, &s->world, place_tiles, r));
     TRY(session_run(s->session));
-    const NamedTensors *gathered = session_outputs(s->session);
-    for (int i = 0; s->world.rank == 0 && i < gathered->n; i++)
-        PUSH(r->arena, &r->outputs, gathered->at[i]);
-    s->results = publish_tensors(r->arena, &r->outputs);
-    return STATUS_OK;
+    Status status = world_together(cx, &s->world, publish_results, r);
+    if (status != STATUS_OK) forget_results(s);
+    return status;
 }
 
 meshc_status meshc_run(meshc_session *session, const meshc_tensor *inputs, size_t n_inputs) {

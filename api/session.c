@@ -3,7 +3,9 @@
 
 #include <stdlib.h>
 
+#include "api/modes.h"
 #include "api/status.h"
+#include "base/source.h"
 #include "driver/crew_wire.h"
 #include "driver/option.h"
 #include "driver/tune.h"
@@ -23,11 +25,19 @@ static Status make_attempt(Ctx *cx, void *attempt) {
     return status;
 }
 
-/* A jump out of a collective body leaves the other ranks waiting. */
+/* Only rank 0 has the texts. */
+static void quote_source(meshc_session *s) {
+    source_quote(&s->cx);
+    if (!world_is_lost(&s->world)) world_share(&s->cx, &s->world, s->cx.message, MESSAGE_BYTES);
+}
+
 static meshc_status collectively(meshc_session *s, Status (*body)(Ctx *, void *), void *argument) {
     Attempt attempt = {body, argument};
+    ThreadModes callers = modes_set_aside();
     Status status = ctx_guard(&s->cx, make_attempt, &attempt);
-    if (!attempt.returned) world_lose(&s->world);
+    modes_restore(&callers);
+    if (!attempt.returned) world_lose(&s->world); /* A jump has left the other ranks waiting. */
+    if (status != STATUS_OK) quote_source(s);
     arena_reset(&s->cx.scratch);
     return conclude(&s->cx, status, world_is_lost(&s->world));
 }
@@ -37,7 +47,7 @@ static meshc_status collectively(meshc_session *s, Status (*body)(Ctx *, void *)
 static void end_session(meshc_session *s) {
     if (s->has_ended) return;
     s->has_ended = true;
-    s->results = (PublicTensors){0};
+    forget_results(s);
     if (s->running && !world_is_lost(&s->world)) arena_reset(s->running);
     world_close(&s->cx, &s->world);
 }
@@ -68,7 +78,7 @@ meshc_status call_together(meshc_session *s, CallKind kind, Status (*body)(Ctx *
     s->cx.message[0] = '\0';
     Status status = meet(s, kind);
     if (status == STATUS_OK) return collectively(s, body, argument);
-    if (kind == CALL_RUN) s->results = (PublicTensors){0};
+    if (kind == CALL_RUN) forget_results(s);
     return conclude(&s->cx, status, s->has_ended || world_is_lost(&s->world));
 }
 

@@ -21,7 +21,13 @@ struct meshc_session {
 
     Arena *per_run[2]; /* Of the latest run and of the one before, whose results it may read. */
     PublicTensors results;
+    NamedTensors gathered; /* On rank 0: the whole ones, in the memory that runs work in. */
 };
+
+static inline void forget_results(meshc_session *s) {
+    s->results = (PublicTensors){0};
+    s->gathered = (NamedTensors){0};
+}
 
 /* The collective calls on an open session. Where ranks differ, the first in this order prevails. */
 typedef enum { CALL_CLOSE, CALL_RESET, CALL_RUN } CallKind;

@@ -58,7 +58,8 @@ try_program() { expect 'y: f32[1] = [30]' "$1" run sums.meshir -n 2; }
 
 try_package() {
     step "The Debian package"
-    ! dpkg-query -s meshc &>/dev/null || fail "a package meshc is installed; remove it first"
+    [[ $(dpkg-query -W -f '${db:Status-Status}' meshc 2>/dev/null) != installed ]] ||
+        fail "a package meshc is installed; remove it first"
     cpack --config "$build/CPackConfig.cmake" -B deb >/dev/null
     local depends library owner
     depends=$(dpkg-deb -f deb/meshc_*.deb Depends)

@@ -21,7 +21,7 @@ class _Handle:
 
     def __init__(self, free: Callable[[ctypes.c_void_p], None]) -> None:
         self.pointer = ctypes.c_void_p()
-        finalizer = weakref.finalize(self, lambda p: p and free(p), self.pointer)
+        finalizer = weakref.finalize(self, lambda p: free(p) if p else None, self.pointer)
         finalizer.atexit = False  # Other threads, and later exit handlers, may still use it.
 
 

@@ -1,5 +1,7 @@
 /* A user's MPI program on meshc.h, in C99. `client CASE FOLDER` checks one case, with the models of
  * that folder; tests/python/test_c_api.py starts it. */
+#include <fenv.h>
+#include <locale.h>
 #include <meshc.h>
 #include <mpi.h>
 #include <pthread.h>
@@ -86,6 +88,23 @@ static void check_arguments(meshc_session *s) {
     CHECK(meshc_run(s, &(meshc_tensor){"x", MESHC_F32, 2, SHAPE(0, 3), NULL}, 1) == MESHC_OK);
 }
 
+/* The test supplies a locale with a decimal comma. */
+static void check_foreign_modes(void) {
+    CHECK(setlocale(LC_NUMERIC, "comma") && fesetround(FE_UPWARD) == 0);
+    const int traps =
+        feenableexcept(FE_OVERFLOW | FE_DIVBYZERO | FE_INVALID) < 0 ? 0 : fegetexcept();
+    meshc_session *s = open_model("modes.meshir", MESHC_NO_MPI, NULL);
+    float x[] = {3e38F, 0x1p-30F};
+    CHECK(meshc_run(s, &(meshc_tensor){"x", MESHC_F32, 1, SHAPE(2), x}, 1) == MESHC_OK);
+    CHECK(fegetround() == FE_UPWARD && fegetexcept() == traps &&
+          *localeconv()->decimal_point == ',');
+    CHECK(fesetenv(FE_DFL_ENV) == 0 && setlocale(LC_NUMERIC, "C"));
+    CHECK(floats(s, "y")[0] > 3.4e38F && floats(s, "y")[1] == 1.5F);
+    x[0] = 0;
+    CHECK(floats(s, "x")[0] == 3e38F);
+    meshc_close(s);
+}
+
 static void alone(void) {
     meshc_session *s = (meshc_session *)&rank;
     CHECK_FAILS(meshc_open("turn.meshir", 0, NULL, &s), MESHC_USAGE, "MPI has not been started");
@@ -98,6 +117,7 @@ static void alone(void) {
     s = open_model("turn.meshir", MESHC_NO_MPI, NULL);
     check_arguments(s);
     meshc_close(s);
+    check_foreign_modes();
     int started;
     MPI_Initialized(&started);
     CHECK(!started);
@@ -163,6 +183,7 @@ static void failures(void) {
     int64_t index = 9;
     meshc_tensor input = {"index", MESHC_I64, 1, SHAPE(1), &index};
     CHECK_FAILS(meshc_run(s, &input, 1), MESHC_FAILED, "pick.meshir:");
+    CHECK(strstr(meshc_error(), "%entry = Gather(%table, %index)"));
     CHECK_FAILS(rank == 1 ? meshc_reset(s) : meshc_run(s, &input, 1), MESHC_USAGE,
                 "rank 1 resets the session while rank 0 runs it");
     index = 2;

@@ -8,25 +8,35 @@ import pytest
 
 from harness import MESHC, ROOT, finish, mpirun_words, start
 
+MODELS = ROOT / "tests" / "api"
+
 # Open MPI leaks, so only the case without it is checked for that.
 IGNORE_LEAKS = {"LSAN_OPTIONS": "detect_leaks=0"}
 
 
-def run_program(name, ranks, *words):
+def run_program(name, ranks, *words, env=None):
     program = MESHC.parent / "tests" / name
     assert program.exists(), "build the target unit_tests first"
     launcher = mpirun_words("-np", ranks) if ranks else []
     with tempfile.TemporaryDirectory(prefix="meshc-test-") as private:
-        env = {"TMPDIR": private, **IGNORE_LEAKS} if ranks else None
+        env = {"TMPDIR": private, **IGNORE_LEAKS} if ranks else env
         return finish(start([*launcher, program, *words], env))
 
 
+def test_without_mpi(tmp_path):
+    (tmp_path / "source").write_text(
+        'LC_NUMERIC\ndecimal_point ","\nthousands_sep ""\ngrouping -1\nEND LC_NUMERIC\n'
+    )
+    finish(start(["localedef", "-c", "-i", "./source", "./comma"], cwd=tmp_path))
+    result = run_program("api_client", 0, "alone", MODELS, env={"LOCPATH": str(tmp_path)})
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
 @pytest.mark.parametrize(
-    ("case", "ranks"),
-    [("alone", 0), ("whole", 1), ("whole", 2), ("failures", 3), ("tiles", 2), ("several", 4)],
+    ("case", "ranks"), [("whole", 1), ("whole", 2), ("failures", 3), ("tiles", 2), ("several", 4)]
 )
 def test_client(case, ranks):
-    result = run_program("api_client", ranks, case, ROOT / "tests" / "api")
+    result = run_program("api_client", ranks, case, MODELS)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 

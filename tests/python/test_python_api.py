@@ -3,6 +3,7 @@
 import concurrent.futures
 import gc
 import importlib
+import itertools
 import os
 import platform
 import signal
@@ -246,6 +247,21 @@ def test_ranks_end_when_closed_or_collected(meshc, own_mlp, rng):
     assert_close({"y": y}, {"y": reference(own_mlp, feeds)["y"]})
 
 
+def test_a_session_survives_ctrl_c(meshc, own_mlp, rng):
+    with meshc.InferenceSession(own_mlp) as session:
+        (rank,) = processes_on(own_mlp)
+        os.kill(rank, signal.SIGSTOP)
+        handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+                session.run(None, mlp_feeds(rng, 1))
+        finally:
+            signal.signal(signal.SIGALRM, handler)
+            os.kill(rank, signal.SIGCONT)
+        assert_runs_right(session, own_mlp, mlp_feeds(rng, 2))
+
+
 def test_a_killed_rank_raises(meshc, own_mlp, rng):
     with meshc.InferenceSession(own_mlp, ranks=2) as session:
         os.kill(max(pid for pid, p in processes_on(own_mlp).items() if is_rank(p)), signal.SIGKILL)
@@ -282,3 +298,26 @@ def test_with_mpi4py(case, ranks):
         command = [*launcher, *python("-m", "mpi4py", SCRIPTS / "with_mpi4py.py", case)]
         result = finish(start(command, {"TMPDIR": private}))
     assert (result.returncode, result.stdout) == (0, "passed\n"), result.stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+def test_decoding_with_a_carried_cache(meshc, exported, rng, split):
+    path = exported("gpt2_past") / "model.onnx"
+    theirs = onnxruntime.InferenceSession(path)
+    past = [port for port in theirs.get_inputs() if port.name.startswith("past")]
+    carry = {"present.*": "past_key_values.*"}
+    with meshc.InferenceSession(path, ranks=2, split=split, carry=carry) as ours:
+        assert [port.name for port in ours.get_outputs()] == ["logits"]
+        for batch in (1, 2):
+            state = {p.name: np.zeros((batch, p.shape[1], 0, p.shape[3]), "f4") for p in past}
+            for first, end in itertools.pairwise([0, *range(5, 40)]):
+                feeds = {
+                    "input_ids": rng.integers(0, 200, (batch, end - first)),
+                    "attention_mask": np.ones((batch, end), np.int64),
+                    "position_ids": np.broadcast_to(np.arange(first, end), (batch, end - first)),
+                }
+                logits, *present = theirs.run(None, feeds | state)
+                state = dict(zip(state, present, strict=True))
+                assert_close({"logits": ours.run(None, feeds)[0]}, {"logits": logits})
+            ours.reset_state()

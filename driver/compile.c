@@ -38,7 +38,9 @@ Status compile(Ctx *cx, const Module *source, const LowerOptions *options, Compi
     if (!fits) return refuse_memory(l.module, options, &best);
     LowerOptions chosen = options_for(options, &best);
     l.options = &chosen;
-    TRY(lower_to(&l, FORM_LOWERED));
-    *out = (Compiled){l.module, l.strategy, l.microbatches, l.shape_inputs, l.predicted_ms, l.cuts};
-    return check_communication(cx, l.module);
+    if (!best.lowering) TRY(lower_to(&l, FORM_LOWERED));
+    const Lowering *done = best.lowering ? best.lowering : &l;
+    *out = (Compiled){done->module,   done->strategy,     done->microbatches,
+                      l.shape_inputs, done->predicted_ms, done->cuts};
+    return check_communication(cx, done->module);
 }

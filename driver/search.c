@@ -35,14 +35,16 @@ static int rank_count(const Module *typed, const LowerOptions *options) {
 
 /* The copy lives in `a`. */
 static Status lower_copy(Arena *a, const Module *typed, const LowerOptions *options, Form goal,
-                         Candidate *c, const Module **out) {
-    LowerOptions chosen = options_for(options, c);
-    Lowering l = {typed->cx, module_clone(a, typed), &chosen};
-    TRY(lower_from(&l, "make-meshes"));
-    TRY(lower_to(&l, goal));
-    c->predicted_ms = l.predicted_ms;
-    c->chosen_microbatches = l.microbatches;
-    *out = l.module;
+                         Candidate *c, const Lowering **out) {
+    LowerOptions *chosen = NEW(a, LowerOptions);
+    *chosen = options_for(options, c);
+    Lowering *l = NEW(a, Lowering);
+    *l = (Lowering){typed->cx, module_clone(a, typed), chosen};
+    TRY(lower_from(l, "make-meshes"));
+    TRY(lower_to(l, goal));
+    c->predicted_ms = l->predicted_ms;
+    c->chosen_microbatches = l->microbatches;
+    *out = l;
     return STATUS_OK;
 }
 
@@ -74,7 +76,7 @@ static Status predict_times(const Module *typed, const LowerOptions *options, Ca
     Progress progress = {"Comparing splits", "splits", 0, list.n};
     ctx_progress(typed->cx, progress);
     for (int i = 0; i < list.n; i++) {
-        const Module *scheduled = NULL;
+        const Lowering *scheduled = NULL;
         TRY(lower_copy(trial, typed, options, FORM_SCHEDULED, &list.at[i], &scheduled));
         arena_reset(trial);
         Candidate c = list.at[i];
@@ -128,13 +130,22 @@ static Status find_fullest(Arena *a, const Module *lowered, const LowerOptions *
     return STATUS_OK;
 }
 
-Status measure_memory(const Module *typed, const LowerOptions *options, Candidate *c) {
+/* Keeps the lowering in the candidate if it needs at most `limit` bytes. */
+static Status measure(const Module *typed, const LowerOptions *options, int64_t limit,
+                      Candidate *c) {
     Arena *trial = arena_child(typed->arena);
-    const Module *lowered = NULL;
-    Status status = lower_copy(trial, typed, options, FORM_LOWERED, c, &lowered);
-    if (status == STATUS_OK) status = find_fullest(trial, lowered, options, c);
-    arena_reset(trial);
+    const Lowering *l = NULL;
+    Status status = lower_copy(trial, typed, options, FORM_LOWERED, c, &l);
+    if (status == STATUS_OK) status = find_fullest(trial, l->module, options, c);
+    if (status == STATUS_OK && c->peak_bytes <= limit)
+        c->lowering = l;
+    else
+        arena_reset(trial);
     return status;
+}
+
+Status measure_memory(const Module *typed, const LowerOptions *options, Candidate *c) {
+    return measure(typed, options, -1, c);
 }
 
 /* Far more than any rank can need: several copies of every value, with room for padding. */
@@ -165,7 +176,7 @@ Status choose_split(const Module *typed, const LowerOptions *options, Candidate 
     for (int i = 0; i < n_tries && !*fits; i++) {
         Candidate c = list.at[i % list.n];
         if (i >= list.n) c.microbatches = MICROBATCHES_TO_SAVE_MEMORY;
-        Status status = measure_memory(typed, options, &c);
+        Status status = measure(typed, options, limit, &c);
         if (status == STATUS_REFUSED && i >= list.n) break; /* Its rows are not independent. */
         TRY(status);
         if (i == 0 || c.peak_bytes < out->peak_bytes) *out = c;

@@ -10,6 +10,7 @@ typedef struct {
     double predicted_ms;
     int64_t peak_bytes; /* Of the fullest rank; 0 if it was not worked out. */
     int fullest_rank;
+    const Lowering *lowering; /* The finished one, if choose_split had to make it. */
 } Candidate;
 
 typedef VEC(Candidate) Candidates;

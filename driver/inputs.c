@@ -1,7 +1,5 @@
 #include "driver/inputs.h"
 
-#include <inttypes.h>
-
 #include "driver/random_inputs.h"
 #include "formats/tensor_file.h"
 
@@ -39,17 +37,8 @@ const int64_t *symbol_sizes(Arena *a, const Module *source, const LowerOptions *
 
 /* `"ids" (i64[batch,128])`. */
 static void put_input(Text *t, const Module *source, const Value *arg) {
-    text_printf(t, "%s\"%s\" (%s[%s", t->length ? ", " : "", arg->name, dtype_name(arg->type.dtype),
-                arg->type.rank == RANK_UNKNOWN ? "*" : "");
-    for (int d = 0; d < arg->type.rank; d++) {
-        int64_t dim = arg->type.dims[d];
-        if (d) text_put(t, ",");
-        if (dim >= 0)
-            text_printf(t, "%" PRId64, dim);
-        else
-            text_put(t, dim == DIM_UNKNOWN ? "?" : source->symbols.at[symbol_of_dim(dim)]);
-    }
-    text_put(t, "])");
+    text_printf(t, "%s\"%s\" (%s)", t->length ? ", " : "", arg->name,
+                symbolic_type_text(t->arena, &arg->type, source->symbols));
 }
 
 /* The nearest input to a name that is none, or else the list of them all. */

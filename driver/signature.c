@@ -26,24 +26,6 @@ Status port_require(Arena *a, const Ports *ports, const char *kind, const char *
                                : arena_printf(a, "; it has %s", all.length ? all.data : "none"));
 }
 
-/* "i64[batch,128]". */
-static const char *port_text(Arena *a, const Signature *s, const Port *port) {
-    const Type *t = &port->type;
-    if (t->rank == RANK_UNKNOWN) return type_text(a, t);
-    Text text = {.arena = a};
-    text_printf(&text, "%s[", dtype_name(t->dtype));
-    for (int d = 0; d < t->rank; d++) {
-        int symbol = symbol_of_dim(t->dims[d]);
-        if (d) text_put(&text, ",");
-        if (t->dims[d] >= 0)
-            text_printf(&text, "%" PRId64, t->dims[d]);
-        else
-            text_put(&text, symbol >= 0 ? s->symbols.at[symbol] : "?");
-    }
-    text_put(&text, "]");
-    return text.data;
-}
-
 typedef struct {
     const char *by; /* NULL while the symbol is unbound. */
     int64_t size;
@@ -55,7 +37,7 @@ static Status check_input(Arena *a, const Signature *s, const NamedTensor *input
     TRY(port_require(a, &s->inputs, "input", input->name, &port));
     if (!type_fits(given, &port->type))
         return REFUSE(a->cx, NO_LOC, "the input \"%s\" must be %s, but is %s", input->name,
-                      port_text(a, s, port), type_text(a, given));
+                      symbolic_type_text(a, &port->type, s->symbols), type_text(a, given));
     for (int d = 0; d < port->type.rank; d++) {
         int symbol = symbol_of_dim(port->type.dims[d]);
         if (symbol < 0) continue;
@@ -81,7 +63,7 @@ Status signature_check(Arena *a, const Signature *s, const NamedTensors *inputs)
         const Port *port = &s->inputs.at[i];
         if (!port->optional && !named_tensor_find(inputs, port->name))
             return REFUSE(a->cx, NO_LOC, "the input \"%s\" (%s) is missing", port->name,
-                          port_text(a, s, port));
+                          symbolic_type_text(a, &port->type, s->symbols));
     }
     return STATUS_OK;
 }

@@ -43,19 +43,7 @@ static Status bind_dim(Binder *b, DimBinding dim) {
 }
 
 static const char *declared_text(const Module *m, const Type *t) {
-    Text text = {.arena = &m->cx->scratch};
-    if (t->rank == RANK_UNKNOWN) return type_text(text.arena, t);
-    text_printf(&text, "%s[", dtype_name(t->dtype));
-    for (int i = 0; i < t->rank; i++) {
-        int symbol = symbol_of_dim(t->dims[i]);
-        if (i) text_put(&text, ",");
-        if (t->dims[i] >= 0)
-            text_printf(&text, "%" PRId64, t->dims[i]);
-        else
-            text_put(&text, symbol >= 0 ? m->symbols.at[symbol] : "?");
-    }
-    text_put(&text, "]");
-    return text.data;
+    return symbolic_type_text(&m->cx->scratch, t, m->symbols);
 }
 
 static Status bind_input(Binder *b, Value *arg, const Type *given) {

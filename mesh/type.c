@@ -136,16 +136,19 @@ int64_t dims_product(const int64_t *dims, int from, int to) {
 int64_t type_elements(const Type *t) { return dims_product(t->dims, 0, t->rank); }
 int64_t type_bytes(const Type *t) { return type_elements(t) * dtype_size(t->dtype); }
 
-const char *type_text(Arena *a, const Type *t) {
+const char *symbolic_type_text(Arena *a, const Type *t, StringVec symbols) {
     Text text = {.arena = a};
     text_printf(&text, "%s[%s", dtype_name(t->dtype), t->rank == RANK_UNKNOWN ? "*" : "");
     for (int i = 0; i < t->rank && i < MAX_RANK; i++) {
         if (i) text_put(&text, ",");
+        int symbol = symbol_of_dim(t->dims[i]);
         if (t->dims[i] < 0)
-            text_put(&text, "?");
+            text_put(&text, symbol >= 0 && symbol < symbols.n ? symbols.at[symbol] : "?");
         else
             text_printf(&text, "%" PRId64, t->dims[i]);
     }
     text_put(&text, "]");
     return text.data;
 }
+
+const char *type_text(Arena *a, const Type *t) { return symbolic_type_text(a, t, (StringVec){0}); }

@@ -77,3 +77,6 @@ int64_t dims_product(const int64_t *dims, int from, int to);
 
 /* "f32[3,5]"; "?" stands for what is unknown or symbolic, "[*]" for an unknown rank. */
 const char *type_text(Arena *a, const Type *t);
+
+/* "i64[batch,128]", with the names of the symbols. */
+const char *symbolic_type_text(Arena *a, const Type *t, StringVec symbols);

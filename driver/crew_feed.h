@@ -5,7 +5,7 @@
 #include "driver/signature.h"
 
 /* For rank 0 of a job that a crew has started. The socket closes with `a`. */
-Status crew_connect(Arena *a, int *socket);
+Status crew_connect(Arena *a, int *out);
 
 /* Collective; only rank 0's socket and signature count. Tells the crew that the ranks are up,
  * and runs its requests until it shuts the socket. */

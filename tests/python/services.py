@@ -167,7 +167,9 @@ def serving(model, *words, mpirun=None, **options):
         command += flags({"port": 0, **options})
         if mpirun:
             command = mpirun_words("-np", mpirun, *command)
-        process = start(command, {"TMPDIR": str(folder / "tmp")}, folder)
+        # An mpirun that is killed cannot remove its shared memory.
+        env = {"TMPDIR": str(folder / "tmp"), "OMPI_MCA_btl_vader_backing_directory": name}
+        process = start(command, env, folder)
         try:
             service = Service(process, folder)
             yield service

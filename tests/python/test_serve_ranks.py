@@ -14,13 +14,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import Graph, assert_close, finish, reference, start
+from harness import MESHC, Graph, assert_close, error_of, finish, reference, start
 from hosts import SCRIPT, require_hosts
 from models import dense, normal
 from services import (
     LOOKUP,
     arrays_of,
+    descendants,
     infer,
+    is_alive,
     reply_on,
     serving,
     status_of,
@@ -150,6 +152,14 @@ def test_a_killed_rank_fails_its_requests_and_is_replaced(n):
         assert result.returncode == 0 and "starting the ranks again" in result.stderr
 
 
+def test_a_killed_mpirun_is_replaced():
+    with serving(LOOKUP, n=2) as service:
+        mpirun = int(status_of(service.ranks()[0])[1])
+        os.kill(mpirun, signal.SIGKILL)
+        wait_for(lambda: service.metric("meshc_restarts_total"))
+        assert_recovers(service)
+
+
 def test_a_silent_rank_is_named_and_replaced():
     with serving(LOOKUP, n=2, split="data", peer_timeout=3) as service:
         os.kill(service.ranks()[-1], signal.SIGSTOP)
@@ -192,6 +202,24 @@ def test_under_plain_mpirun_rank_0_listens(rng):
             os.kill(rank, signal.SIGTERM)
         result = finish(service.process)
         assert result.returncode == 0, result.stderr
+
+
+def test_under_plain_mpirun_a_stuck_run_ends_the_job():
+    with serving(LOOKUP, mpirun=2, split="data", request_timeout=1) as service:
+        os.kill(service.ranks()[-1], signal.SIGSTOP)
+        assert "no reply for 1 s" in service.look_up(0, 1).error(503)
+        result = finish(service.process)
+        assert result.returncode == 3 and "no reply" in error_of(result)
+
+
+def test_a_signal_ends_a_service_that_is_still_loading(tmp_path):
+    os.mkfifo(tmp_path / "program.meshir")
+    process = start([MESHC, "serve", tmp_path / "program.meshir", "--port", 0])
+    (rank,) = wait_for(lambda: descendants(process.pid))
+    process.terminate()
+    result = finish(process)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+    assert not is_alive(rank)
 
 
 def serve_from_the_first_host():

@@ -153,4 +153,4 @@ static Status run(Ctx *cx, const Args *args) {
 
 const Command explain_command = {
     "explain", "MODEL", "Show placement, memory, traffic and predicted time, without running",
-    LOWERING_OPTIONS "--json --html --names ", run};
+    LOWERING_OPTIONS "--carry --json --html --names ", run};

@@ -51,6 +51,6 @@ static void list_passes(void) {
 const Command opt_command = {"opt",
                              "FILE",
                              "Run passes and print the IR",
-                             LOWERING_OPTIONS "--pass --print-after-all --time-passes ",
+                             LOWERING_OPTIONS "--carry --pass --print-after-all --time-passes ",
                              run,
                              list_passes};

@@ -108,8 +108,12 @@ static bool suits(Slot *slot, const NamedTensors *inputs, Purpose purpose) {
 }
 
 int lowerings_find(const Lowerings *all, const NamedTensors *inputs, Purpose purpose) {
-    for (int i = 0; i < all->n_slots; i++)
-        if (suits(all->slots[i], inputs, purpose)) return i;
+    /* The latest first: another that suits may want the state with other room. */
+    for (int pass = 0; pass < 2; pass++)
+        for (int i = 0; i < all->n_slots; i++)
+            if ((all->slots[i] == all->latest) == (pass == 0) &&
+                suits(all->slots[i], inputs, purpose))
+                return i;
     return -1;
 }
 

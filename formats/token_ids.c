@@ -4,8 +4,8 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
+#include "base/text.h"
 #include "formats/sniff.h"
 #include "formats/tensor_file.h"
 
@@ -59,5 +59,8 @@ Status token_ids_read(Arena *a, const char *path, TokenIds *out) {
     TRY(read_whole_file(a, path, MAX_PROMPT_FILE_BYTES, &data, &length));
     TRY(sniff_bytes(data, length) == FILE_NPY ? read_array(a, path, out)
                                               : parse_text(a, path, data, length, out));
-    return out->n ? STATUS_OK : REFUSE(a->cx, FILE_LOC(path), "holds no token; " EXPECTED);
+    if (out->n) return STATUS_OK;
+    bool piped = same_text(path, "/dev/stdin");
+    return REFUSE(a->cx, FILE_LOC(path), "holds no token; %s",
+                  piped ? "the ranks that -n starts have no standard input" : EXPECTED);
 }

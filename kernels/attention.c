@@ -3,8 +3,10 @@
 #include <math.h>
 #include <string.h>
 
+#include "kernels/cpu.h"
 #include "kernels/formula.h"
 #include "kernels/gemm_tile.h"
+#include "kernels/one_query.h"
 #include "kernels/rows.h"
 
 enum {
@@ -22,24 +24,20 @@ typedef struct {
     int result_operand, n_leading;
     int64_t queries, keys, depth, width;
     bool packs;
-    Loop widen_k, widen_v; /* NULL for f32. */
+    const OneQuery *one_query; /* May be NULL. */
+    Loop widen_k, widen_v;     /* NULL where they are read as they are. */
     int64_t share, n_shares;
-    size_t k_at, v_at, wide_k_at, wide_v_at,
-        scores_at; /* In the scratch memory, after the formula's; in floats. */
+    /* In the scratch memory, after the formula's; in floats: */
+    size_t k_at, v_at, wide_k_at, wide_v_at, scores_at;
     Blocks blocks;
 } Plan;
-
-typedef struct {
-    const float *at;
-    int64_t row, column; /* Strides. */
-} Rows;
 
 /* One head's operands. */
 typedef struct {
     int64_t index, keys;
     const float *q, *mask;
     float *out, *scores;
-    Rows k, v;
+    HeadRows k, v;
 } Head;
 
 static int64_t row_stride(const View *v) { return v->strides[v->type.rank - 2]; }
@@ -55,17 +53,17 @@ static int64_t head_offset(const Plan *p, const View *v, int64_t head) {
     return offset;
 }
 
-/* A head's first `n` keys or values as f32, in `room` if they must be widened. */
-static Rows open_rows(const Plan *p, const View *v, const char *data, int64_t head, int64_t n,
-                      Loop widen, float *room) {
+/* A head's first `n` keys or values, in `room` if they must be widened. */
+static HeadRows open_rows(const Plan *p, const View *v, const char *data, int64_t head, int64_t n,
+                          Loop widen, float *room) {
     int64_t size = dtype_size(v->type.dtype), width = v->type.dims[v->type.rank - 1];
     const void *first = data + head_offset(p, v, head) * size;
-    if (!widen) return (Rows){first, row_stride(v), column_stride(v)};
+    if (!widen) return (HeadRows){first, row_stride(v), column_stride(v), width};
     int64_t together = row_stride(v) == width ? n : 1;
     for (int64_t i = 0; i < n; i += together)
         loop_unary(widen, together * width, room + i * width,
                    (const char *)first + i * row_stride(v) * size);
-    return (Rows){room, width, 1};
+    return (HeadRows){room, width, 1, width};
 }
 
 static Head open_head(const Plan *p, const Work *w, int64_t index) {
@@ -105,7 +103,11 @@ static void score(const Plan *p, const Head *h, int64_t first, int64_t n) {
     }
     for (int64_t i = 0; i < n; i++) {
         float *row = h->scores + i * h->keys;
-        p->gemm->dots(h->k.at, h->k.row, q + i * row_stride(&p->a.q), h->keys, p->depth, row, 1);
+        const float *query = q + i * row_stride(&p->a.q);
+        if (p->one_query)
+            p->one_query->score(query, &h->k, &h->v, h->keys, row);
+        else
+            p->gemm->dots(h->k.at, h->k.row, query, h->keys, p->depth, row, 1);
         p->passes->affine(row, h->keys, 0, p->a.scale, NULL, mask ? mask + i * mask_row : NULL,
                           row);
     }
@@ -129,19 +131,23 @@ static void mix(const Plan *p, const Head *h, int64_t first, int64_t n, const fl
     int64_t nr = p->gemm->nr, out_row = row_stride(&p->a.out);
     int64_t step = p->packs ? nr : h->v.row;
     float *out = h->out + first * out_row;
-    for (int64_t key = 0; key < h->keys; key += KEYS_PER_PRODUCT)
+    for (int64_t i = 0; p->one_query && i < n; i++)
+        p->one_query->mix(h->scores + i * h->keys, &h->v, h->keys, out + i * out_row);
+    for (int64_t key = 0; !p->one_query && key < h->keys; key += KEYS_PER_PRODUCT)
         p->gemm->multiply(&(GemmTile){n, p->width, min_i64(KEYS_PER_PRODUCT, h->keys - key),
-                                      h->scores + key, h->keys, 1, .b = h->v.at + key * step,
-                                      .b_step = step, .b_panel = p->packs ? h->keys * nr : nr,
-                                      .c = out, .c_row = out_row, .accumulate = key > 0});
+                                      h->scores + key, h->keys, 1,
+                                      .b = (const float *)h->v.at + key * step, .b_step = step,
+                                      .b_panel = p->packs ? h->keys * nr : nr, .c = out,
+                                      .c_row = out_row, .accumulate = key > 0});
     for (int64_t i = 0; i < n; i++, out += out_row)
         p->passes->affine(out, p->width, 0, 1 / totals[i], NULL, NULL, out);
 }
 
 static bool adjust(const Plan *p, const Work *w, const Head *h, int64_t first, int64_t n) {
     Work formula = *w;
-    formula.data += 2;                             /* The scores take the place of v. */
-    int64_t together = h->keys == p->keys ? n : 1; /* Shortened rows have gaps between them. */
+    formula.data += 2; /* The scores take the place of v. */
+    /* Shortened rows have gaps between them. */
+    int64_t together = h->keys == p->keys ? n : 1;
     for (int64_t i = 0; i < n; i += together)
         if (!formula_update(p->a.adjust, &formula, (h->index * p->queries + first + i) * p->keys,
                             together * h->keys, h->scores + i * h->keys))
@@ -181,8 +187,13 @@ static size_t place_scratch(Plan *p) {
     return (p->scores_at + (size_t)(min_i64(BAND, p->queries) * p->keys)) * sizeof(float);
 }
 
-static Loop widening(const View *v) {
-    return v->type.dtype == DTYPE_F32 ? NULL : conversion_loop(v->type.dtype, DTYPE_F32);
+static void choose_readers(Plan *p) {
+    DType k = p->a.k.type.dtype, v = p->a.v.type.dtype;
+    if (!p->packs && k == v && p->depth % ONE_QUERY_COLUMNS == 0 &&
+        p->width % ONE_QUERY_COLUMNS == 0 && cpu_has(ISA_AVX2))
+        p->one_query = one_query_avx2(k);
+    if (!p->one_query && k != DTYPE_F32) p->widen_k = conversion_loop(k, DTYPE_F32);
+    if (!p->one_query && v != DTYPE_F32) p->widen_v = conversion_loop(v, DTYPE_F32);
 }
 
 Job attention_job(Arena *a, const Target *target, const Attention *attention, int n_inputs) {
@@ -197,13 +208,12 @@ Job attention_job(Arena *a, const Target *target, const Attention *attention, in
                 .queries = out[rows],
                 .keys = k[rows],
                 .depth = k[rows + 1],
-                .width = out[rows + 1],
-                .widen_k = widening(&attention->k),
-                .widen_v = widening(&attention->v)};
+                .width = out[rows + 1]};
     if (p->a.mask) p->a.mask = COPY_ARRAY(a, View, p->a.mask, 1);
     if (p->a.adjust) p->a.adjust = COPY_ARRAY(a, Job, p->a.adjust, 1);
     p->packs = p->queries > FEW_QUERIES || column_stride(&p->a.q) != 1 ||
                column_stride(&p->a.k) != 1 || column_stride(&p->a.v) != 1;
+    choose_readers(p);
 
     int64_t heads = dims_product(out, 0, rows);
     int64_t shares = max_i64(ceil_div(p->queries, SHARE), ceil_div(target->threads, heads));

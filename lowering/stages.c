@@ -93,6 +93,15 @@ static void keep_weights_in_place(const Profile *p, double bytes, int *lowest, i
     while (p->large[*highest] != p->large[*lowest]) --*highest;
 }
 
+/* Attention has no weights to pin it, but its cache must stay in place too. So it always joins the
+ * product before it. */
+static int keep_cache_in_place(NodeVec nodes, int cut, int highest) {
+    int next = cut;
+    while (next < highest && !nodes.at[next]->op->flops) next++;
+    const Node *n = next < highest ? nodes.at[next] : NULL;
+    return node_is(n, "attention") || node_is(n, "cached_attention") ? next + 1 : cut;
+}
+
 /* Returns the most weight bytes that a device gets. */
 static double cut_by(Lowering *l, const Profile *p, const double *load, NodeVec nodes,
                      MeshVec meshes) {
@@ -107,6 +116,7 @@ static double cut_by(Lowering *l, const Profile *p, const double *load, NodeVec 
         if (stages_after && kept.n == l->cuts.n)
             keep_weights_in_place(p, (double)kept.at[s], &lowest, &highest);
         int end = stages_after ? choose_cut(p, load, start, lowest, highest, share) : p->n;
+        if (l->options->carry.n) end = keep_cache_in_place(nodes, end, highest);
         if (stages_after) l->cuts.at[s] = (int64_t)p->large[end];
         heaviest = fmax(heaviest, (p->weights[end] - p->weights[start]) / devices);
         for (; start < end; start++) nodes.at[start]->mesh = meshes.at[s];

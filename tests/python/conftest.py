@@ -46,9 +46,9 @@ def exported():
     root = Path(__file__).resolve().parents[2]
     sys.path.append(str(root / "tools"))
 
-    def export(name, exporter="dynamo"):
+    def export(name, exporter="dynamo", size="small"):
         from export_models import export_once
 
-        return export_once(name, "small", exporter, root / ".cache" / "models")
+        return export_once(name, size, exporter, root / ".cache" / "models")
 
     return export

@@ -18,6 +18,7 @@ class Style:
     kv_heads: int = 4
     positions: str = "input"  # Or from the past's "shape", or a "sum" over the mask.
     masking: str = "add"  # Or "where".
+    padded: bool = True  # It takes an attention_mask.
     cache: str = "past"  # Or "none", "merged" with use_cache_branch, or "single" tokens.
     dtype: type = np.float32
     window: int = 0  # The mask hides keys that lie further back.
@@ -109,7 +110,8 @@ class Body:
             seen = g.And(seen, g.Less(behind, np.int64(style.window)))
         if style.alibi:
             scores = g.Sub(scores, g.Mul(g.Cast(behind, to=element), self.number(0.1)))
-        real = g.Cast(g.Unsqueeze("attention_mask", ints(1, 2)), to=TensorProto.BOOL)
+        padding = g.Unsqueeze("attention_mask", ints(1, 2)) if style.padded else ints(1)
+        real = g.Cast(padding, to=TensorProto.BOOL)
         lowest = self.number(np.finfo(style.dtype).min / 2)
         if style.masking == "where":
             return g.Add(g.Where(seen, scores, lowest), g.Where(real, self.number(0), lowest))
@@ -165,7 +167,8 @@ def decoder(**choices):
     add_weights(g, style)
     row = ["batch", 1 if style.cache == "single" else "length"]
     g.input(ints(), "input_ids", row)
-    g.input(ints(), "attention_mask", ["batch", "total"])
+    if style.padded:
+        g.input(ints(), "attention_mask", ["batch", "total"])
     if style.positions == "input":
         g.input(ints(), "position_ids", row)
     parts = [f"{layer}.{part}" for layer in range(style.layers) for part in ("key", "value")]

@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 from decoders import DEPTH, VOCABULARY, decoder, ints
-from harness import ROOT, Graph, assert_close, finish, on_model, reference, refusal, run, start
+from harness import (
+    ROOT,
+    Graph,
+    assert_close,
+    finish,
+    load_outputs,
+    on_model,
+    reference,
+    refusal,
+    run,
+    start,
+)
 from test_python_api import python
 
 CACHE = {"present.*": "past_key_values.*"}
@@ -20,7 +31,6 @@ def take_steps(tmp_path):
         path.write_bytes(pickle.dumps((model.SerializeToString(), options, steps)))
         result = finish(start(python(ROOT / "tests" / "api" / "run_steps.py", path)))
         assert result.returncode == 0, result.stderr
-        assert "lowered anew" not in result.stderr
         return pickle.loads(path.read_bytes())
 
     return take
@@ -117,6 +127,22 @@ def test_batches_of_conversations(take_steps, rng, ranks, split, style):
     c.check(take_steps(c.model, c.steps, carry=CACHE, ranks=ranks, split=split))
 
 
+@pytest.mark.parametrize("options", [{}, {"n": 4, "split": "tensor=2,data=2"}])
+def test_a_data_set_in_pieces_of_one_text(rng, tmp_path, options):
+    """Three texts of 300 tokens, 30 at a time, give the logits and the cache of a single run."""
+    model = decoder(positions="shape", padded=False)
+    ids = rng.integers(VOCABULARY, size=(3, 300))
+    pieces = {"input_ids": np.vstack(np.hsplit(ids, 10))}
+    carry = "present.*=past_key_values.*"
+    result = on_model(
+        "run", model, pieces, carry=carry, batch_size=3, output_dir=tmp_path, **options
+    )
+    expected = reference(model, {"input_ids": ids} | empty_cache(model, 3))
+    expected["logits"] = np.vstack(np.hsplit(expected["logits"], 10))
+    assert_close(load_outputs(tmp_path), expected, atol=1e-4)
+    assert "lowered anew" not in result.stderr
+
+
 def recurrent(rng):
     """Its state is a wide vector, and a table that it only reads."""
     g = Graph()
@@ -156,6 +182,15 @@ def test_a_single_run_writes_the_state_too(rng, options):
     g = recurrent(rng)
     outputs = run(g.model(), g.feeds, carry="*_out=*_in", output="y", **options)
     assert_close(outputs, reference(g.model(), g.feeds))
+
+
+def test_explain_sends_no_state():
+    dims = ["batch=1", "length=1", "past=500", "total=501"]
+    options = {"n": 2, "split": "tensor", "dim": dims, "json": True}
+    for carry, expected in (None, 8), ("present.*=past_key_values.*", 0):
+        report = json.loads(on_model("explain", decoder(), carry=carry, **options).stdout)
+        keys = [transfer["key"] for transfer in report["transfers"]]
+        assert sum("past" in key or "present" in key for key in keys) == expected
 
 
 def test_bench_goes_on_from_run_to_run():

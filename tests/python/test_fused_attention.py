@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from harness import Graph, assert_matches_reference, on_model
 
@@ -137,3 +138,25 @@ def test_attention_in_half_precision(rng):
     g.output(g.MatMul(g.Softmax(g.Add(g.Div(g.MatMul(q, k), np.float16(5)), mask)), v))
     assert "attention(" in on_model("opt", g.model(), None, "--pass=recognise").stdout
     assert_matches_reference(g.model(), g.feeds, rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("isa", ["best", "portable"])
+def test_few_queries_on_keys_of_each_type(rng, isa):
+    """The casts to 16 bits are part of the reference too, so the tolerance is that of f32."""
+    g = Graph()
+    for element in TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16:
+        for queries, keys, depth, width in (
+            (1, 3, 8, 88),
+            (2, 22, 64, 24),
+            (1, 37, 5, 8),
+            (7, 9, 8, 8),
+        ):
+            q = g.input(rng.standard_normal((2, queries, depth), F32))
+            k, v = (
+                g.Cast(g.input(rng.standard_normal((2, keys, n), F32)), to=element)
+                for n in (depth, width)
+            )
+            turned = g.Cast(g.Transpose(k, perm=[0, 2, 1]), to=TensorProto.FLOAT)
+            weights = g.Softmax(g.MatMul(q, turned))
+            g.output(g.MatMul(weights, g.Cast(v, to=TensorProto.FLOAT)))
+    assert_matches_reference(g.model(), g.feeds, env={"MESHC_ISA": isa})

@@ -4,12 +4,13 @@ import collections
 import json
 import random
 import re
+import sys
 
 import numpy as np
 import pytest
 
 from decoders import POSITIONS, VOCABULARY, Reference, decoder, greedy_tokens, ints
-from harness import MESHC, SYNC_SENDS, Graph, error_of, finish, meshc, save_model, start
+from harness import MESHC, ROOT, SYNC_SENDS, Graph, error_of, finish, meshc, save_model, start
 
 PROMPT = [5, 17, 3, 88, 41]
 SLOW = "each run is lowered anew"
@@ -97,6 +98,15 @@ def test_a_model_without_a_cache(generate):
     assert_greedy(generate, decoder(cache="none"), count=10, notice="runs the whole text", n=2)
 
 
+def test_a_plan(generate, tmp_path):
+    model, plan = decoder(), tmp_path / "decoder.plan"
+    dims = ["batch=2", "length=3", "past=4", "total=7"]
+    meshc("compile", save_model(model, tmp_path), o=plan, n=2, split="tensor", dim=dims)
+    result = generate(plan)
+    assert tokens_of(result) == greedy_tokens(model, PROMPT, 12)
+    assert SLOW not in result.stderr
+
+
 def test_random_decoders(generate):
     rng = random.Random(3)
     for _ in range(12):
@@ -140,10 +150,11 @@ def bytes_sent(generate, tmp_path, model, length, count, split):
 
 @pytest.mark.parametrize("split", ["tensor", "pipeline"])
 def test_bytes_per_token_do_not_grow_with_the_context(generate, tmp_path, split):
-    model = decoder()
+    """The first token is the prompt's. So a cache that moved after it would count as well."""
+    model = decoder(heads=8, kv_heads=8, layers=3)
     short, long = (
-        bytes_sent(generate, tmp_path, model, length, 44, split)
-        - bytes_sent(generate, tmp_path, model, length, 4, split)
+        bytes_sent(generate, tmp_path, model, length, 41, split)
+        - bytes_sent(generate, tmp_path, model, length, 1, split)
         for length in (4, 400)
     )
     assert short > 40 * VOCABULARY
@@ -256,7 +267,31 @@ def test_exports(generate, exported, subtests, name, exporter):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_exports_without_a_cache(generate, exported, name):
-    model = exported(name) / "model.onnx"
-    assert_greedy(generate, model, notice="runs the whole text", n=2, split="tensor")
+def test_the_published_gpt2(generate, exported):
+    model = exported("gpt2_past", "torchscript", "published") / "model.onnx"
+    prompt = [464, 2068, 7586, 21831]
+    expected = greedy_tokens(model, prompt, 16)
+    for n, split in (2, "tensor"), (3, "pipeline"):
+        result = generate(model, prompt, 16, n=n, split=split)
+        assert tokens_of(result) == expected
+        assert SLOW not in result.stderr
+
+
+@pytest.mark.full
+def test_an_export_without_a_cache(generate, exported):
+    model = exported("llama") / "model.onnx"
+    assert_greedy(generate, model, [9, 120, 64], 12, "runs the whole text", n=2, split="tensor")
+
+
+@pytest.mark.full
+def test_the_example_prints_the_words(exported, tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({f"w{token}": token for token in range(211)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    model, script = exported("llama_past") / "model.onnx", ROOT / "examples" / "generate_text.py"
+    words = [model, tmp_path / "tokenizer.json", "w5 w17", "--max-tokens", 6, "-n", 2]
+    result = finish(start([sys.executable, script, *words], {"MESHC": str(MESHC)}))
+    tokens = [5, 17, *greedy_tokens(model, [5, 17], 6)]
+    assert (result.returncode, result.stdout.split()) == (0, [f"w{token}" for token in tokens])

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "driver/option.h"
+#include "formats/tensor_convert.h"
 #include "formats/tensor_file.h"
 
 PublicPorts publish_ports(Arena *a, const Signature *s, const Ports *ports) {

@@ -1,4 +1,4 @@
-/* Building strings, matching globs, and suggesting names. */
+/* Building strings, and numbers as text. */
 #pragma once
 
 #include <string.h>
@@ -24,41 +24,6 @@ static inline bool same_text(const char *a, const char *b) { return strcmp(a, b)
 static inline const char *after_prefix(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
 }
-
-/* `*` matches anything, `?` one character, `[a-c]` one of a set. A name also matches itself,
- * whatever characters it holds. */
-bool glob_matches(const char *glob, const char *name);
-
-/* Finds the offered name that is closest to a mistyped name or glob:
- * `Nearest n = {.typed = name}`. */
-typedef struct {
-    const char *typed;
-    const char *best; /* NULL while nothing is close enough. */
-    int cost;
-} Nearest;
-
-/* The cost of a character that is missing, wrong, too many, or swapped with the next. */
-enum { ONE_SLIP = 2 };
-
-void nearest_offer(Nearest *n, const char *candidate);
-
-/* `; did you mean "x"?`, or nothing. */
-const char *nearest_hint(Arena *a, const Nearest *n);
-
-/* A glob that the user gave, and how it fared against the names of a model. */
-typedef struct {
-    const char *glob;
-    bool matched;
-    StringVec missed;
-} GlobSearch;
-
-GlobSearch *glob_searches(Arena *a, StringVec globs);
-
-/* Whether the glob matches the name; with `exact_only`, whether it is that name. */
-bool glob_search_offer(Arena *a, GlobSearch *s, const char *name, bool exact_only);
-
-/* For one that matched nothing: "; " and the nearest name, or how to list them. */
-const char *glob_search_hint(Arena *a, const GlobSearch *s);
 
 /* "512 B", "1.5 MiB". */
 const char *bytes_text(Arena *a, double bytes);

@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <stdio.h>
 
+#include "base/names.h"
 #include "cli/commands.h"
 #include "cli/progress.h"
 #include "cli/report.h"

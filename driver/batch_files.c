@@ -11,6 +11,7 @@
 
 #include "base/clock.h"
 #include "base/growing_file.h"
+#include "base/names.h"
 #include "base/out_file.h"
 #include "driver/batch_settings.h"
 #include "driver/outputs.h"

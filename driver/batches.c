@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include "formats/tensor_convert.h"
 #include "formats/tensor_file.h"
 
 typedef struct {

@@ -1,5 +1,6 @@
 #include "driver/check.h"
 
+#include "base/names.h"
 #include "driver/outputs.h"
 #include "formats/sniff.h"
 #include "formats/tensor_file.h"

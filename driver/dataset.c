@@ -3,8 +3,10 @@
 #include <inttypes.h>
 #include <xxhash.h>
 
+#include "base/names.h"
 #include "base/random.h"
 #include "driver/inputs.h"
+#include "formats/tensor_convert.h"
 #include "formats/tensor_file.h"
 
 Status dataset_override_defaults(Arena *a, Module *source, const char *path) {

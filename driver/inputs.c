@@ -1,6 +1,8 @@
 #include "driver/inputs.h"
 
+#include "base/names.h"
 #include "driver/random_inputs.h"
+#include "formats/tensor_convert.h"
 #include "formats/tensor_file.h"
 
 static const ValueVec *arguments(const Module *source) { return &module_main(source)->body.args; }

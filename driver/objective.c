@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "base/names.h"
 #include "driver/inputs.h"
 #include "ops/objective.h"
 

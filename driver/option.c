@@ -1,5 +1,6 @@
 #include "driver/option.h"
 
+#include "base/names.h"
 #include "base/text.h"
 
 static bool has_glued_value(const char *word) {

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "base/names.h"
 #include "base/text.h"
 
 const Port *port_find(const Ports *ports, const char *name) {

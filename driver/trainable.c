@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "base/names.h"
 #include "lowering/graph.h"
 #include "ops/build.h"
 

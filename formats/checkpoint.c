@@ -1,19 +1,17 @@
 #include "formats/checkpoint.h"
 
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
 #include "base/out_file.h"
 #include "base/text.h"
+#include "formats/json.h"
 
 #define VERSION_KEY "meshc.checkpoint"
 #define VERSION "1"
 
 enum { MAX_HEADER_BYTES = 100 << 20 };
-
-static void release_json(void *json) { json_decref(json); }
 
 static const char *hex(Arena *a, uint64_t hash) { return arena_printf(a, "%016" PRIx64, hash); }
 
@@ -37,7 +35,7 @@ static json_t *describe(const Type *type, int64_t offset) {
 /* The length, then the JSON, padded so that the tensors are aligned. */
 static Status make_header(Arena *a, const Checkpoint *c, uint64_t checksum, Text *out) {
     json_t *header = json_object();
-    arena_defer(a, release_json, header);
+    json_keep(a, header);
     json_t *facts = json_pack("{ss ss ss}", VERSION_KEY, VERSION, "step",
                               arena_printf(a, "%" PRId64, c->step), "checksum", hex(a, checksum));
     if (json_object_set_new(header, "__metadata__", facts)) return out_of_memory(a);
@@ -120,7 +118,7 @@ static Status read_header(Reader *r) {
     TRY(data_file_read(r->file, sizeof length, length, text));
     r->header = json_loadb(text, (size_t)length, JSON_REJECT_DUPLICATES, NULL);
     r->start = (int64_t)sizeof length + length;
-    arena_defer(r->arena, release_json, r->header);
+    json_keep(r->arena, r->header);
     if (!*fact(r, VERSION_KEY)) return refuse_damaged(r);
     if (same_text(fact(r, VERSION_KEY), VERSION)) return STATUS_OK;
     return REFUSE_FILE(r,

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "base/names.h"
 #include "formats/proto_text.h"
 #include "formats/sniff.h"
 #include "formats/unicode.h"

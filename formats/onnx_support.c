@@ -2,6 +2,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 
+#include "base/names.h"
 #include "formats/onnx_importer.h"
 
 enum { MAX_LISTED = 60 };

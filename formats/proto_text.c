@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "base/names.h"
 #include "base/utf8.h"
 #include "formats/unicode.h"
 #include "formats/wire.h"

@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 #include "base/data_file.h"
+#include "base/names.h"
 #include "base/out_file.h"
 #include "base/utf8.h"
 #include "formats/json.h"

@@ -2,6 +2,8 @@
  * right thing in the earlier one. Then it is copied over. Nodes keep their opset and origin. */
 #include "ir/append.h"
 
+#include "base/names.h"
+
 typedef struct {
     Module *module, *next;
     Arena *scratch;

@@ -2,6 +2,7 @@
  * is in docs/language.md. What a program may mean is left to the verifier. */
 #include <limits.h>
 
+#include "base/names.h"
 #include "ir/reader.h"
 #include "ir/verify.h"
 

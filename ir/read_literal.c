@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/names.h"
 #include "ir/reader.h"
 
 static DType token_dtype(const Token *t) {

@@ -1,4 +1,5 @@
 /* The reader's names: lexical scopes in which a use may come before its definition. */
+#include "base/names.h"
 #include "ir/reader.h"
 
 typedef struct Definition {

@@ -1,5 +1,7 @@
 #include "ir/verify.h"
 
+#include "base/names.h"
+
 typedef struct {
     const Module *module;
     Ctx *cx;

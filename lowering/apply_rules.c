@@ -1,6 +1,7 @@
 /* apply-rules: adds the mesh configuration's meshes, and marks the ops and values that its rules
  * name. It runs before any op is rewritten, while the user's names still exist. What the program
  * itself states wins over a rule, and an earlier rule over a later one. */
+#include "base/names.h"
 #include "lowering/graph.h"
 #include "lowering/names.h"
 #include "lowering/passes.h"

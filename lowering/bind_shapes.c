@@ -4,6 +4,7 @@
  * shape arithmetic. What is left of the source's Shape, Gather and Concat chains is constants. */
 #include <inttypes.h>
 
+#include "base/names.h"
 #include "lowering/graph.h"
 #include "lowering/passes.h"
 #include "ops/evaluate.h"

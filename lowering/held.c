@@ -1,5 +1,6 @@
 #include "lowering/held.h"
 
+#include "base/names.h"
 #include "lowering/graph.h"
 
 enum { MAX_STARS = 4 }; /* In one side of a rule. */

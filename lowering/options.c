@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/names.h"
+
 static const char *const factor_names[] = {"pipeline", "tensor", "data"};
 
 static Status parse_factor(Ctx *cx, char *item, int factors[3]) {

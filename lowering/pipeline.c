@@ -1,6 +1,7 @@
 #include "lowering/pipeline.h"
 
 #include "base/clock.h"
+#include "base/names.h"
 #include "ir/verify.h"
 #include "lowering/passes.h"
 

@@ -2,6 +2,7 @@
  *
  * The loss becomes @main's last result, so that it lives, and is cut into micro-batches, like any
  * output. Each chosen constant becomes a `weight` at the top of @main, which nothing folds. */
+#include "base/names.h"
 #include "lowering/graph.h"
 #include "lowering/names.h"
 #include "lowering/passes.h"

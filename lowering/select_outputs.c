@@ -1,5 +1,6 @@
 /* select-outputs: makes @main return the values whose names match the options' globs, in the
  * program's order. A wildcard leaves out constants, which would gather the whole model. */
+#include "base/names.h"
 #include "lowering/graph.h"
 #include "lowering/passes.h"
 

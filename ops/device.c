@@ -1,5 +1,6 @@
 /* The ops of a manual region: identity, buffers, DMA and semaphores. Here they are only checked;
  * bind/manual.c gives them their meaning. */
+#include "base/names.h"
 #include "mesh/route.h"
 #include "ops/manual.h"
 #include "ops/registry.h"

@@ -1,4 +1,5 @@
 /* .npy, .pb, .npz and .safetensors, and the conversion of what they hold. */
+#include "formats/tensor_convert.h"
 #include "formats/tensor_file.h"
 #include "tests/fuzz/fuzz.h"
 

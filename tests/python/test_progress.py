@@ -1,6 +1,7 @@
 """The status line, as a terminal would show it."""
 
 import contextlib
+import json
 import os
 import pty
 import re
@@ -63,7 +64,7 @@ def on_terminal(*words, columns=100, status=0, stdout=None, term="xterm"):
 
 def lengthen_until_shown(work, command, count):
     """Gives `command` ever more to do, until `work` lasts long enough to be shown."""
-    for _ in range(8):
+    for _ in range(10):
         screen = command(count)
         screen.statuses = [status for status in screen.statuses if status.startswith(work)]
         if screen.statuses:
@@ -80,7 +81,7 @@ def bench(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_status_is_drawn_and_gives_way_to_the_results(bench, ranks):
     screen = lengthen_until_shown(
-        "Timing", lambda count: on_terminal(*bench, "-n", ranks, "--iterations", count), 8000
+        "Timing", lambda count: on_terminal(*bench, "-n", ranks, "--iterations", count), 1000
     )
     assert all(re.fullmatch(TIMING, status) for status in screen.statuses), screen.statuses
     percents = [int(re.search(r"(\d+)%", status)[1]) for status in screen.statuses]
@@ -93,7 +94,7 @@ def test_a_narrow_terminal_loses_whole_fields_and_a_file_gets_only_results(bench
         with (tmp_path / "out").open("w") as out:
             return on_terminal(*bench, "-n", 2, "--iterations", count, columns=36, stdout=out)
 
-    screen = lengthen_until_shown("Timing", command, 8000)
+    screen = lengthen_until_shown("Timing", command, 1000)
     for status in screen.statuses:
         assert len(status) < 36
         assert re.fullmatch(r"Timing: \d+%(, \d+ of \d+ runs)?", status)
@@ -109,7 +110,7 @@ def test_lines_printed_during_the_work_stay_whole(tmp_path, rng):
     words = ["train", save_model(g.model(), tmp_path), "--data", tmp_path / "data.npz"]
     words += ["--labels", "y", "--batch-size", 2, "-n", 2, "-o", tmp_path / "out.onnx"]
     screen = lengthen_until_shown(
-        "Training", lambda count: on_terminal(*words, "--epochs", count), 30
+        "Training", lambda count: on_terminal(*words, "--epochs", count), 5
     )
     epochs = re.findall(r"^epoch (\d+)/(\d+)  step .* ms/step$", screen.text, re.M)
     assert {int(epoch) for epoch, _ in epochs} == set(range(1, int(epochs[0][1]) + 1))
@@ -130,7 +131,7 @@ def test_an_error_clears_the_status(tmp_path, rng):
     np.savez(tmp_path / "data.npz", ids=np.zeros(2, np.int64), y=np.zeros(2, np.int64))
     words = ["train", save_model(g.model(), tmp_path), "--data", tmp_path / "data.npz"]
     words += ["--labels", "y", "--batch-size", 1, "-o", tmp_path / "out.onnx"]
-    screen = lengthen_until_shown("Evaluating", command, 1_000_000)
+    screen = lengthen_until_shown("Evaluating", command, 30_000)
     assert re.search(r"^meshc: error: .*9", screen.text, re.M), screen.text
 
 
@@ -140,9 +141,11 @@ def test_brief_work_shows_nothing(bench):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_nothing_is_drawn_in_a_pipe_or_on_a_dumb_terminal(bench, ranks):
-    words = [*bench, "-n", ranks, "--iterations", 12000]
-    # A variable that is left over from an outer job changes nothing.
-    result = meshc(*words, env={"MESHC_RELAY": "all"})
-    assert result.stderr == ""
-    assert result.stdout.startswith(f"{ranks} rank")
+    for count in (1000 * 3**i for i in range(10)):
+        words = [*bench, "-n", ranks, "--json", "--iterations", count]
+        # A variable that is left over from an outer job changes nothing.
+        result = meshc(*words, env={"MESHC_RELAY": "all"})
+        assert result.stderr == ""
+        if count * json.loads(result.stdout)["min_ms"] > 500:
+            break
     assert CLEAR not in on_terminal(*words, term="dumb").raw

@@ -5,6 +5,7 @@
 
 #include "base/data_file.h"
 #include "base/map.h"
+#include "base/names.h"
 #include "base/text.h"
 #include "tests/unit/unit.h"
 

@@ -147,8 +147,10 @@ static Status check_setting(Arena *a, const char *folder, const char *name, cons
 }
 
 Status check_settings(Arena *a, const char *folder, const Settings *then, const Settings *now) {
-    for (const Setting *s = now->at; s < now->at + now->n; s++)
+    for (int i = 0; i < now->n; i++) {
+        const Setting *s = &now->at[i];
         TRY(check_setting(a, folder, s->key, setting_value(then, s->key), s->value));
+    }
     for (int i = 0; i < then->n; i++)
         if (!setting_value(now, then->at[i].key))
             TRY(check_setting(a, folder, then->at[i].key, then->at[i].value, NULL));

@@ -75,7 +75,8 @@ static Status open_inputs(Chooser *c, const InputSources *sources) {
 }
 
 static Status find_leader(Chooser *c, int64_t batch_size) {
-    for (const Input *in = c->inputs.at; in < c->inputs.at + c->inputs.n; in++) {
+    for (int i = 0; i < c->inputs.n; i++) {
+        const Input *in = &c->inputs.at[i];
         bool better = in->kind > (c->leader ? c->leader->kind : AXIS_NONE);
         bool fits = c->leader && c->leader->kind == AXIS_FILLED &&
                     c->leader->declared != batch_size && in->declared == batch_size &&

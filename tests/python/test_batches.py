@@ -283,6 +283,8 @@ def test_other_refusals(rng):
     fixed = program("%x: f32[3,2]", "%y = Neg(%x)")
     assert "use --batch-size 3" in refusal(fixed, {"x": x}, batch_size=2)
     assert "no input has rows" in refusal(NEGATE, {"x": np.float32(1)}, batch_size=2)
+    constant = program("", "%y = Constant() {value = f32[1] [1.0]}")
+    assert "no input has rows" in refusal(constant, batch_size=2)
     sized = program("%x: i64[n]", "%y = ConstantOfShape(%x)")
     assert "decides a shape" in refusal(sized, {"x": ints(2, 3, 2, 4)}, batch_size=2)
     for options, wanted in [

@@ -17,6 +17,7 @@ from harness import (
     save_model,
 )
 from models import RandomGraph, dense, mlp, normal
+from services import serving, tensor
 
 POOLING = ROOT / "examples" / "mean_pooling.meshir"
 
@@ -80,6 +81,15 @@ def test_every_command_takes_it(rng, tmp_path):
     on_model("bench", g.model(), g.feeds, then=POOLING, iterations=1, output="sentence_embedding")
     assert "ReduceL2" in on_model("opt", g.model(), then=POOLING).stdout
     assert "sentence_embedding" in on_model("explain", g.model(), then=POOLING, names=True).stdout
+
+
+def test_a_service_takes_it(rng):
+    g = encoder(rng)
+    with serving(g.model(), then=POOLING) as service:
+        request = {"inputs": [tensor(name, array) for name, array in g.feeds.items()]}
+        reply = service.call("POST", "/v2/models/model/infer", request)
+    (output,) = json.loads(reply.body)["outputs"]
+    assert_close({output["name"]: np.float32(output["data"]).reshape(output["shape"])}, pooled(g))
 
 
 def test_plans(rng, tmp_path, save):

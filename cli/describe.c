@@ -107,16 +107,11 @@ static void print_bash(Arena *a, Commands commands) {
 /* Within double quotes, and in a specification of _arguments. */
 static void put_zsh(const char *text) { put_escaped(text, "\"$`\\[]:", "\\"); }
 
-static void print_zsh_option(const Option *o) {
+static void print_zsh_value(const Option *o) {
     ValueKind kind = value_kind(o);
-    printf(" \\\n        \"*%s%s[", o->name, !o->value ? "" : o->name[1] == '-' ? "=" : "+");
-    put_zsh(o->help);
-    putchar(']');
-    if (o->value) {
-        putchar(':');
-        put_zsh(o->value);
-        putchar(':');
-    }
+    putchar(':');
+    put_zsh(o->value);
+    putchar(':');
     if (kind == TAKES_FILE)
         fputs(strchr(o->value, '=') ? "{compset -P '*='; _files}" : "_files", stdout);
     if (kind == TAKES_FOLDER) fputs("_files -/", stdout);
@@ -125,6 +120,13 @@ static void print_zsh_option(const Option *o) {
         put_choices(o);
         putchar(')');
     }
+}
+
+static void print_zsh_option(const Option *o) {
+    printf(" \\\n        \"*%s%s[", o->name, !o->value ? "" : o->name[1] == '-' ? "=" : "+");
+    put_zsh(o->help);
+    putchar(']');
+    if (o->value) print_zsh_value(o);
     putchar('"');
 }
 

@@ -18,14 +18,15 @@ typedef struct {
     float (*next)[COLUMNS];
 } Plate;
 
-static void require(int holds, const char *otherwise) {
-    if (holds) return;
-    fprintf(stderr, "solver: %s\n", otherwise);
+__attribute__((noreturn)) static void fail(const char *why) {
+    fprintf(stderr, "solver: %s\n", why);
     MPI_Abort(MPI_COMM_WORLD, 1);
     exit(1);
 }
 
-static void check(meshc_status status) { require(status == MESHC_OK, meshc_error()); }
+static void check(meshc_status status) {
+    if (status != MESHC_OK) fail(meshc_error());
+}
 
 /* The rows are dealt out as meshc does it. A block of cells starts hot. */
 static Plate make_plate(MPI_Comm comm) {
@@ -37,7 +38,7 @@ static Plate make_plate(MPI_Comm comm) {
     p.first_row = p.rank * each + (p.rank < extra ? p.rank : extra);
     p.u = calloc((size_t)p.n_rows + 2, sizeof *p.u);
     p.next = calloc((size_t)p.n_rows + 2, sizeof *p.u);
-    require(p.u && p.next, "out of memory");
+    if (!p.u || !p.next) fail("out of memory");
     for (int i = 0; i < p.n_rows; i++)
         for (int j = 8; j < 16; j++) p.u[1 + i][j] = p.first_row + i >= 14 && p.first_row + i < 28;
     return p;
@@ -103,7 +104,7 @@ int main(int argc, char **argv) {
     MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    require(argc == 2 && size >= 2 && size <= ROWS + 1, "usage: mpirun -np 2..51 solver MODEL");
+    if (argc != 2 || size < 2 || size > ROWS + 1) fail("usage: mpirun -np 2..51 solver MODEL");
     int reporter = size - 1;
     MPI_Comm solvers;
     MPI_Comm_split(MPI_COMM_WORLD, rank == reporter ? MPI_UNDEFINED : 0, rank, &solvers);

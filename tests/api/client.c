@@ -14,7 +14,7 @@
 
 static int rank, size;
 
-static void fail(int line, const char *what) {
+__attribute__((noreturn)) static void fail(int line, const char *what) {
     fprintf(stderr, "rank %d, line %d: %s; the last error: %s\n", rank, line, what, meshc_error());
     _exit(1);
 }
@@ -194,6 +194,14 @@ static void failures(void) {
     meshc_close(s);
 }
 
+static void silence(void) {
+    meshc_session *s = open_model("turn.meshir", world(), WORDS("--peer-timeout=3"));
+    if (rank == 1) raise(SIGSTOP);
+    for (int i = 0; i < 2; i++) CHECK_FAILS(meshc_run(s, NULL, 0), MESHC_LOST, "rank 1");
+    meshc_close(s);
+    MPI_Abort(MPI_COMM_WORLD, 7);
+}
+
 /* ---- Tiles */
 
 /* Two ranks hold two rows and one. Each run takes the tiles that the run before gave. */
@@ -251,11 +259,8 @@ int main(int argc, char **argv) {
     static const struct {
         const char *name;
         void (*check)(void);
-    } cases[] = {{"alone", alone},
-                 {"whole", whole},
-                 {"failures", failures},
-                 {"tiles", tiles},
-                 {"several", several}};
+    } cases[] = {{"alone", alone},     {"whole", whole}, {"failures", failures},
+                 {"silence", silence}, {"tiles", tiles}, {"several", several}};
     CHECK(argc == 3 && chdir(argv[2]) == 0);
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         if (strcmp(argv[1], cases[i].name) != 0) continue;

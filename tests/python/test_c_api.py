@@ -40,6 +40,11 @@ def test_client(case, ranks):
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
+def test_a_silent_rank_is_left_to_the_caller():
+    result = run_program("api_client", 2, "silence", MODELS)
+    assert result.returncode == 7, result.stderr
+
+
 def peaks_of_the_plate():
     u = np.zeros((52, 32))  # With the two rows that stay cold.
     u[15:29, 8:16] = 1

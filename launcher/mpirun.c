@@ -82,6 +82,14 @@ static void export_settings(Arena *a, StringVec *words) {
                 push_pair(a, words, "-x", arena_strndup(a, *entry, strcspn(*entry, "=")));
 }
 
+/* MPICH starts no rank on a host that lacks the working directory, which only rank 0 needs. */
+static void leave_folder_to_ranks(Arena *a, const char *extra, StringVec *words) {
+    char folder[PATH_MAX];
+    if (is_open_mpi || (extra && strstr(extra, "-wdir")) || !getcwd(folder, sizeof folder)) return;
+    setenv(FOLDER_MARK, folder, true);
+    push_pair(a, words, "-wdir", "/");
+}
+
 static Status command_line(Arena *a, const Launch *l, StringVec *words) {
     char program[PATH_MAX];
     if (!realpath("/proc/self/exe", program))
@@ -95,6 +103,7 @@ static Status command_line(Arena *a, const Launch *l, StringVec *words) {
     if (l->ranks_per_host)
         push_pair(a, words, is_open_mpi ? "-N" : "-ppn", arena_printf(a, "%d", l->ranks_per_host));
     export_settings(a, words);
+    leave_folder_to_ranks(a, l->extra, words);
     if (l->extra) TRY(split_words(a, l->extra, words));
     PUSH(a, words, arena_strdup(a, program));
     for (int i = 0; i < l->arguments.n; i++) PUSH(a, words, l->arguments.at[i]);
@@ -118,7 +127,8 @@ static void set_defaults(const Launch *l) {
         {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
         {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
         {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
-        {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
+        /* Without "slot", Open MPI 5 would fill the first host's cores, whatever its slots. */
+        {"PRTE_MCA_rmaps_default_mapping_policy", "slot:oversubscribe"},
         /* Ranks have nothing to tidy up, and the default adds seconds to every failure. */
         {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
     };
@@ -246,6 +256,7 @@ static int supervise(Supervisor *s) {
 
 static Status conclude(Ctx *cx, const Supervisor *s, int wait_status) {
     int code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
+    if (!is_open_mpi && code == SIGKILL) code += 128; /* MPICH gives the signal's number. */
     cx->message[0] = '\0';
     if (s->interrupt && code) return STATUS_FAILED;
     if (s->explained) return code >= 1 && code <= STATUS_DIFFERS ? (Status)code : STATUS_FAILED;

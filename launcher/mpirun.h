@@ -7,6 +7,8 @@
 #define UNBOUND_MARK "MESHC_UNBOUND"
 /* Likewise: the launcher and its daemons were started for this job alone. */
 #define LAUNCHED_MARK "MESHC_LAUNCHED"
+/* Likewise: the working directory, which the launcher has left for the rank to enter. */
+#define FOLDER_MARK "MESHC_FOLDER"
 
 typedef struct {
     int n_ranks;

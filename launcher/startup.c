@@ -1,5 +1,6 @@
 #include "launcher/startup.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <mpi.h>
 #include <omp.h>
@@ -131,6 +132,13 @@ static void start_openmp(Arena *a, bool oversubscribed) {
     shm_unlink(arena_printf(a, "/__KMP_REGISTERED_LIB_%d_%d", (int)getpid(), (int)getuid()));
 }
 
+static Status enter_folder(Ctx *cx, const World *w) {
+    const char *folder = getenv(FOLDER_MARK);
+    if (!folder || chdir(folder) == 0 || w->rank != 0) return STATUS_OK;
+    return REFUSE(cx, FILE_LOC(folder), "rank 0 cannot enter the working directory: %s",
+                  strerror(errno));
+}
+
 Status world_start(Ctx *cx, const StartOptions *options, World *w, Share *share) {
     settings = *options;
     if (settings.peer_timeout <= 0) settings.peer_timeout = DEFAULT_PEER_TIMEOUT;
@@ -147,7 +155,7 @@ Status world_start(Ctx *cx, const StartOptions *options, World *w, Share *share)
     *share = share_of_host(a, w, options->threads);
     if (widen || getenv(UNBOUND_MARK)) bind_to(&share->slice);
     start_openmp(a, w->oversubscribed);
-    return STATUS_OK;
+    return world_agree(cx, w, enter_folder(cx, w));
 }
 
 void world_stop(Ctx *cx, World *w) {

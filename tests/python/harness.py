@@ -29,6 +29,7 @@ SYNC_SENDS = {"MESHC_SYNC_SENDS": "1"}  # As `env`: no send ends before its rece
 
 # Tests run side by side, so nothing may spin while it waits.
 SHARED_MACHINE = {"OMPI_MCA_mpi_yield_when_idle": "1", "KMP_BLOCKTIME": "0"}
+SHARED_MACHINE["OMPI_MCA_btl_tcp_if_include"] = "lo"  # Whatever its real network is like.
 
 
 @functools.cache

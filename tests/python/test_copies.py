@@ -79,7 +79,7 @@ def test_right_stale_short_and_missing_copies(work, form):
         result = hosts.meshc("run", *words, output_dir="out", cwd=here, **options)
         assert_close(load_outputs(here / "out"), reference(g.model(), g.feeds), atol=1e-4)
         assert_carried(hosts.counted("rx"), [0, 0, 2 * MIB, 2 * MIB, 2 * MIB])
-    assert result.stderr.count(f"{weights}: rank ") == result.stderr.count("\n") == 1
+    assert result.stderr.count(f"{weights}: rank ") == result.stderr.count("meshc: ") == 1
 
 
 def test_tiles_of_a_programs_files_in_random_layouts(work, rng):

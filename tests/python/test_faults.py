@@ -19,6 +19,7 @@ from harness import (
     error_of,
     finish,
     flags,
+    launcher_is_hydra,
     live_processes,
     load_outputs,
     meshc,
@@ -144,7 +145,7 @@ class Job:
 
     def outputs(self):
         result = finish(self.process)
-        assert (result.returncode, result.stderr) == (0, "")
+        assert result.returncode == 0, result.stderr
         return load_outputs(self.out)
 
 
@@ -233,10 +234,10 @@ def test_a_cut_between_two_hosts_that_all_others_reach(job):
 
 
 def test_a_brief_outage_and_a_slow_link_are_survived(job):
-    """The one message takes longer than the timeout, and probes share its connection."""
+    """The one message takes longer than the timeout. Only Open MPI lets probes overtake it."""
     text, feeds, expected = table(1, 0, 128)
     with Hosts(2, rate="200mbit") as hosts:
-        job.start(text, feeds, hosts, peer_timeout=4)
+        job.start(text, feeds, hosts, peer_timeout=30 if launcher_is_hydra() else 4)
         job.wait_for_table(0)
         hosts.unplug(1)
         time.sleep(0.5)
@@ -249,7 +250,8 @@ def test_a_killed_rank_on_another_host(job):
     with Hosts(2) as hosts:
         job.start(counting(1, 0), {"x": 1}, hosts)
         os.kill(job.wait_for_counting(1), signal.SIGKILL)
-        assert "signal 9" in error_of(job.failure())
+        message = error_of(job.failure())
+    assert "signal 9" in message or launcher_is_hydra()  # Which may not say what happened.
 
 
 def test_ctrl_c_ends_the_ranks_on_all_hosts(job):

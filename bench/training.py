@@ -19,7 +19,6 @@ import numpy as np
 import onnx
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
 
 from common import (
     MESHC,
@@ -33,6 +32,7 @@ from common import (
     time_calls,
     time_meshc,
 )
+from models import model_path
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 8, 128, 384, 30522
 STEPS = 3
@@ -40,7 +40,7 @@ STEPS = 3
 
 def make_files(folder: Path) -> None:
     """The model gets a value that no weight affects: its gradients cost only a forward pass."""
-    model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    model = onnx.load(model_path("minilm", folder))
     cast = onnx.helper.make_node("Cast", ["attention_mask"], ["idle"], to=onnx.TensorProto.FLOAT)
     model.graph.node.append(cast)
     onnx.save(model, folder / "model.onnx")

@@ -322,11 +322,10 @@ static Status load_fresh(Lowerings *all) {
 }
 
 static void choose_next_spare(Lowerings *all) {
-    Slot *oldest = NULL;
-    for (int i = 0; i < all->n_slots; i++) {
+    Slot *oldest = all->slots[0];
+    for (int i = 1; i < all->n_slots; i++) {
         Slot *slot = all->slots[i];
-        if (!oldest || !slot->is_loaded ||
-            (oldest->is_loaded && slot->last_used < oldest->last_used))
+        if (!slot->is_loaded || (oldest->is_loaded && slot->last_used < oldest->last_used))
             oldest = slot;
     }
     if (oldest->is_loaded && all->n_slots <= MAX_LOWERINGS)

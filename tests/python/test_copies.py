@@ -23,6 +23,7 @@ from harness import (
     start,
 )
 from hosts import Hosts
+from services import serving, tensor
 from test_hosts import MIB, assert_carried
 from test_train import Task
 from test_tune import mmperf_config, write_configs
@@ -135,6 +136,30 @@ def test_on_one_host_another_file_at_the_same_path(tmp_path):
     assert result.returncode == 0, result.stderr
     outputs = load_outputs(tmp_path)
     assert_close(outputs, reference(g.model(), g.feeds), atol=1e-4)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_model_that_changes_under_a_service(tmp_path, in_place):
+    """Each new length folds another slice of the table, and so reads the file again."""
+
+    def model(table):
+        g = Graph()
+        x = g.input(np.zeros((2, 3), np.float32), "x", ["batch", "length"])
+        part = g.Slice(table, np.int64([0]), g.Shape(x, start=1))
+        g.output(g.Add(x, g.Neg(part), results=["y"]))
+        return g.model()
+
+    table, path = np.arange(1 << 19, dtype=np.float32), tmp_path / "program.onnx"
+    onnx.save(model(table), path)
+    with serving(path, n=2, split="data") as service:
+        onnx.save(model(-table), path if in_place else tmp_path / "new.onnx")
+        if not in_place:
+            os.replace(tmp_path / "new.onnx", path)
+        reply = service.post({"inputs": [tensor("x", np.zeros((2, 5000), np.float32))]})
+    if in_place:
+        assert "has changed since meshc first opened it" in reply.json["error"]
+    else:
+        assert reply.data == 2 * (-table[:5000]).tolist()
 
 
 def test_training_resumes_from_a_checkpoint_that_only_the_first_host_has(work):

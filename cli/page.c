@@ -104,36 +104,35 @@ static int heaviest_first(const void *left, const void *right) {
                                 : strcmp(x->key, y->key);
 }
 
-/* The compiler's transfers of one kind and type make one row. The program's own keep their keys. */
+/* The compiler's transfers of one kind and type make one row. The program's own keep their keys.
+ * Here a row's key is its first two cells. */
 static void put_transfers(Text *page, const Explanation *e) {
     Arena *a = page->arena;
-    VEC(TransferSummary) rows = {0};
+    TransferSummary *rows = NEW_ARRAY(a, TransferSummary, e->transfers.n);
+    int n_rows = 0;
     Map by_key = {0};
     for (int i = 0; i < e->transfers.n; i++) {
         TransferSummary t = e->transfers.at[i];
         t.key = arena_printf(a, "%s<td class=\"type\">%s",
                              html_name(a, same_text(t.kind, "send") ? t.key : t.kind, LONG_NAME),
                              type_text(a, &t.sent->type));
-        void **row = map_slot_name(a, &by_key, t.key);
-        if (!*row) {
-            *row = COPY_ARRAY(a, int, &rows.n, 1);
-            PUSH(a, &rows, (TransferSummary){t.key});
-        }
-        rows.at[*(const int *)*row].count += t.count;
-        rows.at[*(const int *)*row].bytes += t.bytes;
+        void **slot = map_slot_name(a, &by_key, t.key);
+        TransferSummary *row = *slot = *slot ? *slot : &rows[n_rows++];
+        *row =
+            (TransferSummary){t.key, .count = row->count + t.count, .bytes = row->bytes + t.bytes};
     }
-    if (!rows.n) return;
-    qsort(rows.at, (size_t)rows.n, sizeof *rows.at, heaviest_first);
+    if (!n_rows) return;
+    qsort(rows, (size_t)n_rows, sizeof *rows, heaviest_first);
     text_put(page, "<section id=\"transfers\"><h2>What is sent</h2><div class=\"wide\"><table>\n"
                    "<tr><th>Transfer<th>Tensor<th class=\"n\">Times<th class=\"n\">Traffic<th>\n");
-    for (int i = 0; i < min_i64(rows.n, MAX_ROWS); i++) {
-        const TransferSummary *t = &rows.at[i];
+    for (int i = 0; i < min_i64(n_rows, MAX_ROWS); i++) {
+        const TransferSummary *t = &rows[i];
         text_printf(page, "<tr><td>%s<td class=\"n\">%d<td class=\"n\">%s", t->key, t->count,
                     bytes_text(a, (double)t->bytes));
-        put_bar(page, (double)t->bytes / (double)max_i64(rows.at[0].bytes, 1));
+        put_bar(page, (double)t->bytes / (double)max_i64(rows[0].bytes, 1));
     }
     text_put(page, "</table></div>");
-    put_rest(page, MAX_ROWS, rows.n);
+    put_rest(page, MAX_ROWS, n_rows);
     text_put(page, "</section>\n");
 }
 

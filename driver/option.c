@@ -15,6 +15,8 @@ static Status find_option(Ctx *cx, Options known, const char *advice, const char
                           const Option **out) {
     /* The dashes would make any two options seem alike. */
     Nearest nearest = {.typed = name + strspn(name, "-")};
+    /* What the count of ranks is called elsewhere. */
+    if (same_text(nearest.typed, "ranks")) nearest.typed = "n";
     for (int i = 0; i < known.n; i++) {
         *out = known.at[i];
         if (same_text((*out)->name, name)) return STATUS_OK;

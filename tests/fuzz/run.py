@@ -153,6 +153,14 @@ def request_seeds(_build):
     return [body, gzip.compress(body, mtime=0), 2 * part + b"--b--"]
 
 
+def tuning_seeds(_build):
+    levels = [{"tile_sizes": [6, 8, 4], "tile_interchange": [0, 2, 1], "hoist_padding": [1, 2, 0]}]
+    config = {"options": levels, "expert": "SingleTiling3DPeel", "spec": "km,kn", "packed": True}
+    config |= {"compile": "static", "b": 2, "m": 19, "n": 37, "k": 41, "gflops": 1.5}
+    sizes = "# sizes\r\n4x4x4\r\n\t2 X 3 \xd7 4x5 # \u884c\n"
+    return [json.dumps(config, indent=1).encode(), sizes.encode(), sizes.encode("utf-16")]
+
+
 # Each target's seeds, and the number of inputs in its short run.
 TARGETS = {
     "onnx": (onnx_seeds, 8000),
@@ -164,6 +172,7 @@ TARGETS = {
     "tensors": (tensors_seeds, 8000),
     "prompt": (prompt_seeds, 2000),
     "journal": (journal_seeds, 1000),
+    "tuning": (tuning_seeds, 3000),
 }
 
 

@@ -180,6 +180,7 @@ def test_a_tuning_file_is_quoted(tmp_path, old, new, rest):
         ("explain MODEL --mirco-batches 2", "--microbatches"),
         ("explain MODEL --memory 2G", "--memory-limit"),
         ("explain MODEL -np 2", "-n"),
+        ("run MODEL --ranks 2", "-n"),
         ("explain MODEL --split tesnor", "tensor"),
         ("explain MODEL --split pipeline=2,dat=2", "data"),
         ("explain MODEL --dim bacth=2", "batch"),

@@ -69,7 +69,7 @@ def lengthen_until_shown(work, command, count):
         screen.statuses = [status for status in screen.statuses if status.startswith(work)]
         if screen.statuses:
             return screen
-        count *= 3
+        count *= 4
     raise AssertionError(f"no status: {screen.raw}")
 
 
@@ -81,7 +81,7 @@ def bench(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_status_is_drawn_and_gives_way_to_the_results(bench, ranks):
     screen = lengthen_until_shown(
-        "Timing", lambda count: on_terminal(*bench, "-n", ranks, "--iterations", count), 1000
+        "Timing", lambda count: on_terminal(*bench, "-n", ranks, "--iterations", count), 100
     )
     assert all(re.fullmatch(TIMING, status) for status in screen.statuses), screen.statuses
     percents = [int(re.search(r"(\d+)%", status)[1]) for status in screen.statuses]
@@ -94,7 +94,7 @@ def test_a_narrow_terminal_loses_whole_fields_and_a_file_gets_only_results(bench
         with (tmp_path / "out").open("w") as out:
             return on_terminal(*bench, "-n", 2, "--iterations", count, columns=36, stdout=out)
 
-    screen = lengthen_until_shown("Timing", command, 1000)
+    screen = lengthen_until_shown("Timing", command, 100)
     for status in screen.statuses:
         assert len(status) < 36
         assert re.fullmatch(r"Timing: \d+%(, \d+ of \d+ runs)?", status)
@@ -131,7 +131,7 @@ def test_an_error_clears_the_status(tmp_path, rng):
     np.savez(tmp_path / "data.npz", ids=np.zeros(2, np.int64), y=np.zeros(2, np.int64))
     words = ["train", save_model(g.model(), tmp_path), "--data", tmp_path / "data.npz"]
     words += ["--labels", "y", "--batch-size", 1, "-o", tmp_path / "out.onnx"]
-    screen = lengthen_until_shown("Evaluating", command, 30_000)
+    screen = lengthen_until_shown("Evaluating", command, 10_000)
     assert re.search(r"^meshc: error: .*9", screen.text, re.M), screen.text
 
 
@@ -141,7 +141,7 @@ def test_brief_work_shows_nothing(bench):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_nothing_is_drawn_in_a_pipe_or_on_a_dumb_terminal(bench, ranks):
-    for count in (1000 * 3**i for i in range(10)):
+    for count in (100 * 4**i for i in range(10)):
         words = [*bench, "-n", ranks, "--json", "--iterations", count]
         # A variable that is left over from an outer job changes nothing.
         result = meshc(*words, env={"MESHC_RELAY": "all"})

@@ -16,7 +16,7 @@ typedef struct {
     const char *input, *output;
     Spread kept;
     Spread start; /* What the next run takes instead, if it restarts. */
-    Spread next;  /* What it writes. Between runs, the spare memory for that. */
+    Spread next;  /* What it writes. After a run, what that took: its outputs may lie in it. */
     bool is_written;
     int64_t added; /* The rows that it adds in place. */
 } Entry;
@@ -279,6 +279,8 @@ Status state_arrange(State *s, const Module *lowered, TilePorts ports, bool rest
         if (e && port->is_output) TRY(arrange_output(s, e, port, &arguments[port->argument]));
         if (e && !port->is_output) TRY(arrange_input(s, e, port, &arguments[port->argument]));
     }
+    for (int i = 0; i < s->entries.n; i++)
+        if (!s->entries.at[i].is_written) release(&s->entries.at[i].next);
     return STATUS_OK;
 }
 
@@ -297,8 +299,6 @@ void state_advance(State *s) {
         Type before = e->kept.type, *after = &e->kept.type;
         if (e->is_written) swap(&e->kept, &e->next);
         if (e->added) after->dims[after->rank - 2] += e->added;
-        /* Only state that keeps its type can use the same memory again. */
-        if (!same_type(&before, after)) release(&e->next);
         for (int d = 0; before.rank == after->rank && d < after->rank; d++)
             if (after->dims[d] > before.dims[d]) s->grown_to = after->dims[d];
     }

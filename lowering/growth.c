@@ -345,8 +345,9 @@ static Status take_step(Ctx *cx, void *step) {
     (void)cx;
     const Step *s = step;
     const Growth *g = s->growth;
-    const Type *cache = &named_tensor_find(s->inputs, g->witness)->tensor.type;
-    int64_t past = cache->rank >= 2 ? cache->dims[cache->rank - 2] : 0;
+    const NamedTensor *witness = named_tensor_find(s->inputs, g->witness);
+    const Type *cache = witness ? &witness->tensor.type : NULL;
+    int64_t past = cache && cache->rank >= 2 ? cache->dims[cache->rank - 2] : 0;
     if (past < SHORTEST_GROWING_PAST || past + g->added > g->capacity) return misfit(s);
     Sketch given = {s->arena}, found = {s->arena};
     sketch_inputs(g, s->inputs, &given);

@@ -3,12 +3,14 @@
 A step is a feed, which gives the outputs by name or an error's message, or None to reset the state.
 """
 
+import os
 import pickle
 import sys
 from pathlib import Path
 
 import meshc
 
+os.environ.pop("LD_PRELOAD", None)  # The ranks have a sanitizer's runtime of their own.
 path = Path(sys.argv[1])
 model, options, steps = pickle.loads(path.read_bytes())
 results = []

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from decoders import DEPTH, VOCABULARY, decoder, ints
 from harness import (
@@ -175,6 +176,29 @@ def test_state_of_one_shape(take_steps, rng, ranks, split):
             outputs = reference(model, state | feed)
             assert_close(result, {"y": outputs["y"]})
             state = {"h_in": outputs["h_out"], "table_in": outputs["table_out"]}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_history_that_is_also_an_output(take_steps, ranks):
+    g = Graph()
+    old = g.input(ints(), "old", ["length"])
+    g.Concat(old, g.input(ints(), "more", ["count"]), axis=0, results=["new"])
+    g.output("new", g.Identity(old, results=["before"]))
+    steps = [{"more": np.arange(3 * step, 3 * step + 3)} for step in range(5)]
+    results = take_steps(g.model(), steps, carry={"new": "old"}, ranks=ranks)
+    assert [list(result["before"]) for result in results] == [list(range(3 * n)) for n in range(5)]
+
+
+def test_state_starts_as_its_initializer(take_steps, rng):
+    c = Conversation(decoder(layers=1), rng)
+    c.begin(batch=1, past=3)
+    first = c.cache
+    c.model.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in first.items())
+    for _ in range(2):
+        c.begin(batch=1)
+        c.cache, c.mask = first, np.ones((1, 3), np.int64)
+        c.say(1, times=3)
+    c.check(take_steps(c.model, c.steps, carry=CACHE))
 
 
 @pytest.mark.parametrize("options", [{}, {"n": 3, "split": "tensor"}, {"n": 2, "split": "data"}])

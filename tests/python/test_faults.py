@@ -198,7 +198,7 @@ def test_a_blocked_rank_is_not_silent_and_neither_is_a_suspended_job(job, tmp_pa
 
 def test_a_rank_that_is_long_in_one_block_of_a_kernel_is_not_silent(tmp_path):
     """The block must outlast the timeout twice over, so the matrix grows until it does."""
-    for size in [1500, 2200, 3200]:
+    for size in [600, 900, 1350, 2000, 3000, 4500]:
         g = Graph()
         g.output(g.Det(g.input(np.triu(np.ones((size, size), np.float32))), results=["y"]))
         options = {"n": 2, "peer_timeout": 0.5, "trace": tmp_path / "trace", "output_dir": tmp_path}

@@ -150,7 +150,8 @@ typedef struct {
     int64_t rows;
     NamedTensors outputs;
     const Node *mixer; /* The first op that may let one row see another. */
-    const char *stray; /* The first output whose axis 0 the rows do not come out on. */
+    const char *stray; /* An output whose axis 0 the rows do not come out on. */
+    bool misplaced;    /* They do come out in it, but elsewhere. */
 } Probe;
 
 static const Node *find_mixer(const Flood *f) {
@@ -178,8 +179,10 @@ static void follow_rows(const Chooser *c, Module *typed, bool cuts_doubtful, Pro
         if (held_output(c->out->carried, entry->result_names.at[i])) continue;
         Split s = f->marks[v->id];
         PUSH(&c->cx->arena, &p->outputs, ((NamedTensor){entry->result_names.at[i], {v->type}}));
-        if (!p->stray && (s.kind != SPLIT_AXIS || s.axis != 0 || s.outer != 1 || s.inner != 1))
-            p->stray = entry->result_names.at[i];
+        bool has_rows = s.kind == SPLIT_AXIS;
+        if (has_rows && s.axis == 0 && s.outer == 1 && s.inner == 1) continue;
+        if (!p->stray || (has_rows && !p->misplaced)) p->stray = entry->result_names.at[i];
+        p->misplaced |= has_rows;
     }
     arena_reset(&c->cx->scratch);
 }
@@ -253,6 +256,18 @@ static int first_unlike(const Probe *full, const Probe *other) {
     return -1;
 }
 
+/* The first output that has the rows of `other`, but another shape of row; -1 if there is none. */
+static int first_with_unlike_rows(const Probe *full, const Probe *other) {
+    for (int i = 0; i < full->outputs.n; i++) {
+        Type expected = with_rows(full->outputs.at[i].tensor.type, other->rows);
+        const Type *found = &other->outputs.at[i].tensor.type;
+        if (found->rank == expected.rank && found->dims[0] == other->rows &&
+            !same_type(found, &expected))
+            return i;
+    }
+    return -1;
+}
+
 static Status refuse_output(const Chooser *c, const char *name, const char *finding) {
     return REFUSE(c->cx, FILE_LOC(c->model->source->path),
                   "the output \"%s\" %s, so its batches cannot be joined along axis 0; choose "
@@ -265,6 +280,12 @@ static const char *shape_finding(const Chooser *c, const Probe *p, int output) {
     return arena_printf(a, "is %s for %" PRId64 " row%s of \"%s\"",
                         type_text(a, &p->outputs.at[output].tensor.type), p->rows,
                         p->rows == 1 ? "" : "s", c->leader->stored.name);
+}
+
+static Status refuse_unlike(const Chooser *c, const Probe *full, const Probe *other, int output) {
+    return refuse_output(c, full->outputs.at[output].name,
+                         arena_printf(&c->cx->arena, "%s, and %s", shape_finding(c, full, output),
+                                      shape_finding(c, other, output)));
 }
 
 static Status refuse_padding(const Chooser *c, Loc loc, const char *cause) {
@@ -290,19 +311,17 @@ static Status check_outputs(const Chooser *c) {
         return refuse_output(c, full.outputs.at[unlike].name, shape_finding(c, &full, unlike));
 
     bool takes_others = probe(c, last ? last : b->size + 1, true, &other) == STATUS_OK;
+    unlike = takes_others ? first_with_unlike_rows(&full, &other) : -1;
+    if (unlike >= 0) return refuse_unlike(c, &full, &other, unlike);
     unlike = takes_others ? first_unlike(&full, &other) : -1;
     b->padded = !takes_others || unlike >= 0;
     const Probe *several = b->size > 1 ? &full : takes_others ? &other : NULL;
     if (!several || (keeps_rows_apart(several) && !b->carried.n)) return STATUS_OK;
-    if (unlike >= 0)
-        return refuse_output(c, full.outputs.at[unlike].name,
-                             arena_printf(&c->cx->arena, "%s, and %s",
-                                          shape_finding(c, &full, unlike),
-                                          shape_finding(c, &other, unlike)));
+    if (unlike >= 0) return refuse_unlike(c, &full, &other, unlike);
     if (b->carried.n && b->padded && last)
         return refuse_padding(c, FILE_LOC(c->model->source->path), "all rows may change the state");
     if (b->carried.n) return STATUS_OK;
-    if (b->padded && !several->mixer)
+    if ((b->padded || several->misplaced) && !several->mixer)
         return refuse_output(c, several->stray, "does not have the input's rows first");
     if (b->padded && last) return refuse_padding(c, node_loc(several->mixer), mixing);
     if (several->mixer && batch_count(b) > 1)

@@ -200,6 +200,17 @@ def test_rows_that_see_each_other_behind_a_branch(rng):
     assert "cannot be padded" in refusal(model, feeds, batch_size=4)
 
 
+# Its rows are independent, but each is as long as their number.
+WIDENED = [
+    "%axis = Constant() {value = i64[1] [1]}",
+    "%sums = ReduceSum(%x, %axis)",
+    "%count = Shape(%x) {end = 1}",
+    "%y = Expand(%sums, %count)",
+]
+# It has the shape of the input, but each of its rows is a column of the batch.
+INTERLEAVED = ["%shape = Shape(%x)", "%t = Transpose(%x)", "%y = Reshape(%t, %shape)"]
+
+
 @pytest.mark.parametrize(
     ("rows", "lines", "finding"),
     [
@@ -207,7 +218,9 @@ def test_rows_that_see_each_other_behind_a_branch(rng):
         ("n", [CENTRE[0], "%y = ReduceSum(%x, %axis) {keepdims = 0}"], "and is f32[4] for 5 rows"),
         ("n", ["%y = Transpose(%x)"], "and is f32[4,5] for 5 rows"),
         ("n", ["%y = Gemm(%x, %x) {transB = 1}"], "and is f32[5,5] for 5 rows"),
+        ("n", WIDENED, "and is f32[5,5] for 5 rows"),
         ("n", ["%y = Concat(%x, %x) {axis = 0}"], "is f32[8,4] for 4 rows"),
+        ("n", INTERLEAVED, "does not have the input's rows first"),
         (4, ["%y = Transpose(%x)"], "does not have the input's rows first"),
     ],
 )

@@ -136,8 +136,9 @@ static Status build_argument(Lowering *l, Builder *b, const Value *source, Value
     } else {
         const NamedTensor *given = named_tensor_find(&l->options->inputs, source->name);
         *out = region_add_arg(l->module, b->region, &source->type, source->name);
+        const Tensor *offered = given ? &given->tensor : NEW(&l->cx->scratch, Tensor);
         evaluator_offer_input(b->evaluator, *out,
-                              given ? &given->tensor : NEW(&l->cx->scratch, Tensor));
+                              held_input(l->options->held, source->name) ? NULL : offered);
         if (is_switch(l, given)) *out = build_switch(l, b, source, given->tensor);
         if (source->layout) *out = build1(b, "transfer", *out);
     }

@@ -57,7 +57,8 @@ void sketch_definition(Sketch *s, const Value *v) {
     sketch_type(s, &v->type);
 }
 
-void sketch_use(Sketch *s, const Value *v) {
+/* Adds a value's number, or else its type. */
+static void sketch_use(Sketch *s, const Value *v) {
     const size_t *serial = v ? map_get(&s->serials, &v->id, sizeof v->id) : NULL;
     sketch_word(s, serial ? *serial + 2 : v != NULL);
     if (v && !serial) sketch_type(s, &v->type);

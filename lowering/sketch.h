@@ -21,9 +21,6 @@ void sketch_op(Sketch *s, const Node *n);
 /* Adds a value's type, and numbers it. */
 void sketch_definition(Sketch *s, const Value *v);
 
-/* Adds a value's number, or else its type. */
-void sketch_use(Sketch *s, const Value *v);
-
 /* All of a node, with its regions. */
 void sketch_node(Sketch *s, const Node *n);
 

@@ -114,6 +114,11 @@ static Status evaluate_node(Evaluator *e, const Node *n) {
 static Status load_leaf(Evaluator *e, const Value *v, Fact *fact) {
     const Tensor *source = v->def ? value_constant(v) : fact->offered;
     if (!v->def) {
+        if (!source)
+            return REFUSE(e->module->cx, NO_LOC,
+                          "the input \"%s\" stays on the ranks, so its value is not known; pass it "
+                          "to each run as an ordinary input",
+                          v->name);
         if (!source->data && !source->file)
             return REFUSE(e->module->cx, NO_LOC,
                           "the value of input \"%s\" is needed; give it with --input", v->name);

@@ -14,7 +14,8 @@ enum { MAX_SHAPE_INPUT_ELEMENTS = 4096 };
 
 Evaluator *evaluator_new(Module *m);
 
-/* Makes an argument of @main available. The tensor may lack data, if only its type is known. */
+/* Makes an argument of @main available. The tensor may lack data, if only its type is known. It is
+ * NULL for an input that stays on the ranks. */
 void evaluator_offer_input(Evaluator *e, const Value *input, const Tensor *tensor);
 
 /* The names of the inputs whose values have been used. */

@@ -251,3 +251,12 @@ def test_state_with_two_open_dimensions_must_be_given():
     g.output("new")
     assert "cannot tell how the carried input" in refusal(g.model(), carry="new=old")
     assert run(g.model(), carry="new=old", dim="a=2")["new"].shape == (1, 2, 0)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_state_cannot_decide_a_shape(given):
+    g = Graph()
+    g.Add(g.input(ints(2), "count"), ints(1), results=["counted"])
+    g.output("counted", g.Slice(np.arange(9), ints(0), "count"))
+    message = refusal(g.model(), g.feeds if given else {}, carry="counted=count")
+    assert 'decides a shape: the input "count" stays on the ranks' in message

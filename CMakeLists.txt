@@ -1,4 +1,13 @@
 cmake_minimum_required(VERSION 3.18)
+
+# The build stages the Python module in python/meshc, which is also where its sources are.
+get_filename_component(source_dir ${CMAKE_CURRENT_SOURCE_DIR} REALPATH)
+get_filename_component(binary_dir ${CMAKE_CURRENT_BINARY_DIR} REALPATH)
+if(source_dir STREQUAL binary_dir)
+  message(FATAL_ERROR "meshc needs a build folder of its own. Remove CMakeCache.txt and "
+                      "CMakeFiles, and run: cmake -S . -B build")
+endif()
+
 project(meshc VERSION 0.1.0 DESCRIPTION "Runs one tensor graph across MPI ranks" LANGUAGES C)
 
 option(MESHC_WERROR "Treat compiler warnings as errors" OFF)
@@ -59,7 +68,7 @@ set_source_files_properties(${launcher_sources} PROPERTIES COMPILE_OPTIONS -fope
 
 # Ranks compare a digest of the sources when they meet.
 list(TRANSFORM layers APPEND "/*.[ch]" OUTPUT_VARIABLE patterns)
-file(GLOB digested CONFIGURE_DEPENDS ${patterns} cli/*.[ch])
+file(GLOB digested CONFIGURE_DEPENDS ${patterns} api/*.[ch] cli/*.[ch])
 list(JOIN digested "\n" digested_lines)
 file(GENERATE OUTPUT ${generated_dir}/digested.txt CONTENT "${digested_lines}\n")
 add_custom_command(

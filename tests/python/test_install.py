@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 
 import pytest
@@ -37,6 +38,16 @@ def options_by_command():
     names = re.findall(r"^  (\w+) +[A-Z]", meshc("--help").stdout, re.M)
     assert {"run", "train"} < set(names)
     return {name: re.findall(r"^  (-\S+)", meshc(name, "--help").stdout, re.M) for name in names}
+
+
+def test_a_build_among_the_sources_is_refused(tmp_path):
+    shutil.copy(ROOT / "CMakeLists.txt", tmp_path)
+    (tmp_path / "same").symlink_to(".")
+    for folder in [".", "same"]:
+        result = subprocess.run(
+            ["cmake", "-S", ".", "-B", folder], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert result.returncode and "a build folder of its own" in result.stderr
 
 
 def test_the_library_exports_its_headers_names_and_no_others(prefix):

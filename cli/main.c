@@ -51,7 +51,10 @@ static Status dispatch(Ctx *cx, void *argument) {
     TRY(find_command(cx, words[help ? 1 : 0], &command));
     Args args = {.help = help};
     if (!help) TRY(parse_args(cx, command, words + 1, &args));
-    if (!args.help || !command->summary) return command->run(cx, &args);
+    if (!args.help) return command->run(cx, &args);
+    if (!command->summary)
+        return USAGE(cx, "\"%s\" is for meshc's own use, and has no help; see \"meshc --help\"",
+                     command->name);
     print_command_help(command);
     return STATUS_OK;
 }

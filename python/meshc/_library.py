@@ -45,6 +45,8 @@ class Port(ctypes.Structure):
 
 
 def encode(text: str) -> bytes:
+    if not isinstance(text, str):
+        raise UsageError(f"expected a name, but got {text!r}")
     if "\0" in text:
         raise UsageError(f"{text!r} holds a NUL character")
     return text.encode(errors="surrogateescape")

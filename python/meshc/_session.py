@@ -72,7 +72,7 @@ class InferenceSession:
         dims: Mapping[str, int] | None = None,
         carry: Mapping[str, str] | None = None,
         tiles: Mapping[str, Sequence[int]] | None = None,
-        options: Sequence[str] = (),
+        options: Sequence[str | int | os.PathLike[str]] = (),
     ) -> None:
         if isinstance(options, str):
             raise UsageError(f"give the options as a list of words, such as {options.split()}")
@@ -94,7 +94,7 @@ class InferenceSession:
         words += [f"--carry={given}={fed}" for given, fed in (carry or {}).items()]
         for name, parts in (tiles or {}).items():
             words.append(f"--tile={name}={'x'.join(map(str, parts)) or 1}")
-        words += options
+        words += map(str, options)
 
         if isinstance(path_or_bytes, bytes | bytearray | memoryview):
             path = _file_in_memory(path_or_bytes, owner=self)

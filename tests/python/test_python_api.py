@@ -181,6 +181,8 @@ def test_a_failed_start_raises(meshc, mlp):
         (mlp, {"ranks": 0}, meshc.UsageError, "from 1 to"),
         (mlp, {"tiles": {"x": [2]}}, meshc.UsageError, "tiles need comm"),
         (mlp, {"options": "--fork off"}, meshc.UsageError, "list of words"),
+        (mlp, {"options": ["--help"]}, meshc.UsageError, "meshc --help"),
+        (mlp, {"options": ["--mesh", Path("none")]}, meshc.RefusedError, "none: cannot open"),
     ]:
         with pytest.raises(error, match=text):
             meshc.InferenceSession(path, **options)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import assert_close, meshc, reference, run
+from harness import MESHC, assert_close, finish, meshc, reference, run, start
 from models import mesh_text, mlp
 from services import LOOKUP, serving, wait_for
 
@@ -137,6 +137,13 @@ def test_few_lowerings_run_at_once_and_the_service_outlives_them(compiler):
         assert "limit of 4" in refused.error(429)
         assert all("the compiler ended" in call.result().error(500) for call in calls)
     assert lower(compiler, model=LOOKUP).code == 200
+
+
+@pytest.mark.parametrize("command", ["lower", "crew"])
+def test_the_services_own_commands_refuse_to_give_help(command):
+    for words in [command, "--help"], ["help", command]:
+        result = finish(start([MESHC, *words]))
+        assert result.returncode == 2 and "for meshc's own use" in result.stderr
 
 
 def test_a_lowering_has_a_deadline():

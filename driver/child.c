@@ -2,14 +2,17 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/text.h"
+
+#define PARENT_VARIABLE "MESHC_PARENT"
 
 /* This process may be a task of some job, or a job by itself. Neither the child nor its mpirun
  * must take itself for a part of that. */
@@ -21,9 +24,13 @@ static StringVec environment(Arena *a, const char *variable) {
         "SLURM_STEP_ID=",
     };
     StringVec entries = {0};
+    PUSH(a, &entries, arena_printf(a, PARENT_VARIABLE "=%d", (int)getpid()));
     if (variable) PUSH(a, &entries, variable);
+    const int n_own = entries.n;
     for (char **entry = environ; *entry; entry++) {
-        bool dropped = variable && strncmp(*entry, variable, strcspn(variable, "=") + 1) == 0;
+        bool dropped = false;
+        for (int i = 0; i < n_own; i++)
+            dropped |= strncmp(*entry, entries.at[i], strcspn(entries.at[i], "=") + 1) == 0;
         for (int i = 0; i < COUNT_OF(marks); i++) dropped |= after_prefix(*entry, marks[i]) != NULL;
         if (!dropped) PUSH(a, &entries, *entry);
     }
@@ -32,14 +39,12 @@ static StringVec environment(Arena *a, const char *variable) {
 }
 
 /* Returns an errno. */
-static int spawn(const char *const *words, StringVec variables, const int streams[3], pid_t *pid) {
+static int spawn(const char *const *words, StringVec variables, int errors, pid_t *pid) {
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
-    for (int fd = 0; fd < 3; fd++)
-        if (streams[fd] >= 0)
-            posix_spawn_file_actions_adddup2(&files, streams[fd], fd);
-        else
-            posix_spawn_file_actions_addopen(&files, fd, "/dev/null", O_WRONLY, 0);
+    posix_spawn_file_actions_adddup2(&files, errors, STDERR_FILENO);
+    posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     sigset_t none, all;
@@ -59,13 +64,9 @@ static int spawn(const char *const *words, StringVec variables, const int stream
 Status child_start(Arena *scratch, const char *const *words, const char *variable, Child *out) {
     *out = NO_CHILD;
     StringVec variables = environment(scratch, variable);
-    int lifeline[2] = {-1, -1}, errors[2] = {-1, -1};
-    int cause = pipe2(lifeline, O_CLOEXEC) || pipe2(errors, O_CLOEXEC)
-                    ? errno
-                    : spawn(words, variables, (int[]){lifeline[0], -1, errors[1]}, &out->pid);
-    if (lifeline[0] >= 0) close(lifeline[0]);
+    int errors[2] = {-1, -1};
+    int cause = pipe2(errors, O_CLOEXEC) ? errno : spawn(words, variables, errors[1], &out->pid);
     if (errors[1] >= 0) close(errors[1]);
-    out->lifeline = lifeline[1];
     out->errors = errors[0];
     if (!cause) {
         fcntl(out->errors, F_SETFL, O_NONBLOCK);
@@ -127,17 +128,26 @@ void child_signal(const Child *c, int number) {
 }
 
 void child_close(Child *c) {
-    if (c->lifeline >= 0) close(c->lifeline);
     if (c->errors >= 0) close(c->errors);
-    c->lifeline = c->errors = -1;
+    c->errors = -1;
 }
 
-/* PR_SET_PDEATHSIG would fire when the parent's starting thread ends, and not the parent. */
+static _Atomic pid_t parent;
+
+static void check_parent(int number) {
+    (void)number;
+    if (getppid() != parent) kill(getpid(), SIGTERM);
+}
+
+/* The kernel's signal also comes when just the parent's starting thread ends, so it is only a cue
+ * to look. The end of a pipe would not do, since the parent's forked children keep that open. */
 void child_follow_parent(void) {
-    signal(SIGPIPE,
-           SIG_IGN); /* Last words to a parent that has gone must not cut clean-up short. */
-    fcntl(STDIN_FILENO, F_SETOWN, getpid());
-    fcntl(STDIN_FILENO, F_SETSIG, SIGTERM);
-    fcntl(STDIN_FILENO, F_SETFL, O_ASYNC);
-    if (poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, 0) > 0) raise(SIGTERM);
+    const char *stated = getenv(PARENT_VARIABLE);
+    parent = stated ? (pid_t)strtol(stated, NULL, 10) : getppid();
+    /* Last words to a parent that has gone must not cut clean-up short. */
+    signal(SIGPIPE, SIG_IGN);
+    sigaction(SIGURG, &(struct sigaction){.sa_handler = check_parent, .sa_flags = SA_RESTART},
+              NULL);
+    prctl(PR_SET_PDEATHSIG, SIGURG);
+    check_parent(SIGURG);
 }

@@ -6,17 +6,16 @@
 #include "base/context.h"
 
 typedef struct {
-    pid_t pid;    /* 0 once it has been reaped. */
-    int lifeline; /* The other end of its standard input. */
-    int errors;   /* Its standard error, which does not block; negative at the end. */
-    int code;     /* Once reaped: its exit status, or 128 and a signal. */
+    pid_t pid;  /* 0 once it has been reaped. */
+    int errors; /* Its standard error, which does not block; negative at the end. */
+    int code;   /* Once reaped: its exit status, or 128 and a signal. */
 
     char line[MESSAGE_BYTES];
     size_t line_length;
     char error[MESSAGE_BYTES]; /* The error message that it has printed, if any. */
 } Child;
 
-#define NO_CHILD ((Child){.lifeline = -1, .errors = -1})
+#define NO_CHILD ((Child){.errors = -1})
 
 /* Starts it in a session of its own, out of reach of the terminal's signals. `words` begin with
  * the program and end with NULL. `variable` is a further NAME=VALUE, or NULL. */
@@ -33,5 +32,5 @@ void child_signal(const Child *c, int number);
 
 void child_close(Child *c);
 
-/* For the child itself: from now on it gets SIGTERM when its parent's lifeline closes. */
+/* For the child itself: from now on it gets SIGTERM when its parent's process ends. */
 void child_follow_parent(void);

@@ -292,6 +292,31 @@ def test_no_rank_outlives_a_script(ending, tmp_path):
     assert ending != signal.SIGINT or result.stderr.endswith("KeyboardInterrupt\n")
 
 
+KILLED_WITH_A_WORKER = """
+import os, signal, sys
+import meshc
+os.environ.pop("LD_PRELOAD", None)
+session = meshc.InferenceSession(sys.argv[1], ranks=2)
+if worker := os.fork():
+    print(worker, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+signal.pause()
+"""
+
+
+@pytest.mark.usefixtures("meshc")
+def test_a_forked_worker_does_not_keep_a_killed_scripts_ranks(tmp_path):
+    path = tmp_path / "count.meshir"
+    path.write_bytes((SCRIPTS / path.name).read_bytes())
+    script = start(python("-c", KILLED_WITH_A_WORKER, path))
+    worker = int(script.stdout.readline())
+    try:
+        wait_until(lambda: not processes_on(path))
+    finally:
+        os.kill(worker, signal.SIGKILL)
+        finish(script)
+
+
 @pytest.mark.usefixtures("meshc")
 @pytest.mark.parametrize(("case", "ranks"), [("beside_mpi", 0), ("together", 4)])
 def test_with_mpi4py(case, ranks):

@@ -12,6 +12,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include "base/build.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "driver/child.h"
@@ -140,9 +141,9 @@ static bool receive(Crew *c) {
     if (got <= 0) return got < 0 && (errno == EAGAIN || errno == EINTR);
     c->received += (size_t)got;
     if (c->received == head) {
-        if (strncmp(f->header.version, MESHC_VERSION, sizeof f->header.version) != 0)
-            return give_up(c, "the meshc program is not of version " MESHC_VERSION
-                              "; install meshc again");
+        if (strncmp(f->header.build, this_build, sizeof f->header.build) != 0)
+            return give_up(c, "the meshc program is another build than this process has loaded; "
+                              "restart this process, or install meshc again");
         if (posix_memalign((void **)&f->body, FRAME_ALIGNMENT, f->header.body_bytes + 1) != 0)
             return give_up(c, "out of memory for a run's outputs");
     }

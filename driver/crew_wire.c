@@ -2,8 +2,11 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "base/build.h"
 
 typedef enum { ROLE_TENSOR, ROLE_TEXT, ROLE_INPUT, ROLE_OPTIONAL, ROLE_OUTPUT, ROLE_SYMBOL } Role;
 
@@ -44,7 +47,8 @@ static Pieces pack(Arena *a, FrameKind kind, Status status, Contents contents) {
         PUSH(a, &pieces, (struct iovec){c->tensor.data, bytes});
         end = items[i].data + bytes;
     }
-    *header = (FrameHeader){MESHC_VERSION, kind, status, contents.n, end};
+    *header = (FrameHeader){"", kind, status, contents.n, end};
+    snprintf(header->build, sizeof header->build, "%s", this_build);
     return pieces;
 }
 

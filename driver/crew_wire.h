@@ -1,4 +1,4 @@
-/* What passes between a crew and its rank 0. Both ends are one version of meshc, on one host and
+/* What passes between a crew and its rank 0. Both ends are one build of meshc, on one host and
  * of one user, so the form is native, trusted, and free to change.
  *
  * Rank 0 sends FRAME_READY once, then one FRAME_REPLY for each FRAME_REQUEST, in order. When the
@@ -24,7 +24,7 @@ typedef enum {
 } FrameKind;
 
 typedef struct {
-    char version[24]; /* Stays first in every version. */
+    char build[64]; /* this_build. Stays first in every version. */
     FrameKind kind;
     Status status; /* Of a reply. */
     int64_t n_items;

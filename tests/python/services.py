@@ -158,12 +158,12 @@ class Service:
 
 
 @contextlib.contextmanager
-def serving(model, *words, mpirun=None, **options):
+def serving(model, *words, program=MESHC, mpirun=None, **options):
     """Unless the test ends it, the service must end cleanly on SIGTERM."""
     with tempfile.TemporaryDirectory(prefix="meshc-test-") as name:
         folder = Path(name)
         (folder / "tmp").mkdir()
-        command = [MESHC, "serve", *([save_model(model, folder)] if model else []), *words]
+        command = [program, "serve", *([save_model(model, folder)] if model else []), *words]
         command += flags({"port": 0, **options})
         if mpirun:
             command = mpirun_words("-np", mpirun, *command)

@@ -5,6 +5,8 @@ Stopping a rank holds requests in the queue for as long as a test needs them the
 
 import json
 import os
+import re
+import shutil
 import signal
 import sys
 import time
@@ -183,6 +185,20 @@ def test_ranks_that_cannot_start_again_are_tried_until_they_can():
         assert service.look_up(0).error(503) and service.get("/v2/health/live").code == 200
         model.write_text(LOOKUP)
         assert_recovers(service, 2)
+
+
+def test_ranks_of_another_build_are_not_used(tmp_path):
+    program, other = (
+        Path(shutil.copy(MESHC, tmp_path)),
+        Path(shutil.copy(MESHC, tmp_path / "other")),
+    )
+    other.write_bytes(re.sub(rb"\(sources \w{12}\)", b"(sources 0123456789ab)", MESHC.read_bytes()))
+    with serving(LOOKUP, program=program) as service:
+        other.replace(program)
+        os.kill(service.ranks()[0], signal.SIGKILL)
+        wait_for(lambda: service.metric("meshc_restarts_total") >= 2)
+        assert service.look_up(0).error(503)
+        assert "another build" in service.end().stderr
 
 
 @pytest.mark.parametrize("stuck", [False, True])

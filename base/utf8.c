@@ -4,6 +4,14 @@
 
 #include "base/text.h"
 
+size_t utf8_encode(uint32_t code, char *to) {
+    static const unsigned char leads[] = {0, 0xc0, 0xe0, 0xf0};
+    size_t more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    for (size_t i = more; i > 0; i--, code >>= 6) to[i] = (char)(0x80 | (code & 0x3f));
+    to[0] = (char)(leads[more] | code);
+    return more + 1;
+}
+
 size_t utf8_decode(const char *text, size_t left, uint32_t *code) {
     static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
     uint8_t lead = (uint8_t)text[0];

@@ -1,4 +1,4 @@
-/* Reading UTF-8, and making text of unknown origin safe to show. */
+/* Reading and writing UTF-8, and making text of unknown origin safe to show. */
 #pragma once
 
 #include "base/arena.h"
@@ -6,6 +6,9 @@
 /* The length of the character that starts `text`; 0 for a NUL, and for anything but the shortest
  * form of a code point. */
 size_t utf8_decode(const char *text, size_t left, uint32_t *code);
+
+/* Writes at most four bytes, and returns how many. */
+size_t utf8_encode(uint32_t code, char *to);
 
 static inline bool utf8_continues(char byte) { return (byte & 0xc0) == 0x80; }
 

@@ -1,5 +1,4 @@
 #include <errno.h>
-#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -10,6 +9,7 @@
 #include "cli/crew.h"
 #include "cli/report.h"
 #include "driver/crew_feed.h"
+#include "launcher/mpirun.h"
 
 #define SERVICE_OPTIONS                                                                            \
     "--port --host --name --token-file --max-body --max-queue --request-timeout --idle-timeout "
@@ -63,12 +63,9 @@ static StringVec words_for_ranks(Arena *a, const Args *args) {
 }
 
 static Status open_service(Arena *a, const Args *args, StringVec words, Service **out) {
-    char program[PATH_MAX];
-    if (!realpath("/proc/self/exe", program))
-        return FAIL(a->cx, STATUS_FAILED, NO_LOC, "cannot find meshc's own file: %s",
-                    strerror(errno));
-    ServiceOptions options = {args->service, arena_strdup(a, program), words, announce,
-                              report_notice};
+    const char *program = NULL;
+    TRY(own_program(a, &program));
+    ServiceOptions options = {args->service, program, words, announce, report_notice};
     if (args->operand && !options.settings.name) options.settings.name = stem(a, args->operand);
     if (args->operand) options.user = (void *)printable(a, options.settings.name);
     signal(SIGPIPE, SIG_IGN); /* A log that nobody reads must not end the service. */

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
-#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -15,6 +14,7 @@
 #include "base/build.h"
 #include "base/clock.h"
 #include "base/text.h"
+#include "base/thread.h"
 #include "driver/child.h"
 #include "driver/crew_wire.h"
 
@@ -66,23 +66,7 @@ static void close_once(int *fd) {
 
 static bool in_forked_child(const Crew *c) { return getpid() != c->owner; }
 
-static void init_condition(pthread_cond_t *condition) {
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(condition, &attributes);
-    pthread_condattr_destroy(&attributes);
-}
-
 static double deadline_in(int timeout_ms) { return timeout_ms < 0 ? -1 : clock_ms() + timeout_ms; }
-
-/* False once the deadline has passed. */
-static bool await(Crew *c, pthread_cond_t *condition, double deadline) {
-    if (deadline < 0) return pthread_cond_wait(condition, &c->lock) == 0;
-    int64_t ns = (int64_t)(deadline * 1e6);
-    struct timespec until = {ns / 1000000000, ns % 1000000000};
-    return pthread_cond_timedwait(condition, &c->lock, &until) == 0;
-}
 
 static void release(void *ticket) {
     Ticket *t = ticket;
@@ -280,7 +264,7 @@ Crew *crew_new(Arena *a, const CrewOptions *options) {
         PUSH(a, &words, arena_strdup(a, options->words.at[i]));
     PUSH(a, &words, NULL);
     c->options.words = words;
-    init_condition(&c->changed);
+    condition_init(&c->changed);
     arena_defer(a, destroy, c);
     return c;
 }
@@ -297,12 +281,8 @@ static Status start_watcher(Ctx *cx, Crew *c) {
     c->received = 0;
     c->verdict[0] = '\0';
     set_state(c, CREW_STARTING);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     c->wake = eventfd(0, EFD_CLOEXEC);
-    int cause = c->wake < 0 ? errno : pthread_create(&c->watcher, NULL, watch, c);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int cause = c->wake < 0 ? errno : start_background_thread(&c->watcher, "meshc-crew", watch, c);
     c->watched = cause == 0;
     if (c->watched) return STATUS_OK;
     see_child_out(c, true);
@@ -352,7 +332,7 @@ CrewState crew_wait(Crew *c, int timeout_ms) {
     if (in_forked_child(c)) return CREW_DOWN;
     double deadline = deadline_in(timeout_ms);
     pthread_mutex_lock(&c->lock);
-    while (c->state == CREW_STARTING && await(c, &c->changed, deadline)) continue;
+    while (c->state == CREW_STARTING && condition_wait(&c->changed, &c->lock, deadline)) continue;
     CrewState state = c->state;
     pthread_mutex_unlock(&c->lock);
     return state;
@@ -408,7 +388,7 @@ static Status submit(Arena *a, Crew *c, FrameKind kind, const NamedTensors *inpu
     if (!t) return FAIL(a->cx, STATUS_FAILED, NO_LOC, "out of memory");
     t->arena = a;
     t->owners = 1;
-    init_condition(&t->ended);
+    condition_init(&t->ended);
     arena_defer(a, release, t);
 
     pthread_mutex_lock(&c->sending);
@@ -431,7 +411,7 @@ bool crew_poll(Crew *c, Ticket *t, int timeout_ms) {
     if (in_forked_child(c)) return true;
     double deadline = deadline_in(timeout_ms);
     pthread_mutex_lock(&c->lock);
-    while (!t->has_ended && await(c, &t->ended, deadline)) continue;
+    while (!t->has_ended && condition_wait(&t->ended, &c->lock, deadline)) continue;
     bool has_ended = t->has_ended;
     pthread_mutex_unlock(&c->lock);
     return has_ended;

@@ -15,11 +15,8 @@ Encoding detect_encoding(const void *data, size_t length) {
 }
 
 void text_put_code_point(Text *t, uint32_t code) {
-    static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
-    int extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    char bytes[4] = {(char)(leads[extra] | code >> 6 * extra)};
-    for (int i = 1; i <= extra; i++) bytes[i] = (char)(0x80 | (code >> 6 * (extra - i) & 0x3f));
-    text_append(t, bytes, (size_t)extra + 1);
+    char bytes[4];
+    text_append(t, bytes, utf8_encode(code, bytes));
 }
 
 static void put_utf16(Text *t, const uint8_t *b, size_t length, bool big_endian) {

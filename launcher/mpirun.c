@@ -3,7 +3,6 @@
 #include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <limits.h>
 #include <math.h>
 #include <mpi.h>
@@ -17,6 +16,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/private_folder.h"
 #include "base/text.h"
 #include "launcher/teardown.h"
 
@@ -90,11 +90,18 @@ static void leave_folder_to_ranks(Arena *a, const char *extra, StringVec *words)
     push_pair(a, words, "-wdir", "/");
 }
 
-static Status command_line(Arena *a, const Launch *l, StringVec *words) {
-    char program[PATH_MAX];
-    if (!realpath("/proc/self/exe", program))
+Status own_program(Arena *a, const char **out) {
+    char path[PATH_MAX];
+    if (!realpath("/proc/self/exe", path))
         return FAIL(a->cx, STATUS_FAILED, NO_LOC, "cannot find meshc's own file: %s",
                     strerror(errno));
+    *out = arena_strdup(a, path);
+    return STATUS_OK;
+}
+
+static Status command_line(Arena *a, const Launch *l, StringVec *words) {
+    const char *program = NULL;
+    TRY(own_program(a, &program));
     if (l->hostfile && access(l->hostfile, R_OK) != 0)
         return REFUSE(a->cx, FILE_LOC(l->hostfile), "cannot open: %s", strerror(errno));
     PUSH(a, words, "mpirun");
@@ -105,7 +112,7 @@ static Status command_line(Arena *a, const Launch *l, StringVec *words) {
     export_settings(a, words);
     leave_folder_to_ranks(a, l->extra, words);
     if (l->extra) TRY(split_words(a, l->extra, words));
-    PUSH(a, words, arena_strdup(a, program));
+    PUSH(a, words, program);
     for (int i = 0; i < l->arguments.n; i++) PUSH(a, words, l->arguments.at[i]);
     PUSH(a, words, NULL);
     return STATUS_OK;
@@ -140,24 +147,11 @@ static void set_defaults(const Launch *l) {
     setenv(UNBOUND_MARK, "1", true);
 }
 
-static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk) {
-    (void)info, (void)kind, (void)walk;
-    remove(path);
-    return 0;
-}
-
-static void remove_tree(void *folder) {
-    nftw(folder, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
-}
-
 /* Jobs that share Open MPI's session folder can remove it under one another, and one that is
  * killed leaves its part behind. */
 static void use_private_folder(Arena *a) {
-    const char *base = getenv("TMPDIR");
-    char *folder = arena_printf(a, "%s/meshc-XXXXXX", base && *base ? base : "/tmp");
-    if (!mkdtemp(folder)) return;
-    arena_defer(a, remove_tree, folder);
-    setenv("TMPDIR", folder, true);
+    const char *folder = make_private_folder(a, "meshc");
+    if (folder) setenv("TMPDIR", folder, true);
 }
 
 static _Noreturn void become_mpirun(const Supervisor *s, const StringVec *words, int errors) {

@@ -23,3 +23,6 @@ typedef struct {
 /* Returns the ranks' exit status. If one of them has said why, cx->message is empty, and mpirun's
  * own account is dropped. On SIGINT, SIGTERM or SIGHUP it ends the job, then raises the signal. */
 Status mpirun_launch(Ctx *cx, const Launch *launch);
+
+/* The path of the program that is running. */
+Status own_program(Arena *a, const char **out);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <pthread.h>
-#include <semaphore.h>
 #include <stdbool.h>
 
 typedef struct {
@@ -11,8 +10,9 @@ typedef struct {
     void *user;
 
     pthread_t thread;
-    sem_t lifted;
-    bool running;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    bool running, lifted;
 } TimeLimit;
 
 /* Set the first three members. If no thread can be had, there is no limit. */

@@ -228,9 +228,8 @@ static double thread_cpu_ms(void) {
 }
 
 static void nap_until(Watch *w, double ms, bool was_ending) {
-    struct timespec until = {(time_t)(ms / 1e3), (long)(fmod(ms, 1e3) * 1e6)};
     pthread_mutex_lock(&w->mutex);
-    if (w->ending == was_ending) pthread_cond_timedwait(&w->wake, &w->mutex, &until);
+    if (w->ending == was_ending) condition_wait(&w->wake, &w->mutex, ms);
     pthread_mutex_unlock(&w->mutex);
 }
 
@@ -296,11 +295,7 @@ Status watch_start(Arena *a, const World *world, int comm, const HostName *hosts
                  hosts,     MPI_Comm_f2c(comm),
                  .tick = 1, .waits = NEW_ARRAY(a, Wait, world->size + 1) - ANY_PEER};
     w->probes[PROBE_AWAITED].peer = world->rank;
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&w->wake, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    condition_init(&w->wake);
     pthread_mutex_init(&w->mutex, NULL);
     arena_defer(a, abandon, w);
     int cause = start_background_thread(&w->thread, "meshc-watch", keep_watch, w);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/text.h"
+#include "base/utf8.h"
 
 char json_peek(JsonReader *r) {
     while (r->at < r->end && (*r->at == ' ' || *r->at == '\n' || *r->at == '\r' || *r->at == '\t'))
@@ -65,14 +66,6 @@ static uint32_t take_escape(JsonReader *r) {
     return low >= 0xdc00 && low <= 0xdfff ? 0x10000 + ((high - 0xd800) << 10) + (low - 0xdc00) : 0;
 }
 
-static size_t encode_utf8(uint32_t code, char *to) {
-    static const unsigned char leads[] = {0, 0xc0, 0xe0, 0xf0};
-    size_t more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    for (size_t i = more; i > 0; i--, code >>= 6) to[i] = (char)(0x80 | (code & 0x3f));
-    to[0] = (char)(leads[more] | code);
-    return more + 1;
-}
-
 Status json_read_string(JsonReader *r) {
     if (!take(r, '"')) return json_refuse(r, "a string");
     size_t n = 0;
@@ -80,7 +73,7 @@ Status json_read_string(JsonReader *r) {
         if (*r->at == '\\') {
             uint32_t code = take_escape(r);
             if (!code) return json_refuse(r, "the escape of a character other than NUL");
-            n += encode_utf8(code, r->token + n);
+            n += utf8_encode(code, r->token + n);
         } else {
             r->token[n++] = *r->at++;
         }

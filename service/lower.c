@@ -1,15 +1,14 @@
 #include "service/lower.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/data_file.h"
+#include "base/private_folder.h"
 #include "base/text.h"
 #include "driver/child.h"
 #include "service/body.h"
@@ -30,25 +29,8 @@ typedef struct {
     int n_notes;
 } Upload;
 
-static void remove_folder(void *path) {
-    DIR *folder = opendir(path);
-    for (const struct dirent *entry; folder && (entry = readdir(folder));)
-        unlinkat(dirfd(folder), entry->d_name, 0);
-    if (folder) closedir(folder);
-    rmdir(path);
-}
-
 static Status cannot_store(Ctx *cx) {
     return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot store the upload: %s", strerror(errno));
-}
-
-static Status make_folder(Arena *a, const char **out) {
-    const char *base = getenv("TMPDIR");
-    char *path = arena_printf(a, "%s/meshc-upload-XXXXXX", base && *base ? base : "/tmp");
-    if (!mkdtemp(path)) return cannot_store(a->cx);
-    arena_defer(a, remove_folder, path);
-    *out = path;
-    return STATUS_OK;
 }
 
 static bool is_plain_name(const char *name) {
@@ -191,7 +173,8 @@ Status answer_lower(Exchange *x, const char *program, double seconds) {
     PUSH(x->arena, &u->words, program);
     PUSH(x->arena, &u->words, "lower");
     Arena *brief = arena_child(x->arena);
-    TRY(make_folder(brief, &u->folder));
+    u->folder = make_private_folder(brief, "meshc-upload");
+    if (!u->folder) return cannot_store(x->arena->cx);
     Status status = take_fields(u);
     if (status == STATUS_OK) status = compile_upload(u, seconds);
     if (status == STATUS_OK) status = send_result(u);

@@ -9,7 +9,6 @@ import select
 import signal
 import socket
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import numpy as np
 import tritonclient.http as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from harness import DEADLINE, MESHC, finish, flags, mpirun_words, save_model, start
+from harness import DEADLINE, MESHC, finish, flags, mpirun_words, save_model, start, wait_until
 
 LOOKUP = """
 func @main(%at: i64[n]) {
@@ -27,14 +26,6 @@ func @main(%at: i64[n]) {
 }
 """
 TABLE = np.float32([10, 20.5, 30])
-
-
-def wait_for(condition):
-    end = time.monotonic() + DEADLINE
-    while not (result := condition()):
-        assert time.monotonic() < end, "waited in vain"
-        time.sleep(0.02)
-    return result
 
 
 def status_of(pid):
@@ -152,7 +143,7 @@ class Service:
         self.processes()
         self.process.send_signal(number)
         result = finish(self.process)
-        wait_for(lambda: not any(map(is_alive, self.seen)))
+        wait_until(lambda: not any(map(is_alive, self.seen)))
         assert not list((self.folder / "tmp").iterdir())
         return result
 

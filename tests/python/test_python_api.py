@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import ml_dtypes
@@ -19,7 +18,18 @@ import onnx
 import onnxruntime
 import pytest
 
-from harness import DEADLINE, MESHC, ROOT, Graph, assert_close, finish, reference, save_model, start
+from harness import (
+    DEADLINE,
+    MESHC,
+    ROOT,
+    Graph,
+    assert_close,
+    finish,
+    reference,
+    save_model,
+    start,
+    wait_until,
+)
 
 STAGED = MESHC.parent / "python"
 SCRIPTS = ROOT / "tests" / "api"
@@ -55,14 +65,6 @@ def meshc():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(STAGED)
         yield importlib.import_module("meshc")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
 
 
 def processes_on(path):

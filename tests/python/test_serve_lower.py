@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import MESHC, assert_close, finish, meshc, reference, run, start
+from harness import MESHC, assert_close, finish, meshc, reference, run, start, wait_until
 from models import mesh_text, mlp
-from services import LOOKUP, serving, wait_for
+from services import LOOKUP, serving
 
 SECRET = np.float32([1234.5, 6789.5])
 
@@ -119,8 +119,10 @@ def doubling_calls(depth):
 
 def stop_next_child(service, known):
     """Once it has limited its memory."""
-    (child,) = wait_for(lambda: set(service.processes()) - set(known))
-    wait_for(lambda: re.search(r"Max address space +\d", Path(f"/proc/{child}/limits").read_text()))
+    (child,) = wait_until(lambda: set(service.processes()) - set(known))
+    wait_until(
+        lambda: re.search(r"Max address space +\d", Path(f"/proc/{child}/limits").read_text())
+    )
     os.kill(child, signal.SIGSTOP)
     return child
 

@@ -14,7 +14,7 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
-from harness import Graph, assert_close, error_of, meshc, reference
+from harness import Graph, assert_close, error_of, meshc, reference, wait_until
 from models import normal
 from services import (
     LOOKUP,
@@ -25,7 +25,6 @@ from services import (
     serving,
     tensor,
     triton_inputs,
-    wait_for,
 )
 
 INTEGERS = [np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)]
@@ -251,9 +250,9 @@ def test_bodies_under_way_share_a_limit(lookup):
     with contextlib.ExitStack() as stack:
         for _ in range(4):
             stack.enter_context(lookup.begin(SMALL_LIMIT)).sendall(bytes(SMALL_LIMIT * 7 // 8))
-        wait_for(lambda: lookup.look_up(0).code == 429)
+        wait_until(lambda: lookup.look_up(0).code == 429)
         assert lookup.get("/v2/health/ready").code == 200
-    wait_for(lambda: lookup.look_up(0).code == 200)
+    wait_until(lambda: lookup.look_up(0).code == 200)
 
 
 def test_idle_connections_make_room_for_new_ones(lookup):
@@ -316,8 +315,8 @@ def test_names_stay_text_and_metrics_count():
         for _ in range(2):
             assert infer(client, name, g.feeds) == {odd + "put": -2}
         assert service.call("POST", f"/v2/models/{quote(name)}/infer", "{").code == 400
-        wait_for(lambda: service.metric('meshc_requests_total{route="infer",code="400"}') == 1)
-        wait_for(lambda: service.metric('meshc_requests_total{route="infer",code="200"}') == 2)
+        wait_until(lambda: service.metric('meshc_requests_total{route="infer",code="400"}') == 1)
+        wait_until(lambda: service.metric('meshc_requests_total{route="infer",code="200"}') == 2)
         text = service.get("/metrics").body.decode()
     label = r'\w+="([^"\\\n]|\\["\\n])*"'
     for line in text.splitlines():

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import MESHC, Graph, assert_close, error_of, finish, reference, start
+from harness import MESHC, Graph, assert_close, error_of, finish, reference, start, wait_until
 from hosts import SCRIPT, require_hosts
 from models import dense, normal
 from services import (
@@ -30,7 +30,6 @@ from services import (
     status_of,
     tensor,
     triton_inputs,
-    wait_for,
 )
 
 
@@ -98,7 +97,7 @@ def hold(service, pool, count):
     rank = service.ranks()[-1]
     os.kill(rank, signal.SIGSTOP)
     calls = [pool.submit(service.look_up, 0, 2) for _ in range(count)]
-    wait_for(lambda: service.metric("meshc_queued_requests") == count)
+    wait_until(lambda: service.metric("meshc_queued_requests") == count)
     return rank, calls
 
 
@@ -118,7 +117,7 @@ def test_sigterm_finishes_the_accepted_requests():
         rank, calls = hold(service, pool, 3)
         with service.begin(len(body)) as uploading:
             ending = pool.submit(service.end)
-            wait_for(lambda: service.get("/v2/health/ready").code == 503)
+            wait_until(lambda: service.get("/v2/health/ready").code == 503)
             assert "ending" in service.look_up(0).error(503)
             os.kill(rank, signal.SIGCONT)
             assert [call.result().data for call in calls] == [[10, 30]] * 3
@@ -131,13 +130,13 @@ def test_a_second_signal_fails_what_is_left():
     with ThreadPoolExecutor() as pool, serving(LOOKUP) as service:
         _, (call,) = hold(service, pool, 1)
         service.process.send_signal(signal.SIGINT)
-        wait_for(lambda: service.get("/v2/health/ready").code == 503)
+        wait_until(lambda: service.get("/v2/health/ready").code == 503)
         service.end(signal.SIGINT)
         assert "stopped" in call.result().error(503)
 
 
 def assert_recovers(service, restarts=1):
-    wait_for(lambda: service.get("/v2/models/program/ready").code == 200)
+    wait_until(lambda: service.get("/v2/models/program/ready").code == 200)
     assert service.look_up(1, 2).data == [20.5, 30]
     assert service.metric("meshc_restarts_total") >= restarts
 
@@ -158,7 +157,7 @@ def test_a_killed_mpirun_is_replaced():
     with serving(LOOKUP, n=2) as service:
         mpirun = int(status_of(service.ranks()[0])[1])
         os.kill(mpirun, signal.SIGKILL)
-        wait_for(lambda: service.metric("meshc_restarts_total"))
+        wait_until(lambda: service.metric("meshc_restarts_total"))
         assert_recovers(service)
 
 
@@ -181,7 +180,7 @@ def test_ranks_that_cannot_start_again_are_tried_until_they_can():
         model = service.folder / "program.meshir"
         model.unlink()
         os.kill(service.ranks()[0], signal.SIGKILL)
-        wait_for(lambda: service.metric("meshc_restarts_total") >= 2)
+        wait_until(lambda: service.metric("meshc_restarts_total") >= 2)
         assert service.look_up(0).error(503) and service.get("/v2/health/live").code == 200
         model.write_text(LOOKUP)
         assert_recovers(service, 2)
@@ -196,7 +195,7 @@ def test_ranks_of_another_build_are_not_used(tmp_path):
     with serving(LOOKUP, program=program) as service:
         other.replace(program)
         os.kill(service.ranks()[0], signal.SIGKILL)
-        wait_for(lambda: service.metric("meshc_restarts_total") >= 2)
+        wait_until(lambda: service.metric("meshc_restarts_total") >= 2)
         assert service.look_up(0).error(503)
         assert "another build" in service.end().stderr
 
@@ -231,7 +230,7 @@ def test_under_plain_mpirun_a_stuck_run_ends_the_job():
 def test_a_signal_ends_a_service_that_is_still_loading(tmp_path):
     os.mkfifo(tmp_path / "program.meshir")
     process = start([MESHC, "serve", tmp_path / "program.meshir", "--port", 0])
-    (rank,) = wait_for(lambda: descendants(process.pid))
+    (rank,) = wait_until(lambda: descendants(process.pid))
     process.terminate()
     result = finish(process)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
@@ -246,7 +245,7 @@ def serve_from_the_first_host():
         there = finish(start(["ip", "netns", "pids", os.environ["HOSTS_NS"] + "h2"])).stdout.split()
         (far,) = [int(pid) for pid in there if Path(f"/proc/{pid}/comm").read_text() == "meshc\n"]
         os.kill(far, signal.SIGKILL)
-        wait_for(lambda: service.metric("meshc_restarts_total") and service.metric("meshc_ready"))
+        wait_until(lambda: service.metric("meshc_restarts_total") and service.metric("meshc_ready"))
         check_mixed_shapes(service, model, rng, 8)
 
 

@@ -36,16 +36,8 @@ from common import (
     print_row,
 )
 
-PROMPT = [
-    464,
-    2068,
-    7586,
-    21831,
-    18045,
-    625,
-    262,
-    16931,
-]  # "The quick brown fox jumps over the lazy"
+# "The quick brown fox jumps over the lazy"
+PROMPT = [464, 2068, 7586, 21831, 18045, 625, 262, 16931]
 TOKENS = 128
 LAYERS, HEADS, WIDTH, VOCABULARY = 12, 12, 768, 50257
 WEIGHTS_READ = LAYERS * 12 * WIDTH * WIDTH + VOCABULARY * WIDTH  # Elements, for each token.
@@ -149,27 +141,25 @@ def speed(args: argparse.Namespace) -> None:
             compare_on(cores, args)
 
 
-def bytes_sent(model: Path, split: str, context: int, count: int) -> int:
+def bytes_sent(model: Path, split: str, count: int) -> int:
     """In a whole job, by Open MPI's own count of messages and collectives."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {"enable": 1, "enable_output": 3, "filename": f"{folder}/rank"}
         words = [f"--mca pml_monitoring_{key} {value}" for key, value in settings.items()]
         monitoring = " ".join(["--mca pml ob1,monitoring", *words])
         options = ["-n", 2, "--split", split, "--mpirun-args", monitoring, "--peer-timeout", 3600]
-        generate(model, PROMPT[:1] * context, count, *options)
+        generate(model, PROMPT, count, *options)
         text = "".join(path.read_text() for path in Path(folder).iterdir())
     return sum(int(sent) for sent in re.findall(r"^[EI]\t\d+\t\d+\t(\d+) bytes", text, re.M))
 
 
 def traffic(args: argparse.Namespace) -> None:
     """Bytes between two ranks for each token: the difference that 16 more tokens make."""
-    model, contexts, few, more = model_paths(args.cache)[1], [16, 900], 3, 16
+    model, contexts, more = model_paths(args.cache)[1], [16, 400], 16
     print_header(["Split", *(f"Bytes a token after {context}" for context in contexts)])
     for split in "tensor", "pipeline":
-        added = [
-            bytes_sent(model, split, context, few + more) - bytes_sent(model, split, context, few)
-            for context in contexts
-        ]
+        counts = [context - len(PROMPT) for context in contexts]
+        added = [bytes_sent(model, split, n + more) - bytes_sent(model, split, n) for n in counts]
         print_row([split, *(f"{count // more:,}" for count in added)])
 
 

@@ -117,9 +117,9 @@ static Status bind_arguments(Binder *b) {
 
 /* A flag such as a merged decoder's use_cache_branch picks the graph that state is laid out for.
  * So where there is state, each of its values gets a lowering, and no branch is left. */
-static bool is_switch(const Lowering *l, const NamedTensor *given) {
-    return l->options->carry.n && given && given->tensor.data &&
-           given->tensor.type.dtype == DTYPE_BOOL && type_elements(&given->tensor.type) == 1;
+static bool is_switch(const Lowering *l, const Tensor *input) {
+    return l->options->carry.n && input->data && input->type.dtype == DTYPE_BOOL &&
+           type_elements(&input->type) == 1;
 }
 
 static Value *build_switch(Lowering *l, Builder *b, const Value *arg, Tensor flag) {
@@ -139,7 +139,7 @@ static Status build_argument(Lowering *l, Builder *b, const Value *source, Value
         const Tensor *offered = given ? &given->tensor : NEW(&l->cx->scratch, Tensor);
         evaluator_offer_input(b->evaluator, *out,
                               held_input(l->options->held, source->name) ? NULL : offered);
-        if (is_switch(l, given)) *out = build_switch(l, b, source, given->tensor);
+        if (is_switch(l, offered)) *out = build_switch(l, b, source, *offered);
         if (source->layout) *out = build1(b, "transfer", *out);
     }
     (*out)->name = source->name;

@@ -251,7 +251,8 @@ def test_a_killed_rank_on_another_host(job):
         job.start(counting(1, 0), {"x": 1}, hosts)
         os.kill(job.wait_for_counting(1), signal.SIGKILL)
         message = error_of(job.failure())
-    assert "signal 9" in message or launcher_is_hydra()  # Which may not say what happened.
+    # Some MPIs report the broken connection first.
+    assert re.match("the job was ended by signal 9|mpirun failed with status", message)
 
 
 def test_ctrl_c_ends_the_ranks_on_all_hosts(job):

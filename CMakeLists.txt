@@ -8,7 +8,7 @@ if(source_dir STREQUAL binary_dir)
                       "CMakeFiles, and run: cmake -S . -B build")
 endif()
 
-project(meshc VERSION 0.1.0 DESCRIPTION "Runs one tensor graph across MPI ranks" LANGUAGES C)
+project(meshc VERSION 0.2.0 DESCRIPTION "Runs one tensor graph across MPI ranks" LANGUAGES C)
 
 option(MESHC_WERROR "Treat compiler warnings as errors" OFF)
 set(MESHC_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -61,14 +61,14 @@ endforeach()
 # In the order of the layers: each may include only those before it.
 set(layers base mesh ir kernels ops formats lowering bind launcher driver)
 foreach(layer ${layers})
-  file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.c)
+  file(GLOB_RECURSE ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.c)
   list(APPEND sources ${${layer}_sources})
 endforeach()
 set_source_files_properties(${launcher_sources} PROPERTIES COMPILE_OPTIONS -fopenmp)
 
 # Ranks compare a digest of the sources when they meet.
 list(TRANSFORM layers APPEND "/*.[ch]" OUTPUT_VARIABLE patterns)
-file(GLOB digested CONFIGURE_DEPENDS ${patterns} api/*.[ch] cli/*.[ch])
+file(GLOB_RECURSE digested CONFIGURE_DEPENDS ${patterns} api/*.[ch] cli/*.[ch])
 list(JOIN digested "\n" digested_lines)
 file(GENERATE OUTPUT ${generated_dir}/digested.txt CONTENT "${digested_lines}\n")
 add_custom_command(
@@ -117,7 +117,7 @@ if(MESHC_SANITIZE MATCHES "address" AND CMAKE_C_COMPILER_ID MATCHES "Clang")
   target_compile_options(meshc_service PRIVATE -fsanitize=fuzzer-no-link)
 endif()
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(meshc ${cli_sources})
 target_link_libraries(meshc PRIVATE meshc_service)
 

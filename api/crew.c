@@ -7,7 +7,7 @@
 #include "api/private.h"
 #include "api/status.h"
 #include "api/tensors.h"
-#include "driver/crew.h"
+#include "driver/crew/crew.h"
 
 struct meshc_crew {
     Ctx cx;

@@ -71,7 +71,7 @@ typedef struct meshc_session meshc_session;
 /* In place of a communicator: this process alone, which then needs no MPI_Init. */
 enum { MESHC_NO_MPI = -1 };
 
-/* Such as "0.1.0". */
+/* Such as "0.2.0". */
 const char *meshc_version(void);
 
 /* Why this thread's latest failed call failed: the place, the cause, and what to do. */

@@ -9,8 +9,9 @@
 /* Collective. Stands in for meshc_run on a rank that has no inputs to give, and refuses the run. */
 meshc_status meshc_private_refuse(meshc_session *session, const char *why);
 
-/* The rest is a crew (driver/crew.h). No call waits long, so that Python can handle its signals in
- * between. Any thread may make one at any time, but calls of meshc_private_stop must not overlap.
+/* The rest is a crew (driver/crew/crew.h). No call waits long, so that Python can handle its
+ * signals in between. Any thread may make one at any time, but calls of meshc_private_stop must not
+ * overlap.
  */
 
 typedef struct meshc_crew meshc_crew;

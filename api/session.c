@@ -6,9 +6,9 @@
 #include "api/modes.h"
 #include "api/status.h"
 #include "base/source.h"
-#include "driver/crew_wire.h"
+#include "driver/crew/wire.h"
 #include "driver/option.h"
-#include "driver/tune.h"
+#include "driver/tune/tune.h"
 #include "driver/warm_up.h"
 #include "launcher/share.h"
 

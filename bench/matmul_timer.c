@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 #include "base/text.h"
-#include "driver/trial.h"
+#include "driver/tune/trial.h"
 #include "formats/tuning.h"
 
 typedef void CblasSgemm(int order, int turn_a, int turn_b, int m, int n, int k, float alpha,

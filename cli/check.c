@@ -1,4 +1,4 @@
-#include "driver/check.h"
+#include "driver/check/check.h"
 
 #include <stdio.h>
 

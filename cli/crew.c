@@ -1,12 +1,12 @@
-/* The hidden command that a crew (driver/crew.h) starts. */
+/* The hidden command that a crew (driver/crew/crew.h) starts. */
 #include "cli/crew.h"
 
 #include <stdlib.h>
 
 #include "cli/report.h"
-#include "driver/child.h"
-#include "driver/crew_feed.h"
-#include "driver/crew_wire.h"
+#include "driver/crew/child.h"
+#include "driver/crew/feed.h"
+#include "driver/crew/wire.h"
 #include "driver/warm_up.h"
 
 Status load_for_requests(Ctx *cx, const Rank *rank, Signature *out) {

@@ -1,10 +1,10 @@
-#include "driver/explain.h"
+#include "driver/explain/explain.h"
 
 #include <stdio.h>
 
 #include "base/out_file.h"
 #include "cli/explain_json.h"
-#include "cli/page.h"
+#include "cli/page/page.h"
 #include "cli/report.h"
 #include "cli/start.h"
 #include "ir/text.h"

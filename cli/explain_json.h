@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "driver/explain.h"
+#include "driver/explain/explain.h"
 
 /* The attributes of a manual region that are reported, under the same names. */
 extern const char *const analysis_keys[2];

@@ -1,4 +1,4 @@
-#include "driver/generate.h"
+#include "driver/generate/generate.h"
 
 #include <inttypes.h>
 #include <stdio.h>

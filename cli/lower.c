@@ -3,7 +3,7 @@
 
 #include "base/out_file.h"
 #include "cli/start.h"
-#include "driver/child.h"
+#include "driver/crew/child.h"
 #include "ir/text.h"
 
 static Status run(Ctx *cx, const Args *args) {

@@ -1,7 +1,7 @@
 /* The command line: one table of options, from which each command takes those that it names. */
 #pragma once
 
-#include "driver/compare.h"
+#include "driver/check/compare.h"
 #include "driver/inputs.h"
 #include "driver/option.h"
 #include "service/service.h"

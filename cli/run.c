@@ -3,7 +3,7 @@
 
 #include "cli/start.h"
 #include "cli/summary.h"
-#include "driver/batch_run.h"
+#include "driver/batches/run.h"
 #include "driver/outputs.h"
 
 typedef struct {

@@ -8,7 +8,7 @@
 
 #include "cli/crew.h"
 #include "cli/report.h"
-#include "driver/crew_feed.h"
+#include "driver/crew/feed.h"
 #include "launcher/mpirun.h"
 
 #define SERVICE_OPTIONS                                                                            \

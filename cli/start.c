@@ -6,7 +6,7 @@
 #include "cli/terminal.h"
 #include "driver/outputs.h"
 #include "driver/trace.h"
-#include "driver/tune.h"
+#include "driver/tune/tune.h"
 #include "launcher/mpirun.h"
 
 Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs) {

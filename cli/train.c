@@ -4,7 +4,7 @@
 
 #include "cli/report.h"
 #include "cli/start.h"
-#include "driver/train.h"
+#include "driver/train/train.h"
 
 enum { DEFAULT_BATCH_SIZE = 32 };
 static const double DEFAULT_RATE = 1e-3;

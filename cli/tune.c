@@ -1,4 +1,4 @@
-#include "driver/tune.h"
+#include "driver/tune/tune.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -6,7 +6,7 @@
 #include "base/out_file.h"
 #include "cli/report.h"
 #include "cli/start.h"
-#include "driver/trial.h"
+#include "driver/tune/trial.h"
 #include "formats/size_list.h"
 #include "formats/tuning.h"
 

@@ -1,7 +1,7 @@
 /* A service: HTTP in front of a crew of ranks, from its start to an orderly end. */
 #pragma once
 
-#include "driver/crew.h"
+#include "driver/crew/crew.h"
 
 /* Zero stands for the default. */
 typedef struct {

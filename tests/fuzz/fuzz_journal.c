@@ -1,5 +1,5 @@
 /* The journal of a run over a data set. */
-#include "driver/batch_settings.h"
+#include "driver/batches/settings.h"
 #include "tests/fuzz/fuzz.h"
 
 Status fuzz_file(Ctx *cx, const char *path) {

@@ -7,7 +7,7 @@
 #include "tests/unit/unit.h"
 
 #include "base/text.h"
-#include "driver/crew.h"
+#include "driver/crew/crew.h"
 
 static const char lookup[] = "func @main(%at: i64[n]) {\n"
                              " %table = Constant() {value = f32[3] [10.0, 20.0, 30.0]}\n"

@@ -5,7 +5,7 @@
 
 #include "tests/unit/unit.h"
 
-#include "driver/diagnose.h"
+#include "driver/check/diagnose.h"
 #include "driver/inputs.h"
 #include "driver/parcel.h"
 #include "ir/text.h"

@@ -1,0 +1,298 @@
+#include "driver/batches/files.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/clock.h"
+#include "base/growing_file.h"
+#include "base/names.h"
+#include "base/out_file.h"
+#include "driver/batches/settings.h"
+#include "driver/outputs.h"
+#include "formats/npy.h"
+#include "formats/tensor_file.h"
+#include "mesh/half.h"
+
+typedef struct {
+    const char *part, *target;
+    char header[MAX_NPY_HEADER_WRITTEN];
+    int header_bytes;
+    int64_t row_bytes; /* As stored. */
+    DataFile *earlier; /* While an earlier run's is checked: the part, or else the target. */
+    bool published;
+    GrowingFile *file;
+} OutputFile;
+
+struct BatchFiles {
+    Ctx *cx;
+    Arena *arena;
+    const Batching *batching;
+    const char *folder, *own_folder, *journal_path;
+    OutputFile *outputs;
+    int n_outputs;
+    const char **stems; /* Of the outputs, and then of the carried ones. */
+    GrowingFile *journal;
+    Tensor widened; /* Room for a batch of any bf16 output as f32. */
+    double synced_ms;
+};
+
+static bool exists(const char *path) { return access(path, F_OK) == 0; }
+
+static int64_t bytes_before_batch(const BatchFiles *f, const OutputFile *o, int64_t index) {
+    return o->header_bytes + rows_before_batch(f->batching, index) * o->row_bytes;
+}
+
+static Status describe_outputs(BatchFiles *f) {
+    Arena *a = f->arena;
+    const NamedTensors *outputs = &f->batching->outputs;
+    NamedTensors names = {0};
+    for (int i = 0; i < outputs->n; i++) PUSH(a, &names, outputs->at[i]);
+    for (int i = 0; i < f->batching->carried.n; i++)
+        PUSH(a, &names, (NamedTensor){f->batching->carried.at[i].output});
+    f->stems = output_stems(a, &names);
+    Type widened = {DTYPE_F32, 1};
+    for (int i = 0; i < outputs->n; i++) {
+        OutputFile *o = &f->outputs[i];
+        const Type *batch = &outputs->at[i].tensor.type;
+        Type all = with_rows(*batch, f->batching->rows);
+        o->part = arena_printf(a, "%s/%d.part", f->own_folder, i);
+        o->target = arena_printf(a, "%s/%s.npy", f->folder, f->stems[i]);
+        struct stat info;
+        if (stat(o->target, &info) == 0 && !S_ISREG(info.st_mode))
+            return REFUSE(f->cx, FILE_LOC(o->target), "is in the way: it is no regular file");
+        if (!type_is_static(&all))
+            return REFUSE(f->cx, FILE_LOC(o->target), "would pass the limit of 2^48 elements");
+        o->header_bytes = npy_header(&all, o->header);
+        o->row_bytes = dtype_size(npy_dtype(all.dtype)) * dims_product(all.dims, 1, all.rank);
+        if (all.dtype == DTYPE_BF16)
+            widened.dims[0] = max_i64(widened.dims[0], type_elements(batch));
+    }
+    return tensor_allocate(a, FILE_LOC(f->folder), &widened, &f->widened);
+}
+
+Status batch_files_open(Arena *a, const char *folder, const Batching *batching, BatchFiles **out) {
+    BatchFiles *f = *out = NEW(a, BatchFiles);
+    *f = (BatchFiles){a->cx, a, batching, folder, arena_printf(a, "%s/.meshc", folder)};
+    f->journal_path = arena_printf(a, "%s/journal", f->own_folder);
+    f->n_outputs = batching->outputs.n;
+    f->outputs = NEW_ARRAY(a, OutputFile, f->n_outputs);
+    TRY(describe_outputs(f));
+    TRY(make_folders(a, f->own_folder));
+    LockResult lock = LOCK_TAKEN;
+    TRY(lock_file(a, arena_printf(a, "%s/lock", f->own_folder), &lock));
+    if (lock == LOCK_UNSUPPORTED)
+        ctx_notice(a->cx, "%s: its file system has no locks, so keep other runs out of it", folder);
+    if (lock != LOCK_TAKEN) return STATUS_OK;
+    return REFUSE(a->cx, FILE_LOC(folder),
+                  "another run is writing there; give each run its own --output-dir");
+}
+
+/* ---- What an earlier run has left */
+
+/* `*usable` is whether every output is there, with its header. */
+static Status open_earlier_outputs(BatchFiles *f, Arena *a, bool *usable) {
+    *usable = false;
+    for (OutputFile *o = f->outputs; o < f->outputs + f->n_outputs; o++) {
+        o->published = !exists(o->part);
+        if (o->published && !exists(o->target)) return STATUS_OK;
+        TRY(data_file_open(a, o->published ? o->target : o->part, &o->earlier));
+        int64_t complete = bytes_before_batch(f, o, batch_count(f->batching));
+        if (o->published ? o->earlier->size != complete : o->earlier->size < o->header_bytes)
+            return STATUS_OK;
+        char header[MAX_NPY_HEADER_WRITTEN];
+        TRY(data_file_read(o->earlier, 0, o->header_bytes, header));
+        if (memcmp(header, o->header, (size_t)o->header_bytes) != 0) return STATUS_OK;
+    }
+    *usable = true;
+    return STATUS_OK;
+}
+
+static Status outputs_bear_out(const BatchFiles *f, int64_t index, JournalEntry entry, void *buffer,
+                               bool *agree) {
+    *agree = false;
+    uint64_t hash = entry.inputs;
+    for (const OutputFile *o = f->outputs; o < f->outputs + f->n_outputs; o++) {
+        int64_t start = bytes_before_batch(f, o, index), end = bytes_before_batch(f, o, index + 1);
+        if (end > o->earlier->size) return STATUS_OK;
+        TRY(data_file_read(o->earlier, start, end - start, buffer));
+        hash = XXH3_64bits_withSeed(buffer, (size_t)(end - start), hash);
+    }
+    *agree = hash == entry.outputs;
+    return STATUS_OK;
+}
+
+static Status check_inputs(const BatchFiles *f, Batches *batches, int64_t index, uint64_t hash) {
+    Batch *batch = NULL;
+    TRY(batches_take(batches, index, &batch));
+    batch->taken = false;
+    if (batch->hash == hash) return STATUS_OK;
+    return refuse_to_resume(f->cx, f->folder,
+                            arena_printf(f->arena, "the inputs have changed in %s",
+                                         batch_rows_text(f->arena, f->batching, index)));
+}
+
+static Status count_sound_batches(BatchFiles *f, Arena *a, const Journal *journal, Batches *batches,
+                                  int64_t *count) {
+    const int64_t listed = min_i64(journal->n_entries, batch_count(f->batching));
+    Type room = {DTYPE_U8, 1};
+    for (int i = 0; i < f->n_outputs; i++)
+        room.dims[0] = max_i64(room.dims[0], f->outputs[i].row_bytes * f->batching->size);
+    Tensor buffer;
+    TRY(tensor_allocate(a, FILE_LOC(f->folder), &room, &buffer));
+    Progress progress = {"Checking finished work", "rows", 0,
+                         rows_before_batch(f->batching, listed)};
+    ctx_progress(f->cx, progress);
+    for (*count = 0; *count < listed; ++*count) {
+        JournalEntry entry;
+        bool agree = false;
+        TRY(journal_entry(journal, *count, &entry));
+        TRY(outputs_bear_out(f, *count, entry, buffer.data, &agree));
+        if (!agree) break;
+        TRY(check_inputs(f, batches, *count, entry.inputs));
+        ctx_advance(f->cx, &progress, rows_of_batch(f->batching, *count));
+    }
+    ctx_finish(f->cx, progress);
+    return STATUS_OK;
+}
+
+/* A published file is never written again, so it counts only if nothing is missing. */
+static Status take_up(BatchFiles *f, Arena *a, const Journal *journal, Batches *batches,
+                      int64_t *kept, bool *goes_on) {
+    TRY(open_earlier_outputs(f, a, goes_on));
+    if (*goes_on) TRY(count_sound_batches(f, a, journal, batches, kept));
+    for (int i = 0; i < f->n_outputs; i++)
+        *goes_on &= !f->outputs[i].published || *kept == batch_count(f->batching);
+    if (*goes_on) return STATUS_OK;
+    *kept = 0;
+    if (journal->n_entries)
+        ctx_notice(f->cx, "%s: the earlier run's outputs are gone or changed; starting again",
+                   f->folder);
+    return STATUS_OK;
+}
+
+/* ---- Writing */
+
+/* Returns how many there were. */
+static int remove_parts(const BatchFiles *f) {
+    int count = 0;
+    DIR *folder = opendir(f->own_folder);
+    for (const struct dirent *e; folder && (e = readdir(folder));)
+        if (glob_matches("*.part", e->d_name)) count += unlinkat(dirfd(folder), e->d_name, 0) == 0;
+    if (folder) closedir(folder);
+    return count;
+}
+
+static Status start_afresh(BatchFiles *f, const char *header, bool resume) {
+    if (remove_parts(f) && !resume)
+        ctx_notice(f->cx, "%s: discarding an unfinished run, since there is no --resume",
+                   f->folder);
+    TRY(write_whole_file(f->arena, f->journal_path, header, strlen(header)));
+    for (OutputFile *o = f->outputs; o < f->outputs + f->n_outputs; o++) {
+        o->published = false;
+        TRY(growing_file_open(f->arena, o->part, 0, &o->file));
+        TRY(growing_file_append(o->file, o->header, o->header_bytes));
+    }
+    TRY(folder_sync(f->cx, f->own_folder));
+    return folder_sync(f->cx, f->folder);
+}
+
+static void notice_if_short_of_room(const BatchFiles *f, int64_t kept) {
+    double needed = 0;
+    for (int i = 0; i < f->n_outputs; i++)
+        needed += (double)f->outputs[i].row_bytes *
+                  (double)(f->batching->rows - rows_before_batch(f->batching, kept));
+    struct statvfs disk;
+    if (statvfs(f->own_folder, &disk) != 0 || disk.f_blocks == 0) return;
+    double room = (double)disk.f_bavail * (double)disk.f_frsize;
+    if (needed > room)
+        ctx_notice(f->cx, "%s: the outputs need %s, but only %s are free", f->folder,
+                   bytes_text(f->arena, needed), bytes_text(f->arena, room));
+}
+
+Status batch_files_start(BatchFiles *f, const Settings *settings, bool resume, Batches *batches,
+                         int64_t *kept) {
+    *kept = 0;
+    bool goes_on = false;
+    const char *header = journal_header(f->arena, settings);
+    int64_t header_bytes = (int64_t)strlen(header);
+    if (resume && exists(f->journal_path)) {
+        Arena *brief = arena_child(f->arena);
+        Journal journal;
+        TRY(journal_open(brief, f->journal_path, &journal));
+        TRY(check_settings(brief, f->folder, &journal.settings, settings));
+        TRY(take_up(f, brief, &journal, batches, kept, &goes_on));
+        if (goes_on) header_bytes = journal.header_bytes;
+        arena_reset(brief);
+    }
+    if (!goes_on) TRY(start_afresh(f, header, resume));
+    for (OutputFile *o = f->outputs; goes_on && o < f->outputs + f->n_outputs; o++)
+        if (!o->published)
+            TRY(growing_file_open(f->arena, o->part, bytes_before_batch(f, o, *kept), &o->file));
+    notice_if_short_of_room(f, *kept);
+    f->synced_ms = clock_ms();
+    return growing_file_open(f->arena, f->journal_path,
+                             header_bytes + *kept * (int64_t)sizeof(JournalEntry), &f->journal);
+}
+
+static const void *as_stored(const BatchFiles *f, const Tensor *t) {
+    if (t->type.dtype != DTYPE_BF16) return t->data;
+    const uint16_t *halves = t->data;
+    float *floats = f->widened.data;
+    for (int64_t i = 0, n = type_elements(&t->type); i < n; i++) floats[i] = bf16_to_f32(halves[i]);
+    return floats;
+}
+
+Status batch_files_append(BatchFiles *f, const Batch *batch, const NamedTensors *outputs) {
+    JournalEntry entry = {batch->hash, batch->hash};
+    for (int i = 0; i < f->n_outputs; i++) {
+        const void *data = as_stored(f, &outputs->at[i].tensor);
+        int64_t bytes = f->outputs[i].row_bytes * rows_of_batch(f->batching, batch->index);
+        entry.outputs = XXH3_64bits_withSeed(data, (size_t)bytes, entry.outputs);
+        TRY(growing_file_append(f->outputs[i].file, data, bytes));
+    }
+    TRY(growing_file_append(f->journal, &entry, sizeof entry));
+    return clock_ms() - f->synced_ms < SYNC_SECONDS * 1e3 ? STATUS_OK : batch_files_sync(f);
+}
+
+Status batch_files_sync(BatchFiles *f) {
+    for (int i = 0; i < f->n_outputs; i++)
+        if (!f->outputs[i].published) TRY(growing_file_sync(f->outputs[i].file));
+    TRY(growing_file_sync(f->journal));
+    f->synced_ms = clock_ms();
+    return STATUS_OK;
+}
+
+static Status write_state(const BatchFiles *f, const NamedTensors *state, OutFile **files) {
+    const HeldVec *carried = &f->batching->carried;
+    for (int i = 0; i < state->n; i++) {
+        const char *stem =
+            f->stems[f->n_outputs + (held_output(*carried, state->at[i].name) - carried->at)];
+        TRY(out_file_create(f->arena, arena_printf(f->arena, "%s/%s.npy", f->folder, stem),
+                            &files[i]));
+        TRY(npy_write(files[i], &state->at[i].tensor));
+        TRY(out_file_finish(files[i]));
+    }
+    return STATUS_OK;
+}
+
+Status batch_files_publish(BatchFiles *f, const NamedTensors *state) {
+    OutFile **state_files = NEW_ARRAY(f->arena, OutFile *, state->n);
+    TRY(batch_files_sync(f));
+    TRY(write_state(f, state, state_files));
+    for (int i = 0; i < state->n; i++) TRY(out_file_commit(state_files[i]));
+    for (const OutputFile *o = f->outputs; o < f->outputs + f->n_outputs; o++) {
+        if (o->published) continue;
+        struct stat old;
+        if (stat(o->target, &old) == 0) chmod(o->part, old.st_mode & 0777);
+        if (rename(o->part, o->target) != 0)
+            return FAIL(f->cx, STATUS_FAILED, FILE_LOC(o->target), "cannot write: %s",
+                        strerror(errno));
+    }
+    return folder_sync(f->cx, f->folder);
+}

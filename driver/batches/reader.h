@@ -1,0 +1,20 @@
+/* Reads the batches of a data set into buffers, which are used again once they are given back. */
+#pragma once
+
+#include "driver/batches/batching.h"
+
+typedef struct {
+    NamedTensors inputs;
+    int64_t index; /* -1 while it holds none. */
+    uint64_t hash; /* As a JournalEntry has it. */
+    bool taken;
+} Batch;
+
+typedef struct Batches Batches;
+
+/* Borrows both. */
+Status batches_open(Arena *a, const Module *source, const Batching *batching, Batches **out);
+
+/* The batch is the caller's until it clears `taken`. Where there are no rows, batch 0 is a full one
+ * of zeros. */
+Status batches_take(Batches *b, int64_t index, Batch **out);

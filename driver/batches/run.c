@@ -1,0 +1,176 @@
+#include "driver/batches/run.h"
+
+#include <inttypes.h>
+
+#include "base/clock.h"
+#include "driver/batches/files.h"
+#include "driver/batches/settings.h"
+
+struct BatchRun {
+    Arena *arena;
+    BatchOptions options;
+    const Model *model;
+    Batching batching;
+    Batches *batches;
+    BatchFiles *files; /* NULL without a folder. */
+    NamedTensors trimmed, state;
+
+    Session *session;
+    const ExecutorOptions *executor_options;
+    int64_t kept, offered, finished; /* Counts of batches, each including the one before. */
+    Batch *taken;
+    double start_ms;
+    Progress progress;
+
+    /* A batch that cannot be read ends the stream, once those before it have come out. */
+    Status read_status;
+    char read_message[MESSAGE_BYTES];
+};
+
+BatchRun *batch_run_new(Arena *a, const BatchOptions *options) {
+    BatchRun *run = NEW(a, BatchRun);
+    run->arena = a;
+    run->options = *options;
+    return run;
+}
+
+Status batch_run_open(BatchRun *run, const Model *m, NamedTensors *first_inputs) {
+    Arena *a = run->arena;
+    const BatchOptions *o = &run->options;
+    Batching *batching = &run->batching;
+    run->model = m;
+    TRY(batching_choose(a->cx, m, &o->inputs, o->rows, o->batch_size, batching));
+    for (int i = 0; i < batching->outputs.n; i++) PUSH(a, &run->trimmed, batching->outputs.at[i]);
+    TRY(batches_open(a, m->source, batching, &run->batches));
+    Batch *first = NULL;
+    TRY(batches_take(run->batches, 0, &first));
+    first->taken = false;
+    *first_inputs = first->inputs;
+    return o->folder ? batch_files_open(a, o->folder, batching, &run->files) : STATUS_OK;
+}
+
+static Status start(Ctx *cx, void *batch_run) {
+    BatchRun *run = batch_run;
+    if (run->files) {
+        Settings settings;
+        TRY(list_settings(run->arena, run->model, session_compiled(run->session),
+                          run->executor_options, &run->batching, &settings));
+        TRY(batch_files_start(run->files, &settings, run->options.resume, run->batches,
+                              &run->kept));
+    }
+    run->offered = run->finished = run->kept;
+    int64_t left = run->batching.rows - rows_before_batch(&run->batching, run->kept);
+    run->progress = (Progress){"Running", "rows", 0, left};
+    ctx_progress(cx, run->progress);
+    run->start_ms = clock_ms();
+    return STATUS_OK;
+}
+
+static Status take_next(Ctx *cx, void *batch_run) {
+    (void)cx;
+    BatchRun *run = batch_run;
+    return batches_take(run->batches, run->offered, &run->taken);
+}
+
+static Offer offer_batch(void *batch_run, bool idle, Request *out) {
+    (void)idle;
+    BatchRun *run = batch_run;
+    Ctx *cx = run->arena->cx;
+    if (run->offered == batch_count(&run->batching)) return OFFER_END;
+    run->read_status = ctx_guard(cx, take_next, run);
+    if (run->read_status != STATUS_OK) {
+        memcpy(run->read_message, cx->message, MESSAGE_BYTES);
+        return OFFER_END;
+    }
+    run->offered++;
+    *out = (Request){.inputs = run->taken->inputs, .user = run->taken};
+    return OFFER_REQUEST;
+}
+
+/* Sets `trimmed`. */
+static void drop_padding(const BatchRun *run, const NamedTensors *outputs, int64_t rows) {
+    for (int i = 0; i < run->trimmed.n; i++) {
+        run->trimmed.at[i].tensor = outputs->at[i].tensor;
+        run->trimmed.at[i].tensor.type.dims[0] = rows;
+    }
+}
+
+/* A state that grows can take other outputs along. */
+static Status check_shapes(const BatchRun *run, const Batch *batch, const NamedTensors *outputs) {
+    for (int i = 0; i < run->trimmed.n; i++) {
+        const Type *first = &run->batching.outputs.at[i].tensor.type,
+                   *now = &outputs->at[i].tensor.type;
+        Type expected = with_rows(*first, batch->inputs.at[0].tensor.type.dims[0]);
+        if (!same_type(now, &expected))
+            return FAIL(run->arena->cx, STATUS_FAILED, FILE_LOC(run->model->source->path),
+                        "the output \"%s\" was %s and is now %s, so its batches cannot be joined",
+                        outputs->at[i].name, type_text(run->arena, first),
+                        type_text(run->arena, now));
+    }
+    return STATUS_OK;
+}
+
+static Status accept_batch(void *batch_run, const Request *request, Status status,
+                           const NamedTensors *outputs) {
+    BatchRun *run = batch_run;
+    Batch *batch = request->user;
+    TRY(status);
+    TRY(check_shapes(run, batch, outputs));
+    int64_t rows = rows_of_batch(&run->batching, batch->index);
+    drop_padding(run, outputs, rows);
+    if (run->files) TRY(batch_files_append(run->files, batch, &run->trimmed));
+    if (run->options.observe) run->options.observe(run->options.user, &run->trimmed);
+    batch->taken = false;
+    run->finished++;
+    ctx_advance(run->arena->cx, &run->progress, rows);
+    return STATUS_OK;
+}
+
+static Status finish(Ctx *cx, void *batch_run) {
+    BatchRun *run = batch_run;
+    if (run->read_status != STATUS_OK) {
+        memcpy(cx->message, run->read_message, MESSAGE_BYTES);
+        return run->read_status;
+    }
+    if (run->batching.rows == 0 && run->options.observe) {
+        drop_padding(run, &run->batching.outputs, 0);
+        run->options.observe(run->options.user, &run->trimmed);
+    }
+    return run->files ? batch_files_publish(run->files, &run->state) : STATUS_OK;
+}
+
+/* Keeps what is finished, and adds to the message where the run stopped. */
+static Status explain_failure(Ctx *cx, void *batch_run) {
+    const BatchRun *run = batch_run;
+    Text text = {.arena = run->arena};
+    text_put(&text, cx->message);
+    if (run->finished < batch_count(&run->batching))
+        text_printf(&text, "; the run stopped at %s",
+                    batch_rows_text(run->arena, &run->batching, run->finished));
+    if (run->files && run->finished && !run->batching.carried.n) {
+        batch_files_sync(run->files);
+        text_printf(&text, "; --resume keeps the %" PRId64 " that are finished",
+                    rows_before_batch(&run->batching, run->finished));
+    }
+    return FAIL(cx, STATUS_FAILED, NO_LOC, "%s", text.data);
+}
+
+Status batch_run_all(BatchRun *run, const World *w, Session *s, const ExecutorOptions *options,
+                     BatchReport *out) {
+    Ctx *cx = run->arena->cx;
+    const bool leads = w->rank == 0;
+    run->session = s;
+    run->executor_options = options;
+    TRY(world_agree(cx, w, leads ? ctx_guard(cx, start, run) : STATUS_OK));
+
+    Status status = session_stream(s, leads ? &(Feed){offer_batch, accept_batch, run} : NULL);
+    if (leads) ctx_finish(cx, run->progress);
+    if (status == STATUS_OK) status = session_gather_state(s, run->arena, &run->state);
+    if (leads && status == STATUS_OK) status = ctx_guard(cx, finish, run);
+    if (leads && status != STATUS_OK) status = ctx_guard(cx, explain_failure, run);
+    if (leads)
+        *out = (BatchReport){run->progress.done, run->finished - run->kept,
+                             rows_before_batch(&run->batching, run->kept),
+                             (clock_ms() - run->start_ms) / 1e3, run->state};
+    return world_is_lost(w) ? status : world_agree(cx, w, status);
+}

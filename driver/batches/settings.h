@@ -1,0 +1,16 @@
+/* All besides its rows that decides the bytes of a run over a data set, and so must be the same
+ * when the run is resumed. */
+#pragma once
+
+#include "driver/batches/batching.h"
+#include "driver/session.h"
+#include "formats/journal.h"
+
+/* `compiled` is for the first batch. Reads the model's weights through. */
+Status list_settings(Arena *a, const Model *m, const Compiled *compiled,
+                     const ExecutorOptions *options, const Batching *batching, Settings *out);
+
+/* Refuses, naming the first that differs. Another version of meshc only gets a notice. */
+Status check_settings(Arena *a, const char *folder, const Settings *then, const Settings *now);
+
+Status refuse_to_resume(Ctx *cx, const char *folder, const char *cause);

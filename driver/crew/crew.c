@@ -1,0 +1,433 @@
+#include "driver/crew/crew.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "base/build.h"
+#include "base/clock.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "driver/crew/child.h"
+#include "driver/crew/wire.h"
+
+enum {
+    TICK_MS = 250,        /* Between looks at what no descriptor tells: a time, or an exit. */
+    REAP_TICK_MS = 5,     /* The same while the ranks are ending. */
+    TERM_AFTER_MS = 5000, /* For ranks that should be ending by themselves. */
+    KILL_AFTER_MS = 8000, /* From SIGTERM on. The child needs 5.5 s to give up on mpirun. */
+};
+
+struct Ticket {
+    Ticket *next;
+    Arena *arena;
+    _Atomic int owners; /* The arena, and the crew's queue. */
+    pthread_cond_t ended;
+    bool has_ended, lost;
+    Frame reply;
+};
+
+struct Crew {
+    CrewOptions options;
+    pid_t owner;
+
+    pthread_mutex_t sending; /* Taken before `lock`. Keeps `socket` open, and frames whole. */
+    pthread_mutex_t lock;    /* For all down to `message`. */
+    pthread_cond_t changed;
+    CrewState state;
+    bool stopping;
+    Ticket *first, *last;
+    double due_since; /* When the first ticket became that. */
+    Frame ready;
+    Status status; /* Why it is down. */
+    char message[MESSAGE_BYTES];
+
+    /* The watcher's, while there is one. */
+    bool watched;
+    pthread_t watcher;
+    Child child;
+    int listener, socket, wake;
+    Frame incoming;
+    size_t received;   /* Of its header and body. */
+    char verdict[256]; /* Why the crew itself gave up on the ranks. */
+};
+
+static void close_once(int *fd) {
+    if (*fd >= 0) close(*fd);
+    *fd = -1;
+}
+
+static bool in_forked_child(const Crew *c) { return getpid() != c->owner; }
+
+static double deadline_in(int timeout_ms) { return timeout_ms < 0 ? -1 : clock_ms() + timeout_ms; }
+
+static void release(void *ticket) {
+    Ticket *t = ticket;
+    if (--t->owners) return;
+    pthread_cond_destroy(&t->ended);
+    free(t->reply.body);
+    free(t);
+}
+
+/* Under the lock. */
+static void end_first_ticket(Crew *c, Frame reply, bool lost) {
+    Ticket *t = c->first;
+    c->first = t->next;
+    c->due_since = clock_ms();
+    t->reply = reply;
+    t->lost = lost;
+    t->has_ended = true;
+    pthread_cond_broadcast(&t->ended);
+    release(t);
+}
+
+static void announce(Crew *c) {
+    pthread_cond_broadcast(&c->changed);
+    if (c->options.on_change) c->options.on_change(c->options.user);
+}
+
+static bool give_up(Crew *c, const char *why) {
+    snprintf(c->verdict, sizeof c->verdict, "%s", why);
+    return false;
+}
+
+static void deliver(Crew *c) {
+    Frame frame = c->incoming;
+    c->incoming = (Frame){0};
+    c->received = 0;
+    pthread_mutex_lock(&c->lock);
+    if (frame.header.kind == FRAME_READY) {
+        free(c->ready.body);
+        c->ready = frame;
+        c->state = CREW_UP;
+    } else {
+        end_first_ticket(c, frame, false);
+    }
+    pthread_mutex_unlock(&c->lock);
+    if (frame.header.kind == FRAME_READY) announce(c);
+}
+
+/* Reads what has arrived, without waiting. False at the end of the ranks. */
+static bool receive(Crew *c) {
+    Frame *f = &c->incoming;
+    const size_t head = sizeof f->header;
+    char *to =
+        c->received < head ? (char *)&f->header + c->received : f->body + (c->received - head);
+    size_t wanted = head + (c->received < head ? 0 : f->header.body_bytes) - c->received;
+    ssize_t got = recv(c->socket, to, wanted, MSG_DONTWAIT);
+    if (got <= 0) return got < 0 && (errno == EAGAIN || errno == EINTR);
+    c->received += (size_t)got;
+    if (c->received == head) {
+        if (strncmp(f->header.build, this_build, sizeof f->header.build) != 0)
+            return give_up(c, "the meshc program is another build than this process has loaded; "
+                              "restart this process, or install meshc again");
+        if (posix_memalign((void **)&f->body, FRAME_ALIGNMENT, f->header.body_bytes + 1) != 0)
+            return give_up(c, "out of memory for a run's outputs");
+    }
+    if (c->received == head + f->header.body_bytes) deliver(c);
+    return true;
+}
+
+static void accept_rank_0(Crew *c) {
+    int socket = accept4(c->listener, NULL, NULL, SOCK_CLOEXEC);
+    if (socket >= 0 && !wire_peer_is_us(socket)) close_once(&socket);
+    if (socket < 0) return;
+    c->socket = socket;
+    close_once(&c->listener);
+}
+
+static bool is_overdue(Crew *c) {
+    pthread_mutex_lock(&c->lock);
+    bool overdue = c->first && clock_ms() - c->due_since > c->options.run_timeout * 1e3;
+    pthread_mutex_unlock(&c->lock);
+    if (overdue)
+        snprintf(c->verdict, sizeof c->verdict, "the ranks gave no reply for %g s, and were ended",
+                 c->options.run_timeout);
+    return overdue;
+}
+
+/* Returns when the ranks have gone, or must. */
+static void follow_ranks(Crew *c) {
+    for (;;) {
+        bool timed = c->options.run_timeout > 0, connected = c->socket >= 0;
+        struct pollfd ready[] = {{connected ? c->socket : c->listener, POLLIN},
+                                 {c->child.errors, POLLIN},
+                                 {c->wake, POLLIN}};
+        int tick = !connected && c->child.errors < 0 ? REAP_TICK_MS : TICK_MS;
+        poll(ready, COUNT_OF(ready), timed || !connected ? tick : -1);
+        if (ready[1].revents) child_listen(&c->child, c->options.on_notice, c->options.user);
+        if (ready[0].revents && connected && !receive(c)) return;
+        if (ready[0].revents && !connected) accept_rank_0(c);
+        if (ready[2].revents || (timed && is_overdue(c))) return;
+        if (c->socket < 0 && child_reap(&c->child)) return;
+    }
+}
+
+/* Idle ranks end by themselves when the socket shuts, and failing ones should get to say why. */
+static void see_child_out(Crew *c, bool at_once) {
+    double due = clock_ms() + (at_once ? 0 : TERM_AFTER_MS);
+    for (int next_signal = SIGTERM; !child_reap(&c->child);) {
+        if (clock_ms() >= due) {
+            child_signal(&c->child, next_signal);
+            next_signal = SIGKILL;
+            due += KILL_AFTER_MS;
+        }
+        poll(&(struct pollfd){c->child.errors, POLLIN}, 1, REAP_TICK_MS);
+        child_listen(&c->child, c->options.on_notice, c->options.user);
+    }
+    child_listen(&c->child, c->options.on_notice, c->options.user);
+    child_close(&c->child);
+}
+
+/* Under the lock. */
+static void record_reason(Crew *c) {
+    int code = c->child.code;
+    bool refused = c->child.error[0] && (code == STATUS_REFUSED || code == STATUS_USAGE);
+    c->status = refused && c->state == CREW_STARTING ? (Status)code : STATUS_FAILED;
+    const char *said = c->verdict[0]       ? c->verdict
+                       : c->stopping       ? "the ranks have been stopped"
+                       : c->child.error[0] ? c->child.error
+                                           : NULL;
+    if (said)
+        snprintf(c->message, sizeof c->message, "%s", said);
+    else if (code > 128)
+        snprintf(c->message, sizeof c->message, "the ranks were ended by signal %d (%s)",
+                 code - 128, strsignal(code - 128));
+    else if (code)
+        snprintf(c->message, sizeof c->message, "the ranks have ended, with status %d", code);
+    else
+        snprintf(c->message, sizeof c->message, "the ranks have ended");
+}
+
+static void *watch(void *crew) {
+    Crew *c = crew;
+    follow_ranks(c);
+    if (c->socket >= 0) shutdown(c->socket, SHUT_RDWR); /* Which also frees a blocked sender. */
+    pthread_mutex_lock(&c->lock);
+    bool busy = c->first || c->state == CREW_STARTING, unwanted = c->stopping && busy;
+    pthread_mutex_unlock(&c->lock);
+    see_child_out(c, unwanted || c->verdict[0]);
+
+    pthread_mutex_lock(&c->sending);
+    pthread_mutex_lock(&c->lock);
+    close_once(&c->socket);
+    close_once(&c->listener);
+    free(c->incoming.body);
+    record_reason(c);
+    while (c->first) end_first_ticket(c, (Frame){.body = strdup(c->message)}, true);
+    c->state = CREW_DOWN;
+    pthread_mutex_unlock(&c->lock);
+    pthread_mutex_unlock(&c->sending);
+    announce(c);
+    return NULL;
+}
+
+void crew_stop(Crew *c) {
+    if (!c->watched || in_forked_child(c)) return;
+    pthread_mutex_lock(&c->lock);
+    c->stopping = true;
+    pthread_mutex_unlock(&c->lock);
+    eventfd_write(c->wake, 1);
+    pthread_join(c->watcher, NULL);
+    c->watched = false;
+    close_once(&c->wake);
+}
+
+static void destroy(void *crew) {
+    Crew *c = crew;
+    crew_stop(c);
+    if (!in_forked_child(c)) free(c->ready.body);
+}
+
+Crew *crew_new(Arena *a, const CrewOptions *options) {
+    Crew *c = NEW(a, Crew);
+    *c = (Crew){.options = *options,
+                .owner = getpid(),
+                .sending = PTHREAD_MUTEX_INITIALIZER,
+                .lock = PTHREAD_MUTEX_INITIALIZER,
+                .status = STATUS_FAILED,
+                .message = "the ranks have not been started",
+                .listener = -1,
+                .socket = -1,
+                .wake = -1};
+    StringVec words = {0};
+    PUSH(a, &words, options->program ? arena_strdup(a, options->program) : "");
+    PUSH(a, &words, "crew");
+    for (int i = 0; i < options->words.n; i++)
+        PUSH(a, &words, arena_strdup(a, options->words.at[i]));
+    PUSH(a, &words, NULL);
+    c->options.words = words;
+    condition_init(&c->changed);
+    arena_defer(a, destroy, c);
+    return c;
+}
+
+static void set_state(Crew *c, CrewState state) {
+    pthread_mutex_lock(&c->lock);
+    c->state = state;
+    c->stopping = false;
+    pthread_mutex_unlock(&c->lock);
+}
+
+static Status start_watcher(Ctx *cx, Crew *c) {
+    c->incoming = (Frame){0};
+    c->received = 0;
+    c->verdict[0] = '\0';
+    set_state(c, CREW_STARTING);
+    c->wake = eventfd(0, EFD_CLOEXEC);
+    int cause = c->wake < 0 ? errno : start_background_thread(&c->watcher, "meshc-crew", watch, c);
+    c->watched = cause == 0;
+    if (c->watched) return STATUS_OK;
+    see_child_out(c, true);
+    close_once(&c->wake);
+    close_once(&c->socket);
+    set_state(c, CREW_DOWN);
+    return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot watch the ranks: %s", strerror(cause));
+}
+
+static Status start_ranks(Ctx *cx, void *crew) {
+    Crew *c = crew;
+    uint64_t unique = (uint64_t)(clock_ms() * 1e6);
+    if (getrandom(&unique, sizeof unique, GRND_NONBLOCK) < 0) unique ^= (uintptr_t)c;
+    const char *name = arena_printf(&cx->scratch, "meshc-%d-%" PRIx64, (int)c->owner, unique);
+    struct sockaddr_un address;
+    socklen_t length = wire_address(name, &address);
+    c->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (c->listener < 0 || bind(c->listener, (struct sockaddr *)&address, length) != 0 ||
+        listen(c->listener, SOMAXCONN) != 0)
+        return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot make a socket: %s", strerror(errno));
+    TRY(child_start(&cx->scratch, c->options.words.at,
+                    arena_printf(&cx->scratch, CREW_SOCKET_VARIABLE "=%s", name), &c->child));
+    return start_watcher(cx, c);
+}
+
+Status crew_start(Ctx *cx, Crew *c) {
+    if (in_forked_child(c)) return crew_check(cx, c);
+    if (crew_wait(c, 0) != CREW_DOWN) return STATUS_OK;
+    crew_stop(c);
+    Ctx brief;
+    ctx_init(&brief);
+    Status status = ctx_guard(&brief, start_ranks, c);
+    ctx_destroy(&brief);
+    if (status == STATUS_OK) return STATUS_OK;
+    close_once(&c->listener);
+    return FAIL(cx, status, NO_LOC, "%s", brief.message);
+}
+
+Status crew_attach(Ctx *cx, Crew *c, int socket) {
+    crew_stop(c);
+    c->child = NO_CHILD;
+    c->socket = socket;
+    return start_watcher(cx, c);
+}
+
+CrewState crew_wait(Crew *c, int timeout_ms) {
+    if (in_forked_child(c)) return CREW_DOWN;
+    double deadline = deadline_in(timeout_ms);
+    pthread_mutex_lock(&c->lock);
+    while (c->state == CREW_STARTING && condition_wait(&c->changed, &c->lock, deadline)) continue;
+    CrewState state = c->state;
+    pthread_mutex_unlock(&c->lock);
+    return state;
+}
+
+/* Under the lock. */
+static Status require_up(Ctx *cx, const Crew *c) {
+    if (c->state == CREW_UP) return STATUS_OK;
+    if (c->state == CREW_STARTING) return FAIL(cx, STATUS_FAILED, NO_LOC, "the ranks are starting");
+    return FAIL(cx, c->status, NO_LOC, "%s", c->message);
+}
+
+Status crew_check(Ctx *cx, Crew *c) {
+    if (in_forked_child(c))
+        return FAIL(cx, STATUS_FAILED, NO_LOC,
+                    "these ranks belong to the process that this one was forked from");
+    pthread_mutex_lock(&c->lock);
+    Status status = require_up(cx, c);
+    pthread_mutex_unlock(&c->lock);
+    return status;
+}
+
+Status crew_signature(Arena *a, Crew *c, Signature *out) {
+    if (in_forked_child(c)) return crew_check(a->cx, c);
+    pthread_mutex_lock(&c->lock);
+    Status status = c->ready.body ? STATUS_OK : require_up(a->cx, c);
+    Frame copy = {c->ready.header, arena_try_bulk(a, c->ready.header.body_bytes)};
+    if (copy.body && c->ready.body) memcpy(copy.body, c->ready.body, copy.header.body_bytes);
+    pthread_mutex_unlock(&c->lock);
+    TRY(status);
+    if (!copy.body) return FAIL(a->cx, STATUS_FAILED, NO_LOC, "out of memory");
+    *out = unpack_signature(a, &copy);
+    return STATUS_OK;
+}
+
+static Status enqueue(Ctx *cx, Crew *c, Ticket *t) {
+    pthread_mutex_lock(&c->lock);
+    Status status = require_up(cx, c);
+    if (status == STATUS_OK) {
+        if (!c->first) c->due_since = clock_ms();
+        *(c->first ? &c->last->next : &c->first) = t;
+        c->last = t;
+        t->owners++;
+    }
+    pthread_mutex_unlock(&c->lock);
+    return status;
+}
+
+static Status submit(Arena *a, Crew *c, FrameKind kind, const NamedTensors *inputs, Ticket **out) {
+    TRY(crew_check(a->cx, c));
+    Pieces request = pack_tensors(a, kind, inputs);
+    Ticket *t = *out = calloc(1, sizeof *t);
+    if (!t) return FAIL(a->cx, STATUS_FAILED, NO_LOC, "out of memory");
+    t->arena = a;
+    t->owners = 1;
+    condition_init(&t->ended);
+    arena_defer(a, release, t);
+
+    pthread_mutex_lock(&c->sending);
+    Status status = enqueue(a->cx, c, t);
+    /* The watcher then fails the ticket, once it knows why. */
+    if (status == STATUS_OK && !wire_send(c->socket, request)) shutdown(c->socket, SHUT_RDWR);
+    pthread_mutex_unlock(&c->sending);
+    return status;
+}
+
+Status crew_submit(Arena *a, Crew *c, const NamedTensors *inputs, Ticket **out) {
+    return submit(a, c, FRAME_REQUEST, inputs, out);
+}
+
+Status crew_submit_afresh(Arena *a, Crew *c, const NamedTensors *inputs, Ticket **out) {
+    return submit(a, c, FRAME_FRESH_REQUEST, inputs, out);
+}
+
+bool crew_poll(Crew *c, Ticket *t, int timeout_ms) {
+    if (in_forked_child(c)) return true;
+    double deadline = deadline_in(timeout_ms);
+    pthread_mutex_lock(&c->lock);
+    while (!t->has_ended && condition_wait(&t->ended, &c->lock, deadline)) continue;
+    bool has_ended = t->has_ended;
+    pthread_mutex_unlock(&c->lock);
+    return has_ended;
+}
+
+Status crew_collect(Crew *c, Ticket *t, NamedTensors *outputs) {
+    Ctx *cx = t->arena->cx;
+    if (in_forked_child(c)) return crew_check(cx, c);
+    crew_poll(c, t, WAIT_FOR_EVER);
+    const Frame *reply = &t->reply;
+    if (t->lost)
+        return FAIL(cx, STATUS_FAILED, NO_LOC, "%s", reply->body ? reply->body : "the ranks ended");
+    if (reply->header.status != STATUS_OK)
+        return FAIL(cx, reply->header.status, NO_LOC, "%s", unpack_failure(reply));
+    *outputs = unpack_tensors(t->arena, reply);
+    return STATUS_OK;
+}
+
+bool ticket_was_lost(const Ticket *t) { return t->lost; }

@@ -1,0 +1,139 @@
+#include "driver/crew/wire.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/build.h"
+
+typedef enum { ROLE_TENSOR, ROLE_TEXT, ROLE_INPUT, ROLE_OPTIONAL, ROLE_OUTPUT, ROLE_SYMBOL } Role;
+
+typedef struct {
+    int64_t role;
+    Type type;
+    size_t name, data; /* Offsets in the body. */
+} Item;
+
+typedef struct {
+    Role role;
+    const char *name;
+    Tensor tensor;
+} Content;
+
+typedef VEC(Content) Contents;
+
+static size_t aligned(size_t bytes) { return (size_t)round_up((int64_t)bytes, FRAME_ALIGNMENT); }
+
+static Pieces pack(Arena *a, FrameKind kind, Status status, Contents contents) {
+    static char padding[FRAME_ALIGNMENT];
+    size_t name = (size_t)contents.n * sizeof(Item), end = name;
+    for (int i = 0; i < contents.n; i++) end += strlen(contents.at[i].name) + 1;
+    FrameHeader *header = arena_alloc(a, 1, sizeof *header + end);
+    Item *items = (Item *)(header + 1);
+    Pieces pieces = {0};
+    PUSH(a, &pieces, (struct iovec){header, sizeof *header + end});
+    for (int i = 0; i < contents.n; i++) {
+        const Content *c = &contents.at[i];
+        items[i] = (Item){c->role, c->tensor.type, name};
+        size_t length = strlen(c->name) + 1;
+        memcpy((char *)items + name, c->name, length);
+        name += length;
+        size_t bytes = c->role == ROLE_TENSOR ? (size_t)type_bytes(&c->tensor.type) : 0;
+        if (!bytes) continue;
+        items[i].data = aligned(end);
+        PUSH(a, &pieces, (struct iovec){padding, items[i].data - end});
+        PUSH(a, &pieces, (struct iovec){c->tensor.data, bytes});
+        end = items[i].data + bytes;
+    }
+    *header = (FrameHeader){"", kind, status, contents.n, end};
+    snprintf(header->build, sizeof header->build, "%s", this_build);
+    return pieces;
+}
+
+Pieces pack_signature(Arena *a, const Signature *s) {
+    Contents c = {0};
+    PUSH(a, &c, (Content){ROLE_TEXT, s->distribution});
+    for (const Port *p = s->inputs.at; c.n <= s->inputs.n; p++)
+        PUSH(a, &c, (Content){p->optional ? ROLE_OPTIONAL : ROLE_INPUT, p->name, {p->type}});
+    for (int i = 0; i < s->outputs.n; i++)
+        PUSH(a, &c, (Content){ROLE_OUTPUT, s->outputs.at[i].name, {s->outputs.at[i].type}});
+    for (int i = 0; i < s->symbols.n; i++) PUSH(a, &c, (Content){ROLE_SYMBOL, s->symbols.at[i]});
+    return pack(a, FRAME_READY, STATUS_OK, c);
+}
+
+Pieces pack_tensors(Arena *a, FrameKind kind, const NamedTensors *tensors) {
+    Contents c = {0};
+    for (int i = 0; i < tensors->n; i++)
+        PUSH(a, &c, (Content){ROLE_TENSOR, tensors->at[i].name, tensors->at[i].tensor});
+    return pack(a, kind, STATUS_OK, c);
+}
+
+Pieces pack_failure(Arena *a, Status status, const char *message) {
+    return pack(a, FRAME_REPLY, status, (Contents){&(Content){ROLE_TEXT, message}, 1});
+}
+
+static const Item *items_of(const Frame *f) { return (const Item *)f->body; }
+
+Signature unpack_signature(Arena *a, const Frame *f) {
+    Signature s = {0};
+    for (const Item *item = items_of(f); item < items_of(f) + f->header.n_items; item++) {
+        Port port = {f->body + item->name, item->type, item->role == ROLE_OPTIONAL};
+        if (item->role == ROLE_TEXT)
+            s.distribution = port.name;
+        else if (item->role == ROLE_SYMBOL)
+            PUSH(a, &s.symbols, port.name);
+        else if (item->role == ROLE_OUTPUT)
+            PUSH(a, &s.outputs, port);
+        else
+            PUSH(a, &s.inputs, port);
+    }
+    return s;
+}
+
+NamedTensors unpack_tensors(Arena *a, const Frame *f) {
+    NamedTensors tensors = {0};
+    for (const Item *item = items_of(f); item < items_of(f) + f->header.n_items; item++)
+        PUSH(a, &tensors, (NamedTensor){f->body + item->name, {item->type, f->body + item->data}});
+    return tensors;
+}
+
+const char *unpack_failure(const Frame *f) { return f->body + items_of(f)->name; }
+
+bool wire_send(int socket, Pieces pieces) {
+    struct iovec *next = pieces.at, *end = next + pieces.n;
+    while (next < end) {
+        struct msghdr message = {.msg_iov = next,
+                                 .msg_iovlen = (size_t)min_i64(end - next, IOV_MAX)};
+        ssize_t sent = sendmsg(socket, &message, MSG_NOSIGNAL);
+        if (sent < 0 && errno == EINTR) continue;
+        if (sent < 0) return false;
+        for (; next < end && (size_t)sent >= next->iov_len; next++) sent -= (ssize_t)next->iov_len;
+        if (sent)
+            *next = (struct iovec){(char *)next->iov_base + sent, next->iov_len - (size_t)sent};
+    }
+    return true;
+}
+
+bool wire_receive(int socket, void *to, size_t bytes) {
+    for (size_t done = 0; done < bytes;) {
+        ssize_t got = recv(socket, (char *)to + done, bytes - done, MSG_WAITALL);
+        if (got == 0 || (got < 0 && errno != EINTR)) return false;
+        if (got > 0) done += (size_t)got;
+    }
+    return true;
+}
+
+socklen_t wire_address(const char *name, struct sockaddr_un *out) {
+    *out = (struct sockaddr_un){.sun_family = AF_UNIX};
+    size_t length = strnlen(name, sizeof out->sun_path - 1);
+    memcpy(out->sun_path + 1, name, length);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
+}
+
+bool wire_peer_is_us(int socket) {
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}

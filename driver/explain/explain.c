@@ -1,0 +1,202 @@
+#include "driver/explain/explain.h"
+
+#include "bind/manual.h"
+#include "bind/steps.h"
+#include "lowering/graph.h"
+#include "ops/build.h"
+
+/* Twice the ranks help if they are predicted to take less than this share of the time. */
+static const double HELPFUL_SHARE = 0.9;
+
+typedef struct {
+    const IntVec *rank_of_device;
+    Traffic *traffic;
+    int device, element_bytes;
+    int64_t bytes;
+} Receiver;
+
+static void count_crossing(void *receiver, int peer, const Box *box) {
+    Receiver *r = receiver;
+    if (peer == r->device) return;
+    Traffic *t = r->traffic;
+    int from = r->rank_of_device->at[peer], to = r->rank_of_device->at[r->device];
+    int64_t bytes = box->elements * r->element_bytes;
+    t->bytes[from / t->group_size * t->n + to / t->group_size] += (double)bytes;
+    r->bytes += bytes;
+}
+
+/* Returns the bytes that cross between ranks. */
+static int64_t add_traffic(const Module *m, const Route *route, Traffic *traffic) {
+    Receiver r = {&m->assignment, traffic, .element_bytes = dtype_size(route->type->dtype)};
+    for (int i = 0; i < route->to->mesh->n_devices; i++) {
+        r.device = route->to->mesh->devices[i];
+        route_visit(route, SIDE_TARGET, r.device, count_crossing, &r);
+    }
+    return r.bytes;
+}
+
+/* A transfer that the program does not ask for is listed only if something crosses. */
+static void add_transfer_summary(Arena *a, const Module *m, Map *seen, const Node *send,
+                                 Explanation *out) {
+    Route route = route_of(send);
+    TransferSummary t = {node_string(send, "key", ""), node_string(send, "kind", ""), send->in[0],
+                         route.to};
+    int64_t bytes = add_traffic(m, &route, &out->traffic);
+    if (bytes == 0 && !same_text(t.kind, "send")) return;
+    const char *edge =
+        arena_printf(a, "%d %d %s", route.from->mesh->index, route.to->mesh->index, t.key);
+    void **slot = map_slot_name(a, seen, edge);
+    if (!*slot) {
+        *slot = COPY_ARRAY(a, int, &out->transfers.n, 1);
+        PUSH(a, &out->transfers, t);
+    }
+    TransferSummary *sum = &out->transfers.at[*(const int *)*slot];
+    sum->count++;
+    sum->bytes += bytes;
+}
+
+static void summarise_transfers(Arena *a, const ModuleIndex *index, Explanation *out) {
+    Traffic *t = &out->traffic;
+    int n_ranks = index->module->assignment.n;
+    t->group_size = (int)ceil_div(n_ranks, MAX_RANK_GROUPS);
+    t->n = (int)ceil_div(n_ranks, t->group_size);
+    t->bytes = NEW_ARRAY(a, double, t->n * t->n);
+    Map seen = {0};
+    for (int64_t id = 0; id < (int64_t)index->sends.n; id++) {
+        const Node *send = map_get(&index->sends, &id, sizeof id);
+        if (send) add_transfer_summary(a, index->module, &seen, send, out);
+    }
+}
+
+static MeshSummary summarise_mesh(const Mesh *mesh, const Region *body, int microbatches) {
+    MeshSummary s = {mesh};
+    EACH_NESTED_NODE(n, body) {
+        if (!n->op->prepare || (n->op->flags & OP_VIEW)) continue;
+        if (value_stored(n->out[0])) {
+            s.n_weights += n->out[0]->type.rank > 0;
+            s.n_split_weights += !layout_is_replicated(n->out[0]->layout, &n->out[0]->type);
+            continue;
+        }
+        s.n_ops++;
+        s.last_op = n;
+        if (!s.first_op) s.first_op = s.last_op;
+    }
+    s.n_ops = (int)ceil_div(s.n_ops, max_i64(microbatches, 1));
+    return s;
+}
+
+static Status summarise_ranks(Arena *a, const Module *lowered, int threads, Explanation *out) {
+    Arena *one_rank = arena_child(a);
+    Progress progress = {"Planning memory", "ranks", 0, lowered->assignment.n};
+    ctx_progress(a->cx, progress);
+    for (int rank = 0; rank < lowered->assignment.n; rank++) {
+        RankProgram *p = NULL;
+        TRY(bind_rank(one_rank, lowered, rank, &(Target){.threads = threads}, &p));
+        PUSH(a, &out->ranks, (RankSummary){p->weight_bytes, p->peak_bytes});
+        arena_reset(one_rank);
+        ctx_advance(a->cx, &progress, 1);
+    }
+    return STATUS_OK;
+}
+
+static Status best_time_on(const Module *typed, LowerOptions options, int n_ranks, double *ms) {
+    Candidates list;
+    options.n_ranks = n_ranks;
+    TRY(rank_splits(typed, &options, &list));
+    *ms = list.at[0].predicted_ms;
+    return STATUS_OK;
+}
+
+static Status advise(const Module *typed, const LowerOptions *options, Explanation *out) {
+    int n = options->n_ranks, fewer = n / 2;
+    double now = out->alternatives.at[0].predicted_ms, other = 0;
+    if (fewer >= ranks_needed(typed, options)) {
+        TRY(best_time_on(typed, *options, fewer, &other));
+        if (now > HELPFUL_SHARE * other) {
+            out->advice = arena_printf(
+                typed->arena,
+                "More ranks will not help the time: with %d it is already predicted at %.3g ms.",
+                fewer, other);
+            return STATUS_OK;
+        }
+    }
+    if (2 * n > MAX_DEVICES) return STATUS_OK;
+    TRY(best_time_on(typed, *options, 2 * n, &other));
+    if (other > HELPFUL_SHARE * now)
+        out->advice = arena_printf(
+            typed->arena, "More ranks will not help the time: with %d it is predicted at %.3g ms.",
+            2 * n, other);
+    return STATUS_OK;
+}
+
+/* For lowering the model again, as far as no split matters. */
+static LowerOptions options_as_compiled(Ctx *cx, const Model *model, const NamedTensors *inputs,
+                                        const Module *lowered) {
+    LowerOptions options = model_options(&cx->arena, model, inputs);
+    options.split = (Strategy){0};
+    options.n_ranks = lowered->assignment.n;
+    /* The same shapes as were compiled, so that none is guessed and announced again. */
+    options.inputs = (NamedTensors){0};
+    const ValueVec args = main_body(lowered)->args;
+    for (int i = 0; i < args.n; i++) {
+        const NamedTensor *given = named_tensor_find(inputs, args.at[i]->name);
+        PUSH(&cx->arena, &options.inputs,
+             given ? *given : (NamedTensor){args.at[i]->name, {args.at[i]->type}});
+    }
+    return options;
+}
+
+static Status compare_splits(const Module *typed, const LowerOptions *options, Explanation *out) {
+    TRY(rank_splits(typed, options, &out->alternatives));
+    Progress progress = {"Planning memory", "splits", 0, out->alternatives.n};
+    ctx_progress(typed->cx, progress);
+    for (int i = 0; i < out->alternatives.n; i++) {
+        TRY(measure_memory(typed, options, &out->alternatives.at[i]));
+        ctx_advance(typed->cx, &progress, 1);
+    }
+    return advise(typed, options, out);
+}
+
+Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Compiled *compiled,
+               bool with_figures, Explanation *out) {
+    Arena *a = &cx->arena;
+    const Module *m = compiled->lowered;
+    *out = (Explanation){0};
+    ModuleIndex index;
+    TRY(index_module(a, m, &index));
+    summarise_transfers(a, &index, out);
+    EACH_NODE(call, main_body(m)) {
+        if (call->op->syntax != SYNTAX_CALL || is_own_mesh(call->mesh)) continue;
+        const Region *body = &module_find_func(m, node_string(call, "callee", ""))->body;
+        PUSH(a, &out->meshes, summarise_mesh(call->mesh, body, compiled->microbatches));
+        EACH_NESTED_NODE(n, body) {
+            if (!node_is(n, "per_device")) continue;
+            const char *doubt = NULL;
+            TRY(check_manual(cx, m, n, &doubt));
+            PUSH(a, &out->manual_regions, (ManualSummary){n, !doubt});
+        }
+    }
+    TRY(summarise_ranks(a, m, (int)max_i64(model->options.threads, 1), out));
+    bool has_choice = !has_given_meshes(model->source, &model->options);
+    if (!has_choice && !with_figures) return STATUS_OK;
+    LowerOptions options = options_as_compiled(cx, model, inputs, m);
+    Lowering typed;
+    TRY(lower_until_split(cx, model->source, &options, &typed));
+    if (has_choice) TRY(compare_splits(typed.module, &options, out));
+    if (!with_figures) return STATUS_OK;
+    out->tilings = list_tilings(a, m);
+    return predict_timeline(&typed, compiled, &out->timeline);
+}
+
+bool is_chosen(const Compiled *compiled, const Candidate *c) {
+    return memcmp(&c->split, &compiled->strategy, sizeof c->split) == 0;
+}
+
+Candidates leading_alternatives(Arena *a, const Compiled *compiled, const Explanation *e,
+                                int most) {
+    Candidates list = {0};
+    for (int i = 0; i < e->alternatives.n; i++)
+        if (i < most || is_chosen(compiled, &e->alternatives.at[i]))
+            PUSH(a, &list, e->alternatives.at[i]);
+    return list;
+}

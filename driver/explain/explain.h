@@ -1,0 +1,62 @@
+/* What a lowered program does, and what other splits would. Needs no MPI job. */
+#pragma once
+
+#include "driver/explain/tilings.h"
+#include "driver/explain/timeline.h"
+#include "driver/model.h"
+#include "driver/search.h"
+
+typedef struct {
+    const Mesh *mesh;
+    int n_ops; /* That compute, not counting the copies for micro-batches. */
+    const Node *first_op, *last_op;
+    int n_weights, n_split_weights;
+} MeshSummary;
+
+typedef struct {
+    int64_t weight_bytes, peak_bytes;
+} RankSummary;
+
+/* All the transfers of one value between two meshes: one for each micro-batch. */
+typedef struct {
+    const char *key, *kind;
+    const Value *sent; /* The first of them. */
+    const Layout *to;
+    int count;
+    int64_t bytes; /* That cross between ranks; in a loop, per trip. */
+} TransferSummary;
+
+typedef struct {
+    const Node *node; /* A `per_device`, which has the analysis in its attributes. */
+    bool proven;
+} ManualSummary;
+
+enum { MAX_RANK_GROUPS = 32 };
+
+/* Between groups of consecutive ranks, which are single ranks unless there are too many. */
+typedef struct {
+    int n, group_size;
+    double *bytes; /* [from * n + to] */
+} Traffic;
+
+typedef struct {
+    VEC(MeshSummary) meshes;
+    VEC(ManualSummary) manual_regions;
+    VEC(RankSummary) ranks;
+    VEC(TransferSummary) transfers;
+    Candidates alternatives; /* On as many ranks; none if meshes are given. */
+    const char *advice;      /* Set if more ranks will not help. */
+    Traffic traffic;
+
+    /* Only if figures were asked for: */
+    Timeline timeline;
+    Tilings tilings;
+} Explanation;
+
+Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Compiled *compiled,
+               bool with_figures, Explanation *out);
+
+bool is_chosen(const Compiled *compiled, const Candidate *c);
+
+/* The fastest few, and the chosen one wherever it stands. */
+Candidates leading_alternatives(Arena *a, const Compiled *compiled, const Explanation *e, int most);

@@ -1,0 +1,59 @@
+#include "driver/explain/timeline.h"
+
+#include "lowering/graph.h"
+#include "lowering/schedule.h"
+
+typedef struct {
+    Arena *arena;
+    VEC(Span) spans;
+} Recorder;
+
+static void record(void *recorder, const Node *n, double start_seconds, double end_seconds) {
+    Recorder *r = recorder;
+    if (end_seconds > start_seconds)
+        PUSH(r->arena, &r->spans, (Span){n, 1e3 * start_seconds, 1e3 * end_seconds});
+}
+
+/* What the compiler's own meshes do is drawn with the user's mesh that has the same device. */
+static Lane *find_lane(const Timeline *t, Lane **by_mesh, const Node *n) {
+    const Mesh *mesh = n->mesh;
+    if (is_own_mesh(mesh) && node_is(n, "transfer")) mesh = n->in[0]->layout->mesh;
+    for (int i = 0; !by_mesh[mesh->index] && i < t->lanes.n; i++)
+        if (mesh_position(t->lanes.at[i].mesh, mesh->devices[0]) >= 0)
+            by_mesh[mesh->index] = &t->lanes.at[i];
+    return by_mesh[mesh->index];
+}
+
+static void fill_lanes(const Module *m, const Recorder *r, Timeline *t) {
+    Lane **by_mesh = NEW_ARRAY(r->arena, Lane *, m->meshes.n);
+    for (int i = 0; i < m->meshes.n; i++)
+        if (!is_own_mesh(m->meshes.at[i])) PUSH(r->arena, &t->lanes, (Lane){m->meshes.at[i]});
+    for (int i = 0; i < t->lanes.n; i++) by_mesh[t->lanes.at[i].mesh->index] = &t->lanes.at[i];
+    for (int i = 0; i < r->spans.n; i++) {
+        Span span = r->spans.at[i];
+        Lane *lane = find_lane(t, by_mesh, span.node);
+        if (!lane) continue;
+        if (node_is(span.node, "transfer")) {
+            PUSH(r->arena, &lane->transfers, span);
+        } else {
+            PUSH(r->arena, &lane->ops, span);
+            lane->busy_ms += span.end_ms - span.start_ms;
+        }
+    }
+}
+
+Status predict_timeline(const Lowering *typed, const Compiled *compiled, Timeline *out) {
+    LowerOptions chosen = *typed->options;
+    chosen.split = compiled->strategy;
+    chosen.microbatches = compiled->microbatches;
+    chosen.cuts = compiled->cuts;
+    Recorder recorder = {typed->module->arena};
+    Lowering l = *typed;
+    l.module = module_clone(recorder.arena, typed->module);
+    l.options = &chosen;
+    TRY(lower_before(&l, "schedule"));
+    schedule_module(&l, record, &recorder);
+    *out = (Timeline){.total_ms = l.predicted_ms, .model = cost_model(l.module, &chosen)};
+    fill_lanes(l.module, &recorder, out);
+    return STATUS_OK;
+}

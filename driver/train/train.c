@@ -1,0 +1,257 @@
+/* A step is one run of the differentiated program, which leaves each gradient beside its weight,
+ * and then an update of each rank's own tiles. So a step that fails changes nothing. */
+#include "driver/train/train.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/out_file.h"
+#include "driver/train/trainable.h"
+#include "driver/train/training_state.h"
+#include "formats/onnx_save.h"
+#include "formats/sniff.h"
+
+static const double REPORT_MS = 10e3, CHECKPOINT_MS = 300e3;
+/* Training runs this many times as long as the last checkpoint took, before the next. */
+static const double CHECKPOINT_PATIENCE = 10;
+
+/* A program, and what it runs on. */
+typedef struct {
+    Dataset data; /* On rank 0. */
+    Session *session;
+    Weights *weights;
+} Phase;
+
+struct Trainer {
+    Arena *arena, *brief;
+    Ctx *cx;
+    const TrainOptions *options;
+    const TrainReporter *reporter;
+    const World *world;
+    int threads;
+    Phase train, eval;
+    int64_t steps_per_epoch, step; /* `step` counts those that have been taken. */
+
+    /* On rank 0: */
+    Model eval_model;
+    const char *model_path;
+    TrainingState state;
+    TrainingReport progress;
+    int64_t reported_step;
+    double reported_at, saved_at, saving_ms;
+};
+
+Trainer *trainer_new(Arena *a, const TrainOptions *options, const TrainReporter *reporter) {
+    return COPY_ARRAY(a, Trainer, (&(Trainer){a, arena_child(a), a->cx, options, reporter}), 1);
+}
+
+/* ---- Before the first step */
+
+static Status check_files(Trainer *t, const Model *model) {
+    const TrainOptions *o = t->options;
+    DataFile *file = NULL;
+    FileKind kind;
+    t->model_path = model->plan.description ? model->plan.file->path : model->source->path;
+    TRY(data_file_open(t->arena, t->model_path, &file));
+    TRY(sniff_file(file, &kind));
+    if (model->plan.description || kind == FILE_TEXT)
+        return REFUSE(t->cx, FILE_LOC(t->model_path),
+                      "is no ONNX model, which is all that `train` can save; `run --grad` gives "
+                      "the gradients of any program");
+    TRY(onnx_check_target(t->arena, t->model_path, o->output));
+    if (!o->checkpoint) return STATUS_OK;
+    TRY(make_folders(t->arena, o->checkpoint));
+    t->state.path = arena_printf(t->arena, "%s/checkpoint.safetensors", o->checkpoint);
+    if (o->resume || access(t->state.path, F_OK) != 0) return STATUS_OK;
+    return REFUSE(t->cx, FILE_LOC(t->state.path),
+                  "is there already; go on from it with --resume, or name another folder");
+}
+
+static Status set_up_phase(Trainer *t, Phase *phase, const char *path, Model *model) {
+    const TrainOptions *o = t->options;
+    TRY(dataset_read(t->arena, model->source, path, o->objective.labels, o->batch_size,
+                     &phase->data));
+    TRY(objective_check_labels(t->cx, &o->objective, &phase->data));
+    model->options.gradient_use = phase == &t->train ? GRADIENTS_KEPT : GRADIENTS_SKIPPED;
+    model->options.moments = state_parts(o->optimiser) - 1;
+    return objective_attach(&o->objective, model->source, phase == &t->eval);
+}
+
+static void add_setting(Trainer *t, const char *key, const char *value) {
+    PUSH(t->arena, &t->state.checkpoint.settings, (Setting){key, value});
+}
+
+Status trainer_adapt(Trainer *t, Model *model, NamedTensors *inputs) {
+    const TrainOptions *o = t->options;
+    TRY(check_files(t, model));
+    model->options.loss = NULL;
+    TRY(dataset_override_defaults(t->brief, model->source, o->data));
+    arena_reset(t->brief);
+    TRY(choose_trainable(model->source, o->train, o->freeze, &model->options.grad));
+    t->eval_model = *model;
+    if (o->eval) t->eval_model.source = module_clone(t->arena, model->source);
+    TRY(set_up_phase(t, &t->train, o->data, model));
+    if (o->eval) TRY(set_up_phase(t, &t->eval, o->eval, &t->eval_model));
+    const Dataset *data = &t->train.data;
+    *inputs = data->batch;
+    t->steps_per_epoch = data->rows / data->batch_size;
+    add_setting(t, "optimizer", o->optimiser == OPTIMISER_SGD ? "sgd" : "adamw");
+    add_setting(t, "batch-size", arena_printf(t->arena, "%" PRId64, data->batch_size));
+    add_setting(t, "seed", arena_printf(t->arena, "%" PRId64, o->seed));
+    add_setting(t, "data-hash", arena_printf(t->arena, "%016" PRIx64, dataset_hash(data)));
+    return STATUS_OK;
+}
+
+static Status find_weights(Ctx *cx, void *trainer) {
+    Trainer *t = trainer;
+    Phase *phases[] = {&t->train, &t->eval};
+    for (int i = 0; i < COUNT_OF(phases) && phases[i]->session; i++) {
+        Phase *phase = phases[i];
+        const Compiled *compiled = session_compiled(phase->session);
+        if (compiled->shape_inputs.n)
+            return REFUSE(cx, FILE_LOC(t->model_path),
+                          "the values of the input \"%s\" decide shapes, but all batches must "
+                          "have the same",
+                          compiled->shape_inputs.at[0]);
+        TRY(weights_new(t->arena, t->world, compiled->lowered, session_executor(phase->session),
+                        t->options->optimiser, &phase->weights));
+    }
+    return STATUS_OK;
+}
+
+static Status begin(Ctx *cx, void *trainer) {
+    Trainer *t = trainer;
+    training_state_list(t->arena, &t->state, t->train.weights, t->options->optimiser);
+    if (t->state.checkpoint.tensors.n == 0)
+        return REFUSE(cx, FILE_LOC(t->model_path),
+                      "the loss depends on none of the chosen weights");
+    bool resumes = t->options->resume && access(t->state.path, F_OK) == 0;
+    if (resumes) TRY(training_state_load(&t->state, &t->step));
+    t->progress.steps = t->steps_per_epoch * t->options->epochs;
+    if (t->step > t->progress.steps)
+        return REFUSE(cx, FILE_LOC(t->state.path), "is already past epoch %d; raise --epochs",
+                      t->options->epochs);
+    if (resumes)
+        ctx_notice(cx, "resuming after step %" PRId64, t->step);
+    else if (t->options->resume)
+        ctx_notice(cx, "%s holds no checkpoint yet; starting anew", t->options->checkpoint);
+    t->reporter->begin(t->arena, session_compiled(t->train.session), t->train.weights);
+    dataset_shuffle(&t->train.data, (uint64_t)t->options->seed, t->step / t->steps_per_epoch);
+    t->reported_step = t->step;
+    t->reported_at = t->saved_at = clock_ms();
+    return STATUS_OK;
+}
+
+/* ---- Steps */
+
+static Status evaluate(Trainer *t, Score *score) {
+    const Dataset *data = &t->eval.data;
+    int64_t sizes[] = {data->rows, data->batch_size};
+    TRY(world_share(t->cx, t->world, sizes, sizeof sizes));
+    TRY(copy_weights(t->brief, t->train.weights, t->eval.weights));
+    Progress progress = {"Evaluating", "rows", 0, sizes[0]};
+    ctx_progress(t->cx, progress);
+    for (int64_t first = 0; first < sizes[0]; first += sizes[1]) {
+        if (t->world->rank == 0) dataset_take(data, first);
+        TRY(session_run(t->eval.session));
+        if (t->world->rank == 0)
+            objective_score(&t->options->objective, data, session_outputs(t->eval.session),
+                            min_i64(sizes[1], sizes[0] - first), score);
+        ctx_advance(t->cx, &progress, sizes[1]);
+    }
+    return STATUS_OK;
+}
+
+/* What rank 0 makes of a run, for all to follow. */
+typedef struct {
+    Score score;
+    bool reports, saves;
+} Verdict;
+
+static Verdict judge(const Trainer *t, bool ends_epoch) {
+    const Dataset *data = &t->train.data;
+    Verdict v = {0};
+    objective_score(&t->options->objective, data, session_outputs(t->train.session),
+                    data->batch_size, &v.score);
+    double now = clock_ms(), unsaved = now - t->saved_at;
+    bool due =
+        (ends_epoch || unsaved > CHECKPOINT_MS) && unsaved >= CHECKPOINT_PATIENCE * t->saving_ms;
+    v.reports = ends_epoch || now - t->reported_at > REPORT_MS;
+    v.saves = t->state.path && (due || t->step + 1 == t->progress.steps);
+    return v;
+}
+
+static Status save_checkpoint(Ctx *cx, void *trainer) {
+    (void)cx;
+    Trainer *t = trainer;
+    double start = clock_ms();
+    TRY(training_state_save(&t->state, t->step));
+    t->saved_at = clock_ms();
+    t->saving_ms = t->saved_at - start;
+    t->reported_at += t->saving_ms;
+    return STATUS_OK;
+}
+
+static Status report(Trainer *t, bool ends_epoch) {
+    TrainingReport *p = &t->progress;
+    Score eval = {0};
+    p->step = t->step;
+    p->epoch = ceil_div(t->step, t->steps_per_epoch);
+    p->step_ms = (clock_ms() - t->reported_at) / (double)(t->step - t->reported_step);
+    p->eval = ends_epoch && t->eval.session ? &eval : NULL;
+    if (p->eval) TRY(evaluate(t, &eval));
+    if (t->world->rank == 0) t->reporter->progress(t->options, p);
+    *p = (TrainingReport){.steps = p->steps};
+    t->reported_step = t->step;
+    t->reported_at = clock_ms();
+    return STATUS_OK;
+}
+
+static Status take_step(Trainer *t) {
+    const TrainOptions *o = t->options;
+    Dataset *data = &t->train.data;
+    int64_t batch = t->step % t->steps_per_epoch;
+    bool leads = t->world->rank == 0, ends_epoch = batch + 1 == t->steps_per_epoch;
+    if (leads && batch == 0) dataset_shuffle(data, (uint64_t)o->seed, t->step / t->steps_per_epoch);
+    if (leads) dataset_take(data, batch * data->batch_size);
+    TRY(session_run(t->train.session));
+    Verdict v = leads ? judge(t, ends_epoch) : (Verdict){0};
+    TRY(world_share(t->cx, t->world, &v, sizeof v));
+    if (!isfinite(v.score.loss))
+        return FAIL(t->cx, STATUS_FAILED, NO_LOC,
+                    "the loss is not finite at step %" PRId64 "; check the data, or lower --lr",
+                    t->step + 1);
+    Update update = {o->optimiser, o->rate, ++t->step, 1 / fmax(v.score.terms, 1)};
+    weights_update(t->train.weights, &update, t->threads);
+    t->progress.score.loss += v.score.loss;
+    t->progress.score.terms += v.score.terms;
+    if (v.saves) TRY(weights_access(t->train.weights, save_checkpoint, t));
+    return v.reports ? report(t, ends_epoch) : STATUS_OK;
+}
+
+static Status save_model(Ctx *cx, void *trainer) {
+    (void)cx;
+    Trainer *t = trainer;
+    return training_state_export(&t->state, t->model_path, t->options->output);
+}
+
+Status trainer_run(Trainer *t, const World *w, Session *session, const ExecutorOptions *options) {
+    t->world = w;
+    t->threads = options->threads;
+    t->train.session = session;
+    if (t->options->eval) {
+        if (w->rank == 0) t->eval_model.options.split = session_compiled(session)->strategy;
+        t->eval.session = session_new(t->arena, w, &t->eval_model, options);
+        TRY(session_prepare(t->eval.session, &t->eval.data.batch));
+    }
+    TRY(world_together(t->cx, w, find_weights, t));
+    TRY(weights_access(t->train.weights, begin, t));
+    TRY(world_share(t->cx, w, &t->steps_per_epoch, sizeof t->steps_per_epoch));
+    TRY(world_share(t->cx, w, &t->step, sizeof t->step));
+    Progress progress = {"Training", "steps", t->step, t->steps_per_epoch * t->options->epochs};
+    for (ctx_progress(t->cx, progress); t->step < progress.total; ctx_advance(t->cx, &progress, 1))
+        TRY(take_step(t));
+    return weights_access(t->train.weights, save_model, t);
+}

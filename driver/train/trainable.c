@@ -1,0 +1,157 @@
+/* ONNX does not say what is a parameter: exporters also keep scales, masks, running statistics and
+ * rotary frequencies as initializers. Their names and their uses tell them apart. */
+#include "driver/train/trainable.h"
+
+#include <math.h>
+
+#include "base/names.h"
+#include "lowering/graph.h"
+#include "ops/build.h"
+
+enum { MAX_FOLLOWED = 12 }; /* Ops, from a tensor to one that shows what it is. */
+static const double MASKING_MAGNITUDE = 1e4;
+
+typedef struct {
+    const Module *module;
+    Arena *scratch;
+    UserIndex users;
+    StringVec globs[2]; /* To train, and to freeze. */
+    GlobSearch *searches[2];
+} Chooser;
+
+typedef struct {
+    const Value *value;
+    const Tensor *tensor;
+    StringVec aliases;
+} Candidate;
+
+static bool is_any(const char *name, const char *const *globs) {
+    while (*globs && !glob_matches(*globs, name)) globs++;
+    return *globs != NULL;
+}
+
+#define IS_ANY(name, ...) is_any(name, (const char *const[]){__VA_ARGS__, NULL})
+
+static bool is_named_as_weight(const Candidate *c) {
+    for (int i = -1; i < c->aliases.n; i++) {
+        const char *name = i < 0 ? c->value->name : c->aliases.at[i], *dot = strrchr(name, '.');
+        if (IS_ANY(dot ? dot + 1 : name, "*weight*", "*bias*")) return true;
+    }
+    return false;
+}
+
+/* Whether `v` is a setting of an op, or is turned into angles for a table of sines. */
+static bool has_fixed_role(const Chooser *s, const Value *v, int depth, bool multiplied) {
+    for (int u = s->users.first[v->id]; u < s->users.first[v->id + 1]; u++) {
+        const Node *n = s->users.users[u];
+        const char *op = n->op->name;
+        if (IS_ANY(op, "Sin", "Cos") && depth > 1) return true;
+        if (!multiplied && n->in[0] != v &&
+            IS_ANY(op, "Resize", "Upsample", "RotaryEmbedding", "*QuantizeLinear", "OneHot"))
+            return true;
+        if (node_is(n, "BatchNormalization") && !multiplied && (n->in[3] == v || n->in[4] == v))
+            return true;
+        /* Frequencies multiply positions, which are whole numbers; weights multiply anything. */
+        bool by_positions = !multiplied && IS_ANY(op, "MatMul", "Mul") &&
+                            node_is(n->in[n->in[0] == v]->def, "Cast");
+        bool moves =
+            IS_ANY(op, "Identity", "Cast", "Expand", "Transpose", "Reshape", "Unsqueeze", "Concat");
+        if ((moves || by_positions) && depth < MAX_FOLLOWED && u < s->users.first[v->id] + 2 &&
+            has_fixed_role(s, n->out[0], depth + 1, multiplied || by_positions))
+            return true;
+    }
+    return false;
+}
+
+/* An attention mask shows itself by the end of its first row. */
+static bool looks_like_mask(const Tensor *t) {
+    double element = 0;
+    int size = dtype_size(t->type.dtype);
+    int64_t last = t->type.rank ? t->type.dims[t->type.rank - 1] - 1 : 0;
+    return tensor_read(t, last * size, size, &element) == STATUS_OK &&
+           !(fabs(element_as_double(t->type.dtype, &element, 0)) < MASKING_MAGNITUDE);
+}
+
+/* A transposed weight is folded too, and may have lost all trace of its name. */
+static bool is_multiplied_as_weight(const Chooser *s, const Value *v) {
+    for (int u = s->users.first[v->id]; u < s->users.first[v->id + 1]; u++) {
+        const Node *n = s->users.users[u];
+        if (IS_ANY(n->op->name, "MatMul", "Gemm", "Conv", "ConvTranspose") && n->in[0] != v)
+            return true;
+    }
+    return false;
+}
+
+static bool is_constant(const Chooser *s, const Candidate *c) {
+    if (looks_like_mask(c->tensor)) return true;
+    if (is_named_as_weight(c)) return false;
+    /* PyTorch's exporter folds constants, and names them val_7 or after their op, as in mul_2. */
+    bool folded = c->aliases.n > 0 ||
+                  IS_ANY(c->value->name, "val_[0-9]*", "*inv_freq*", "*running_*", "*_cached");
+    if (folded && !is_multiplied_as_weight(s, c->value)) return true;
+    return type_elements(&c->tensor->type) == 1 || has_fixed_role(s, c->value, 0, false);
+}
+
+static bool matches(Chooser *s, int list, const Candidate *c, bool exact_only) {
+    bool any = false;
+    for (int g = 0; g < s->globs[list].n; g++)
+        for (int i = -1; i < c->aliases.n; i++) {
+            const char *name = i < 0 ? c->value->name : c->aliases.at[i];
+            any |= glob_search_offer(s->scratch, &s->searches[list][g], name, exact_only);
+        }
+    return any;
+}
+
+static void warn_if_shared(const Chooser *s, const Value *v) {
+    NodeVec users = {0};
+    for (int u = s->users.first[v->id]; u < s->users.first[v->id + 1]; u++)
+        if (!IS_ANY(s->users.users[u]->op->name, "Shape", "Size", "CastLike"))
+            PUSH(s->scratch, &users, s->users.users[u]);
+    if (users.n < 2) return;
+    ctx_notice(s->module->cx,
+               "\"%s\" is shared by %d nodes, \"%s\" and \"%s\" among them, and is trained as one; "
+               "if the exporter only merged equal tensors, --freeze it or export distinct ones",
+               v->name, users.n, node_loc(users.at[0]).node, node_loc(users.at[1]).node);
+}
+
+static Status consider(Chooser *s, const Candidate *c, StringVec *out) {
+    const Type *type = &c->tensor->type;
+    if (!dtype_is_float(type->dtype) || type_elements(type) == 0) return STATUS_OK;
+    bool constant = is_constant(s, c), frozen = matches(s, 1, c, false);
+    bool wanted = s->globs[0].n ? matches(s, 0, c, constant) : !constant;
+    if (!wanted || frozen) return STATUS_OK;
+    if (dtype_size(type->dtype) < 4)
+        return REFUSE(s->module->cx, FILE_LOC(s->module->path),
+                      "the weight \"%s\" is %s, in which small updates are lost; export the model "
+                      "in float32, or --freeze it",
+                      c->value->name, dtype_name(type->dtype));
+    warn_if_shared(s, c->value);
+    PUSH(s->module->arena, out, c->value->name);
+    return STATUS_OK;
+}
+
+Status choose_trainable(const Module *source, StringVec train, StringVec freeze, StringVec *out) {
+    Arena *scratch = &source->cx->scratch;
+    Chooser s = {source,
+                 scratch,
+                 index_users(source),
+                 {train, freeze},
+                 {glob_searches(scratch, train), glob_searches(scratch, freeze)}};
+    const Region *body = main_body(source);
+    for (int i = 0; i < body->args.n; i++) {
+        const NamedTensor *stored = named_tensor_find(&source->defaults, body->args.at[i]->name);
+        if (stored) TRY(consider(&s, &(Candidate){body->args.at[i], &stored->tensor}, out));
+    }
+    EACH_NODE(n, body)
+        if (node_loc(n).op && same_text(node_loc(n).op, "initializer") && value_constant(n->out[0]))
+            TRY(consider(&s, &(Candidate){n->out[0], value_constant(n->out[0]), n->origin->aliases},
+                         out));
+    for (int list = 0; list < 2; list++)
+        for (int g = 0; g < s.globs[list].n; g++)
+            if (!s.searches[list][g].matched)
+                return REFUSE(source->cx, FILE_LOC(source->path), "%s %s matches no weight%s",
+                              list ? "--freeze" : "--train", s.globs[list].at[g],
+                              glob_search_hint(scratch, &s.searches[list][g]));
+    return out->n ? STATUS_OK
+                  : REFUSE(source->cx, FILE_LOC(source->path), "has no weight left to train");
+}

@@ -1,0 +1,127 @@
+#include "driver/train/training_state.h"
+
+#include <math.h>
+
+#include "formats/onnx_save.h"
+#include "ops/build.h"
+
+void training_state_list(Arena *a, TrainingState *s, Weights *weights, Optimiser optimiser) {
+    static const char *const parts[MAX_STATE_PARTS] = {"value", "m", "v"};
+    s->brief = arena_child(a);
+    s->weights = weights;
+    s->n_parts = state_parts(optimiser);
+    s->checkpoint.user = s;
+    for (int i = 0; i < weights_count(weights); i++) {
+        const Weight *w = weights_at(weights, i);
+        if (!w->has_gradient) continue;
+        PUSH(a, &s->trained, i);
+        for (int part = 0; part < s->n_parts && part < COUNT_OF(parts); part++)
+            PUSH(a, &s->checkpoint.tensors,
+                 (NamedTensor){arena_printf(a, "%s/%s", parts[part], w->name), {w->value->type}});
+    }
+}
+
+/* A mask may be infinite from the start. */
+static Status was_infinite(const Weight *w, int64_t index, bool *out) {
+    const Tensor *first = value_stored(w->value);
+    int size = dtype_size(first->type.dtype);
+    double element = 0;
+    TRY(tensor_read(first, index * size, size, &element));
+    *out = isinf(element_as_double(first->type.dtype, &element, 0));
+    return STATUS_OK;
+}
+
+/* A gradient can overflow while the loss is still finite. Such weights must replace no file. */
+static Status read_finite(const TrainingState *s, int index, int part, void *data) {
+    const Weight *w = weights_at(s->weights, index);
+    TRY(weights_read(s->weights, index, part, data));
+    bool single = w->value->type.dtype == DTYPE_F32;
+    for (int64_t i = 0, n = type_elements(&w->value->type); i < n; i++) {
+        double x = single ? ((const float *)data)[i] : ((const double *)data)[i];
+        if (isfinite(x)) continue;
+        bool excused = isinf(x) && part > 0; /* An infinite moment only stops its weight. */
+        if (isinf(x) && part == 0) TRY(was_infinite(w, i, &excused));
+        if (!excused)
+            return FAIL(s->brief->cx, STATUS_FAILED, NO_LOC,
+                        "the weight \"%s\" has become %s; check the data, or lower --lr", w->name,
+                        isinf(x) ? "infinite" : "NaN");
+    }
+    return STATUS_OK;
+}
+
+static Status fetch_part(void *state, int index, void *data) {
+    const TrainingState *s = state;
+    return read_finite(s, s->trained.at[index / s->n_parts], index % s->n_parts, data);
+}
+
+static Status store_part(void *state, int index, void *data) {
+    const TrainingState *s = state;
+    return weights_write(s->weights, s->trained.at[index / s->n_parts], index % s->n_parts, data);
+}
+
+static Status tidy(const TrainingState *s, Status status) {
+    arena_reset(s->brief);
+    return status;
+}
+
+Status training_state_save(TrainingState *s, int64_t step) {
+    s->checkpoint.step = step;
+    s->checkpoint.exchange = fetch_part;
+    return tidy(s, checkpoint_write(s->brief, s->path, &s->checkpoint));
+}
+
+Status training_state_load(TrainingState *s, int64_t *step) {
+    s->checkpoint.exchange = store_part;
+    TRY(tidy(s, checkpoint_read(s->brief, s->path, &s->checkpoint)));
+    *step = s->checkpoint.step;
+    return STATUS_OK;
+}
+
+static bool is_trained(void *state, const char *name) {
+    const TrainingState *s = state;
+    int index = weights_find(s->weights, name);
+    return index >= 0 && weights_at(s->weights, index)->has_gradient;
+}
+
+static Status fetch_value(void *state, const char *name, void *data) {
+    const TrainingState *s = state;
+    return read_finite(s, weights_find(s->weights, name), 0, data);
+}
+
+Status training_state_export(TrainingState *s, const char *from, const char *to) {
+    return tidy(s, onnx_save(s->brief, from, to, &(NewValues){is_trained, fetch_value, s}));
+}
+
+typedef struct {
+    Arena *brief;
+    Weights *from, *to;
+    int from_index, to_index;
+    Tensor whole;
+} Copy;
+
+static Status read_whole(Ctx *cx, void *copy) {
+    (void)cx;
+    Copy *c = copy;
+    arena_reset(c->brief);
+    TRY(tensor_allocate(c->brief, NO_LOC, &weights_at(c->from, c->from_index)->value->type,
+                        &c->whole));
+    return weights_read(c->from, c->from_index, 0, c->whole.data);
+}
+
+static Status write_whole(Ctx *cx, void *copy) {
+    (void)cx;
+    const Copy *c = copy;
+    return weights_write(c->to, c->to_index, 0, c->whole.data);
+}
+
+Status copy_weights(Arena *brief, Weights *from, Weights *to) {
+    Copy c = {brief, from, to};
+    for (; c.from_index < weights_count(from); c.from_index++) {
+        c.to_index = weights_find(to, weights_at(from, c.from_index)->name);
+        if (c.to_index < 0) continue;
+        TRY(weights_access(from, read_whole, &c));
+        TRY(weights_access(to, write_whole, &c));
+    }
+    arena_reset(brief);
+    return STATUS_OK;
+}

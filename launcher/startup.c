@@ -4,10 +4,12 @@
 #include <limits.h>
 #include <mpi.h>
 #include <omp.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "launcher/host.h"
@@ -139,6 +141,14 @@ static Status enter_folder(Ctx *cx, const World *w) {
                   strerror(errno));
 }
 
+/* MPICH's ranks would outlive a daemon that is killed. Open MPI's notice by themselves, and may
+ * have been started by a thread that ends early, which would count as the parent's death. */
+static void end_with_launcher(void) {
+#ifndef OPEN_MPI
+    if (getenv(LAUNCHED_MARK)) prctl(PR_SET_PDEATHSIG, SIGKILL);
+#endif
+}
+
 Status world_start(Ctx *cx, const StartOptions *options, World *w, Share *share) {
     settings = *options;
     if (settings.peer_timeout <= 0) settings.peer_timeout = DEFAULT_PEER_TIMEOUT;
@@ -149,6 +159,7 @@ Status world_start(Ctx *cx, const StartOptions *options, World *w, Share *share)
         cpu_set_t launchers = host_affinity(getppid());
         bind_to(&launchers);
     }
+    end_with_launcher();
     Task task = launcher_task();
     if (task.size > 1) TRY(join_job(cx, task, w));
 

@@ -6,6 +6,7 @@ import importlib
 import itertools
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from harness import (
     Graph,
     assert_close,
     finish,
+    mpirun_words,
     reference,
     save_model,
     start,
@@ -81,7 +83,7 @@ def processes_on(path):
 
 
 def is_rank(process):
-    return b"OMPI_COMM_WORLD_RANK=" in (process / "environ").read_bytes()
+    return re.search(rb"(OMPI_COMM_WORLD|PMI)_RANK=", (process / "environ").read_bytes())
 
 
 @pytest.fixture(scope="module")
@@ -322,7 +324,7 @@ def test_a_forked_worker_does_not_keep_a_killed_scripts_ranks(tmp_path):
 @pytest.mark.usefixtures("meshc")
 @pytest.mark.parametrize(("case", "ranks"), [("beside_mpi", 0), ("together", 4)])
 def test_with_mpi4py(case, ranks):
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", ranks] if ranks else []
+    launcher = mpirun_words("-np", ranks) if ranks else []
     with tempfile.TemporaryDirectory(prefix="meshc-test-") as private:
         command = [*launcher, *python("-m", "mpi4py", SCRIPTS / "with_mpi4py.py", case)]
         result = finish(start(command, {"TMPDIR": private}))

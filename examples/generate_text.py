@@ -3,7 +3,7 @@
     python examples/generate_text.py gpt2.onnx openai-community/gpt2 "Once upon a time" -n 2
 
 The tokenizer is a name on the Hugging Face Hub, or a tokenizer.json. Further options go to
-`meshc generate`. Needs tokenizers.
+`meshc generate`. Needs tokenizers<1.
 """
 
 from __future__ import annotations

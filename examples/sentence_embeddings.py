@@ -3,7 +3,7 @@
     python examples/sentence_embeddings.py sentences.txt out -n 2
 
 writes out/sentence_embedding.npy. Further options go to `meshc run`. After a kill, the same command
-goes on where it stopped. Needs numpy, tokenizers and huggingface_hub.
+goes on where it stopped. Needs numpy, tokenizers<1 and huggingface_hub.
 """
 
 from __future__ import annotations

@@ -1,3 +1,4 @@
+import signal
 import sys
 from pathlib import Path
 
@@ -5,6 +6,13 @@ import numpy as np
 import pytest
 
 pytest.register_assert_rewrite("harness")
+
+
+def pytest_configure():
+    """Under `&` or nohup these signals are ignored, and what the tests start would inherit that."""
+    for number in signal.SIGINT, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_addoption(parser):

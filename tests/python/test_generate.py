@@ -10,7 +10,18 @@ import numpy as np
 import pytest
 
 from decoders import POSITIONS, VOCABULARY, Reference, decoder, greedy_tokens, ints
-from harness import MESHC, ROOT, SYNC_SENDS, Graph, error_of, finish, meshc, save_model, start
+from harness import (
+    MESHC,
+    ROOT,
+    SYNC_SENDS,
+    Graph,
+    error_of,
+    finish,
+    launcher_is_hydra,
+    meshc,
+    save_model,
+    start,
+)
 
 PROMPT = [5, 17, 3, 88, 41]
 SLOW = "each run is lowered anew"
@@ -148,6 +159,7 @@ def bytes_sent(generate, tmp_path, model, length, count, split):
     return sum(int(count) for count in re.findall(r"^[EI]\t\d+\t\d+\t(\d+) bytes", text, re.M))
 
 
+@pytest.mark.skipif(launcher_is_hydra(), reason="MPICH does not count the bytes that it sends")
 @pytest.mark.parametrize("split", ["tensor", "pipeline"])
 def test_bytes_per_token_do_not_grow_with_the_context(generate, tmp_path, split):
     """The first token is the prompt's. So a cache that moved after it would count as well."""

@@ -146,6 +146,7 @@ def test_nothing_is_drawn_in_a_pipe_or_on_a_dumb_terminal(bench, ranks):
         # A variable that is left over from an outer job changes nothing.
         result = meshc(*words, env={"MESHC_RELAY": "all"})
         assert result.stderr == ""
-        if count * json.loads(result.stdout)["min_ms"] > 500:
+        times = json.loads(result.stdout)
+        if count * max(times["min_ms"], times["median_ms"] / 2) > 500:  # It took at least that.
             break
     assert CLEAR not in on_terminal(*words, term="dumb").raw

@@ -109,8 +109,10 @@ def compare_on(cores: int, args: argparse.Namespace) -> None:
     for name, options in setups.items():
         contenders[f"{name} 32"] = functools.partial(time_meshc, model, options, expected)
         contenders[f"{name} 16"] = functools.partial(time_meshc, halved, options, None)
-    bandwidth = float(output_of("env", f"OMP_NUM_THREADS={cores}", MESHC.parent / "memory_peak"))
+    probe = ["env", f"OMP_NUM_THREADS={cores}", MESHC.parent / "memory_peak"]
+    contenders["gigabyte"] = lambda: Timing(*[1e3 / float(output_of(*probe))] * 2)
     times = interleave(contenders, args.rounds)
+    bandwidth = 1e3 / times["gigabyte"].best_ms
 
     def speeds(name: str) -> str:
         return f"{rate(times[name].best_ms):.1f} ({rate(times[name].median_ms):.1f})"
@@ -170,7 +172,7 @@ def main() -> int:
     )
     parser.add_argument("part", nargs="?", choices=parts, help="default: both")
     parser.add_argument("--cores", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=5, help="runs of each contender")
+    parser.add_argument("--rounds", type=int, default=20, help="runs of each contender")
     parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "models")
     args = parser.parse_args()
     print(f"{cpu_name()}; GPT-2, {TOKENS} tokens")

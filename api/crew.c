@@ -133,7 +133,7 @@ static Status collect(Ctx *cx, void *request) {
 
 meshc_status meshc_private_collect(meshc_request *request) {
     Status status = ctx_guard(&request->cx, collect, request);
-    return conclude(&request->cx, status, ticket_was_lost(request->ticket));
+    return conclude(&request->cx, status, ticket_fault(request->ticket) == FAULT_RANKS_LOST);
 }
 
 const meshc_tensor *meshc_private_result(const meshc_request *request, const char *name) {

@@ -35,7 +35,7 @@ struct Lowerings {
     /* Of the load under way: */
     Slot *fresh;
     const NamedTensors *inputs;
-    bool grows;
+    bool grows, blames_host;
     Status (*step)(Ctx *, void *); /* The collective one. */
 };
 
@@ -82,10 +82,11 @@ Model *lowerings_model(Lowerings *all) { return &all->model; }
 
 /* ---- Finding one */
 
-/* One more than the stages, so that the first has its next run while the last ends one. */
+/* One more than the stages, so that a rank that waits for others has the next run to work on. */
 static int lanes_wanted(const Module *lowered, Purpose purpose) {
     int stages = lowered->meshes.n - 1; /* All but the host's. */
-    return purpose == FOR_A_STREAM && stages > 1 ? (int)min_i64(stages + 1, MAX_LANES) : 1;
+    bool can_wait = lowered->assignment.n > 1;
+    return purpose == FOR_A_STREAM && can_wait ? (int)min_i64(stages + 1, MAX_LANES) : 1;
 }
 
 static Status derive_step_inputs(Slot *slot, const NamedTensors *inputs) {
@@ -140,7 +141,7 @@ const NamedTensors *loaded_outputs(Loaded *l) {
 /* ---- Making one */
 
 /* Runs `body` in the fresh slot's context, as if that were the caller's. The model's files and the
- * lanes report to the caller's context directly. */
+ * lanes report to the caller's context directly, so the ranks must agree on failures outside. */
 static Status inside(Lowerings *all, Status (*body)(Ctx *, void *)) {
     Ctx *own = &all->fresh->own, *caller = all->arena->cx;
     own->message[0] = '\0';
@@ -243,7 +244,9 @@ Status lowerings_compile(Lowerings *all, const NamedTensors *inputs, bool grows)
     all->inputs = inputs;
     all->grows = grows;
     drop(all, all->fresh);
-    TRY(inside(all, lower_and_pack));
+    Status status = inside(all, lower_and_pack);
+    all->blames_host = status == STATUS_FAILED;
+    TRY(status);
     const Compiled *compiled = &all->fresh->loaded.compiled;
     LowerOptions *options = &all->model.options;
     options->split = compiled->strategy;
@@ -295,13 +298,15 @@ static Status bind_own_part(Ctx *cx, void *lowerings) {
 }
 
 static Status count_lanes(Ctx *cx, const Lowerings *all, Loaded *l) {
-    int64_t limit = all->model.options.memory_limit;
+    int64_t stated = all->model.options.memory_limit, limit = stated ? stated : INT64_MAX;
     int wanted = lanes_wanted(l->compiled.lowered, all->fresh->purpose);
-    l->n_lanes = executor_lanes_that_fit(l->executor, wanted, limit ? limit : INT64_MAX);
+    /* The last of several only evens out delays, which is not worth running short of memory. */
+    bool is_ample = executor_lanes_that_fit(l->executor, wanted, limit / 2) == wanted;
+    l->n_lanes = executor_lanes_that_fit(l->executor, wanted - (wanted > 1 && !is_ample), limit);
     return world_least(cx, all->world, &l->n_lanes);
 }
 
-static Status load_own_part(Ctx *cx, void *lowerings) {
+static Status open_lanes(Ctx *cx, void *lowerings) {
     Lowerings *all = lowerings;
     Loaded *l = &all->fresh->loaded;
     TRY(count_lanes(cx, all, l));
@@ -312,14 +317,34 @@ static Status load_own_part(Ctx *cx, void *lowerings) {
         TRY(count_lanes(cx, all, l));
     }
     l->n_lanes = (int)max_i64(l->n_lanes, 1);
-    return executor_load(l->executor, l->n_lanes);
+    return executor_open(l->executor, l->n_lanes);
+}
+
+static Status load_own_part(Ctx *cx, void *lowerings) {
+    (void)cx;
+    return executor_load(((Lowerings *)lowerings)->fresh->loaded.executor);
+}
+
+static Status bind_fresh(Lowerings *all) {
+    TRY(inside_collective(all, send_parcel));
+    TRY(world_agree(all->arena->cx, all->world, inside(all, bind_own_part)));
+    return inside_collective(all, open_lanes);
 }
 
 static Status load_fresh(Lowerings *all) {
-    TRY(inside_collective(all, send_parcel));
-    TRY(world_agree(all->arena->cx, all->world, inside(all, bind_own_part)));
-    return inside_collective(all, load_own_part);
+    Ctx *cx = all->arena->cx;
+    Status status = bind_fresh(all);
+    all->blames_host = status == STATUS_FAILED;
+    TRY(status);
+    status = world_agree(cx, all->world, inside(all, load_own_part));
+    if (status == STATUS_OK || world_is_lost(all->world)) return status;
+    int data_is_sound = !executor_met_data_error(all->fresh->loaded.executor);
+    TRY(world_least(cx, all->world, &data_is_sound));
+    all->blames_host = data_is_sound;
+    return status;
 }
+
+bool lowerings_blame_host(const Lowerings *all) { return all->blames_host; }
 
 static void choose_next_spare(Lowerings *all) {
     Slot *oldest = all->slots[0];

@@ -25,7 +25,7 @@ typedef struct Lowerings Lowerings;
 Lowerings *lowerings_new(Arena *a, const World *w, const Model *model,
                          const ExecutorOptions *options);
 
-/* A lowering for a stream has a lane for each run that its pipeline can hold. */
+/* A lowering for a stream has a lane for each run in flight. */
 typedef enum { FOR_ONE_RUN, FOR_A_STREAM } Purpose;
 
 /* On rank 0: the slot of a lowering that suits the inputs, or -1. */
@@ -44,6 +44,9 @@ Model *lowerings_model(Lowerings *all);
 /* Collective, with no run under way. Loads what rank 0 has just compiled. Others are dropped if
  * the memory limit leaves no room for it. */
 Status lowerings_load(Lowerings *all, Purpose purpose, int *slot);
+
+/* After compiling or loading has failed: whether for a host's memory or a file, not the inputs. */
+bool lowerings_blame_host(const Lowerings *all);
 
 const Loaded *lowerings_at(const Lowerings *all, int slot);
 

@@ -48,6 +48,7 @@ typedef struct {
     NamedTensors inputs; /* Borrowed until the run is done. */
     void *user;
     bool forgets_state; /* First, as by session_forget_state. */
+    bool is_blameless;  /* Set for `done` if it failed for a host's memory or a file. */
 } Request;
 
 typedef enum { OFFER_REQUEST, OFFER_NOTHING_YET, OFFER_END } Offer;
@@ -66,8 +67,8 @@ typedef struct {
 
 enum { MAX_RUNS_IN_FLIGHT = 16 };
 
-/* Collective; other ranks than 0 pass NULL. Runs the feed's requests, as many at once as keep a
- * pipeline full, or with `carry` one by one. They may differ in shape. Needs no session_prepare. */
+/* Collective; other ranks than 0 pass NULL. Runs the feed's requests, as many at once as keep the
+ * ranks busy, or with `carry` one by one. They may differ in shape. Needs no session_prepare. */
 Status session_stream(Session *s, const Feed *feed);
 
 /* The program that was last prepared or started; NULL if none. Other ranks than 0 know only

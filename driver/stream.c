@@ -83,8 +83,11 @@ static Status finish_oldest(Stream *s) {
     return STATUS_OK;
 }
 
-/* Gives a turn to the oldest run that can use one. */
+/* Gives a turn to the oldest run that can use one. The messages of later runs go on meanwhile, so
+ * that ranks which are ahead get their inputs. */
 static Status advance_runs(Stream *s) {
+    for (int i = 1; i < s->n_runs; i++)
+        executor_exchange(s->runs[i].loaded->executor, s->runs[i].lane);
     for (int i = 0; i < s->n_runs; i++) {
         RunState state = executor_advance(s->runs[i].loaded->executor, s->runs[i].lane);
         if (state == RUN_BLOCKED || (state == RUN_ENDED && i > 0)) continue;
@@ -115,6 +118,7 @@ static Status load_for_waiting(Stream *s, int *slot) {
     if (status == STATUS_OK || world_is_lost(s->world)) return status;
     s->has_waiting = false;
     s->moved = true;
+    s->waiting.is_blameless = lowerings_blame_host(s->lowerings);
     call_feed(s, call_done, &(Result){s, &s->waiting, status});
     return STATUS_OK;
 }

@@ -503,6 +503,8 @@ bool engine_advance(Engine *e) {
     return true;
 }
 
+void engine_exchange(Engine *e) { serve(e); }
+
 bool engine_has_ended(const Engine *e) { return e->finished; }
 
 const Failure *engine_failure(const Engine *e) { return &e->failure; }

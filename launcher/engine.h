@@ -25,6 +25,9 @@ void engine_start(Engine *e, bool alone, Record *record);
  * its end. Another pauses whenever it must wait, and between kernels once it has had its turn. */
 bool engine_advance(Engine *e);
 
+/* Starts and tests messages, and runs no kernel. */
+void engine_exchange(Engine *e);
+
 /* A run ends early only if the messenger breaks. */
 bool engine_has_ended(const Engine *e);
 

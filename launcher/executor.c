@@ -110,9 +110,20 @@ static Status widen_lane(const Executor *e, Lane *lane) {
     return STATUS_OK;
 }
 
-static Status load(Ctx *cx, void *executor) {
-    (void)cx;
-    Executor *e = executor;
+Status executor_open(Executor *e, int n_lanes) {
+    Workspace *ws = e->workspace;
+    bool synchronous = ws->options.synchronous_sends;
+    e->n_tracks = n_lanes;
+    for (int i = 0; i < n_lanes; i++) {
+        Messenger **messenger = &ws->lanes[i].messenger;
+        if (!*messenger) TRY(messenger_open(ws->arena, ws->world, synchronous, messenger));
+        TRY(devices_open(e->arena, ws->world, e->program, &e->tracks[i].memory, *messenger,
+                         synchronous, &e->tracks[i].devices));
+    }
+    return STATUS_OK;
+}
+
+Status executor_load(Executor *e) {
     Workspace *ws = e->workspace;
     const RankProgram *p = e->program;
     for (int i = 0; i < e->n_tracks; i++) TRY(widen_lane(e, &ws->lanes[i]));
@@ -131,18 +142,7 @@ static Status load(Ctx *cx, void *executor) {
     return STATUS_OK;
 }
 
-Status executor_load(Executor *e, int n_lanes) {
-    Workspace *ws = e->workspace;
-    bool synchronous = ws->options.synchronous_sends;
-    e->n_tracks = n_lanes;
-    for (int i = 0; i < n_lanes; i++) {
-        Messenger **messenger = &ws->lanes[i].messenger;
-        if (!*messenger) TRY(messenger_open(ws->arena, ws->world, synchronous, messenger));
-        TRY(devices_open(e->arena, ws->world, e->program, &e->tracks[i].memory, *messenger,
-                         synchronous, &e->tracks[i].devices));
-    }
-    return world_agree(e->arena->cx, ws->world, ctx_guard(e->arena->cx, load, e));
-}
+bool executor_met_data_error(const Executor *e) { return claim_met_data_error(e->claim); }
 
 static void start(Executor *e, int lane, const Tensor *inputs, bool alone, Record *record) {
     Track *t = &e->tracks[lane];
@@ -166,6 +166,10 @@ RunState executor_advance(Executor *e, int lane) {
     t->engine_ended = engine_has_ended(t->engine);
     if (t->engine_ended) messenger_end_run(messenger);
     return moved ? RUN_MOVED : RUN_BLOCKED;
+}
+
+void executor_exchange(Executor *e, int lane) {
+    if (!e->tracks[lane].engine_ended) engine_exchange(e->tracks[lane].engine);
 }
 
 Status executor_finish(Executor *e, int lane, Tensor *outputs) {

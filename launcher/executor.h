@@ -31,9 +31,15 @@ int executor_lanes_that_fit(const Executor *e, int wanted, int64_t limit);
 /* Frees the working memory. All executors that were loaded must have ended. */
 void workspace_shrink(Workspace *ws);
 
-/* Collective, with no run under way, and the ranks agree on the status. Reads, folds and packs the
- * weights that are missing, and makes room on the first `n_lanes` lanes. */
-Status executor_load(Executor *e, int n_lanes);
+/* Collective, with no run under way. Makes the communicators for the first `n_lanes` lanes. */
+Status executor_open(Executor *e, int n_lanes);
+
+/* Makes room on those lanes, and reads, folds and packs the weights that are missing. The ranks
+ * must agree on the status next, since rank 0 supplies tiles while it waits for that. */
+Status executor_load(Executor *e);
+
+/* Whether the load failed on the values of constants, such as positions beyond their table. */
+bool executor_met_data_error(const Executor *e);
 
 /* Collective, and the ranks agree on the status. Allocates nothing. A data error, such as an
  * index out of range, fails this run alone, with a message that names the node and the rank.
@@ -54,6 +60,7 @@ void executor_start(Executor *e, int lane, const Tensor *inputs, bool alone);
 typedef enum { RUN_BLOCKED, RUN_MOVED, RUN_ENDED } RunState;
 
 RunState executor_advance(Executor *e, int lane);
+void executor_exchange(Executor *e, int lane); /* Only as far as it gets without a kernel. */
 Status executor_finish(Executor *e, int lane, Tensor *outputs);
 
 const RankProgram *executor_program(const Executor *e);

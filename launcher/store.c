@@ -34,6 +34,7 @@ struct Claim {
     const RankProgram *program;
     const Key *keys; /* By buffer id, like the next. */
     Entry **entries; /* NULL for what the store lacks; once filled, for all that is not resident. */
+    bool met_data_error;
 };
 
 static void free_slab(Slab *slab) {
@@ -212,6 +213,7 @@ static Status run_setup_kernel(const Loader *l, const Kernel *kernel, void **dat
             memcpy(first_error, error, sizeof error);
     }
     if (!failed) return STATUS_OK;
+    l->claim->met_data_error = true;
     return FAIL(l->arena->cx, STATUS_FAILED, node_loc(kernel->node), "on rank %d: %s",
                 l->program->rank, first_error);
 }
@@ -266,3 +268,5 @@ Status claim_fill(Claim *c, int threads) {
     arena_reset(a);
     return STATUS_OK;
 }
+
+bool claim_met_data_error(const Claim *c) { return c->met_data_error; }

@@ -21,5 +21,8 @@ int64_t claim_missing_bytes(const Claim *claim);
 /* Reads and makes the missing ones. */
 Status claim_fill(Claim *claim, int threads);
 
+/* Whether that failed in a kernel, rather than for memory or a file. */
+bool claim_met_data_error(const Claim *claim);
+
 /* Of a resident buffer, once the claim is filled. */
 char *claim_address(const Claim *claim, const Buffer *buffer);

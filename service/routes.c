@@ -91,7 +91,10 @@ static Status run_inference(Service *s, Exchange *x) {
     bool sent = status == STATUS_OK;
     if (sent) status = crew_collect(s->crew, ticket, &outputs);
     if (status != STATUS_OK) {
-        x->code = sent && !ticket_was_lost(ticket) ? HTTP_BAD_REQUEST : HTTP_UNAVAILABLE;
+        static const int codes[] = {[FAULT_OF_REQUEST] = HTTP_BAD_REQUEST,
+                                    [FAULT_OF_RANKS] = HTTP_INTERNAL_ERROR,
+                                    [FAULT_RANKS_LOST] = HTTP_UNAVAILABLE};
+        x->code = codes[sent ? ticket_fault(ticket) : FAULT_RANKS_LOST];
         return status;
     }
     TRY(inference_answer(x, s->options.settings.name, &request, &outputs));

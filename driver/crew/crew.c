@@ -430,4 +430,7 @@ Status crew_collect(Crew *c, Ticket *t, NamedTensors *outputs) {
     return STATUS_OK;
 }
 
-bool ticket_was_lost(const Ticket *t) { return t->lost; }
+Fault ticket_fault(const Ticket *t) {
+    if (t->lost) return FAULT_RANKS_LOST;
+    return t->reply.header.kind == FRAME_APOLOGY ? FAULT_OF_RANKS : FAULT_OF_REQUEST;
+}

@@ -67,8 +67,14 @@ bool crew_poll(Crew *c, Ticket *t, int timeout_ms);
 
 /* Waits for the reply. The outputs are writable, and last as long as the ticket's arena, even if
  * the crew does not. STATUS_REFUSED is a request that does not suit the model or the memory limit;
- * STATUS_FAILED is a run that failed on its data, unless ticket_was_lost. */
+ * for STATUS_FAILED, see ticket_fault. */
 Status crew_collect(Crew *c, Ticket *t, NamedTensors *outputs);
 
-/* After crew_collect: whether the ranks ended before they could reply. */
-bool ticket_was_lost(const Ticket *t);
+typedef enum {
+    FAULT_OF_REQUEST, /* It was refused, or its run failed on its data. */
+    FAULT_OF_RANKS,   /* They could not get ready for it: memory ran out, or a file changed. */
+    FAULT_RANKS_LOST, /* They ended before they could reply. */
+} Fault;
+
+/* After crew_collect has failed. */
+Fault ticket_fault(const Ticket *t);

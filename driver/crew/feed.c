@@ -72,8 +72,9 @@ static Status send_reply(void *worker, const Request *request, Status status,
     Worker *w = worker;
     Slot *slot = request->user;
     Arena *a = slot->arena;
-    bool sent = wire_send(w->socket, outputs ? pack_tensors(a, FRAME_REPLY, outputs)
-                                             : pack_failure(a, status, a->cx->message));
+    FrameKind kind = request->is_blameless ? FRAME_APOLOGY : FRAME_REPLY;
+    bool sent = wire_send(w->socket, outputs ? pack_tensors(a, kind, outputs)
+                                             : pack_failure(a, kind, status, a->cx->message));
     arena_reset(a);
     slot->next_free = w->free_slots;
     w->free_slots = slot;

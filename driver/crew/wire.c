@@ -70,8 +70,8 @@ Pieces pack_tensors(Arena *a, FrameKind kind, const NamedTensors *tensors) {
     return pack(a, kind, STATUS_OK, c);
 }
 
-Pieces pack_failure(Arena *a, Status status, const char *message) {
-    return pack(a, FRAME_REPLY, status, (Contents){&(Content){ROLE_TEXT, message}, 1});
+Pieces pack_failure(Arena *a, FrameKind kind, Status status, const char *message) {
+    return pack(a, kind, status, (Contents){&(Content){ROLE_TEXT, message}, 1});
 }
 
 static const Item *items_of(const Frame *f) { return (const Item *)f->body; }

@@ -157,7 +157,7 @@ def test_a_model_that_changes_under_a_service(tmp_path, in_place):
             os.replace(tmp_path / "new.onnx", path)
         reply = service.post({"inputs": [tensor("x", np.zeros((2, 5000), np.float32))]})
     if in_place:
-        assert "has changed since meshc first opened it" in reply.json["error"]
+        assert "has changed since meshc first opened it" in reply.error(500)
     else:
         assert reply.data == 2 * (-table[:5000]).tolist()
 

@@ -70,6 +70,12 @@ def test_diagnostics_name_the_uploads_own_place(compiler):
     assert "cut short" in compiler.call("POST", "/v1/lower", "--b\r\n\r\n", form).error(400)
 
 
+def test_a_form_has_a_limited_number_of_parts(compiler):
+    files = [("data", f"w{i}.bin", "x") for i in range(256)]
+    assert lower(compiler, *files[1:], model=LOOKUP).code == 200
+    assert "at most 256 parts" in lower(compiler, *files, model=LOOKUP).error(400)
+
+
 def reading(path):
     constant = f'Constant() {{value = f32[2] file "{path}" offset 0}}'
     return f"func @main(%x: f32[2]) {{\n %w = {constant}\n %y = Add(%x, %w)\n return %y\n}}"

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import re
+import resource
 import socket
 import zlib
 from urllib.parse import quote
@@ -23,6 +24,7 @@ from services import (
     infer,
     reply_on,
     serving,
+    status_of,
     tensor,
     triton_inputs,
 )
@@ -31,6 +33,7 @@ INTEGERS = [np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype(t) for t in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
 DTYPES = [*INTEGERS, *FLOATS, np.dtype(bool)]
 SMALL_LIMIT = 16 << 20
+OUTER_SUM = "func @main(%column: i8[m,1], %row: i8[n]) {\n %y = Add(%column, %row)\n return %y\n}"
 RESHAPE = "func @main(%x: f32[6], %to: i64[2]) {\n %y = Reshape(%x, %to)\n return %y\n}"
 
 
@@ -270,16 +273,54 @@ def test_a_silent_connection_is_closed():
         assert connection.recv(1) == b""
 
 
+def test_a_body_that_trickles_is_cut_off():
+    with serving(None, request_timeout=1) as service:
+        with service.begin(10**6, "/v1/lower") as connection, pytest.raises(ConnectionError):
+            wait_until(lambda: connection.sendall(b" "))
+        assert service.get("/v2").code == 200
+
+
+def test_headers_have_a_limit(lookup):
+    assert lookup.get("/v2", {"Padding": "x" * 30000}).code == 200
+    assert lookup.get("/v2", {"Padding": "x" * (64 << 10)}).code == 431
+
+
+def add_square(service, n):
+    """Asks OUTER_SUM for n by n twos."""
+    ones = np.ones(n, np.int8)
+    return service.post({"inputs": [tensor("row", ones), tensor("column", ones[:, None])]})
+
+
 def test_a_shape_that_needs_too_much_memory_is_refused():
-    program = "func @main(%at: i64[n], %b: i64[m,1]) {\n %y = Add(%at, %b)\n return %y\n}"
-    with serving(program, memory_limit="64M") as service:
+    with serving(OUTER_SUM, memory_limit="64M") as service:
+        assert "above the memory limit of 64" in add_square(service, 9000).error(400)
+        assert "limit of 33554432 for JSON" in add_square(service, 5793).error(413)
+        assert add_square(service, 2).data == [2] * 4
 
-        def add(n):
-            ones = np.ones(n, np.int64)
-            return service.post({"inputs": [tensor("at", ones), tensor("b", ones[:, None])]})
 
-        assert "above the memory limit of 64" in add(5000).error(400)
-        assert add(2).data == [2] * 4
+def test_memory_that_runs_out_below_the_limit_is_the_services_fault():
+    with serving(OUTER_SUM, n=2, split="data", memory_limit="8G") as service:
+        rank = service.ranks()[-1]
+        mapped = int(status_of(rank)[20])
+        resource.prlimit(rank, resource.RLIMIT_AS, (mapped + (200 << 20), resource.RLIM_INFINITY))
+        assert "rank 1 cannot allocate" in add_square(service, 30000).error(500)
+        assert add_square(service, 2).data == [2] * 4
+        assert service.metric("meshc_restarts_total") == 0
+
+
+def test_positions_beyond_their_table_are_the_requests_fault(rng):
+    """They depend on the shape alone, so they are looked up while it is loaded."""
+    g, table = Graph(), normal(rng, 200, 512)
+    x = g.input(np.zeros((1, 1), np.float32), "x", ["length", 1])
+    positions = g.Range(np.int64(0), g.Gather(g.Shape(x), np.int64(0)), np.int64(1))
+    g.output(g.Add(x, g.Gather(table, positions)))
+    with serving(g.model(), n=2, split="data", name="program") as service:
+
+        def ask(length):
+            return service.post({"inputs": [tensor("x", np.zeros((length, 1), np.float32))]})
+
+        assert "index 200 is out of range" in ask(201).error(400)
+        np.testing.assert_array_equal(np.float32(ask(200).data), table.ravel())
 
 
 def test_a_model_whose_shapes_come_from_values_loads_with_its_first_request():

@@ -61,7 +61,7 @@ static void replies_reach_their_own_tickets(void **state) {
     arena_reset(&cx->scratch);
     expect(cx, c, look_up(&cx->arena, c, 4, 1), 4, 20);
     assert_int_equal(crew_collect(c, bad, &(NamedTensors){0}), STATUS_FAILED);
-    assert_false(ticket_was_lost(bad));
+    assert_int_equal(ticket_fault(bad), FAULT_OF_REQUEST);
     assert_non_null(strstr(cx->message, "Gather"));
     crew_stop(c);
     expect(cx, c, large, LARGE, 30);

@@ -74,7 +74,8 @@ static void test_every_thread_gets_blocks(void **state) {
                              &(Matrix){NULL, m, 768, 768, 1});
             g.b_packed = true;
             int64_t blocks = gemm_job(arena, &(Target){.threads = threads}, &g, NULL).n_blocks;
-            assert_true(blocks >= (m > 1 ? 2 : 1) * (int64_t)threads);
+            int64_t panels = g.n / gemm_kernel()->nr; /* All that one row can be cut into. */
+            assert_true(blocks >= (m > 1 ? 2 * (int64_t)threads : min_i64(threads, panels)));
         }
     }
 }

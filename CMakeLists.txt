@@ -95,7 +95,8 @@ endif()
 # `meshc tune --object-dir` writes these sources out again, so the program carries their text.
 file(GLOB bodies RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS kernels/gemm_*body.h)
 foreach(path base/arena.h ${bodies} kernels/gemm_tile.h kernels/gemm_nest.h kernels/gemm_nest.c
-        kernels/gemm_portable.c kernels/gemm_neon.c kernels/gemm_avx2.c kernels/gemm_avx512.c)
+        kernels/gemm_portable.c kernels/gemm_neon.c kernels/gemm_avx2.c kernels/gemm_avx512.c
+        kernels/vec_avx2.h kernels/vec_avx512.h)
   file(READ ${path} bytes HEX)
   string(REGEX REPLACE "(..)" "0x\\1," bytes ${bytes})
   string(APPEND kernel_sources "{\"${path}\", (const unsigned char[]){${bytes}0}},\n")

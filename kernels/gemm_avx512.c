@@ -2,34 +2,11 @@
 #include "kernels/gemm_tile.h"
 
 #if defined(__x86_64__) || defined(EMULATED_INTRINSICS)
-#ifndef EMULATED_INTRINSICS
-#include <immintrin.h>
-#endif
+#include "kernels/vec_avx512.h"
 
-typedef __m512 Vec;
-enum { LANES = 16, VECS = 4 };
+enum { VECS = 4 };
 
-static inline Vec vec_splat(float x) { return _mm512_set1_ps(x); }
-static inline Vec vec_load(const float *p) { return _mm512_loadu_ps(p); }
-static inline void vec_store(float *p, Vec x) { _mm512_storeu_ps(p, x); }
 static inline Vec vec_fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-
-static inline Vec vec_load_f16(const uint16_t *p) {
-    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)p));
-}
-
-static inline Vec vec_load_bf16(const uint16_t *p) {
-    __m512i wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)p));
-    return _mm512_castsi512_ps(_mm512_slli_epi32(wide, 16));
-}
-
-static inline Vec vec_load_first(const float *p, int n) {
-    return _mm512_maskz_loadu_ps((uint16_t)((1U << n) - 1), p);
-}
-
-static inline void vec_store_first(float *p, Vec x, int n) {
-    _mm512_mask_storeu_ps(p, (uint16_t)((1U << n) - 1), x);
-}
 
 /* Given a NaN, these instructions return their second operand. */
 static inline Vec vec_clamp(Vec x, Vec low, Vec high) {

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "kernels/cpu.h"
-#include "kernels/loops_avx2.h"
+#include "kernels/loops_vector.h"
 #include "mesh/half.h"
 
 /* A loop whose result is an expression of the operands a, b and c. */
@@ -257,9 +257,14 @@ DType dtype_widened(DType t) {
     return types[lane_of(t)];
 }
 
+static Loop vector_loop(const char *function) {
+    if (cpu_has(ISA_AVX512)) return float_loop_avx512(function);
+    return cpu_has(ISA_AVX2) ? float_loop_avx2(function) : NULL;
+}
+
 Loop function_loop(const Function *f, DType t) {
     Lane lane = lane_of(t);
-    Loop fast = lane == LANE_F32 && cpu_has(ISA_AVX2) ? float_loop_avx2(f->name) : NULL;
+    Loop fast = lane == LANE_F32 ? vector_loop(f->name) : NULL;
     return fast ? fast : f->portable[lane];
 }
 

@@ -4,8 +4,6 @@
 
 #include "kernels/math_avx2.h"
 
-#define SPECIALISED static inline __attribute__((always_inline))
-
 enum {
     KEYS_AT_ONCE = 4,
     KEYS_AHEAD = 16, /* A head is too short for the processor to learn to fetch it. */
@@ -18,11 +16,7 @@ SPECIALISED const char *element(DType t, const HeadRows *rows, int64_t row, int6
 }
 
 SPECIALISED __m256 load8(DType t, const void *p) {
-    if (t == DTYPE_F32) return _mm256_loadu_ps(p);
-    __m128i halves = _mm_loadu_si128(p);
-    return t == DTYPE_F16
-               ? _mm256_cvtph_ps(halves)
-               : _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+    return t == DTYPE_F32 ? vec_load(p) : t == DTYPE_F16 ? vec_load_f16(p) : vec_load_bf16(p);
 }
 
 SPECIALISED void fetch(DType t, const HeadRows *rows, int64_t first, int64_t end) {
@@ -52,7 +46,7 @@ SPECIALISED void score(DType t, const float *q, const HeadRows *k, const HeadRow
         _mm_storeu_ps(scores + i, _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1));
     }
     fetch(t, v, i, n);
-    for (; i < n; i++) scores[i] = sum_of8(products(t, q, k, i));
+    for (; i < n; i++) scores[i] = vec_sum(products(t, q, k, i));
 }
 
 SPECIALISED void mix_columns(DType t, int registers, const float *weights, const HeadRows *v,
@@ -60,7 +54,7 @@ SPECIALISED void mix_columns(DType t, int registers, const float *weights, const
     __m256 sums[WIDEST] = {0};
     for (int64_t i = 0; i < n; i++)
         for (int64_t r = 0; r < registers; r++)
-            sums[r] = _mm256_fmadd_ps(splat8(weights[i]),
+            sums[r] = _mm256_fmadd_ps(vec_splat(weights[i]),
                                       load8(t, element(t, v, i, column + 8 * r)), sums[r]);
     for (int64_t r = 0; r < registers; r++) _mm256_storeu_ps(out + column + 8 * r, sums[r]);
 }

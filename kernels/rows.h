@@ -22,6 +22,7 @@ const RowPasses *row_passes(void);
 
 /* NULL on other architectures. */
 const RowPasses *row_passes_avx2(void);
+const RowPasses *row_passes_avx512(void);
 
 /* Operands: x, result. */
 Job softmax_job(Arena *a, int64_t n_rows, int64_t length, bool logarithm);

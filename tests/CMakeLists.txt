@@ -10,6 +10,10 @@ foreach(source ${unit_sources})
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
 
+# A processor with AVX-512 would otherwise never run the loops that others use.
+add_test(NAME test_loops_avx2 COMMAND test_loops)
+set_tests_properties(test_loops_avx2 PROPERTIES TIMEOUT 300 ENVIRONMENT MESHC_ISA=avx2)
+
 # Each fuzz/fuzz_*.c is one libFuzzer target; see fuzz/run.py. Only clang can link them, but
 # clang-tidy needs to find them in every build.
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/fuzz_*.c)

@@ -1,7 +1,0 @@
-/* The loops that have an AVX2 form. Each gives NULL for the others, and on other architectures. */
-#pragma once
-
-#include "kernels/loops.h"
-
-Loop float_loop_avx2(const char *function);
-Loop conversion_loop_avx2(DType from, DType to);

@@ -1,0 +1,83 @@
+/* The f32 loops, written once for every instruction set. Follows a kernels/math_*.h. */
+#pragma once
+
+#include "base/text.h"
+#include "kernels/loops.h"
+
+/* The tail goes through the same code as the body, so that an element's result does not depend on
+ * where a split puts it. */
+SPECIALISED bool map_vectors(int64_t n, float *out, const void *const *in, int arity,
+                             Vec (*f)(Vec, Vec, Vec)) {
+    const float *a = in[0], *b = in[arity > 1], *c = in[arity - 1];
+    int64_t i = 0;
+#pragma GCC unroll 2
+    for (; i + LANES <= n; i += LANES)
+        vec_store(out + i, f(vec_load(a + i), vec_load(b + i), vec_load(c + i)));
+    if (i == n) return true;
+    int rest = (int)(n - i);
+    Vec last = f(vec_load_filled(a + i, rest, 1), vec_load_filled(b + i, rest, 1),
+                 vec_load_filled(c + i, rest, 1));
+    vec_store_first(out + i, last, rest);
+    return true;
+}
+
+/* Unlike the instructions, these give NaN whichever operand is NaN. */
+static inline Vec vec_max_or_nan(Vec a, Vec b) { return vec_keep_nan(a, vec_max(a, b)); }
+
+static inline Vec vec_min_or_nan(Vec a, Vec b) { return vec_keep_nan(a, vec_min(a, b)); }
+
+#define FLOAT_FUNCTIONS(F)                                                                         \
+    F(Add, 2, a + b)                                                                               \
+    F(Sub, 2, a - b)                                                                               \
+    F(Mul, 2, (a) * (b))                                                                           \
+    F(Div, 2, a / b)                                                                               \
+    F(Max, 2, vec_max_or_nan(a, b))                                                                \
+    F(Min, 2, vec_min_or_nan(a, b))                                                                \
+    F(Clip, 3, vec_min_or_nan(vec_max_or_nan(a, b), c))                                            \
+    F(Floor, 1, vec_floor(a))                                                                      \
+    F(Ceil, 1, vec_ceil(a))                                                                        \
+    F(Round, 1, vec_round(a))                                                                      \
+    F(Sqrt, 1, vec_sqrt(a))                                                                        \
+    F(Exp, 1, vec_exp(a))                                                                          \
+    F(Erf, 1, vec_erf(a))                                                                          \
+    F(Tanh, 1, vec_tanh(a))                                                                        \
+    F(Sigmoid, 1, vec_sigmoid(a))                                                                  \
+    F(Relu, 1, vec_relu(a))                                                                        \
+    F(Swish, 1, vec_silu(a))                                                                       \
+    F(GeluTanh, 1, vec_gelu_tanh(a))
+
+#define DEFINE_LOOP(name, arity, expression)                                                       \
+    static inline Vec apply_##name(Vec a, Vec b, Vec c) { return (void)b, (void)c, expression; }   \
+    static bool loop_##name(int64_t n, void *out, const void *const *in) {                         \
+        return map_vectors(n, out, in, arity, apply_##name);                                       \
+    }
+FLOAT_FUNCTIONS(DEFINE_LOOP)
+
+static inline Vec apply_tail(Vec a, Vec b, Vec c) {
+    return (void)b, (void)c, vec_log2_normal_tail(a);
+}
+
+static inline Vec apply_from_tail(Vec a, Vec b, Vec c) { return (void)c, vec_gelu_from_tail(a, b); }
+
+/* In two passes: as one, the chain of dependent operations is longer than a core looks ahead. */
+static bool loop_gelu(int64_t n, void *out, const void *const *in) {
+    _Alignas(Vec) float tails[512];
+    for (int64_t i = 0; i < n; i += COUNT_OF(tails)) {
+        const void *operands[] = {(const float *)in[0] + i, tails};
+        int64_t count = min_i64(COUNT_OF(tails), n - i);
+        map_vectors(count, tails, operands, 1, apply_tail);
+        map_vectors(count, (float *)out + i, operands, 2, apply_from_tail);
+    }
+    return true;
+}
+
+static Loop find_loop(const char *function) {
+#define TABLE_ROW(name, arity, expression) {#name, loop_##name},
+    static const struct {
+        const char *name;
+        Loop loop;
+    } loops[] = {{"Gelu", loop_gelu}, FLOAT_FUNCTIONS(TABLE_ROW)};
+    for (int i = 0; i < COUNT_OF(loops); i++)
+        if (same_text(loops[i].name, function)) return loops[i].loop;
+    return NULL;
+}

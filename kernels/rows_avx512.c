@@ -1,0 +1,15 @@
+#include "kernels/rows.h"
+
+#ifdef __AVX512F__
+
+#include "kernels/math_avx512.h"
+
+#include "kernels/rows_body.h"
+
+const RowPasses *row_passes_avx512(void) { return &passes; }
+
+#else
+
+const RowPasses *row_passes_avx512(void) { return NULL; }
+
+#endif

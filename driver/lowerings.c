@@ -322,7 +322,8 @@ static Status open_lanes(Ctx *cx, void *lowerings) {
 
 static Status load_own_part(Ctx *cx, void *lowerings) {
     (void)cx;
-    return executor_load(((Lowerings *)lowerings)->fresh->loaded.executor);
+    Loaded *l = &((Lowerings *)lowerings)->fresh->loaded;
+    return executor_load(l->executor, &l->n_lanes);
 }
 
 static Status bind_fresh(Lowerings *all) {
@@ -337,8 +338,10 @@ static Status load_fresh(Lowerings *all) {
     all->blames_host = status == STATUS_FAILED;
     TRY(status);
     status = world_agree(cx, all->world, inside(all, load_own_part));
-    if (status == STATUS_OK || world_is_lost(all->world)) return status;
-    int data_is_sound = !executor_met_data_error(all->fresh->loaded.executor);
+    Loaded *l = &all->fresh->loaded;
+    if (status == STATUS_OK) return world_least(cx, all->world, &l->n_lanes);
+    if (world_is_lost(all->world)) return status;
+    int data_is_sound = !executor_met_data_error(l->executor);
     TRY(world_least(cx, all->world, &data_is_sound));
     all->blames_host = data_is_sound;
     return status;

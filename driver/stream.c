@@ -5,6 +5,8 @@
  * failure, comes at the same point of the order of runs on every rank. */
 #include "driver/stream.h"
 
+#include <math.h>
+
 #include "launcher/backoff.h"
 
 _Static_assert((int)MAX_RUNS_IN_FLIGHT == (int)MAX_LANES, "a run takes a lane");
@@ -13,6 +15,9 @@ typedef struct {
     Loaded *loaded;
     int lane;
     Request request; /* On rank 0. */
+    /* In seconds: when it last had a turn, the longest turn of a later run since then, and how long
+     * it keeps the rank while it waits. */
+    double last_turn, detour, patience;
 } Run;
 
 typedef struct {
@@ -83,13 +88,28 @@ static Status finish_oldest(Stream *s) {
     return STATUS_OK;
 }
 
+/* A later run's turn is free if the earlier one has no more work here, as in a pipeline. But one
+ * that exchanges messages at every layer would lose a turn each time, and make its peers wait and
+ * lose one too. So a run that has been held up once sits out waits of up to twice that length. */
+static void note_turn(Stream *s, Run *run, double began) {
+    run->last_turn = now_seconds();
+    run->patience = fmax(run->patience, 2 * run->detour);
+    run->detour = 0;
+    for (Run *earlier = s->runs; earlier < run; earlier++)
+        earlier->detour = fmax(earlier->detour, run->last_turn - began);
+}
+
 /* Gives a turn to the oldest run that can use one. The messages of later runs go on meanwhile, so
  * that ranks which are ahead get their inputs. */
 static Status advance_runs(Stream *s) {
     for (int i = 1; i < s->n_runs; i++)
         executor_exchange(s->runs[i].loaded->executor, s->runs[i].lane);
     for (int i = 0; i < s->n_runs; i++) {
-        RunState state = executor_advance(s->runs[i].loaded->executor, s->runs[i].lane);
+        Run *run = &s->runs[i];
+        double now = now_seconds();
+        RunState state = executor_advance(run->loaded->executor, run->lane);
+        if (state == RUN_HAD_TURN) note_turn(s, run, now);
+        if (state == RUN_BLOCKED && now < run->last_turn + run->patience) return STATUS_OK;
         if (state == RUN_BLOCKED || (state == RUN_ENDED && i > 0)) continue;
         s->moved = true;
         return state == RUN_ENDED ? finish_oldest(s) : STATUS_OK;

@@ -67,6 +67,7 @@ struct Engine {
     atomic_bool beckoning; /* A block is free, or the threads are to leave. */
     atomic_bool stalled;   /* The run is not alone, and no strand is at a kernel. */
     atomic_bool calling;   /* `callers` is not empty. */
+    atomic_bool pausing;   /* The turn is over. */
     atomic_bool failed, own_failure;
     char padding_after[CACHE_LINE];
 
@@ -75,7 +76,7 @@ struct Engine {
     StrandList movable;    /* Empty whenever the lock is free. */
     Milestone *milestones; /* By step id. */
     int64_t *round;        /* By the id of a STEP_PARALLEL. */
-    bool finished, pausing;
+    bool finished;
     Failure failure;
     atomic_int n_events;
 };
@@ -100,7 +101,7 @@ static void set_flag(atomic_bool *flag, bool value) {
 }
 
 static void unlock(Engine *e) {
-    bool beckon = e->finished || e->pausing;
+    bool beckon = e->finished || is_set(&e->pausing);
     set_flag(&e->stalled, !e->alone && e->computing.n == 0);
     for (int i = 0; !beckon && i < e->computing.n; i++) beckon = has_free_block(e->computing.at[i]);
     set_flag(&e->beckoning, beckon);
@@ -357,6 +358,12 @@ static int64_t claim_block(Strand *s) {
     return atomic_fetch_add_explicit(&s->next_block, 1, memory_order_relaxed);
 }
 
+static void end_turn_if_due(Engine *e) {
+    if (!e->alone &&
+        ((is_set(&e->stalled) && !is_set(&e->calling)) || now_seconds() > e->turn_ends))
+        set_flag(&e->pausing, true);
+}
+
 static void run_block(Engine *e, const Kernel *kernel, void *const *data, int64_t block,
                       int thread) {
     char error[JOB_ERROR_BYTES];
@@ -367,6 +374,7 @@ static void run_block(Engine *e, const Kernel *kernel, void *const *data, int64_
     if (thread != 0) return;
     if (e->record) e->record->times->compute += clock_if_recording(e) - start;
     serve(e);
+    end_turn_if_due(e);
 }
 
 static void record_kernel(Engine *e, const Kernel *kernel, int thread, double start) {
@@ -394,12 +402,14 @@ static const Kernel *next_small_kernel(Strand *s) {
 static void run_blocks(Engine *e, Strand *s, int64_t block, int thread) {
     const Kernel *kernel = s->kernel;
     double start = clock_if_recording(e);
-    for (; block < kernel->job.n_blocks; block = claim_block(s))
+    for (; block < kernel->job.n_blocks; block = claim_block(s)) {
         run_block(e, kernel, s->data, block, thread);
+        if (is_set(&e->pausing)) break;
+    }
     record_kernel(e, kernel, thread, start);
     /* No other thread can have joined a kernel of one block. So the strand is this thread's alone,
      * and a chain of small ops needs no lock. */
-    while (kernel && kernel->job.n_blocks == 1 && (kernel = next_small_kernel(s))) {
+    while (kernel->job.n_blocks == 1 && !is_set(&e->pausing) && (kernel = next_small_kernel(s))) {
         start = clock_if_recording(e);
         find_operands(e, kernel, s->data);
         run_block(e, kernel, s->data, 0, thread);
@@ -413,21 +423,16 @@ static void idle(Engine *e, int thread) {
         backoff(&patience);
 }
 
-static bool turn_is_over(Engine *e) {
-    return !e->alone &&
-           ((is_set(&e->stalled) && !is_set(&e->calling)) || now_seconds() > e->turn_ends);
-}
-
 static void work(Engine *e, int thread) {
     Strand *s = NULL;
     lock(e);
-    while (!e->finished && !e->pausing) {
+    while (!e->finished && !is_set(&e->pausing)) {
         Strand *next = pick(e, s);
         if (!next) {
             unlock(e);
             idle(e, thread);
             lock(e);
-            e->pausing |= thread == 0 && turn_is_over(e);
+            if (thread == 0) end_turn_if_due(e);
             continue;
         }
         s = next;
@@ -436,8 +441,7 @@ static void work(Engine *e, int thread) {
         unlock(e);
         run_blocks(e, s, block, thread);
         lock(e);
-        if (--s->n_workers == 0) end_kernel(e, s), advance(e, s);
-        e->pausing |= thread == 0 && turn_is_over(e);
+        if (--s->n_workers == 0 && !has_free_block(s)) end_kernel(e, s), advance(e, s);
     }
     unlock(e);
 }
@@ -487,13 +491,14 @@ static void take_turn(Engine *e) {
         work(e, omp_get_thread_num());
     }
     lock(e);
-    e->pausing = false;
+    set_flag(&e->pausing, false);
     unlock(e);
 }
 
+bool engine_exchange(Engine *e) { return !e->alone && serve(e); }
+
 bool engine_advance(Engine *e) {
-    bool moved = !e->alone && serve(e);
-    if (!e->finished && !e->alone && !is_set(&e->beckoning)) return moved;
+    if (!e->finished && !e->alone && !is_set(&e->beckoning)) return false;
     if (!e->finished) take_turn(e);
     announce_own_failure(e);
     if (e->record) {
@@ -502,8 +507,6 @@ bool engine_advance(Engine *e) {
     }
     return true;
 }
-
-void engine_exchange(Engine *e) { serve(e); }
 
 bool engine_has_ended(const Engine *e) { return e->finished; }
 

@@ -20,13 +20,14 @@ typedef struct {
  */
 void engine_start(Engine *e, bool alone, Record *record);
 
-/* Runs steps, on the calling thread and OpenMP's, and returns whether any moved. After a failure
- * on any rank it skips the kernels, but completes the transfers. A run that is `alone` goes on to
- * its end. Another pauses whenever it must wait, and between kernels once it has had its turn. */
-bool engine_advance(Engine *e);
+/* For a run that is not `alone`: starts and tests its messages, and returns whether any moved. */
+bool engine_exchange(Engine *e);
 
-/* Starts and tests messages, and runs no kernel. */
-void engine_exchange(Engine *e);
+/* Runs steps, on the calling thread and OpenMP's; false if all that remain wait for messages. After
+ * a failure on any rank it skips the kernels, but completes the transfers. A run that is `alone`
+ * goes on to its end. Another pauses whenever it must wait, and between blocks once it has had its
+ * turn. */
+bool engine_advance(Engine *e);
 
 /* A run ends early only if the messenger breaks. */
 bool engine_has_ended(const Engine *e);

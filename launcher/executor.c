@@ -123,13 +123,14 @@ Status executor_open(Executor *e, int n_lanes) {
     return STATUS_OK;
 }
 
-Status executor_load(Executor *e) {
+Status executor_load(Executor *e, int *n_lanes) {
     Workspace *ws = e->workspace;
     const RankProgram *p = e->program;
-    for (int i = 0; i < e->n_tracks; i++) TRY(widen_lane(e, &ws->lanes[i]));
+    TRY(widen_lane(e, &ws->lanes[0]));
     TRY(claim_fill(e->claim, ws->options.threads));
-    for (int i = 0; i < e->n_tracks; i++) {
+    for (int i = 0; i < e->n_tracks && widen_lane(e, &ws->lanes[i]) == STATUS_OK; i++) {
         Track *t = &e->tracks[i];
+        *n_lanes = i + 1;
         t->memory = (Memory){NEW_ARRAY(e->arena, char *, p->buffers.n), NULL, p->scratch_bytes};
         for (int id = 0; id < p->buffers.n; id++)
             if (p->buffers.at[id]->resident)
@@ -162,10 +163,10 @@ RunState executor_advance(Executor *e, int lane) {
     Track *t = &e->tracks[lane];
     Messenger *messenger = e->workspace->lanes[lane].messenger;
     if (t->engine_ended) return messenger_run_has_ended(messenger) ? RUN_ENDED : RUN_BLOCKED;
-    bool moved = engine_advance(t->engine);
+    bool moved = engine_exchange(t->engine), had_turn = engine_advance(t->engine);
     t->engine_ended = engine_has_ended(t->engine);
     if (t->engine_ended) messenger_end_run(messenger);
-    return moved ? RUN_MOVED : RUN_BLOCKED;
+    return had_turn ? RUN_HAD_TURN : moved ? RUN_MOVED : RUN_BLOCKED;
 }
 
 void executor_exchange(Executor *e, int lane) {

@@ -34,9 +34,10 @@ void workspace_shrink(Workspace *ws);
 /* Collective, with no run under way. Makes the communicators for the first `n_lanes` lanes. */
 Status executor_open(Executor *e, int n_lanes);
 
-/* Makes room on those lanes, and reads, folds and packs the weights that are missing. The ranks
- * must agree on the status next, since rank 0 supplies tiles while it waits for that. */
-Status executor_load(Executor *e);
+/* Reads, folds and packs the weights that are missing, and makes room on as many of those lanes as
+ * this rank gets memory for, at least one. The ranks must agree on the status next, since rank 0
+ * supplies tiles while it waits for that. */
+Status executor_load(Executor *e, int *n_lanes);
 
 /* Whether the load failed on the values of constants, such as positions beyond their table. */
 bool executor_met_data_error(const Executor *e);
@@ -57,7 +58,7 @@ Status executor_run_recorded(Executor *e, const Tensor *inputs, Tensor *outputs,
  * run will want the threads, and one advance takes it to its end. */
 void executor_start(Executor *e, int lane, const Tensor *inputs, bool alone);
 
-typedef enum { RUN_BLOCKED, RUN_MOVED, RUN_ENDED } RunState;
+typedef enum { RUN_BLOCKED, RUN_MOVED, RUN_HAD_TURN, RUN_ENDED } RunState;
 
 RunState executor_advance(Executor *e, int lane);
 void executor_exchange(Executor *e, int lane); /* Only as far as it gets without a kernel. */

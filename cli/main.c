@@ -1,6 +1,8 @@
 /* Finds the command, runs it, and turns its status into the exit status. */
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/names.h"
 #include "cli/commands.h"
@@ -59,8 +61,15 @@ static Status dispatch(Ctx *cx, void *argument) {
     return STATUS_OK;
 }
 
+/* Else the first files to be opened would get their numbers, and what is printed. */
+static void fill_standard_descriptors(void) {
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+}
+
 int main(int argc, char **argv) {
     signal(SIGXFSZ, SIG_IGN); /* A file past the user's limit is an error like a full disk. */
+    fill_standard_descriptors();
     static Ctx cx;
     ctx_init(&cx);
     cx.on_notice = report_notice;

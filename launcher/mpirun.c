@@ -41,6 +41,12 @@ typedef struct {
     sigset_t old_mask;
     int interrupt; /* The signal that asked us to stop, or 0. */
 
+    /* mpirun ignores a failure to write the job's standard output, so that passes through here. */
+    int results;
+    char unwritten[PIPE_BUF];
+    size_t n_unwritten;
+    int write_error;
+
     Text line, banners; /* mpirun sets its messages between rows of dashes. */
     bool in_banner, explained;
 } Supervisor;
@@ -154,11 +160,13 @@ static void use_private_folder(Arena *a) {
     if (folder) setenv("TMPDIR", folder, true);
 }
 
-static _Noreturn void become_mpirun(const Supervisor *s, const StringVec *words, int errors) {
+static _Noreturn void become_mpirun(const Supervisor *s, const StringVec *words, int results,
+                                    int errors) {
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     sigprocmask(SIG_SETMASK, &s->old_mask, NULL);
     /* Else mpirun would swallow the input of the script that called us. */
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    dup2(results, STDOUT_FILENO);
     dup2(errors, STDERR_FILENO);
     execvp(words->at[0], (char *const *)words->at);
     dprintf(STDERR_FILENO, "%scannot start mpirun: %s; install MPI, or put it on the PATH\n",
@@ -168,13 +176,14 @@ static _Noreturn void become_mpirun(const Supervisor *s, const StringVec *words,
 
 static void stop_watching(void *supervisor) {
     const Supervisor *s = supervisor;
+    if (s->results >= 0) close(s->results);
     if (s->errors >= 0) close(s->errors);
     if (s->signals >= 0) close(s->signals);
     sigprocmask(SIG_SETMASK, &s->old_mask, NULL);
 }
 
 static Status spawn(Supervisor *s, const StringVec *words) {
-    static const int interrupts[] = {SIGINT, SIGTERM, SIGHUP};
+    static const int interrupts[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
     sigset_t watched;
     sigemptyset(&watched);
     for (int i = 0; i < COUNT_OF(interrupts); i++) {
@@ -187,13 +196,16 @@ static Status spawn(Supervisor *s, const StringVec *words) {
     sigprocmask(SIG_BLOCK, &watched, &s->old_mask);
     arena_defer(s->arena, stop_watching, s);
 
-    int ends[2] = {-1, -1};
+    int results[2] = {-1, -1}, errors[2] = {-1, -1};
     s->signals = signalfd(-1, &watched, SFD_CLOEXEC);
-    s->pid = s->signals >= 0 && pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
-    if (s->pid == 0) become_mpirun(s, words, ends[1]);
+    bool ready = s->signals >= 0 && !pipe2(results, O_CLOEXEC) && !pipe2(errors, O_CLOEXEC);
+    s->pid = ready ? fork() : -1;
+    if (s->pid == 0) become_mpirun(s, words, results[1], errors[1]);
     int cause = errno;
-    s->errors = ends[0];
-    if (ends[1] >= 0) close(ends[1]);
+    s->results = results[0];
+    s->errors = errors[0];
+    if (results[1] >= 0) close(results[1]);
+    if (errors[1] >= 0) close(errors[1]);
     if (s->pid > 0) return STATUS_OK;
     return FAIL(s->arena->cx, STATUS_FAILED, NO_LOC, "cannot start mpirun: %s", strerror(cause));
 }
@@ -223,19 +235,60 @@ static void read_errors(Supervisor *s) {
     s->errors = -1;
 }
 
+/* A piece is so small that writing it never blocks once poll has allowed it. */
+static struct pollfd results_wait(const Supervisor *s) {
+    return s->n_unwritten ? (struct pollfd){STDOUT_FILENO, POLLOUT}
+                          : (struct pollfd){s->results, POLLIN};
+}
+
+static void move_results(Supervisor *s) {
+    if (s->n_unwritten) {
+        ssize_t put = write(STDOUT_FILENO, s->unwritten, s->n_unwritten);
+        if (put < 0 && errno != EINTR && errno != EAGAIN) s->write_error = errno;
+        size_t done = s->write_error ? s->n_unwritten : (size_t)max_i64(put, 0);
+        memmove(s->unwritten, s->unwritten + done, s->n_unwritten -= done);
+        return;
+    }
+    ssize_t got = read(s->results, s->unwritten, sizeof s->unwritten);
+    if (got > 0 && !s->write_error) s->n_unwritten = (size_t)got;
+    if (got > 0) return;
+    close(s->results);
+    s->results = -1;
+}
+
+/* Whether it is the first that asks us to stop. */
+static bool take_signal(Supervisor *s) {
+    struct signalfd_siginfo caught;
+    if (read(s->signals, &caught, sizeof caught) <= 0 || caught.ssi_signo == SIGCHLD ||
+        s->interrupt)
+        return false;
+    s->interrupt = (int)caught.ssi_signo;
+    return true;
+}
+
+/* Takes what the job has left, and waits for no process that may have outlived mpirun. */
+static void drain(Supervisor *s) {
+    while (poll(&(struct pollfd){s->errors, POLLIN}, 1, 0) > 0) read_errors(s);
+    if (s->line.length) end_line(s);
+    for (;;) {
+        struct pollfd ready[] = {results_wait(s), {s->signals, POLLIN}};
+        if (poll(ready, COUNT_OF(ready), s->n_unwritten && !s->interrupt ? -1 : 0) == 0) return;
+        if (ready[0].revents) move_results(s);
+        if (ready[1].revents) take_signal(s);
+    }
+}
+
 /* Returns mpirun's wait status. */
 static int supervise(Supervisor *s) {
     double term_at = INFINITY, kill_at = INFINITY;
     int status = 0;
     while (waitpid(s->pid, &status, WNOHANG) == 0) {
-        struct pollfd ready[] = {{s->errors, POLLIN}, {s->signals, POLLIN}};
+        struct pollfd ready[] = {{s->errors, POLLIN}, {s->signals, POLLIN}, results_wait(s)};
         poll(ready, COUNT_OF(ready), isfinite(kill_at) ? 50 : -1);
         if (ready[0].revents) read_errors(s);
+        if (ready[2].revents) move_results(s);
         double now = clock_ms();
-        struct signalfd_siginfo caught;
-        if (ready[1].revents && read(s->signals, &caught, sizeof caught) > 0 &&
-            caught.ssi_signo != SIGCHLD && !s->interrupt) {
-            s->interrupt = (int)caught.ssi_signo;
+        if (ready[1].revents && take_signal(s)) {
             term_at = now + FORWARD_AFTER_MS;
             kill_at = term_at + KILL_AFTER_MS;
         }
@@ -243,8 +296,7 @@ static int supervise(Supervisor *s) {
         if (now >= term_at) kill(s->pid, SIGTERM), term_at = INFINITY;
         if (now >= kill_at) kill_process_tree(s->pid), kill_at = INFINITY;
     }
-    while (poll(&(struct pollfd){s->errors, POLLIN}, 1, 0) > 0) read_errors(s);
-    if (s->line.length) end_line(s);
+    drain(s);
     return status;
 }
 
@@ -255,6 +307,9 @@ static Status conclude(Ctx *cx, const Supervisor *s, int wait_status) {
     if (s->interrupt && code) return STATUS_FAILED;
     if (s->explained) return code >= 1 && code <= STATUS_DIFFERS ? (Status)code : STATUS_FAILED;
     s->launch->relay(text_string(&s->banners), s->banners.length);
+    if (code == 0 && s->write_error)
+        return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot write to standard output: %s",
+                    strerror(s->write_error));
     if (code == 0) return STATUS_OK;
     if (code > 128 && code < 128 + SIGRTMIN)
         return FAIL(cx, STATUS_FAILED, NO_LOC, "the job was ended by signal %d (%s)%s", code - 128,
@@ -271,7 +326,8 @@ Status mpirun_launch(Ctx *cx, const Launch *launch) {
     use_private_folder(a);
 
     Supervisor *s = NEW(a, Supervisor);
-    *s = (Supervisor){launch, a, .signals = -1, .errors = -1, .line = {a}, .banners = {a}};
+    *s = (Supervisor){launch,        a,           .signals = -1, .errors = -1,
+                      .results = -1, .line = {a}, .banners = {a}};
     TRY(spawn(s, &words));
     Status status = conclude(cx, s, supervise(s));
     int interrupt = s->interrupt;

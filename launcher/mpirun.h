@@ -21,7 +21,8 @@ typedef struct {
 } Launch;
 
 /* Returns the ranks' exit status. If one of them has said why, cx->message is empty, and mpirun's
- * own account is dropped. On SIGINT, SIGTERM or SIGHUP it ends the job, then raises the signal. */
+ * own account is dropped. On SIGINT, SIGTERM, SIGHUP or SIGPIPE it ends the job, then raises the
+ * signal. */
 Status mpirun_launch(Ctx *cx, const Launch *launch);
 
 /* The path of the program that is running. */

@@ -79,6 +79,23 @@ def test_a_job_is_silent_but_for_one_error(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize("redirection", [">/dev/full", ">&-"])
+def test_results_that_cannot_be_printed_are_a_failure(tmp_path, n, redirection):
+    command = [MESHC, "run", save_model(NEGATE, tmp_path), "--random-inputs", "-n", n]
+    result = finish(start(["sh", "-c", f'exec "$@" {redirection}', "sh", *command]))
+    assert result.returncode == 3
+    assert "cannot write to standard output" in error_of(result)
+
+
+def test_a_reader_that_has_gone_ends_the_job_quietly(tmp_path):
+    job = start([MESHC, "run", save_model(NEGATE, tmp_path), "--random-inputs", "-n", 2])
+    job.stdout.close()
+    result = finish(job)
+    assert (result.returncode, result.stderr) == (-signal.SIGPIPE, "")
+    wait_until(lambda: not live_processes(job), 10)
+
+
 def test_errors_under_plain_mpirun_come_once():
     assert "the job has 2" in refusal(RELAY, FEEDS, n=3, mpirun=2)
     assert "--threads" in refusal(RELAY, FEEDS, "--thraeds", mpirun=2, status=2)

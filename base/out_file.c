@@ -16,7 +16,8 @@ struct OutFile {
     const char *target; /* With links followed. NULL for a pipe or device, written in place. */
     const char *folder;
     const char *temporary; /* NULL while the file has no name, and after the commit. */
-    int fd;                /* Negative once finished. */
+    int fd;                /* Negative once closed. */
+    bool synced;
 };
 
 static void discard(void *file) {
@@ -101,10 +102,16 @@ Status out_file_overwrite(OutFile *f, int64_t offset, const void *data, size_t b
     return write_at(f, offset, data, bytes);
 }
 
-Status out_file_finish(OutFile *f) {
-    if (f->fd < 0) return STATUS_OK;
-    if (f->target && fdatasync(f->fd) != 0 && errno != EINVAL)
+static Status sync_once(OutFile *f) {
+    if (f->target && !f->synced && fdatasync(f->fd) != 0 && errno != EINVAL)
         return cannot_write(f, STATUS_FAILED);
+    f->synced = true;
+    return STATUS_OK;
+}
+
+/* From here until the rename, a kill would leave the file behind. */
+static Status name_and_close(OutFile *f) {
+    if (f->fd < 0) return STATUS_OK;
     if (f->target && !f->temporary && !claim_temporary_name(f))
         return cannot_write(f, STATUS_FAILED);
     int closed = close(f->fd);
@@ -112,11 +119,33 @@ Status out_file_finish(OutFile *f) {
     return closed == 0 ? STATUS_OK : cannot_write(f, STATUS_FAILED);
 }
 
-Status out_file_commit(OutFile *f) {
-    TRY(out_file_finish(f));
-    if (f->temporary && rename(f->temporary, f->target) != 0) return cannot_write(f, STATUS_FAILED);
-    f->temporary = NULL;
+Status out_file_finish(OutFile *f) {
+    TRY(sync_once(f));
+    bool may_stay_open = f->target && f->fd < sysconf(_SC_OPEN_MAX) / 2;
+    return may_stay_open ? STATUS_OK : name_and_close(f);
+}
+
+Status out_files_commit(OutFile *const *files, int n) {
+    for (int i = 0; i < n; i++) TRY(sync_once(files[i]));
+    for (int i = 0; i < n; i++) TRY(name_and_close(files[i]));
+    for (int i = 0; i < n; i++) {
+        OutFile *f = files[i];
+        if (f->temporary && rename(f->temporary, f->target) != 0)
+            return cannot_write(f, STATUS_FAILED);
+        f->temporary = NULL;
+    }
     return STATUS_OK;
+}
+
+Status out_file_try(Arena *a, const char *path) {
+    struct stat old;
+    /* A pipe's reader would take the trial for the whole. */
+    if (stat(path, &old) == 0 && S_ISFIFO(old.st_mode)) return STATUS_OK;
+    Arena *brief = arena_child(a);
+    OutFile *trial = NULL;
+    Status status = out_file_create(brief, path, &trial);
+    arena_reset(brief);
+    return status;
 }
 
 Status write_whole_file(Arena *a, const char *path, const void *data, size_t bytes) {

@@ -12,12 +12,16 @@ Status out_file_write(OutFile *f, const void *data, size_t bytes);
 /* Replaces bytes that were written before, such as a header that depends on what follows it. */
 Status out_file_overwrite(OutFile *f, int64_t offset, const void *data, size_t bytes);
 
-/* Flushes to disk. Finish every file of a set before committing any, so that a full disk
- * leaves all the earlier ones intact. */
+/* Flushes to disk. For a set too large to keep open, call this once each file is written. */
 Status out_file_finish(OutFile *f);
 
-/* Finishes if need be, then puts the file in place. */
-Status out_file_commit(OutFile *f);
+/* Puts the files in place, in their order, once all are on disk: a full disk replaces none. */
+Status out_files_commit(OutFile *const *files, int n);
+
+static inline Status out_file_commit(OutFile *f) { return out_files_commit(&f, 1); }
+
+/* Refuses now a path that out_file_create would refuse. */
+Status out_file_try(Arena *a, const char *path);
 
 Status write_whole_file(Arena *a, const char *path, const void *data, size_t bytes);
 

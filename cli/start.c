@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/out_file.h"
 #include "cli/report.h"
 #include "cli/terminal.h"
 #include "driver/outputs.h"
@@ -47,6 +48,13 @@ typedef struct {
     bool agreed; /* No jump has taken this rank out of step with the others. */
 } Start;
 
+static Status check_targets(Arena *a, const Args *args) {
+    if (args->output_dir) TRY(outputs_check_folder(a, args->output_dir));
+    if (!args->trace) return STATUS_OK;
+    if (args->output_dir) TRY(make_folders(a, args->output_dir)); /* The trace may go there. */
+    return out_file_try(a, args->trace);
+}
+
 static Status read_model_and_inputs(Ctx *cx, void *start) {
     Start *s = start;
     Rank *r = &s->rank;
@@ -56,7 +64,7 @@ static Status read_model_and_inputs(Ctx *cx, void *start) {
         return REFUSE(cx, NO_LOC, "-n asks for %d ranks, but the job has %d; leave -n out",
                       requested.n_ranks, r->world.size);
     requested.n_ranks = r->world.size;
-    if (args->output_dir) TRY(outputs_check_folder(&cx->arena, args->output_dir));
+    TRY(check_targets(&cx->arena, args));
     if (!r->model.source) TRY(model_open(cx, args->operand, args->mesh, &requested, &r->model));
     LowerOptions *options = &r->model.options;
     options->threads = r->share.threads;

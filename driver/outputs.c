@@ -72,8 +72,7 @@ static Status write_all(Arena *a, const char *folder, const NamedTensors *output
         TRY(npy_write(files[i], &outputs->at[i].tensor));
         TRY(out_file_finish(files[i]));
     }
-    for (int i = 0; i < outputs->n; i++) TRY(out_file_commit(files[i]));
-    return STATUS_OK;
+    return out_files_commit(files, outputs->n);
 }
 
 Status outputs_write(Arena *a, const char *folder, const NamedTensors *outputs) {

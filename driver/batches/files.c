@@ -285,7 +285,7 @@ Status batch_files_publish(BatchFiles *f, const NamedTensors *state) {
     OutFile **state_files = NEW_ARRAY(f->arena, OutFile *, state->n);
     TRY(batch_files_sync(f));
     TRY(write_state(f, state, state_files));
-    for (int i = 0; i < state->n; i++) TRY(out_file_commit(state_files[i]));
+    TRY(out_files_commit(state_files, state->n));
     for (const OutputFile *o = f->outputs; o < f->outputs + f->n_outputs; o++) {
         if (o->published) continue;
         struct stat old;

@@ -3,22 +3,27 @@
 import json
 import os
 import re
+import select
 import subprocess
 
 import numpy as np
 import pytest
 
 from harness import (
+    DEADLINE,
     MESHC,
     Graph,
     assert_close,
     error_of,
+    finish,
     load_outputs,
     meshc,
     on_model,
     refusal,
     run,
+    save_feeds,
     save_model,
+    start,
 )
 
 COMMANDS = ["run", "compile", "check", "bench", "opt"]
@@ -204,6 +209,43 @@ def test_a_failed_write_keeps_all_earlier_outputs(tmp_path):
     assert "large.npy: cannot write" in error_of(result)
     assert os.listdir(out) == ["small.npy"]
     assert (out / "small.npy").read_text() == "earlier"
+
+
+def many_outputs(count):
+    lines = [f" %y{i} = Neg(%x)" for i in range(count)]
+    names = ", ".join(f"%y{i}" for i in range(count))
+    return "\n".join(["func @main(%x: f32[100000]) {", *lines, f" return {names}", "}"])
+
+
+def test_a_kill_between_two_outputs_leaves_no_file(tmp_path):
+    """The second output is a pipe that holds less than is written to it."""
+    out = tmp_path / "out"
+    out.mkdir()
+    os.mkfifo(out / "y1.npy")
+    reader = os.open(out / "y1.npy", os.O_RDONLY | os.O_NONBLOCK)
+    model = save_model(many_outputs(2), tmp_path)
+    process = start([MESHC, "run", model, "--random-inputs", "--output-dir", out])
+    assert select.select([reader], [], [], DEADLINE)[0]
+    process.kill()
+    finish(process)
+    os.close(reader)
+    assert os.listdir(out) == ["y1.npy"]
+
+
+def test_outputs_may_be_more_than_can_be_open_at_once(tmp_path):
+    x, out = np.arange(100000, dtype=np.float32), tmp_path / "out"
+    words = [save_model(many_outputs(60), tmp_path), *save_feeds({"x": x}, tmp_path)]
+    result = finish(start(["prlimit", "--nofile=40", MESHC, "run", *words, "--output-dir", out]))
+    assert result.returncode == 0, result.stderr
+    assert_close(load_outputs(out), {f"y{i}": -x for i in range(60)}, 0, 0)
+
+
+def test_a_trace_that_cannot_be_written_is_refused_before_the_run(tmp_path):
+    out = tmp_path / "out"
+    assert "cannot write" in refusal(ADD, FEEDS, output_dir=out, trace=tmp_path / "no" / "t.json")
+    assert not list(out.glob("*"))
+    on_model("run", ADD, FEEDS, output_dir=out / "new", trace=out / "new" / "t.json")
+    assert sorted(os.listdir(out / "new")) == ["t.json", "total.npy"]
 
 
 def test_a_full_standard_output_is_a_failure():

@@ -7,7 +7,10 @@ static Status refuse_memory(const Module *typed, const LowerOptions *options,
                             const Candidate *least) {
     Arena *a = typed->arena;
     const char *advice = "split its meshes further, or use a smaller batch";
-    if (!has_given_meshes(typed, options)) {
+    if (options->split_is_kept) {
+        advice = "the split was fixed for earlier inputs, so use a smaller batch, or start again "
+                 "with inputs like these";
+    } else if (!has_given_meshes(typed, options)) {
         /* A product that is given in full leaves no room for another count. */
         LowerOptions open = *options;
         Strategy s = options->split;

@@ -73,7 +73,12 @@ static Status compare_with_one_rank(Ctx *cx, Check *c, const NamedTensors *outpu
     TRY(model_on_one_rank(cx, c->model, &alone));
     Arena *work = arena_child(&cx->arena);
     Session *s = session_new(work, &lone, &alone, c->options);
-    TRY(session_prepare(s, c->inputs));
+    Status status = session_prepare(s, c->inputs);
+    if (status != STATUS_OK)
+        return FAIL(cx, status, NO_LOC,
+                    "the model cannot be loaded on one rank for comparing, so give --expect FILE "
+                    "(%.*s)",
+                    (int)strcspn(cx->message, ";"), cx->message);
     TRY(session_run(s));
     for (int i = 0; i < outputs->n; i++) {
         const NamedTensor *expected = named_tensor_find(session_outputs(s), outputs->at[i].name);

@@ -1,14 +1,18 @@
 """Sessions on several ranks, behind the service: runs side by side, and weights that stay."""
 
 import json
+import os
+import resource
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from harness import SYNC_SENDS, Graph, assert_close, on_model, reference
+from harness import SYNC_SENDS, Graph, assert_close, on_model, reference, wait_until
 from models import normal
-from services import arrays_of, infer, serving, triton_inputs
+from services import arrays_of, infer, serving, status_of, triton_inputs
 
 # Each request loops between two meshes for its own number of trips. On each trip the second one
 # forks, and then swaps its two tiles by remote DMA.
@@ -90,6 +94,101 @@ def test_runs_with_loops_forks_and_dma_do_not_disturb_each_other(rng, monkeypatc
                     call.get_result()
             else:
                 assert_close(arrays_of(call.get_result()), {"y": relayed(**feeds)}, 0, 0)
+
+
+def ask(service, **feeds):
+    with service.triton() as client:
+        return infer(client, "program", feeds)["y"]
+
+
+def await_queue(service, length):
+    wait_until(lambda: service.metric("meshc_queued_requests") == length)
+
+
+OUTER_SUM = """func @main(%x: f32[n,1], %row: f32[4096]) {
+  %y = Add(%x, %row)
+  return %y
+}"""
+TILE_BYTES = 1000 * 4096 * 4
+
+
+@pytest.mark.parametrize(("memory_limit", "runs"), [("1G", 2), ("160M", 1)])
+def test_a_rank_that_waits_works_on_the_next_request_if_memory_is_ample(rng, memory_limit, runs):
+    """A rank's tile of the result becomes resident once for each run in flight."""
+    requests = [{"x": normal(rng, 3000, 1), "row": normal(rng, 4096)} for _ in range(4)]
+
+    def resident_tiles(pid):
+        return int(status_of(pid)[21]) * resource.getpagesize() / TILE_BYTES
+
+    options = {"n": 3, "split": "data", "memory_limit": memory_limit}
+    with ThreadPoolExecutor() as pool, serving(OUTER_SUM, **options) as service:
+        _, middle, last = service.ranks()
+        ask(service, **requests[0])
+        others = resident_tiles(middle) - 1
+        os.kill(last, signal.SIGSTOP)
+        results = pool.map(lambda feeds: ask(service, **feeds), requests)
+        await_queue(service, len(requests))
+        wait_until(lambda: round(resident_tiles(middle) - others) == runs)
+        os.kill(last, signal.SIGCONT)
+        for feeds, y in zip(requests, results, strict=True):
+            np.testing.assert_array_equal(y, feeds["x"] + feeds["row"])
+        assert round(resident_tiles(middle) - others) == runs
+
+
+def test_a_request_runs_if_the_host_has_memory_for_just_one(rng):
+    x, row = normal(rng, 8000, 1), normal(rng, 4096)
+    with serving(OUTER_SUM, n=2, split="data", memory_limit="4G") as service:
+        rank = service.ranks()[-1]
+        room = int(status_of(rank)[20]) + 6 * TILE_BYTES
+        resource.prlimit(rank, resource.RLIMIT_AS, (room, resource.RLIM_INFINITY))
+        np.testing.assert_array_equal(ask(service, x=x, row=row), x + row)
+
+
+# Each trip multiplies two n by n matrices of ones, and needs messages in both directions.
+SQUARING = """
+mesh @a [x=2] devices [0, 1]
+
+func @main(%ones: f32[n], %trips: i64[]) {
+  %zero = Constant() {value = i64[] [0]}
+  %one = Constant() {value = i64[] [1]}
+  %axis = Constant() {value = i64[1] [1]}
+  %first = Less(%zero, %trips)
+  %y = cluster @a {
+    %column = Unsqueeze(%ones, %axis)
+    %square = Mul(%column, %ones)
+    %count, %last = while (%first) (%trip = %zero, %v = %square) {
+      %left = Sign(%v) : <_, x>
+      %right = Sign(%v) : <x, _>
+      %product = MatMul(%left, %right) : <_, _>
+      %taken = Add(%trip, %one)
+      %more = Less(%taken, %trips)
+      yield %more, %taken, %product
+    }
+    %largest = ReduceMax(%last)
+    yield %largest
+  }
+  return %y
+}
+"""
+
+
+def test_a_later_request_does_not_take_a_kernels_time_at_each_exchange():
+    """If it did, the first request would miss its deadline."""
+
+    def square(n, trips):
+        return ask(service, ones=np.ones(n, np.float32), trips=np.array(trips)).item()
+
+    with ThreadPoolExecutor() as pool, serving(SQUARING, threads=1) as service:
+        assert (square(4, 1), square(5000, 0)) == (4, 1)
+        rank = service.ranks()[-1]
+        os.kill(rank, signal.SIGSTOP)
+        brief = pool.submit(square, 4, 5000)
+        await_queue(service, 1)
+        pool.submit(square, 5000, 10**9)
+        await_queue(service, 2)
+        os.kill(rank, signal.SIGCONT)
+        assert brief.result() == 4
+        service.end(signal.SIGKILL)
 
 
 def front_heavy_when_long(rng, width):

@@ -293,7 +293,8 @@ def add_square(service, n):
 
 def test_a_shape_that_needs_too_much_memory_is_refused():
     with serving(OUTER_SUM, memory_limit="64M") as service:
-        assert "above the memory limit of 64" in add_square(service, 9000).error(400)
+        refusal = add_square(service, 9000).error(400)
+        assert "above the memory limit of 64" in refusal and "use a smaller batch" in refusal
         assert "limit of 33554432 for JSON" in add_square(service, 5793).error(413)
         assert add_square(service, 2).data == [2] * 4
 

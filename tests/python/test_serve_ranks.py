@@ -101,40 +101,6 @@ def hold(service, pool, count):
     return rank, calls
 
 
-OUTER_SUM = """func @main(%x: f32[3000,1], %row: f32[4096]) {
-  %y = Add(%x, %row)
-  return %y
-}"""
-
-
-@pytest.mark.parametrize(("memory_limit", "runs"), [("1G", 2), ("160M", 1)])
-def test_a_rank_that_waits_works_on_the_next_request_if_memory_is_ample(rng, memory_limit, runs):
-    """A rank's rows of the result are 16 MB, which become resident once for each run in flight."""
-    requests = [{"x": normal(rng, 3000, 1), "row": normal(rng, 4096)} for _ in range(4)]
-
-    def ask(feeds):
-        with service.triton() as client:
-            return infer(client, "program", feeds)["y"]
-
-    def results_held(pid):
-        resident = int(status_of(pid)[21]) * os.sysconf("SC_PAGESIZE")
-        return round((resident - before) / (1000 * 4096 * 4)) + 1
-
-    options = {"n": 3, "split": "data", "memory_limit": memory_limit}
-    with ThreadPoolExecutor() as pool, serving(OUTER_SUM, **options) as service:
-        _, middle, last = service.ranks()
-        ask(requests[0])
-        before = int(status_of(middle)[21]) * os.sysconf("SC_PAGESIZE")
-        os.kill(last, signal.SIGSTOP)
-        results = pool.map(ask, requests)
-        wait_until(lambda: service.metric("meshc_queued_requests") == len(requests))
-        wait_until(lambda: results_held(middle) == runs)
-        os.kill(last, signal.SIGCONT)
-        for feeds, y in zip(requests, results, strict=True):
-            np.testing.assert_array_equal(y, feeds["x"] + feeds["row"])
-        assert results_held(middle) == runs
-
-
 def test_a_full_queue_refuses_at_once():
     with ThreadPoolExecutor() as pool, serving(LOOKUP, max_queue=2) as service:
         rank, calls = hold(service, pool, 2)

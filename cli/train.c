@@ -88,8 +88,7 @@ const Command train_command = {
     "MODEL",
     "Fine-tune an ONNX model",
     "-o --data --labels --loss --optimizer --lr --batch-size --epochs --eval --seed --train "
-    "--freeze "
-    "--checkpoint --resume -n --threads --split --mesh --microbatches --fork --memory-limit "
-    "--tuning --hostfile --ranks-per-host --mpirun-args ",
+    "--freeze --checkpoint --resume -n --threads --split --mesh --microbatches --fork "
+    "--memory-limit --tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout ",
     run,
     explain_loss};

@@ -40,7 +40,7 @@ static Status read_program(Ctx *cx, const char *path, Model *m) {
     TRY(sniff_file(file, &kind));
     if (has_extension(path, ".meshir") || (kind == FILE_TEXT && !has_extension(path, ".onnx")))
         return meshir_load(cx, path, &m->source);
-    return onnx_import(cx, path, m->options.n_ranks, &m->source);
+    return onnx_import(cx, path, m->options.n_ranks, &m->source, &m->onnx);
 }
 
 static Status append_graph(Ctx *cx, const char *path, int n_ranks, Joined *joined) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "driver/compile.h"
+#include "formats/onnx.h"
 #include "formats/plan.h"
 
 typedef struct {
@@ -11,6 +12,7 @@ typedef struct {
     char *mesh_file;
     size_t mesh_file_bytes;
 
+    OnnxFiles onnx;      /* Zero unless the model came from those. */
     Plan plan;           /* Zero unless the model came from one. */
     bool plan_is_usable; /* Its lowered program suits this meshc and these options. */
 } Model;

@@ -10,6 +10,7 @@
 
 #define VERSION_KEY "meshc.checkpoint"
 #define VERSION "1"
+#define UNTRAINED_KEY "untrained-hash" /* Optional. */
 
 enum { MAX_HEADER_BYTES = 100 << 20 };
 
@@ -36,8 +37,9 @@ static json_t *describe(const Type *type, int64_t offset) {
 static Status make_header(Arena *a, const Checkpoint *c, uint64_t checksum, Text *out) {
     json_t *header = json_object();
     json_keep(a, header);
-    json_t *facts = json_pack("{ss ss ss}", VERSION_KEY, VERSION, "step",
-                              arena_printf(a, "%" PRId64, c->step), "checksum", hex(a, checksum));
+    json_t *facts = json_pack("{ss ss ss ss}", VERSION_KEY, VERSION, "step",
+                              arena_printf(a, "%" PRId64, c->step), "checksum", hex(a, checksum),
+                              UNTRAINED_KEY, hex(a, c->untrained));
     if (json_object_set_new(header, "__metadata__", facts)) return out_of_memory(a);
     int failed = 0;
     for (int i = 0; i < c->settings.n; i++)
@@ -174,6 +176,10 @@ Status checkpoint_read(Arena *a, const char *path, Checkpoint *c) {
         return REFUSE_FILE(
             &r,
             "has more weights than are trained; resume with the same model, --train and --freeze");
+    if (*fact(&r, UNTRAINED_KEY) && !same_text(fact(&r, UNTRAINED_KEY), hex(a, c->untrained)))
+        return REFUSE_FILE(&r,
+                           "is of a model whose untrained weights had other values; resume with "
+                           "the same model, or name another folder");
     qsort(places, (size_t)c->tensors.n, sizeof *places, by_offset);
 
     void *data = NULL;

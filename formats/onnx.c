@@ -496,7 +496,7 @@ static Status keep_stated_type(const Importer *im, const Onnx__ValueInfo *info) 
     return STATUS_OK;
 }
 
-Status onnx_import(Ctx *cx, const char *path, int n_ranks, Module **out) {
+Status onnx_import(Ctx *cx, const char *path, int n_ranks, Module **out, OnnxFiles *files) {
     Module *m = module_new(cx, all_ops(), path);
     Importer im = {.cx = cx,
                    .module = m,
@@ -518,5 +518,6 @@ Status onnx_import(Ctx *cx, const char *path, int n_ranks, Module **out) {
     TRY(onnx_apply_annotations(&im, n_ranks));
     arena_reset(im.scratch);
     *out = m;
+    if (files) *files = (OnnxFiles){im.file, im.folder};
     return verify_module(m);
 }

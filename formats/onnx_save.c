@@ -8,15 +8,21 @@
 
 enum { FLOAT_DATA = 4, RAW_DATA = 9, DOUBLE_DATA = 10, EXTERNAL_DATA = 13 };
 enum { INITIALIZER_DEPTH = 2 }; /* In the model's graph. */
-enum { DATA_ALIGNMENT = 64 };
+enum { DATA_ALIGNMENT = 64, COPY_BYTES = 1 << 20 };
+
+/* A tensor whose bytes are written apart from the draft. */
+typedef struct {
+    const char *name; /* NULL unless it has new values. */
+    Tensor old;
+} Piece;
 
 typedef struct {
-    Folder folder;
-    Arena *brief; /* Holds one tensor. */
-    DataFile *source;
-    const NewValues *values;
+    Arena *arena, *brief;
+    OnnxFiles *from;
+    const NewValues *values; /* NULL in a trial. */
     const char *data_path;
-    OutFile *data; /* NULL until a tensor is external. */
+    WireDraft draft;
+    VEC(const Piece *) external;
     int64_t data_bytes;
 } Saver;
 
@@ -33,65 +39,112 @@ static void put_external_entry(Text *t, const char *key, const char *value) {
     wire_end(t, begun);
 }
 
-static Status put_external(Saver *s, const Tensor *t, Text *out) {
-    static const char padding[DATA_ALIGNMENT];
+static Status put_external(Saver *s, const Onnx__Tensor *proto, const Piece *piece, Text *out) {
+    Loc loc = FILE_LOC(s->from->model->path);
+    DataFile *file = NULL;
+    TRY(folder_find(&s->from->data, loc,
+                    onnx_entry(proto->external_data, proto->n_external_data, "location"), &file));
+    if (same_file(file->path, s->data_path))
+        return REFUSE(s->arena->cx, loc,
+                      "its weights in %s would be overwritten; choose another -o", s->data_path);
     const char *slash = strrchr(s->data_path, '/');
-    int64_t bytes = type_bytes(&t->type), offset = round_up(s->data_bytes, DATA_ALIGNMENT);
-    if (!s->data) TRY(out_file_create(s->folder.arena, s->data_path, &s->data));
-    TRY(out_file_write(s->data, padding, (size_t)(offset - s->data_bytes)));
-    TRY(out_file_write(s->data, t->data, (size_t)bytes));
+    int64_t bytes = type_bytes(&piece->old.type), offset = round_up(s->data_bytes, DATA_ALIGNMENT);
     s->data_bytes = offset + bytes;
+    PUSH(s->arena, &s->external, piece);
     put_external_entry(out, "location", slash ? slash + 1 : s->data_path);
     put_external_entry(out, "offset", arena_printf(s->brief, "%" PRId64, offset));
     put_external_entry(out, "length", arena_printf(s->brief, "%" PRId64, bytes));
-    return STATUS_OK;
+    return data_file_hold(file);
 }
 
-static Status edit_tensor(void *saver, const ProtobufCMessage *message, int depth, Text *out,
+static Status edit_tensor(void *saver, const ProtobufCMessage *message, int depth, WireDraft *out,
                           uint64_t *dropped) {
     Saver *s = saver;
     const Onnx__Tensor *proto = (const Onnx__Tensor *)message;
-    bool changed = depth == INITIALIZER_DEPTH && s->values->has(s->values->user, proto->name);
+    bool changed =
+        s->values && depth == INITIALIZER_DEPTH && s->values->has(s->values->user, proto->name);
     bool external = proto->data_location == ONNX_LOCATION_EXTERNAL;
     if (!changed && !external) return STATUS_OK;
-    Loc loc = FILE_LOC(s->source->path);
-    Tensor old, now;
-    arena_reset(s->brief);
-    TRY(onnx_tensor(&s->folder, s->source, loc, proto, &old));
-    if (external && old.file && same_file(old.file->path, s->data_path))
-        return REFUSE(s->brief->cx, loc,
-                      "its weights in %s would be overwritten; choose another -o", s->data_path);
-    TRY(changed ? tensor_allocate(s->brief, loc, &old.type, &now)
-                : tensor_load(s->brief, &old, &now));
-    if (changed) TRY(s->values->fetch(s->values->user, proto->name, now.data));
+    Piece *piece = NEW(s->arena, Piece);
+    piece->name = changed ? arena_strdup(s->arena, proto->name) : NULL;
+    TRY(onnx_tensor(&s->from->data, s->from->model, FILE_LOC(s->from->model->path), proto,
+                    &piece->old));
     *dropped = 1U << FLOAT_DATA | 1U << RAW_DATA | 1U << DOUBLE_DATA | 1U << EXTERNAL_DATA;
-    if (external) return put_external(s, &now, out);
-    put_bytes(out, RAW_DATA, now.data, (size_t)type_bytes(&now.type));
+    if (external) return put_external(s, proto, piece, &out->text);
+    wire_put_gap(out, RAW_DATA, type_bytes(&piece->old.type), piece);
     return STATUS_OK;
 }
 
-Status onnx_check_target(Arena *a, const char *from, const char *to) {
-    if (same_file(from, to))
-        return FAIL(a->cx, STATUS_USAGE, NO_LOC,
-                    "-o %s would overwrite the model; name another file", to);
-    Arena *brief = arena_child(a);
-    OutFile *trial = NULL;
-    Status status = out_file_create(brief, to, &trial);
-    arena_reset(brief);
-    return status;
+static Status draft(Arena *a, OnnxFiles *from, const char *to, const NewValues *values, Saver *s) {
+    *s = (Saver){a, arena_child(a), from, values, arena_printf(a, "%s.data", to), {{a}}};
+    return wire_rewrite(&(WireSource){from->model->path, "an ONNX model", from->model},
+                        &onnx__model__descriptor,
+                        &(WireEdit){&onnx__tensor__descriptor, edit_tensor, s}, &s->draft);
 }
 
-Status onnx_save(Arena *a, const char *from, const char *to, const NewValues *values) {
-    Saver s = {
-        {.arena = a, .model = from}, arena_child(a), NULL, values, arena_printf(a, "%s.data", to)};
-    TRY(data_file_open(a, from, &s.source));
-    Text model = {.arena = a};
-    TRY(wire_rewrite(&(WireSource){from, "an ONNX model", s.source}, &onnx__model__descriptor,
-                     &(WireEdit){&onnx__tensor__descriptor, edit_tensor, &s}, &model));
-    OutFile *file = NULL;
-    TRY(out_file_create(a, to, &file));
-    TRY(out_file_write(file, model.data, model.length));
-    TRY(out_file_finish(file));
-    if (s.data) TRY(out_file_commit(s.data));
-    return out_file_commit(file);
+static Status write_piece(const Saver *s, const Piece *piece, OutFile *file) {
+    const int64_t bytes = type_bytes(&piece->old.type);
+    const Type room = {DTYPE_U8, 1, {piece->name ? bytes : min_i64(bytes, COPY_BYTES)}};
+    Tensor buffer;
+    arena_reset(s->brief);
+    TRY(tensor_allocate(s->brief, FILE_LOC(s->from->model->path), &room, &buffer));
+    for (int64_t at = 0; at < bytes; at += room.dims[0]) {
+        int64_t length = min_i64(room.dims[0], bytes - at);
+        TRY(piece->name ? s->values->fetch(s->values->user, piece->name, buffer.data)
+                        : tensor_read(&piece->old, at, length, buffer.data));
+        TRY(out_file_write(file, buffer.data, (size_t)length));
+    }
+    return STATUS_OK;
+}
+
+static Status write_model(const Saver *s, OutFile *file) {
+    const WireDraft *d = &s->draft;
+    size_t done = 0;
+    for (int i = 0; i < d->gaps.n; i++) {
+        const WireGap *gap = &d->gaps.at[i];
+        Piece kept = {.old = {{DTYPE_U8, 1, {gap->bytes}}, NULL, s->from->model, gap->offset}};
+        TRY(out_file_write(file, d->text.data + done, gap->at - done));
+        TRY(write_piece(s, gap->item ? gap->item : &kept, file));
+        done = gap->at;
+    }
+    return out_file_write(file, d->text.data + done, d->text.length - done);
+}
+
+static Status write_data(const Saver *s, OutFile *file) {
+    static const char padding[DATA_ALIGNMENT];
+    int64_t end = 0;
+    for (int i = 0; i < s->external.n; i++) {
+        int64_t offset = round_up(end, DATA_ALIGNMENT);
+        TRY(out_file_write(file, padding, (size_t)(offset - end)));
+        TRY(write_piece(s, s->external.at[i], file));
+        end = offset + type_bytes(&s->external.at[i]->old.type);
+    }
+    return STATUS_OK;
+}
+
+Status onnx_check_target(Arena *a, OnnxFiles *from, const char *to) {
+    if (same_file(from->model->path, to))
+        return FAIL(a->cx, STATUS_USAGE, NO_LOC,
+                    "-o %s would overwrite the model; name another file", to);
+    TRY(out_file_try(a, to));
+    Arena *trial = arena_child(a);
+    Saver s;
+    TRY(draft(trial, from, to, NULL, &s));
+    if (s.external.n) TRY(out_file_try(a, s.data_path));
+    arena_reset(trial);
+    return STATUS_OK;
+}
+
+Status onnx_save(Arena *a, OnnxFiles *from, const char *to, const NewValues *values) {
+    Saver s;
+    TRY(draft(a, from, to, values, &s));
+    OutFile *files[2];
+    int n = 0;
+    if (s.external.n) {
+        TRY(out_file_create(a, s.data_path, &files[n]));
+        TRY(write_data(&s, files[n++]));
+    }
+    TRY(out_file_create(a, to, &files[n]));
+    TRY(write_model(&s, files[n++]));
+    return out_files_commit(files, n);
 }

@@ -1,7 +1,7 @@
 /* Writes an ONNX model again with new values for some initializers, and all else as it was. */
 #pragma once
 
-#include "ir/tensor.h"
+#include "formats/onnx.h"
 
 typedef struct {
     /* Whether the main graph's initializer of that name has new values. */
@@ -10,8 +10,9 @@ typedef struct {
     void *user;
 } NewValues;
 
-/* Refuses now what would keep onnx_save from writing `to`. */
-Status onnx_check_target(Arena *a, const char *from, const char *to);
+/* Refuses now what would keep onnx_save from writing `to`, and keeps the files open for it. */
+Status onnx_check_target(Arena *a, OnnxFiles *from, const char *to);
 
-/* Tensors that were in external files go to one such file, `to` with ".data" appended. */
-Status onnx_save(Arena *a, const char *from, const char *to, const NewValues *values);
+/* Holds one tensor at a time. Those that were in external files go to one such file, `to` with
+ * ".data" appended. */
+Status onnx_save(Arena *a, OnnxFiles *from, const char *to, const NewValues *values);

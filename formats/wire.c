@@ -26,11 +26,12 @@ size_t wire_begin(Text *t, uint32_t field) {
     return t->length;
 }
 
-void wire_end(Text *t, size_t begun) {
-    size_t length = t->length - begun;
+static void set_length(Text *t, size_t begun, size_t length) {
     for (size_t i = 0; i < LENGTH_BYTES; i++, length >>= 7)
         t->data[begun - LENGTH_BYTES + i] = (char)((length & 0x7f) | (i + 1 < LENGTH_BYTES) << 7);
 }
+
+void wire_end(Text *t, size_t begun) { set_length(t, begun, t->length - begun); }
 
 typedef struct {
     Ctx *cx;
@@ -260,15 +261,31 @@ typedef struct {
     Scanner scanner;
     const WireEdit *edit;
     Arena *brief;
-    Text *out;
+    WireDraft *out;
 } Rewriter;
+
+static void add_gap(WireDraft *d, WireGap gap) {
+    gap.at = d->text.length;
+    PUSH(d->text.arena, &d->gaps, gap);
+    d->gap_bytes += gap.bytes;
+}
+
+void wire_put_gap(WireDraft *d, uint32_t field, int64_t bytes, const void *item) {
+    wire_put_tag(&d->text, field, PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED);
+    wire_put_varint(&d->text, (uint64_t)bytes);
+    add_gap(d, (WireGap){.bytes = bytes, .item = item});
+}
 
 static Status copy_bytes(Rewriter *r, int64_t from, int64_t to) {
     Scanner *s = &r->scanner;
+    if (to - from > SMALL_TENSOR_BYTES) {
+        add_gap(r->out, (WireGap){.bytes = to - from, .offset = from});
+        return STATUS_OK;
+    }
     if (from < s->from) s->to = 0;
     for (s->at = from; s->at < to; s->at = min_i64(to, s->to)) {
         TRY(fill_window(s));
-        text_append(r->out, (const char *)s->window + (s->at - s->from),
+        text_append(&r->out->text, (const char *)s->window + (s->at - s->from),
                     (size_t)(min_i64(to, s->to) - s->at));
     }
     return STATUS_OK;
@@ -295,16 +312,18 @@ static Status rewrite_message(Rewriter *r, const ProtobufCMessageDescriptor *typ
             TRY(copy_bytes(r, start, f.end));
             continue;
         }
-        size_t begun = wire_begin(r->out, f.number);
+        Text *text = &r->out->text;
+        size_t begun = wire_begin(text, f.number);
+        int64_t gaps_before = r->out->gap_bytes;
         TRY(rewrite_message(r, known->descriptor, f.end, depth + 1));
-        wire_end(r->out, begun);
+        set_length(text, begun, text->length - begun + (size_t)(r->out->gap_bytes - gaps_before));
     }
     return STATUS_OK;
 }
 
 Status wire_rewrite(const WireSource *source, const ProtobufCMessageDescriptor *type,
-                    const WireEdit *edit, Text *out) {
-    Arena *a = out->arena;
+                    const WireEdit *edit, WireDraft *out) {
+    Arena *a = out->text.arena;
     Rewriter r = {{a->cx, source, .size = source->file->size}, edit, arena_child(a), out};
     r.scanner.window = r.scanner.buffer = NEW_ARRAY(a, uint8_t, WINDOW_BYTES);
     return rewrite_message(&r, type, source->file->size, 0);

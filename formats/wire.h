@@ -30,18 +30,36 @@ typedef struct {
 Status wire_read(Arena *a, const WireSource *source, const ProtobufCMessageDescriptor *type,
                  ProtobufCMessage **out);
 
+/* Bytes that belong before text.data[at], and are fetched only when the draft is written out. */
+typedef struct {
+    size_t at;
+    int64_t bytes;
+    const void *item; /* As given to wire_put_gap. NULL: they lie in the source, at `offset`. */
+    int64_t offset;
+} WireGap;
+
+/* A message without its bulk, which may be larger than memory. */
+typedef struct {
+    Text text;
+    VEC(WireGap) gaps;
+    int64_t gap_bytes;
+} WireDraft;
+
+/* Appends a field of so many bytes. */
+void wire_put_gap(WireDraft *d, uint32_t field, int64_t bytes, const void *item);
+
 /* A change to every message of one type. `edit` gets it as wire_read would give it, with the number
  * of messages around it. It may append fields, and set bit i of `dropped` to remove field i. */
 typedef struct {
     const ProtobufCMessageDescriptor *type;
-    Status (*edit)(void *user, const ProtobufCMessage *message, int depth, Text *out,
+    Status (*edit)(void *user, const ProtobufCMessage *message, int depth, WireDraft *out,
                    uint64_t *dropped);
     void *user;
 } WireEdit;
 
 /* Appends an edited copy of a message in a file. Fields that the schema lacks are kept. */
 Status wire_rewrite(const WireSource *source, const ProtobufCMessageDescriptor *type,
-                    const WireEdit *edit, Text *out);
+                    const WireEdit *edit, WireDraft *out);
 
 void wire_put_varint(Text *t, uint64_t value);
 void wire_put_tag(Text *t, uint32_t field, ProtobufCWireType type);

@@ -1,5 +1,7 @@
 #include "ir/tensor.h"
 
+#include <xxhash.h>
+
 #include "base/text.h"
 
 NamedTensor *named_tensor_find(const NamedTensors *list, const char *name) {
@@ -28,4 +30,20 @@ Status tensor_load(Arena *a, const Tensor *t, Tensor *out) {
     if (!source.file) return STATUS_OK;
     TRY(tensor_allocate(a, FILE_LOC(source.file->path), &source.type, out));
     return tensor_read(&source, 0, type_bytes(&source.type), out->data);
+}
+
+Status tensor_hash(Ctx *cx, const Tensor *t, Progress *progress, uint64_t *out) {
+    const int64_t bytes = type_bytes(&t->type);
+    Arena brief = {.cx = cx};
+    char *chunk = arena_try_bulk(&brief, (size_t)min_i64(bytes, CHECKED_CHUNK_BYTES));
+    Status status = chunk ? STATUS_OK : FAIL(cx, STATUS_FAILED, NO_LOC, "out of memory");
+    *out = 0;
+    for (int64_t at = 0; at < bytes && status == STATUS_OK; at += CHECKED_CHUNK_BYTES) {
+        int64_t length = min_i64(bytes - at, CHECKED_CHUNK_BYTES);
+        status = tensor_read(t, at, length, chunk);
+        if (status == STATUS_OK) *out = XXH3_64bits_withSeed(chunk, (size_t)length, *out);
+        ctx_advance(cx, progress, length);
+    }
+    arena_reset(&brief);
+    return status;
 }

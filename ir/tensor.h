@@ -38,3 +38,6 @@ static inline int64_t tensor_int(const Tensor *t, int64_t index) {
 static inline double tensor_double(const Tensor *t, int64_t index) {
     return element_as_double(t->type.dtype, t->data, index);
 }
+
+/* Of its bytes, which count towards `progress`. Files keep such hashes, so it may not change. */
+Status tensor_hash(Ctx *cx, const Tensor *t, Progress *progress, uint64_t *out);

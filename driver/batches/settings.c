@@ -11,35 +11,24 @@
 static const char version_setting[] = "meshc";
 
 typedef struct {
-    Arena *arena;
-    char *chunk;
+    Ctx *cx;
     Progress progress;
     Status status;
 } Digester;
 
-static uint64_t hash_elements(Digester *d, const Tensor *t) {
-    uint64_t hash = 0;
-    const int64_t bytes = type_bytes(&t->type);
-    for (int64_t at = 0; at < bytes && d->status == STATUS_OK; at += CHECKED_CHUNK_BYTES) {
-        int64_t length = min_i64(bytes - at, CHECKED_CHUNK_BYTES);
-        d->status = tensor_read(t, at, length, d->chunk);
-        hash = XXH3_64bits_withSeed(d->chunk, (size_t)length, hash);
-        ctx_advance(d->arena->cx, &d->progress, length);
-    }
-    return hash;
-}
-
 static bool print_as_hash(void *digester, const Tensor *t, const char **path, int64_t *offset) {
+    Digester *d = digester;
+    uint64_t hash = 0;
+    if (d->status == STATUS_OK) d->status = tensor_hash(d->cx, t, &d->progress, &hash);
     *path = "";
-    *offset = (int64_t)(hash_elements(digester, t) >> 1);
+    *offset = (int64_t)(hash >> 1);
     return true;
 }
 
 /* Of the program and its weights, wherever and in whatever form those are stored. */
 static Status digest_model(Arena *a, const Module *source, uint64_t *out) {
     Arena *brief = arena_child(a);
-    Digester d = {brief, NEW_ARRAY(brief, char, CHECKED_CHUNK_BYTES),
-                  .progress = {"Reading the model", NULL, 0, -1}};
+    Digester d = {a->cx, {"Reading the model", NULL, 0, -1}};
     Text text = {.arena = brief};
     ctx_progress(a->cx, d.progress);
     ir_print(source, &(PrintOptions){.relocate = print_as_hash, .user = &d}, &text);

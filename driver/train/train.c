@@ -11,7 +11,6 @@
 #include "driver/train/trainable.h"
 #include "driver/train/training_state.h"
 #include "formats/onnx_save.h"
-#include "formats/sniff.h"
 
 static const double REPORT_MS = 10e3, CHECKPOINT_MS = 300e3;
 /* Training runs this many times as long as the last checkpoint took, before the next. */
@@ -37,6 +36,7 @@ struct Trainer {
     /* On rank 0: */
     Model eval_model;
     const char *model_path;
+    OnnxFiles files;
     TrainingState state;
     TrainingReport progress;
     int64_t reported_step;
@@ -51,16 +51,13 @@ Trainer *trainer_new(Arena *a, const TrainOptions *options, const TrainReporter 
 
 static Status check_files(Trainer *t, const Model *model) {
     const TrainOptions *o = t->options;
-    DataFile *file = NULL;
-    FileKind kind;
     t->model_path = model->plan.description ? model->plan.file->path : model->source->path;
-    TRY(data_file_open(t->arena, t->model_path, &file));
-    TRY(sniff_file(file, &kind));
-    if (model->plan.description || kind == FILE_TEXT)
+    t->files = model->onnx;
+    if (!t->files.model)
         return REFUSE(t->cx, FILE_LOC(t->model_path),
                       "is no ONNX model, which is all that `train` can save; `run --grad` gives "
                       "the gradients of any program");
-    TRY(onnx_check_target(t->arena, t->model_path, o->output));
+    TRY(onnx_check_target(t->arena, &t->files, o->output));
     if (!o->checkpoint) return STATUS_OK;
     TRY(make_folders(t->arena, o->checkpoint));
     t->state.path = arena_printf(t->arena, "%s/checkpoint.safetensors", o->checkpoint);
@@ -90,6 +87,8 @@ Status trainer_adapt(Trainer *t, Model *model, NamedTensors *inputs) {
     TRY(dataset_override_defaults(t->brief, model->source, o->data));
     arena_reset(t->brief);
     TRY(choose_trainable(model->source, o->train, o->freeze, &model->options.grad));
+    if (o->checkpoint)
+        TRY(hash_untrained(model->source, model->options.grad, &t->state.checkpoint.untrained));
     t->eval_model = *model;
     if (o->eval) t->eval_model.source = module_clone(t->arena, model->source);
     TRY(set_up_phase(t, &t->train, o->data, model));
@@ -234,7 +233,8 @@ static Status take_step(Trainer *t) {
 static Status save_model(Ctx *cx, void *trainer) {
     (void)cx;
     Trainer *t = trainer;
-    return training_state_export(&t->state, t->model_path, t->options->output);
+    Status status = training_state_export(&t->state, &t->files, t->options->output);
+    return status == STATUS_OK ? STATUS_OK : STATUS_FAILED; /* By now the model has run. */
 }
 
 Status trainer_run(Trainer *t, const World *w, Session *session, const ExecutorOptions *options) {

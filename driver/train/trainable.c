@@ -3,6 +3,7 @@
 #include "driver/train/trainable.h"
 
 #include <math.h>
+#include <xxhash.h>
 
 #include "base/names.h"
 #include "lowering/graph.h"
@@ -24,6 +25,21 @@ typedef struct {
     const Tensor *tensor;
     StringVec aliases;
 } Candidate;
+
+typedef VEC(Candidate) Candidates;
+
+static Candidates list_initializers(Arena *a, const Module *source) {
+    Candidates all = {0};
+    const Region *body = main_body(source);
+    for (int i = 0; i < body->args.n; i++) {
+        const NamedTensor *stored = named_tensor_find(&source->defaults, body->args.at[i]->name);
+        if (stored) PUSH(a, &all, (Candidate){body->args.at[i], &stored->tensor});
+    }
+    EACH_NODE(n, body)
+        if (node_loc(n).op && same_text(node_loc(n).op, "initializer") && value_constant(n->out[0]))
+            PUSH(a, &all, (Candidate){n->out[0], value_constant(n->out[0]), n->origin->aliases});
+    return all;
+}
 
 static bool is_any(const char *name, const char *const *globs) {
     while (*globs && !glob_matches(*globs, name)) globs++;
@@ -137,15 +153,8 @@ Status choose_trainable(const Module *source, StringVec train, StringVec freeze,
                  index_users(source),
                  {train, freeze},
                  {glob_searches(scratch, train), glob_searches(scratch, freeze)}};
-    const Region *body = main_body(source);
-    for (int i = 0; i < body->args.n; i++) {
-        const NamedTensor *stored = named_tensor_find(&source->defaults, body->args.at[i]->name);
-        if (stored) TRY(consider(&s, &(Candidate){body->args.at[i], &stored->tensor}, out));
-    }
-    EACH_NODE(n, body)
-        if (node_loc(n).op && same_text(node_loc(n).op, "initializer") && value_constant(n->out[0]))
-            TRY(consider(&s, &(Candidate){n->out[0], value_constant(n->out[0]), n->origin->aliases},
-                         out));
+    Candidates all = list_initializers(scratch, source);
+    for (int i = 0; i < all.n; i++) TRY(consider(&s, &all.at[i], out));
     for (int list = 0; list < 2; list++)
         for (int g = 0; g < s.globs[list].n; g++)
             if (!s.searches[list][g].matched)
@@ -154,4 +163,24 @@ Status choose_trainable(const Module *source, StringVec train, StringVec freeze,
                               glob_search_hint(scratch, &s.searches[list][g]));
     return out->n ? STATUS_OK
                   : REFUSE(source->cx, FILE_LOC(source->path), "has no weight left to train");
+}
+
+Status hash_untrained(const Module *source, StringVec trained, uint64_t *out) {
+    Ctx *cx = source->cx;
+    Candidates all = list_initializers(&cx->scratch, source);
+    Map is_trained = {0};
+    for (int i = 0; i < trained.n; i++)
+        *map_slot_name(&cx->scratch, &is_trained, trained.at[i]) = cx;
+    Progress progress = {"Reading the model", NULL, 0, -1};
+    ctx_progress(cx, progress);
+    *out = 0;
+    for (int i = 0; i < all.n; i++) {
+        const char *name = all.at[i].value->name;
+        uint64_t hash = 0;
+        if (map_get_name(&is_trained, name)) continue;
+        TRY(tensor_hash(cx, all.at[i].tensor, &progress, &hash));
+        *out += XXH3_64bits_withSeed(name, strlen(name), hash); /* In any order. */
+    }
+    ctx_finish(cx, progress);
+    return STATUS_OK;
 }

@@ -88,7 +88,7 @@ static Status fetch_value(void *state, const char *name, void *data) {
     return read_finite(s, weights_find(s->weights, name), 0, data);
 }
 
-Status training_state_export(TrainingState *s, const char *from, const char *to) {
+Status training_state_export(TrainingState *s, OnnxFiles *from, const char *to) {
     return tidy(s, onnx_save(s->brief, from, to, &(NewValues){is_trained, fetch_value, s}));
 }
 

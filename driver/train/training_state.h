@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/checkpoint.h"
+#include "formats/onnx.h"
 #include "launcher/weights.h"
 
 typedef struct {
@@ -21,7 +22,7 @@ Status training_state_save(TrainingState *s, int64_t step);
 Status training_state_load(TrainingState *s, int64_t *step);
 
 /* Writes the ONNX model `from` as `to`, with the trained weights. */
-Status training_state_export(TrainingState *s, const char *from, const char *to);
+Status training_state_export(TrainingState *s, OnnxFiles *from, const char *to);
 
 /* Collective. Between two programs of one model, whatever their layouts. Resets `brief`. */
 Status copy_weights(Arena *brief, Weights *from, Weights *to);

@@ -4,6 +4,6 @@
 
 Status fuzz_file(Ctx *cx, const char *path) {
     Module *m = NULL;
-    TRY(onnx_import(cx, path, 0, &m));
+    TRY(onnx_import(cx, path, 0, &m, NULL));
     return fuzz_compile(cx, m);
 }

@@ -4,5 +4,5 @@
 
 Status fuzz_file(Ctx *cx, const char *path) {
     Module *m = NULL;
-    return onnx_import(cx, path, 0, &m);
+    return onnx_import(cx, path, 0, &m, NULL);
 }

@@ -203,6 +203,54 @@ def test_the_saved_model_keeps_all_else_and_brings_its_external_data(task):
     assert before == after
 
 
+def test_weights_that_the_saved_model_would_overwrite_are_refused_at_the_start(task):
+    onnx.save(
+        onnx.load(task.model),
+        task.model,
+        save_as_external_data=True,
+        size_threshold=0,
+        location="out.onnx.data",
+    )
+    result = task.train(status=1)
+    assert "would be overwritten" in error_of(result) and not result.stdout
+
+
+def save_with_another_bias(task, path):
+    model = onnx.load(task.model)
+    model.graph.initializer[-1].CopyFrom(numpy_helper.from_array(np.ones(4), "bias"))
+    onnx.save(model, path)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_model_that_changes_meanwhile_is_not_mixed_with_the_trained_weights(task, in_place):
+    """The command prints more than a pipe holds, so it cannot end until that is read."""
+    process = start([MESHC, "train", task.model, *flags(task.options(epochs=3000, freeze="bias"))])
+    assert process.stdout.readline()
+    save_with_another_bias(task, task.model if in_place else task.folder / "new.onnx")
+    if not in_place:
+        os.replace(task.folder / "new.onnx", task.model)
+    result = finish(process)
+    if in_place:
+        assert result.returncode == 3 and "has changed" in error_of(result)
+        assert not (task.folder / "out.onnx").exists()
+    else:
+        np.testing.assert_array_equal(task.trained()["bias"], task.weights["bias"])
+
+
+def test_large_weights_are_saved_whole_whether_trained_or_not(tmp_path):
+    """The loss is the mean of x times the sum of both, so one step takes x / n from the first."""
+    n, g = 300_000, Graph()
+    x, first, second = (np.arange(n, dtype=np.float64) % k for k in (3, 5, 7))
+    weights = g.Add(g.weight(first, "first"), g.weight(second, "second"))
+    g.output(g.Mul(g.input(x[None], "x"), weights, results=["y"]))
+    np.savez(tmp_path / "data.npz", x=x[None])
+    options = {"loss": "y", "optimizer": "sgd", "lr": n, "train": "first", "peer_timeout": 30}
+    saved, model = tmp_path / "out.onnx", save_model(g.model(), tmp_path)
+    meshc("train", model, data=tmp_path / "data.npz", o=saved, n=2, **options)
+    got = {t.name: numpy_helper.to_array(t) for t in onnx.load(saved).graph.initializer}
+    assert_close(got, {"first": first - x, "second": second}, 1e-12, 1e-12)
+
+
 def metadata(path):
     content = path.read_bytes()
     return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
@@ -233,6 +281,17 @@ def test_a_checkpoint_resumes_on_other_ranks(task, after_20_steps):
     task.train(epochs=7, n=4, split="tensor=2,data=2", **options)
     task.train(epochs=20, n=3, split="pipeline", **options)
     assert_close(task.trained(), after_20_steps, 1e-7, 1e-9)
+
+
+def test_a_checkpoint_is_refused_for_other_untrained_weights_alone(task):
+    options = {"checkpoint": task.folder / "kept", "resume": True, "freeze": "bias"}
+    task.train(**options)
+    os.replace(task.folder / "out.onnx", task.model)
+    assert "resuming after step 1" in task.train(epochs=2, **options).stderr
+    save_with_another_bias(task, task.model)
+    assert "untrained weights had other values" in error_of(
+        task.train(status=1, epochs=3, **options)
+    )
 
 
 @pytest.fixture

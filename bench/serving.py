@@ -2,8 +2,9 @@
 
     python bench/serving.py [load] [throughput] [--rounds N]
 
-The clients use tritonclient, and share the service's cores. Ends with status 1 if an answer is
-wrong or a floor is missed.
+The clients use tritonclient, and share the service's cores. A turn of the service counts by its
+mean time for a request, and one of `meshc bench` by the median of as many runs. Ends with status 1
+if an answer is wrong or a floor is missed.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ REQUESTS, CLIENTS, PARTS = 20_000, 16, 5
 WORDS, WIDTH = 100, 32
 MOST_GROWTH = 0.03  # Of the resident memory, from the end of the first part on.
 LEAST_THROUGHPUT = 0.9
+TURN = 12  # Requests, or runs.
 
 SMALL_MODEL = """<ir_version: 10, opset_import: ["": 20]>
 small (int64[batch, length] ids) => (float[batch, length, 32] y) {
@@ -171,43 +173,50 @@ def time_service(service: Service, feeds: Feeds, expected: Any, clients: int, co
     return Timing(each_ms, each_ms)
 
 
-def throughput(args: argparse.Namespace) -> bool:
-    clients, count = 4, 12
-    model = model_path("minilm", ROOT / ".cache" / "models")
+def compare_throughput(
+    args: argparse.Namespace, model: Path, title: str, job: list[object]
+) -> float:
+    """Prints a row for each number of clients, and gives the least share."""
     feeds = make_feeds(model, 8)
-    sample, expected = save_feeds(feeds, args.folder), ort_session(model, 1).run(None, feeds)[0]
-    settings = {
-        "1 rank, 2 threads": ["--threads", 2],
-        "2 ranks": ["-n", 2, "--threads", 1],
-        "2 stages, 1 micro-batch": [
-            "-n",
-            2,
-            "--threads",
-            1,
-            "--split=pipeline",
-            "--microbatches=1",
-        ],
-    }
-    print_header(["MiniLM, 8x128: best (median) ms", "bench", "serve", "Throughput, of bench's"])
-    ratios = []
-    for title, options in settings.items():
-        with pinned(2), serving(model, "--inputs", sample, *options) as service:
-            turns = {
-                "bench": partial(time_meshc, model, "--inputs", sample, *options, iterations=count),
-                "serve": partial(time_service, service, feeds, expected, clients, count),
-            }
-            bench, serve = interleave(turns, args.rounds).values()
-        ratios.append(bench.median_ms / serve.median_ms)
+    expected = ort_session(model, 1).run(None, feeds)[0]
+    options = ["--inputs", save_feeds(feeds, args.folder), *job]
+    single_runs, shares = [], []
+
+    def time_bench() -> Timing:
+        timing = time_meshc(model, *options, iterations=TURN)
+        single_runs.append(timing.best_ms)
+        return Timing(timing.median_ms, timing.median_ms)
+
+    with pinned(2), serving(model, *options) as service:
+        turns = {str(n): partial(time_service, service, feeds, expected, n, TURN) for n in (4, 1)}
+        times = interleave({"bench": time_bench, **turns}, args.rounds)
+    bench = times.pop("bench")
+    for clients, serve in times.items():
+        shares += [bench.best_ms / serve.best_ms, bench.median_ms / serve.median_ms]
         cells = [f"{t.best_ms:.1f} ({t.median_ms:.1f})" for t in (bench, serve)]
-        print_row([title, *cells, f"{bench.best_ms / serve.best_ms:.0%} ({ratios[-1]:.0%})"])
-    return min(ratios) >= LEAST_THROUGHPUT
+        cells += [f"{shares[-2]:.0%} ({shares[-1]:.0%})", f"{min(single_runs) / serve.best_ms:.0%}"]
+        print_row([title, clients, *cells])
+    return min(shares)
+
+
+def throughput(args: argparse.Namespace) -> bool:
+    model = model_path("minilm", ROOT / ".cache" / "models")
+    ranks: list[object] = ["-n", 2, "--threads", 1]
+    jobs: dict[str, list[object]] = {
+        "1 rank, 2 threads": ["--threads", 2],
+        "2 ranks": ranks,
+        "2 stages, 1 micro-batch": [*ranks, "--split=pipeline", "--microbatches=1"],
+    }
+    columns = ["Clients", "bench, best (median) ms", "serve", "Share", "Of bench's fastest run"]
+    print_header(["MiniLM, 8x128", *columns])
+    return min(compare_throughput(args, model, *job) for job in jobs.items()) >= LEAST_THROUGHPUT
 
 
 def main() -> None:
     parts = {"load": load, "throughput": throughput}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"default: {' and '.join(parts)}")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
     if set(args.parts) - set(parts):
         parser.error(f"the parts are {' and '.join(parts)}")

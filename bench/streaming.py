@@ -15,6 +15,7 @@ from __future__ import annotations
 import argparse
 import functools
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,7 +61,8 @@ class Task:
         return [f"--input={name}={folder / name}.npy" for name in self.batch]
 
     def stream_options(self, folder: Path) -> list[object]:
-        return [*self.inputs(folder), "--batch-size", self.batch_size, "--output-dir", folder]
+        out = folder / "out"
+        return [*self.inputs(folder), "--batch-size", self.batch_size, "--output-dir", out]
 
 
 def minilm(args: argparse.Namespace) -> Task:
@@ -92,6 +94,7 @@ def job_options(task: Task, ranks: int) -> list[object]:
 
 def time_stream(task: Task, ranks: int, data: Path) -> Timing:
     """For one batch. Like `meshc bench`, the last line leaves out compiling and loading."""
+    shutil.rmtree(data / "out", ignore_errors=True)  # Else freeing the old outputs is timed too.
     said = output_of(
         MESHC, "run", task.model, *job_options(task, ranks), *task.stream_options(data)
     )

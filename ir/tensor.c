@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include "base/pages.h"
 #include "base/text.h"
 
 NamedTensor *named_tensor_find(const NamedTensors *list, const char *name) {
@@ -11,7 +12,7 @@ NamedTensor *named_tensor_find(const NamedTensors *list, const char *name) {
 }
 
 Status tensor_allocate(Arena *a, Loc loc, const Type *type, Tensor *out) {
-    *out = (Tensor){.type = *type, .data = arena_try_bulk(a, (size_t)type_bytes(type))};
+    *out = (Tensor){.type = *type, .data = arena_try_pages(a, (size_t)type_bytes(type))};
     if (out->data) return STATUS_OK;
     return REFUSE(a->cx, loc, "not enough memory for %s (%s)", type_text(a, &out->type),
                   bytes_text(a, (double)type_bytes(&out->type)));

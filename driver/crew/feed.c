@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/pages.h"
 #include "driver/crew/wire.h"
 
 enum { IDLE_MS = 250 }; /* How long rank 0 stays away from its peers. */
@@ -58,7 +59,7 @@ static Offer next_request(void *worker, bool idle, Request *out) {
     Frame f;
     if (!wire_receive(w->socket, &f.header, sizeof f.header)) return OFFER_END;
     Slot *slot = take_slot(w);
-    f.body = arena_try_bulk(slot->arena, f.header.body_bytes);
+    f.body = arena_try_pages(slot->arena, f.header.body_bytes);
     w->out_of_memory = !f.body;
     if (!f.body || !wire_receive(w->socket, f.body, f.header.body_bytes)) return OFFER_END;
     *out = (Request){.inputs = unpack_tensors(slot->arena, &f),

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "driver/tune/trial.h"
+#include "formats/size_list.h"
 #include "formats/tuning.h"
 
 typedef void CblasSgemm(int order, int turn_a, int turn_b, int m, int n, int k, float alpha,
@@ -49,7 +50,7 @@ static Status time_sizes(Ctx *cx, void *arguments) {
     char **words = arguments;
     int threads = (int)max_i64(1, strtol(words[1], NULL, 10));
     GemmProblems problems = {0};
-    TRY(sizes_read(&cx->arena, words[2], &(GemmProblem){0}, &problems));
+    TRY(size_list_read(&cx->arena, words[2], &(GemmProblem){0}, &problems));
     bool ours = same_text(words[3], "meshc");
     if (!ours) TRY(load_peer(cx, words[3]));
     for (int i = 0; i < problems.n; i++) {

@@ -89,6 +89,8 @@ def tensor(args: argparse.Namespace) -> None:
 
 def auto(args: argparse.Namespace) -> None:
     splits = ["pipeline", "tensor", "data"]
+    config = args.folder / "costs.textproto"
+    config.write_text(f"costs {{ {args.costs} }}")
     print_header(
         ["2 ranks, best ms", "Batch", *splits, "auto takes", "Over the best", "Predicted", "Error"]
     )
@@ -96,7 +98,7 @@ def auto(args: argparse.Namespace) -> None:
         model = model_path(name, args.cache)
         for batch in args.batches:
             inputs = save_feeds(make_feeds(model, batch), args.folder)
-            options = ["--inputs", inputs, "--threads", 1, "-n", 2]
+            options = ["--inputs", inputs, "--threads", 1, "-n", 2, "--mesh", config]
             chosen = meshc_json("explain", model, *options)
             turns = {
                 s: functools.partial(
@@ -191,6 +193,7 @@ def large(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = model_options(__doc__, rounds=2, iterations=10)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 4])
+    parser.add_argument("--costs", default="", help='for auto, such as "gflops: 180"')
     print_tables(parser, [tensor, auto, scaling, large])
 
 

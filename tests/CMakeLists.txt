@@ -40,3 +40,6 @@ foreach(name api_client solver)
   target_link_libraries(${name} PRIVATE meshc::meshc MPI::MPI_C Threads::Threads m)
   add_dependencies(unit_tests ${name})
 endforeach()
+
+# Nothing runs the benchmarks' programs here, but they must keep building.
+add_dependencies(unit_tests matmul_timer fma_peak memory_peak transfers_mpi)

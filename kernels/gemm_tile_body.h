@@ -23,10 +23,18 @@ typedef Vec Sums[GEMM_MR][VECS];
 /* What a specialised loop is compiled for. */
 typedef struct {
     int rows, vecs;
-    int last;    /* The number of columns in the last vector, or 0 if it is whole. */
+    bool masked; /* The last vector has only `last` columns, which is not known when compiling. */
+    int last;
     bool copies; /* It fills b_copy. */
     GemmFormat format;
 } Variant;
+
+SPECIALISED bool is_partial(Variant is, int64_t v) { return is.masked && v == is.vecs - 1; }
+
+/* Vector `v` of a register tile's row. */
+SPECIALISED Vec load_columns(const float *row, int64_t v, Variant is) {
+    return is_partial(is, v) ? vec_load_first(row + v * LANES, is.last) : vec_load(row + v * LANES);
+}
 
 /* One step along k. */
 SPECIALISED void add_outer_product(Sums sums, const float *const *a, int64_t at, const char *b,
@@ -34,9 +42,8 @@ SPECIALISED void add_outer_product(Sums sums, const float *const *a, int64_t at,
     const int rows = is.rows, vecs = is.vecs;
     Vec right[VECS];
     UNROLLED for (int v = 0; v < vecs; v++) {
-        const int64_t column = (int64_t)v * LANES;
-        right[v] = is.last && v == vecs - 1 ? vec_load_first((const float *)b + column, is.last)
-                                            : vec_load_as(is.format, b, column);
+        right[v] = is.masked ? load_columns((const float *)b, v, is)
+                             : vec_load_as(is.format, b, (int64_t)v * LANES);
         if (!is.copies) continue;
         vec_store(*copy, right[v]);
         *copy += LANES;
@@ -64,7 +71,7 @@ SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t
     }
     for (int64_t k = t->k; k > 0; k -= length) {
         int64_t at = *run++, left = length;
-        for (; !is.last && left >= STEPS_PER_FETCH; left -= STEPS_PER_FETCH) {
+        for (; left >= STEPS_PER_FETCH; left -= STEPS_PER_FETCH) {
             __builtin_prefetch((const void *)fetch, 0, 2); // NOLINT(performance-no-int-to-ptr)
             fetch += s->fetch.pace;
             UNROLLED for (int p = 0; p < STEPS_PER_FETCH; p++, at += a_step, b += b_step) {
@@ -81,28 +88,33 @@ SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t
 #define EACH_SUM(i, v)                                                                             \
     UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int64_t v = 0; v < vecs; v++)
 
-SPECIALISED void store_whole(Sums sums, const GemmTile *t, int64_t row, int64_t column, int rows,
-                             int vecs) {
+SPECIALISED void store_sums(Sums sums, const GemmTile *t, int64_t row, int64_t column, Variant is) {
+    const int rows = is.rows, vecs = is.vecs;
     const GemmFinish *f = &t->finish;
     const int64_t c_row = t->c_row;
     float *c = t->c + row * c_row + column;
     if (t->accumulate) {
-        EACH_SUM(i, v) sums[i][v] += vec_load(c + i * c_row + v * LANES);
+        EACH_SUM(i, v) sums[i][v] += load_columns(c + i * c_row, v, is);
     }
     if (f->scale) {
-        EACH_SUM(i, v) sums[i][v] *= vec_load(f->scale + column + v * LANES);
+        EACH_SUM(i, v) sums[i][v] *= load_columns(f->scale + column, v, is);
     }
     if (f->bias) {
-        EACH_SUM(i, v) sums[i][v] += vec_load(f->bias + column + v * LANES);
+        EACH_SUM(i, v) sums[i][v] += load_columns(f->bias + column, v, is);
     }
     if (f->residual) {
         const float *residual = f->residual + row * f->residual_row + column;
-        EACH_SUM(i, v) sums[i][v] += vec_load(residual + i * f->residual_row + v * LANES);
+        EACH_SUM(i, v) sums[i][v] += load_columns(residual + i * f->residual_row, v, is);
     }
     if (f->clamp) {
         EACH_SUM(i, v) sums[i][v] = vec_clamp(sums[i][v], vec_splat(f->low), vec_splat(f->high));
     }
-    EACH_SUM(i, v) vec_store(c + i * c_row + v * LANES, sums[i][v]);
+    EACH_SUM(i, v) {
+        if (is_partial(is, v))
+            vec_store_first(c + i * c_row + v * LANES, sums[i][v], is.last);
+        else
+            vec_store(c + i * c_row + v * LANES, sums[i][v]);
+    }
 }
 
 /* The same for an edge, of whose sums only those inside the result are stored. */
@@ -123,25 +135,31 @@ OUT_OF_LINE void store_part(Sums sums, const GemmTile *t, const Strip *s, int64_
     }
 }
 
-SPECIALISED void multiply_edge(const GemmTile *t, const Strip *s, int64_t panel, int rows, int vecs,
-                               int last) {
+SPECIALISED void multiply_edge(const GemmTile *t, const Strip *s, int64_t panel, Variant is) {
+    const int rows = is.rows, vecs = is.vecs;
     Sums sums, spilled;
-    sum_panel(sums, t, s, panel, (Variant){rows, vecs, last});
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int v = 0; v < vecs; v++) spilled[i][v] = sums[i][v];
+    sum_panel(sums, t, s, panel, is);
+    if (s->n_rows == rows && !t->padded) {
+        store_sums(sums, t, s->first, panel * NR, is);
+        return;
     }
+    EACH_SUM(i, v) spilled[i][v] = sums[i][v];
     store_part(spilled, t, s, panel * NR);
 }
 
 OUT_OF_LINE void multiply_padded(const GemmTile *t, const Strip *s, int64_t panel) {
-    multiply_edge(t, s, panel, GEMM_MR, VECS, 0);
+    multiply_edge(t, s, panel, (Variant){GEMM_MR, VECS});
 }
 
 /* The columns that fill no panel, with no more vectors than they need. */
 SPECIALISED void multiply_peeled(const GemmTile *t, const Strip *s, int rows) {
     int columns = (int)(t->n % NR), last = (columns + LANES - 1) % LANES + 1;
     UNROLLED for (int vecs = 1; vecs <= VECS; vecs++) {
-        if (columns - last == (vecs - 1) * LANES) multiply_edge(t, s, t->n / NR, rows, vecs, last);
+        if (columns - last != (vecs - 1) * LANES) continue;
+        if (last == LANES && vecs < VECS && rows == GEMM_MR)
+            multiply_edge(t, s, t->n / NR, (Variant){rows, vecs});
+        else
+            multiply_edge(t, s, t->n / NR, (Variant){rows, vecs, true, last});
     }
 }
 
@@ -150,14 +168,6 @@ OUT_OF_LINE void multiply_peeled_short(const GemmTile *t, const Strip *s) {
     multiply_peeled(t, s, GEMM_MR / 2);
 }
 OUT_OF_LINE void multiply_peeled_tall(const GemmTile *t, const Strip *s) {
-    /* Whole vectors need no masks, and go straight from the registers. */
-    UNROLLED for (int vecs = 1; vecs < VECS; vecs++) {
-        if (t->n % NR != (int64_t)vecs * LANES || s->n_rows < GEMM_MR) continue;
-        Sums sums;
-        sum_panel(sums, t, s, t->n / NR, (Variant){GEMM_MR, vecs});
-        store_whole(sums, t, s->first, t->n / NR * NR, GEMM_MR, vecs);
-        return;
-    }
     multiply_peeled(t, s, GEMM_MR);
 }
 
@@ -179,7 +189,7 @@ SPECIALISED void multiply_panels(const GemmTile *t, const Strip *s, Variant is) 
             fetch_terms(f->residual + s->first * f->residual_row + column, f->residual_row, rows);
         Sums sums;
         sum_panel(sums, t, s, panel, is);
-        store_whole(sums, t, s->first, column, rows, VECS);
+        store_sums(sums, t, s->first, column, is);
     }
 }
 
@@ -240,7 +250,7 @@ OUT_OF_LINE void multiply_depthwise(const GemmTile *t, const Strip *s) {
     for (; s->n_rows == GEMM_MR && panel < t->n / NR; panel++) {
         Sums sums;
         UNROLLED for (int v = 0; v < VECS; v++) sum_depthwise(sums, t, s, panel, v, LANES);
-        store_whole(sums, t, s->first, panel * NR, GEMM_MR, VECS);
+        store_sums(sums, t, s->first, panel * NR, (Variant){GEMM_MR, VECS});
     }
     for (; panel * NR < t->n; panel++) {
         Sums sums;

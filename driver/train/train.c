@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -49,6 +50,10 @@ Trainer *trainer_new(Arena *a, const TrainOptions *options, const TrainReporter 
 
 /* ---- Before the first step */
 
+static const char *checkpoint_in(Arena *a, const char *folder) {
+    return arena_printf(a, "%s/checkpoint.safetensors", folder);
+}
+
 static Status check_files(Trainer *t, const Model *model) {
     const TrainOptions *o = t->options;
     t->model_path = model->plan.description ? model->plan.file->path : model->source->path;
@@ -60,7 +65,7 @@ static Status check_files(Trainer *t, const Model *model) {
     TRY(onnx_check_target(t->arena, &t->files, o->output));
     if (!o->checkpoint) return STATUS_OK;
     TRY(make_folders(t->arena, o->checkpoint));
-    t->state.path = arena_printf(t->arena, "%s/checkpoint.safetensors", o->checkpoint);
+    t->state.path = checkpoint_in(t->arena, o->checkpoint);
     if (o->resume || access(t->state.path, F_OK) != 0) return STATUS_OK;
     return REFUSE(t->cx, FILE_LOC(t->state.path),
                   "is there already; go on from it with --resume, or name another folder");
@@ -87,8 +92,7 @@ Status trainer_adapt(Trainer *t, Model *model, NamedTensors *inputs) {
     TRY(dataset_override_defaults(t->brief, model->source, o->data));
     arena_reset(t->brief);
     TRY(choose_trainable(model->source, o->train, o->freeze, &model->options.grad));
-    if (o->checkpoint)
-        TRY(hash_untrained(model->source, model->options.grad, &t->state.checkpoint.untrained));
+    TRY(hash_untrained(model->source, model->options.grad, &t->state.checkpoint.untrained));
     t->eval_model = *model;
     if (o->eval) t->eval_model.source = module_clone(t->arena, model->source);
     TRY(set_up_phase(t, &t->train, o->data, model));
@@ -230,10 +234,31 @@ static Status take_step(Trainer *t) {
     return v.reports ? report(t, ends_epoch) : STATUS_OK;
 }
 
+/* Adds to the message where the training is kept, if it can be. */
+static void rescue(Trainer *t) {
+    const char *cause = arena_strndup(t->arena, t->cx->message, strcspn(t->cx->message, ";"));
+    const char *folder = t->options->checkpoint;
+    Status status = STATUS_OK;
+    if (!folder) {
+        folder = mkdtemp(arena_strdup(t->arena, "meshc-checkpoint-XXXXXX"));
+        if (!folder) return;
+        t->state.path = checkpoint_in(t->arena, folder);
+        status = training_state_save(&t->state, t->step);
+        if (status != STATUS_OK) rmdir(folder);
+    }
+    if (status != STATUS_OK)
+        ctx_fail(t->cx, status, NO_LOC, "%s", cause);
+    else
+        ctx_fail(t->cx, STATUS_FAILED, NO_LOC,
+                 "%s; the training is kept: repeat the command with --checkpoint %s --resume",
+                 cause, folder);
+}
+
 static Status save_model(Ctx *cx, void *trainer) {
     (void)cx;
     Trainer *t = trainer;
     Status status = training_state_export(&t->state, &t->files, t->options->output);
+    if (status == STATUS_REFUSED) rescue(t); /* A file or a folder is not as it was. */
     return status == STATUS_OK ? STATUS_OK : STATUS_FAILED; /* By now the model has run. */
 }
 

@@ -221,20 +221,27 @@ def save_with_another_bias(task, path):
     onnx.save(model, path)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_model_that_changes_meanwhile_is_not_mixed_with_the_trained_weights(task, in_place):
+@pytest.mark.parametrize("change", ["replaced", "rewritten", "touched"])
+def test_a_model_that_changes_meanwhile_is_neither_mixed_in_nor_a_loss(task, change):
     """The command prints more than a pipe holds, so it cannot end until that is read."""
-    process = start([MESHC, "train", task.model, *flags(task.options(epochs=3000, freeze="bias"))])
+    options, original = {"epochs": 3000, "freeze": "bias"}, task.model.read_bytes()
+    process = start([MESHC, "train", task.model, *flags(task.options(**options))], cwd=task.folder)
     assert process.stdout.readline()
-    save_with_another_bias(task, task.model if in_place else task.folder / "new.onnx")
-    if not in_place:
+    if change == "touched":
+        os.utime(task.model, (0, 0))
+    elif change == "rewritten":
+        save_with_another_bias(task, task.model)
+    else:
+        save_with_another_bias(task, task.folder / "new.onnx")
         os.replace(task.folder / "new.onnx", task.model)
     result = finish(process)
-    if in_place:
-        assert result.returncode == 3 and "has changed" in error_of(result)
-        assert not (task.folder / "out.onnx").exists()
-    else:
-        np.testing.assert_array_equal(task.trained()["bias"], task.weights["bias"])
+    if change != "replaced":
+        assert result.returncode == 3 and not (task.folder / "out.onnx").exists()
+        kept = re.search(r"has changed.* --checkpoint (\S+) --resume", error_of(result))[1]
+        task.model.write_bytes(original)
+        resumed = task.train(checkpoint=task.folder / kept, resume=True, **options)
+        assert "resuming after step 3000" in resumed.stderr
+    np.testing.assert_array_equal(task.trained()["bias"], task.weights["bias"])
 
 
 def test_large_weights_are_saved_whole_whether_trained_or_not(tmp_path):

@@ -166,7 +166,8 @@ static _Noreturn void become_mpirun(const Supervisor *s, const StringVec *words,
     sigprocmask(SIG_SETMASK, &s->old_mask, NULL);
     /* Else mpirun would swallow the input of the script that called us. */
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    dup2(results, STDOUT_FILENO);
+    /* A terminal is never full, and a write to it can block whatever poll has said. */
+    if (!isatty(STDOUT_FILENO)) dup2(results, STDOUT_FILENO);
     dup2(errors, STDERR_FILENO);
     execvp(words->at[0], (char *const *)words->at);
     dprintf(STDERR_FILENO, "%scannot start mpirun: %s; install MPI, or put it on the PATH\n",

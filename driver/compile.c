@@ -8,8 +8,8 @@ static Status refuse_memory(const Module *typed, const LowerOptions *options,
     Arena *a = typed->arena;
     const char *advice = "split its meshes further, or use a smaller batch";
     if (options->split_is_kept) {
-        advice = "the split was fixed for earlier inputs, so use a smaller batch, or start again "
-                 "with inputs like these";
+        advice = "use a smaller batch or a higher limit, or start again with inputs like these, "
+                 "since the split was chosen for others";
     } else if (!has_given_meshes(typed, options)) {
         /* A product that is given in full leaves no room for another count. */
         LowerOptions open = *options;

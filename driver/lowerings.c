@@ -249,8 +249,9 @@ Status lowerings_compile(Lowerings *all, const NamedTensors *inputs, bool grows)
     TRY(status);
     const Compiled *compiled = &all->fresh->loaded.compiled;
     LowerOptions *options = &all->model.options;
+    options->split_is_kept |= all->world->size > 1 && strategy_is_auto(options->split) &&
+                              !has_given_meshes(all->model.source, options);
     options->split = compiled->strategy;
-    options->split_is_kept = true;
     if (!options->cuts.n && compiled->cuts.n)
         options->cuts = (Cuts){COPY_ARRAY(all->arena, int64_t, compiled->cuts.at, compiled->cuts.n),
                                compiled->cuts.n};

@@ -110,7 +110,7 @@ static Status advance_runs(Stream *s) {
         RunState state = executor_advance(run->loaded->executor, run->lane);
         if (state == RUN_HAD_TURN) note_turn(s, run, now);
         if (state == RUN_BLOCKED && now < run->last_turn + run->patience) return STATUS_OK;
-        if (state == RUN_BLOCKED || (state == RUN_ENDED && i > 0)) continue;
+        if (state == RUN_BLOCKED || state == RUN_ENDING || (state == RUN_ENDED && i > 0)) continue;
         s->moved = true;
         return state == RUN_ENDED ? finish_oldest(s) : STATUS_OK;
     }

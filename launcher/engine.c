@@ -358,9 +358,10 @@ static int64_t claim_block(Strand *s) {
     return atomic_fetch_add_explicit(&s->next_block, 1, memory_order_relaxed);
 }
 
+static bool turn_is_due(const Engine *e) { return !e->alone && now_seconds() > e->turn_ends; }
+
 static void end_turn_if_due(Engine *e) {
-    if (!e->alone &&
-        ((is_set(&e->stalled) && !is_set(&e->calling)) || now_seconds() > e->turn_ends))
+    if ((is_set(&e->stalled) && !is_set(&e->calling)) || turn_is_due(e))
         set_flag(&e->pausing, true);
 }
 
@@ -419,7 +420,8 @@ static void run_blocks(Engine *e, Strand *s, int64_t block, int thread) {
 
 static void idle(Engine *e, int thread) {
     Backoff patience = {.shares_core = e->world->oversubscribed};
-    while (!(thread == 0 && (serve(e) || is_set(&e->stalled))) && !is_set(&e->beckoning))
+    while (!(thread == 0 && (serve(e) || is_set(&e->stalled) || turn_is_due(e))) &&
+           !is_set(&e->beckoning))
         backoff(&patience);
 }
 
@@ -498,14 +500,14 @@ static void take_turn(Engine *e) {
 bool engine_exchange(Engine *e) { return !e->alone && serve(e); }
 
 bool engine_advance(Engine *e) {
-    if (!e->finished && !e->alone && !is_set(&e->beckoning)) return false;
-    if (!e->finished) take_turn(e);
+    bool has_work = !e->finished && (e->alone || is_set(&e->beckoning));
+    if (has_work) take_turn(e);
     announce_own_failure(e);
     if (e->record) {
         e->record->truncated = e->n_events > MAX_EVENTS_PER_RANK;
         e->record->n_events = (int)min_i64(e->n_events, MAX_EVENTS_PER_RANK);
     }
-    return true;
+    return has_work;
 }
 
 bool engine_has_ended(const Engine *e) { return e->finished; }

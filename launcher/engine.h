@@ -23,10 +23,9 @@ void engine_start(Engine *e, bool alone, Record *record);
 /* For a run that is not `alone`: starts and tests its messages, and returns whether any moved. */
 bool engine_exchange(Engine *e);
 
-/* Runs steps, on the calling thread and OpenMP's; false if all that remain wait for messages. After
- * a failure on any rank it skips the kernels, but completes the transfers. A run that is `alone`
- * goes on to its end. Another pauses whenever it must wait, and between blocks once it has had its
- * turn. */
+/* Runs steps, on the calling thread and OpenMP's; false if none can be run just now. After a
+ * failure on any rank it skips the kernels, but completes the transfers. A run that is `alone` goes
+ * on to its end. Another pauses whenever it must wait, and between blocks once its turn is over. */
 bool engine_advance(Engine *e);
 
 /* A run ends early only if the messenger breaks. */

@@ -162,11 +162,11 @@ void executor_start(Executor *e, int lane, const Tensor *inputs, bool alone) {
 RunState executor_advance(Executor *e, int lane) {
     Track *t = &e->tracks[lane];
     Messenger *messenger = e->workspace->lanes[lane].messenger;
-    if (t->engine_ended) return messenger_run_has_ended(messenger) ? RUN_ENDED : RUN_BLOCKED;
+    if (t->engine_ended) return messenger_run_has_ended(messenger) ? RUN_ENDED : RUN_ENDING;
     bool moved = engine_exchange(t->engine), had_turn = engine_advance(t->engine);
     t->engine_ended = engine_has_ended(t->engine);
     if (t->engine_ended) messenger_end_run(messenger);
-    return had_turn ? RUN_HAD_TURN : moved ? RUN_MOVED : RUN_BLOCKED;
+    return had_turn ? RUN_HAD_TURN : moved || t->engine_ended ? RUN_MOVED : RUN_BLOCKED;
 }
 
 void executor_exchange(Executor *e, int lane) {

@@ -58,7 +58,13 @@ Status executor_run_recorded(Executor *e, const Tensor *inputs, Tensor *outputs,
  * run will want the threads, and one advance takes it to its end. */
 void executor_start(Executor *e, int lane, const Tensor *inputs, bool alone);
 
-typedef enum { RUN_BLOCKED, RUN_MOVED, RUN_HAD_TURN, RUN_ENDED } RunState;
+typedef enum {
+    RUN_BLOCKED,
+    RUN_MOVED,    /* Its messages did. */
+    RUN_HAD_TURN, /* On the threads. */
+    RUN_ENDING,   /* It has no step left on this rank, and waits for the others to end. */
+    RUN_ENDED,
+} RunState;
 
 RunState executor_advance(Executor *e, int lane);
 void executor_exchange(Executor *e, int lane); /* Only as far as it gets without a kernel. */

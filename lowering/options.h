@@ -43,7 +43,7 @@ typedef struct {
     int n_ranks; /* 0: as many as the meshes need, or a full product in `split`, else 1. */
     int threads; /* Per rank, for the cost model. 0 means 1. */
     Strategy split;
-    bool split_is_kept; /* It is that of a lowering for other shapes. */
+    bool split_is_kept; /* The compiler chose it, for other shapes. */
     Cuts cuts; /* Optional. Those of a lowering for other shapes, so that no weight moves. */
     const MeshConfig *config; /* NULL without a mesh file. */
     int microbatches;         /* 0: the compiler chooses. */

@@ -291,10 +291,11 @@ def add_square(service, n):
     return service.post({"inputs": [tensor("row", ones), tensor("column", ones[:, None])]})
 
 
-def test_a_shape_that_needs_too_much_memory_is_refused():
-    with serving(OUTER_SUM, memory_limit="64M") as service:
+@pytest.mark.parametrize(("n", "advice"), [(1, "or a higher limit"), (2, "chosen for others")])
+def test_a_shape_that_needs_too_much_memory_is_refused(n, advice):
+    with serving(OUTER_SUM, n=n, memory_limit="64M") as service:
         refusal = add_square(service, 9000).error(400)
-        assert "above the memory limit of 64" in refusal and "use a smaller batch" in refusal
+        assert "above the memory limit of 64" in refusal and advice in refusal
         assert "limit of 33554432 for JSON" in add_square(service, 5793).error(413)
         assert add_square(service, 2).data == [2] * 4
 

@@ -1,6 +1,7 @@
 /* The core elementwise ops. Each is a formula of one step; `elementwise` is one of several. */
 #include "ops/elementwise.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -185,10 +186,11 @@ static Status expand_sum(Builder *b, const Node *n, Value **out) {
     return STATUS_OK;
 }
 
-/* Before opset 11 the bounds are attributes. */
+/* Before opset 11 the bounds are attributes, whose defaults are finite. */
 static Value *clip_bound(Builder *b, const Node *n, int input, const char *name) {
-    if (node_attr(n, name)) return build_like(b, n->in[0], node_float(n, name, 0));
-    return node_input(n, input);
+    bool has_default = n->opset < 11 && n->n_in == 1 && dtype_is_float(n->in[0]->type.dtype);
+    if (!has_default && !node_attr(n, name)) return node_input(n, input);
+    return build_like(b, n->in[0], node_float(n, name, input == 1 ? -FLT_MAX : FLT_MAX));
 }
 
 static Status expand_clip(Builder *b, const Node *n, Value **out) {

@@ -155,6 +155,7 @@ Value *build_mean(Builder *b, Value *x, unsigned axes, bool keepdims) {
     double count = 1;
     for (int i = 0; i < x->type.rank; i++)
         if (axes >> i & 1) count *= (double)x->type.dims[i];
+    if (count == 0 && !dtype_is_float(x->type.dtype)) count = 1; /* Integers have no NaN. */
     return build_with(b, "Div", build_reduce(b, "sum", x, axes, keepdims), count);
 }
 

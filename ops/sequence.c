@@ -34,7 +34,7 @@ static Status prepare_cumulate(Call *c) {
 
 static Status expand_running(Builder *b, const Node *n, const char *kind, double identity,
                              Value **out) {
-    Value *x = n->in[0];
+    Value *x = build_widened(b, n->in[0]); /* A total of 16 bits would soon stop growing. */
     int64_t given = 0;
     int axis;
     TRY(require_int(b, n, "axis", 1, &given));
@@ -47,7 +47,7 @@ static Status expand_running(Builder *b, const Node *n, const char *kind, double
         x = build_pad(b, build_slice(b, x, axis, 0, length - 1), axis, 1, 0, first);
     }
     x = build(b, "cumulate", VALUES(x), ATTRS(INT_ATTR("axis", axis), STRING_ATTR("kind", kind)));
-    out[0] = reverse ? build_flip(b, x, axis) : x;
+    out[0] = build_cast(b, reverse ? build_flip(b, x, axis) : x, n->in[0]->type.dtype);
     return STATUS_OK;
 }
 

@@ -72,13 +72,14 @@ static Status expand_col2im(Builder *b, const Node *n, Value **out) {
     TRY(make_type(b->cx, n, x->dtype, (Ints){dims, w.rank + 2}, &padded));
 
     Value *offsets = build_merge_axes(b, build_window_offsets(b, &w), 0, 2);
-    Value *terms = build_reshape(b, n->in[0], INTS(batch, channels, offsets->type.dims[0]));
-    Value *zeros =
-        build_full(b, x->dtype, INTS(batch, channels, dims_product(dims, 2, padded.rank)), 0);
+    Value *terms =
+        build_reshape(b, build_widened(b, n->in[0]), INTS(batch, channels, offsets->type.dims[0]));
+    Value *zeros = build_full(b, terms->type.dtype,
+                              INTS(batch, channels, dims_product(dims, 2, padded.rank)), 0);
     Value *image = build(b, "ScatterElements",
                          VALUES(zeros, build_expand(b, offsets, DIMS_OF(&terms->type)), terms),
                          ATTRS(INT_ATTR("axis", 2), STRING_ATTR("reduction", "add")));
-    out[0] = build_reshape(b, image, DIMS_OF(&padded));
+    out[0] = build_reshape(b, build_cast(b, image, x->dtype), DIMS_OF(&padded));
     for (int i = 0; i < w.rank; i++)
         out[0] = build_slice(b, out[0], 2 + i, w.axes[i].before, w.axes[i].in);
     return STATUS_OK;

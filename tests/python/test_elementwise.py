@@ -188,3 +188,10 @@ def test_activations(rng, env):
 def test_refusals(body, words):
     program = f"func @main(%x: f32[2], %i: i32[2], %w: f32[3]) {{\n%y = {body}\nreturn %y\n}}\n"
     assert words in refusal(program, None, "--random-inputs")
+
+
+def test_clips_bounds_were_finite_by_default_before_opset_11():
+    g = Graph(9)
+    x = g.input(np.float32([np.inf, -np.inf, 1]))
+    g.output(g.Clip(x, min=0.0), g.Clip(x, max=0.0), g.Clip(x))
+    assert_matches_reference(g.model(), g.feeds)

@@ -144,3 +144,27 @@ def test_partial_sums_of_halves_do_not_overflow():
     """
     feeds = {"x": np.array([60000, 60000, -60000, -59968], np.float16)}
     assert_close(run(program, feeds), {"y": np.array([-32], np.float16)}, rtol=0, atol=0)
+
+
+def test_totals_of_16_bit_floats_go_on_growing():
+    """In 16 bits, 2048 + 1 is 2048."""
+    g, n = Graph(29), 2100
+    ones, growth = np.ones(n, np.float16), np.full(n, 1.001, np.float16)
+    x, axis, counts = g.input(ones), np.int64(0), np.arange(1.0, n + 1)
+    windows = g.Expand(x, np.int64([1, n, n]))
+    expected = {
+        g.CumSum(x, axis): counts,
+        g.CumSum(x, axis, reverse=1, exclusive=1): n - counts,
+        g.CumProd(g.input(growth), axis): growth.astype(np.float64).cumprod(),
+        g.LogCumSumExp(x, axis=0): 1 + np.log(counts),
+        g.Col2Im(windows, np.int64([2 * n - 1]), np.int64([n])): [[np.convolve(counts**0, ones)]],
+    }
+    g.output(*expected)
+    rounded = {name: np.float16(value) for name, value in expected.items()}
+    assert_close(run(g.model(), g.feeds), rounded, rtol=2**-10, atol=0)
+
+
+def test_the_mean_of_no_integers_is_zero():
+    g = Graph(18)
+    g.output(g.ReduceMean(g.input(np.zeros((0, 2), np.int32)), np.int64([0])))
+    assert_matches_reference(g.model(), g.feeds)

@@ -176,7 +176,7 @@ def time_service(service: Service, feeds: Feeds, expected: Any, clients: int, co
 def compare_throughput(
     args: argparse.Namespace, model: Path, title: str, job: list[object]
 ) -> float:
-    """Prints a row for each number of clients, and gives the least share."""
+    """Prints a row for each number of clients, and gives the least share, best against best."""
     feeds = make_feeds(model, 8)
     expected = ort_session(model, 1).run(None, feeds)[0]
     options = ["--inputs", save_feeds(feeds, args.folder), *job]
@@ -192,9 +192,10 @@ def compare_throughput(
         times = interleave({"bench": time_bench, **turns}, args.rounds)
     bench = times.pop("bench")
     for clients, serve in times.items():
-        shares += [bench.best_ms / serve.best_ms, bench.median_ms / serve.median_ms]
+        shares.append(bench.best_ms / serve.best_ms)
         cells = [f"{t.best_ms:.1f} ({t.median_ms:.1f})" for t in (bench, serve)]
-        cells += [f"{shares[-2]:.0%} ({shares[-1]:.0%})", f"{min(single_runs) / serve.best_ms:.0%}"]
+        cells.append(f"{shares[-1]:.0%} ({bench.median_ms / serve.median_ms:.0%})")
+        cells.append(f"{min(single_runs) / serve.best_ms:.0%}")
         print_row([title, clients, *cells])
     return min(shares)
 

@@ -14,6 +14,7 @@ enum { DATA_ALIGNMENT = 64, COPY_BYTES = 1 << 20 };
 typedef struct {
     const char *name; /* NULL unless it has new values. */
     Tensor old;
+    int64_t padding; /* Before it, in the data file. */
 } Piece;
 
 typedef struct {
@@ -39,7 +40,7 @@ static void put_external_entry(Text *t, const char *key, const char *value) {
     wire_end(t, begun);
 }
 
-static Status put_external(Saver *s, const Onnx__Tensor *proto, const Piece *piece, Text *out) {
+static Status put_external(Saver *s, const Onnx__Tensor *proto, Piece *piece, Text *out) {
     Loc loc = FILE_LOC(s->from->model->path);
     DataFile *file = NULL;
     TRY(folder_find(&s->from->data, loc,
@@ -49,6 +50,7 @@ static Status put_external(Saver *s, const Onnx__Tensor *proto, const Piece *pie
                       "its weights in %s would be overwritten; choose another -o", s->data_path);
     const char *slash = strrchr(s->data_path, '/');
     int64_t bytes = type_bytes(&piece->old.type), offset = round_up(s->data_bytes, DATA_ALIGNMENT);
+    piece->padding = offset - s->data_bytes;
     s->data_bytes = offset + bytes;
     PUSH(s->arena, &s->external, piece);
     put_external_entry(out, "location", slash ? slash + 1 : s->data_path);
@@ -111,13 +113,10 @@ static Status write_model(const Saver *s, OutFile *file) {
 }
 
 static Status write_data(const Saver *s, OutFile *file) {
-    static const char padding[DATA_ALIGNMENT];
-    int64_t end = 0;
+    static const char zeros[DATA_ALIGNMENT];
     for (int i = 0; i < s->external.n; i++) {
-        int64_t offset = round_up(end, DATA_ALIGNMENT);
-        TRY(out_file_write(file, padding, (size_t)(offset - end)));
+        TRY(out_file_write(file, zeros, (size_t)s->external.at[i]->padding));
         TRY(write_piece(s, s->external.at[i], file));
-        end = offset + type_bytes(&s->external.at[i]->old.type);
     }
     return STATUS_OK;
 }

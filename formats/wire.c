@@ -283,12 +283,8 @@ static Status copy_bytes(Rewriter *r, int64_t from, int64_t to) {
         return STATUS_OK;
     }
     if (from < s->from) s->to = 0;
-    for (s->at = from; s->at < to; s->at = min_i64(to, s->to)) {
-        TRY(fill_window(s));
-        text_append(&r->out->text, (const char *)s->window + (s->at - s->from),
-                    (size_t)(min_i64(to, s->to) - s->at));
-    }
-    return STATUS_OK;
+    s->at = from;
+    return copy_until(s, to, &r->out->text);
 }
 
 static Status rewrite_message(Rewriter *r, const ProtobufCMessageDescriptor *type, int64_t end,

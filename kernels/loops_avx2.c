@@ -9,8 +9,8 @@
 Loop float_loop_avx2(const char *function) { return find_loop(function); }
 
 /* Eight elements of each type, read as floats and written from them. */
-static inline __m256 load_F32(const void *p) { return _mm256_loadu_ps(p); }
-static inline __m256 load_F16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+static inline __m256 load_F32(const void *p) { return vec_load(p); }
+static inline __m256 load_F16(const void *p) { return vec_load_f16(p); }
 static inline __m256 load_I32(const void *p) { return _mm256_cvtepi32_ps(_mm256_loadu_si256(p)); }
 
 static inline __m256 load_I8(const void *p) {
@@ -33,7 +33,7 @@ static inline __m128i saturated_i16(__m256 x) {
     return _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
 }
 
-static inline void store_F32(void *p, __m256 x) { _mm256_storeu_ps(p, x); }
+static inline void store_F32(void *p, __m256 x) { vec_store(p, x); }
 static inline void store_I32(void *p, __m256 x) { _mm256_storeu_si256(p, saturated_i32(x)); }
 
 static inline void store_F16(void *p, __m256 x) {
@@ -48,10 +48,8 @@ static inline void store_U8(void *p, __m256 x) {
     _mm_storeu_si64(p, _mm_packus_epi16(saturated_i16(x), _mm_setzero_si128()));
 }
 
-static inline __attribute__((always_inline)) bool convert8(int64_t n, char *to, int to_size,
-                                                           const char *from, int from_size,
-                                                           __m256 (*load)(const void *),
-                                                           void (*store)(void *, __m256)) {
+SPECIALISED bool convert8(int64_t n, char *to, int to_size, const char *from, int from_size,
+                          __m256 (*load)(const void *), void (*store)(void *, __m256)) {
     for (; n >= 8; n -= 8, from += 8 * from_size, to += 8 * to_size) store(to, load(from));
     if (n == 0) return true;
     char rest[32] = {0};

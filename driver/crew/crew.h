@@ -66,8 +66,7 @@ Status crew_submit_afresh(Arena *a, Crew *c, const NamedTensors *inputs, Ticket 
 bool crew_poll(Crew *c, Ticket *t, int timeout_ms);
 
 /* Waits for the reply. The outputs are writable, and last as long as the ticket's arena, even if
- * the crew does not. STATUS_REFUSED is a request that does not suit the model or the memory limit;
- * for STATUS_FAILED, see ticket_fault. */
+ * the crew does not. After a failure, ticket_fault says whose it was. */
 Status crew_collect(Crew *c, Ticket *t, NamedTensors *outputs);
 
 typedef enum {
@@ -76,5 +75,4 @@ typedef enum {
     FAULT_RANKS_LOST, /* They ended before they could reply. */
 } Fault;
 
-/* After crew_collect has failed. */
 Fault ticket_fault(const Ticket *t);

@@ -71,7 +71,7 @@ void clone_region(Cloner *c, const Region *from, Region *to) {
 
 Module *module_clone(Arena *a, const Module *m) {
     Module *copy = NEW(a, Module);
-    *copy = (Module){a->cx, a, m->ops, m->path, m->form, m->opset};
+    *copy = (Module){a->cx, a, m->ops, m->path, m->form, m->opset, .language = m->language};
     for (int i = 0; i < m->meshes.n; i++) {
         Mesh *mesh = m->meshes.at[i];
         *map_slot_name(copy->arena, &copy->meshes_by_name, mesh->name) = mesh;

@@ -103,6 +103,12 @@ typedef struct Func {
     Loc loc;
 } Func;
 
+/* What a language model's files say about generating with it. Zero for any other program. */
+typedef struct {
+    int64_t context_length; /* The most tokens that a sequence may have; 0 if unknown. */
+    IntVec end_tokens;      /* Each of them ends a sequence. */
+} LanguageModel;
+
 struct Module {
     Ctx *cx;
     Arena *arena;
@@ -120,6 +126,7 @@ struct Module {
     NamedTensors wrt;
     /* The types that an ONNX file gives its outputs. Only shown: exporters often get them wrong. */
     NamedTensors stated_outputs;
+    LanguageModel language;
     VEC(Func *) funcs;
     int n_values, n_nodes;
 

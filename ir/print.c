@@ -260,6 +260,10 @@ void ir_print(const Module *m, const PrintOptions *options, Text *out) {
     p.serials = NEW_ARRAY(p.scratch, int, m->n_values);
     print_numbered(&p, "opset ", m->opset);
     if (m->form != FORM_SOURCE) text_printf(out, "\nform %s", form_names[m->form]);
+    const LanguageModel *language = &m->language;
+    if (language->context_length) print_numbered(&p, "\ncontext_length ", language->context_length);
+    if (language->end_tokens.n)
+        print_ints(&p, "\nend_tokens", language->end_tokens.at, language->end_tokens.n);
     for (int i = 0; i < m->meshes.n; i++) print_mesh(&p, m->meshes.at[i]);
     if (m->assignment.n) print_ints(&p, "\nassignment", m->assignment.at, m->assignment.n);
     for (int i = 0; i < m->wrt.n; i++) {

@@ -350,6 +350,13 @@ static void read_assignment(Reader *r) {
     if (!m->assignment.n) FAIL_AT(l, &start, "the assignment lists no devices");
 }
 
+static void read_end_tokens(Reader *r) {
+    IntVec *ids = &r->module->language.end_tokens;
+    expect_mark(&r->lexer, '[');
+    for (int i = 0; list_continues(&r->lexer, i, ']'); i++)
+        PUSH(r->module->arena, ids, (int)expect_int(&r->lexer, "a token id", 0, INT32_MAX));
+}
+
 static Form read_form(Lexer *l) {
     for (int form = 0; form < COUNT_OF(form_names); form++)
         if (accept_word(l, form_names[form])) return (Form)form;
@@ -378,6 +385,10 @@ static void read_declaration(Reader *r) {
         read_assignment(r);
     else if (accept_word(l, "opset"))
         m->opset = (int)expect_int(l, "an opset", OPSET_OLDEST, OPSET_NEWEST);
+    else if (accept_word(l, "context_length"))
+        m->language.context_length = expect_int(l, "a number of tokens", 1, INT32_MAX);
+    else if (accept_word(l, "end_tokens"))
+        read_end_tokens(r);
     else if (accept_word(l, "form"))
         m->form = read_form(l);
     else if (m->form > FORM_SOURCE && m->form <= FORM_SHARDED && accept_word(l, "grad"))

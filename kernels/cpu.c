@@ -5,24 +5,43 @@
 #include <string.h>
 #include <unistd.h>
 
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 static Cpu detected;
 
-const char *isa_name(Isa isa) {
-    static const char *const names[ISA_END] = {"portable", "neon", "avx2", "avx512"};
-    return names[isa];
-}
+static const struct {
+    const char *name;
+    Isa extends;
+} isas[ISA_END] = {
+    [ISA_PORTABLE] = {"portable", ISA_PORTABLE},
+    [ISA_NEON] = {"neon", ISA_PORTABLE},
+    [ISA_NEONDOT] = {"neondot", ISA_NEON},
+    [ISA_AVX2] = {"avx2", ISA_PORTABLE},
+    [ISA_AVX512] = {"avx512", ISA_AVX2},
+    [ISA_AVX512BW] = {"avx512bw", ISA_AVX512},
+    [ISA_AVX512VNNI] = {"avx512vnni", ISA_AVX512BW},
+};
+
+const char *isa_name(Isa isa) { return isas[isa].name; }
 
 static bool isa_includes(Isa whole, Isa part) {
-    return part == whole || part == ISA_PORTABLE || (part == ISA_AVX2 && whole == ISA_AVX512);
+    while (whole > part) whole = isas[whole].extends;
+    return whole == part;
 }
 
 static Isa best_isa(void) {
 #if defined(__x86_64__)
     /* These also check that the system saves the registers. F16C is older than AVX2. */
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return ISA_PORTABLE;
-    return __builtin_cpu_supports("avx512f") ? ISA_AVX512 : ISA_AVX2;
+    if (!__builtin_cpu_supports("avx512f")) return ISA_AVX2;
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+        !__builtin_cpu_supports("avx512vl"))
+        return ISA_AVX512;
+    return __builtin_cpu_supports("avx512vnni") ? ISA_AVX512VNNI : ISA_AVX512BW;
 #elif defined(__aarch64__)
-    return ISA_NEON;
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? ISA_NEONDOT : ISA_NEON;
 #else
     return ISA_PORTABLE;
 #endif
@@ -49,3 +68,7 @@ const Cpu *cpu(void) {
 }
 
 bool cpu_has(Isa isa) { return isa_includes(cpu()->isa, isa); }
+
+Isa cpu_float_isa(void) {
+    return cpu_has(ISA_AVX512) ? ISA_AVX512 : cpu_has(ISA_NEON) ? ISA_NEON : cpu()->isa;
+}

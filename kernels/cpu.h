@@ -7,8 +7,11 @@
 typedef enum {
     ISA_PORTABLE,
     ISA_NEON,
-    ISA_AVX2,   /* With FMA and F16C. */
-    ISA_AVX512, /* AVX-512F, and all of ISA_AVX2. */
+    ISA_NEONDOT,    /* The dot products of bytes, and all of ISA_NEON. */
+    ISA_AVX2,       /* With FMA and F16C. */
+    ISA_AVX512,     /* AVX-512F, and all of ISA_AVX2. */
+    ISA_AVX512BW,   /* AVX-512BW, DQ and VL, and all of ISA_AVX512. */
+    ISA_AVX512VNNI, /* AVX-512 VNNI, and all of ISA_AVX512BW. */
     ISA_END
 } Isa;
 
@@ -24,5 +27,8 @@ const Cpu *cpu(void);
 /* Whether kernels may use `isa`: it is cpu()->isa, or a part of it. */
 bool cpu_has(Isa isa);
 
-/* "portable", "neon", "avx2" or "avx512". */
+/* The part of cpu()->isa that kernels on floats use. */
+Isa cpu_float_isa(void);
+
+/* As in MESHC_ISA and in the names of kernels' files: "portable", "avx2". */
 const char *isa_name(Isa isa);

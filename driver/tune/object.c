@@ -89,7 +89,7 @@ static void append_schedule(Text *t, const TunedGemm *tuned) {
 
 static const char *source_text(Arena *a, const char *name, const TunedGemm *tuned) {
     const GemmProblem *p = &tuned->problem;
-    const char *isa = isa_name(cpu()->isa);
+    const char *isa = isa_name(cpu_float_isa());
     Text t = {.arena = a};
     text_put(&t, "/* Made by meshc tune. The new names let one program link many such files. */\n");
     const char *shared[] = {"gemm_nest", "gemm_apply_epilogue", "gemm_nest_scratch_bytes",
@@ -135,7 +135,7 @@ static Status compile_object(Arena *a, const char *source, const char *object) {
         "", "", [ISA_AVX2] = "-mavx2 -mfma -mf16c", [ISA_AVX512] = "-mavx512f -mfma"};
     char *partial = arena_printf(a, "%s.%d.partial", object, (int)getpid());
     char *script = arena_printf(a, "exec ${CC:-cc} -std=c11 -O3 -fPIC %s -c \"$1\" -o \"$2\"",
-                                isa_flags[cpu()->isa]);
+                                isa_flags[cpu_float_isa()]);
     char *words[] = {"sh", "-c", script, "meshc", (char *)source, partial, NULL};
     pid_t child;
     int outcome = -1;

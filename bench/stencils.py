@@ -1,7 +1,7 @@
 """Times Jacobi sweeps beside plain C with MPI (jacobi_mpi.c), and f64 products beside OpenBLAS.
 
-A run of meshc also hands out the grid and collects it. So a step's time is that of a long loop less
-that of a short one. Both programs are started by the same mpirun command, in turns, and must give
+A run of meshc also hands out the grid and collects it. So a step's time is that of a loop less that
+of one with no trips. Both programs are started by the same mpirun command, in turns, and must give
 the same grid. The products' peer is the OpenBLAS in NumPy; both operands are inputs, so packing
 counts. Ratios are of the best times over all turns.
 """
@@ -32,7 +32,7 @@ from common import (
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--bind-to", "core", "--mca", "pml", "ob1", "-np"]
 PEER = MESHC.parent / "jacobi_mpi"
-SHORT_LOOP, STEPS, ROUNDS = 2, 40, 4
+STEPS, ROUNDS = 40, 4
 TYPES = {"f32": np.float32, "f64": np.float64}
 PRODUCTS = [
     "256x256x256",
@@ -118,7 +118,7 @@ def time_jacobi(form: str, element: str, side: int, ranks: int, turns: int, fold
         sums.append(total)
         return Timing(best, median)
 
-    contenders = {"long": partial(loop, SHORT_LOOP + STEPS), "short": partial(loop, SHORT_LOOP)}
+    contenders = {"long": partial(loop, STEPS), "short": partial(loop, 0)}
     long, short, peer = interleave({**contenders, "peer": by_hand}, turns).values()
     meshc("run", STEPS, "--output-dir", folder)
     lost = side * side - np.load(folder / "y.npy").sum(dtype=np.float64)

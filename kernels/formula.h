@@ -27,6 +27,7 @@ typedef struct {
     Arena *arena;
     VEC(Term) terms;
     int n_inputs;
+    bool may_fuse; /* As in WeightedSum. */
 } Formula;
 
 /* All inputs come before any other term. */
@@ -42,8 +43,11 @@ int formula_apply(Formula *f, const char *function, const int *args, int n_args)
  * have any strides. Offsets are ignored. */
 Job formula_job(const Formula *f, int result, const View *inputs, const View *out);
 
-/* Runs a formula's job inside another kernel, on `n` elements from `begin` only. They are in
- * `values`, which is both input 0 and the result; w->data[0] is not used. */
+/* Runs a formula's job inside another kernel, on its first `n` elements. */
+bool formula_run(const Job *job, const Work *w, int64_t n);
+
+/* The same on `n` elements from `begin`. They are in `values`, which is both input 0 and the
+ * result; w->data[0] is not used. */
 bool formula_update(const Job *job, const Work *w, int64_t begin, int64_t n, void *values);
 
 /* The axes from the largest stride to the smallest. Axes of length 1 stay where they are. */

@@ -21,6 +21,7 @@ typedef struct {
 /* A WeightedSum whose arrays are terms. */
 typedef struct {
     SumLoop loop;
+    bool may_fuse;
     int n_addends, terms[MAX_ADDENDS];
     Scalar weights[MAX_ADDENDS], scale, offset;
 } Sum;
@@ -127,7 +128,7 @@ static double value_of(Scalar s, DType dtype, const Work *w, double otherwise) {
 static void fill_sum(const Sum *sum, DType dtype, const Work *w, const Piece *pieces,
                      WeightedSum *s) {
     s->n_addends = sum->n_addends;
-    s->may_fuse = false;
+    s->may_fuse = sum->may_fuse;
     s->scale = value_of(sum->scale, dtype, w, 1);
     s->offset = value_of(sum->offset, dtype, w, -0.0);
     for (int i = 0; i < sum->n_addends; i++) {
@@ -227,6 +228,10 @@ static bool run_formula(const void *params, const Work *w) {
     return run_range(p, w, block_begin(p->blocks, w), block_end(p->blocks, w), NULL);
 }
 
+bool formula_run(const Job *job, const Work *w, int64_t n) {
+    return run_range(job->params, w, 0, n, NULL);
+}
+
 bool formula_update(const Job *job, const Work *w, int64_t begin, int64_t n, void *values) {
     return run_range(job->params, w, begin, begin + n, values);
 }
@@ -236,6 +241,7 @@ bool formula_update(const Job *job, const Work *w, int64_t begin, int64_t n, voi
 typedef struct {
     Arena *arena;
     Program *program;
+    bool may_fuse;
     int *n_uses;    /* By term. */
     int *last_read; /* By term: the last term whose stage reads its piece; 0 if none does. */
 } Planner;
@@ -294,7 +300,7 @@ static void take_addends(SumFinder *f, Sum *sum, int t, int room) {
 /* NULL if it would be one operation, which has a loop of its own. */
 static const Sum *find_sum(const Planner *x, int t) {
     SumFinder f = {x, t};
-    Sum sum = {.loop = sum_loop(x->program->terms[t].dtype)};
+    Sum sum = {.loop = sum_loop(x->program->terms[t].dtype), .may_fuse = x->may_fuse};
     sum.offset = take_scalar(&f, &t, ARITHMETIC_ADD);
     if (sum.offset.input == NONE) sum.offset = take_scalar(&f, &t, ARITHMETIC_SUB);
     sum.scale = take_scalar(&f, &t, ARITHMETIC_MUL);
@@ -418,6 +424,7 @@ Job formula_job(const Formula *f, int result, const View *inputs, const View *ou
     }
     Planner planner = {.arena = f->arena,
                        .program = p,
+                       .may_fuse = f->may_fuse,
                        .n_uses = NEW_ARRAY(f->arena, int, result + 1),
                        .last_read = NEW_ARRAY(f->arena, int, result + 1)};
     find_stages(&planner);

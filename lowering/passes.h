@@ -22,6 +22,7 @@ Status pass_autodiff(Lowering *l);
 Status pass_specialise_closures(Lowering *l);
 Status pass_inline_closures(Lowering *l);
 Status pass_order_microbatches(Lowering *l);
+Status pass_fuse_sweeps(Lowering *l);
 Status pass_make_resident(Lowering *l);
 Status pass_exchange_lookups(Lowering *l);
 Status pass_distribute(Lowering *l);

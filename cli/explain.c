@@ -97,6 +97,7 @@ static void print_transfer(Arena *a, const TransferSummary *t) {
            t->count > 1 ? arena_printf(a, "%d x ", t->count) : "", type_text(a, t->type),
            place_text(a, t->from, t->type), place_text(a, t->to, t->type));
     if (t->per_trip && t->trips != TRIPS_UNKNOWN) printf("; %" PRId64 " trips", t->trips);
+    if (t->sweeps) printf(" of %" PRId64 " sweeps each", t->sweeps);
     putchar('\n');
     for (int i = 0; i < t->gathered_for.n; i++)
         printf("  %10s gathered for %s\n", "", printable(a, t->gathered_for.at[i]));

@@ -15,6 +15,7 @@ typedef struct {
     int64_t bytes, messages; /* In a loop, per trip. */
     bool per_trip;
     int64_t trips;          /* Of all the loops round it together; 1 outside any. */
+    int64_t sweeps;         /* How many of the program's trips make one of those; or 0. */
     StringVec gathered_for; /* The ops that need whole what was split. */
 } TransferSummary;
 

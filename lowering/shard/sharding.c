@@ -77,6 +77,22 @@ static FactorSplit follow(const Factors *f, const Node *n, const Sharding *s, in
     return is_available(f, s, dim, work) ? work : UNSPLIT;
 }
 
+/* Where tiles end inside a group, such as a head, the split into whole groups is next to theirs. So
+ * only the elements between the two boundaries move, and nothing is gathered. */
+static FactorSplit nearest_split(const Factors *f, const Node *n, const Sharding *s, int dim) {
+    const Layout *layout = n->n_in && n->in[0] ? n->in[0]->layout : NULL;
+    if (!layout || layout->mesh != s->mesh) return UNSPLIT;
+    const Split split = layout->splits[dim];
+    for (int factor = 0; split.kind == SPLIT_AXIS && split.outer == 1 && factor < f->n; factor++) {
+        FactorPlace place = factor_place(f, INPUT_PORT(0), factor);
+        FactorSplit work = {.factor = factor, .outer = 1, .inner = 1};
+        if (place.axis == split.axis && place.before == 1 && f->kinds[factor] == FACTOR_FREE &&
+            f->sizes[factor] >= s->mesh->dims[dim].size && is_available(f, s, dim, work))
+            return work;
+    }
+    return UNSPLIT;
+}
+
 static FactorSplit follow_ports(const Factors *f, const Node *n, const Sharding *s, int dim) {
     FactorSplit best = UNSPLIT;
     int64_t largest = -1;
@@ -86,7 +102,7 @@ static FactorSplit follow_ports(const Factors *f, const Node *n, const Sharding 
         FactorSplit work = follow(f, n, s, dim, port_at(n, i), v->layout);
         if (work.factor >= 0) best = work, largest = type_bytes(&v->type);
     }
-    return best;
+    return best.factor >= 0 ? best : nearest_split(f, n, s, dim);
 }
 
 Sharding choose_sharding(const Factors *f, const Node *n, const Mesh *mesh, const Layout *wanted,

@@ -291,6 +291,16 @@ def test_gradients_send_no_more_for_a_longer_axis(name):
     assert 0 < short == long
 
 
+def test_tiles_that_end_inside_a_group_move_only_to_its_boundary(rng):
+    """Three devices have 8 channels each, and the four groups go to them as 12, 6 and 6."""
+    g = Chains(opset=26)
+    x = rng.standard_normal((1, 24, 50)).astype(F32)
+    x = tiled_input(g, x, WrittenLayout(mesh_of(3), "<_, x, _>"))
+    g.output(g.Neg(g.GroupNormalization(x, *rng.random((2, 24), F32), num_groups=4)))
+    assert exchanged(g) == (4 + 2) * 50 * 4
+    check_chains(g)
+
+
 def test_a_whole_axis_keeps_the_fused_kernel():
     for layout, fused in [("<x, _>", True), ("<_, x>", False)]:
         g = Chains()

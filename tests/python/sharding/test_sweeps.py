@@ -160,3 +160,19 @@ def test_deep_halos_take_fewer_messages_and_hardly_more_bytes():
     least = trips * 4 * side * grid.itemsize
     assert least <= sum(t["bytes"] * t.get("trips", 1) for t in halos) <= 1.01 * least
     assert sum(t["messages"] * t.get("trips", 1) for t in halos) <= trips * 8 / 5
+    [in_loop] = [t for t in halos if t["per_trip"]]
+    assert in_loop["trips"] == trips // in_loop["sweeps"]
+
+
+def test_an_onnx_loop_under_the_spatial_split(rng):
+    g = Graph()
+    grid = g.input(rng.integers(-4, 4, (1, 1, 1100, 500)).astype(np.float32))
+    weights = np.float32([[[[0, 1, 0], [-1, 0, 1], [0, -1, 1]]]])
+
+    def body(inner, _i, go_on, u):
+        return inner.Identity(go_on), inner.Conv(u, weights, pads=[1] * 4)
+
+    g.output(g.Loop(np.array(20), np.array(True), grid, body=body))
+    options = {"n": 2, "split": "spatial"}
+    assert "sweeps each" in on_model("explain", g.model(), g.feeds, **options).stdout
+    check(g, **options)

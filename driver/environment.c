@@ -11,7 +11,7 @@
 static const struct {
     const char *name, *values;
 } variables[] = {
-    {"MESHC_ISA", "portable neon neondot avx2 avx512 avx512bw avx512vnni"},
+    {"MESHC_ISA", "portable neon neondot avx2 avx512 avx512bw avx512vnni amx"},
     {"MESHC_SYNC_SENDS", "0 1"},
 };
 

@@ -7,6 +7,9 @@
 
 #if defined(__aarch64__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
 #endif
 
 static Cpu detected;
@@ -22,6 +25,7 @@ static const struct {
     [ISA_AVX512] = {"avx512", ISA_AVX2},
     [ISA_AVX512BW] = {"avx512bw", ISA_AVX512},
     [ISA_AVX512VNNI] = {"avx512vnni", ISA_AVX512BW},
+    [ISA_AMX] = {"amx", ISA_AVX512VNNI},
 };
 
 const char *isa_name(Isa isa) { return isas[isa].name; }
@@ -31,6 +35,17 @@ static bool isa_includes(Isa whole, Isa part) {
     return whole == part;
 }
 
+#if defined(__x86_64__)
+/* Linux lets a process use the tiles once it has asked for room to save them. */
+static bool may_use_amx(void) {
+    enum { TILE_BF16_INT8 = 1 << 24 | 1 << 22 | 1 << 25, REQUEST_STATE = 0x1023, TILE_DATA = 18 };
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & TILE_BF16_INT8) == TILE_BF16_INT8 &&
+           __builtin_cpu_supports("avx512bf16") &&
+           syscall(SYS_arch_prctl, REQUEST_STATE, TILE_DATA) == 0;
+}
+#endif
+
 static Isa best_isa(void) {
 #if defined(__x86_64__)
     /* These also check that the system saves the registers. F16C is older than AVX2. */
@@ -39,7 +54,8 @@ static Isa best_isa(void) {
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
         !__builtin_cpu_supports("avx512vl"))
         return ISA_AVX512;
-    return __builtin_cpu_supports("avx512vnni") ? ISA_AVX512VNNI : ISA_AVX512BW;
+    if (!__builtin_cpu_supports("avx512vnni")) return ISA_AVX512BW;
+    return may_use_amx() ? ISA_AMX : ISA_AVX512VNNI;
 #elif defined(__aarch64__)
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? ISA_NEONDOT : ISA_NEON;
 #else

@@ -12,6 +12,7 @@ typedef enum {
     ISA_AVX512,     /* AVX-512F, and all of ISA_AVX2. */
     ISA_AVX512BW,   /* AVX-512BW, DQ and VL, and all of ISA_AVX512. */
     ISA_AVX512VNNI, /* AVX-512 VNNI, and all of ISA_AVX512BW. */
+    ISA_AMX,        /* Tiles of int8 and bf16, AVX-512 BF16, and all of ISA_AVX512VNNI. */
     ISA_END
 } Isa;
 

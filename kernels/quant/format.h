@@ -22,6 +22,7 @@ typedef enum {
 } QuantMultipliers;
 
 /* What codes stand for. With the group's `scale` and `offset`, an element is
+ *   values[code] * scale         if there are values,
  *   table[code] * scale          if there is a table,
  *   (code - centre) * scale      if there is no offset,
  *   (code - offset) * scale      if the offset is a zero point, and else
@@ -29,16 +30,15 @@ typedef enum {
 typedef struct {
     int bits;  /* Of a code. */
     int group; /* 16 or 32 elements, which share a scale. */
-    /* Integer kernels multiply by code - centre. It keeps a group's products with bytes, in two
-     * halves, within 16 bits; or it is QUANT_WIDE, and they are summed in 32. */
     int centre;
     QuantNumber factor, offset;
     QuantMultipliers multipliers;
     bool zero_point;
-    const int8_t *table;
+    const int8_t *table; /* For codes of 4 bits. */
+    const float *values;
 } QuantCoding;
 
-enum { QUANT_WIDE = 128, QUANT_MAX_ELEMENTS = 256, N_QUANT_FORMATS = 13 };
+enum { QUANT_MAX_ELEMENTS = 256, N_QUANT_FORMATS = 13 };
 
 /* A block, taken apart. */
 typedef struct {

@@ -57,7 +57,7 @@ typedef enum {
 /* An op is composite (it has `expand`), core (`infer` and `prepare`), or both: its `expand` may
  * then decline. A core op means the same in every opset. */
 typedef struct OpDef {
-    const char *name;   /* Capitalised for ONNX's ops, lower-case for ours. */
+    const char *name;   /* Capitalised for ONNX's ops, after any domain; lower-case for ours. */
     int since;          /* The first opset that has it; 0 for any. */
     int min_in, max_in; /* Inputs below min_in cannot be omitted, nor any of a variadic op. */
     int max_out;        /* 0 means 1. A node has at least one result, unless `resultless`. */

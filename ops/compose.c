@@ -23,6 +23,18 @@ Status check_floats(Ctx *cx, const Node *n, Ints inputs) {
     return STATUS_OK;
 }
 
+Status check_given(Ctx *cx, const Node *n, Ints inputs) {
+    for (int i = 0; i < inputs.n; i++)
+        REQUIRE(cx, n, node_input(n, (int)inputs.at[i]), "input %" PRId64 " cannot be omitted",
+                inputs.at[i]);
+    return STATUS_OK;
+}
+
+Status check_omitted(Ctx *cx, const Node *n, int input, const char *name) {
+    REQUIRE(cx, n, !node_input(n, input), "the input %s is not supported", name);
+    return STATUS_OK;
+}
+
 Status node_bounded(Ctx *cx, const Node *n, const char *attr, int64_t otherwise, int64_t least,
                     int64_t most, int64_t *out) {
     *out = node_int(n, attr, otherwise);

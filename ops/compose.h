@@ -18,6 +18,12 @@ Status check_dims(Ctx *cx, const Node *n, int input, Ints dims);
 /* Those of the inputs that are given have the floating-point type of the first. */
 Status check_floats(Ctx *cx, const Node *n, Ints inputs);
 
+/* For required inputs that follow an optional one, which OpDef.min_in cannot say. */
+Status check_given(Ctx *cx, const Node *n, Ints inputs);
+
+/* Refuses, by its `name`, an optional input that the op's schema has and we do not support. */
+Status check_omitted(Ctx *cx, const Node *n, int input, const char *name);
+
 /* An integer attribute from `least` to `most`. */
 Status node_bounded(Ctx *cx, const Node *n, const char *attr, int64_t otherwise, int64_t least,
                     int64_t most, int64_t *out);

@@ -7,6 +7,12 @@
 /* Defines an op, which also needs its entry in ops.def. */
 #define DEFINE_OP(id, ...) const OpDef op_##id = {.name = #id, __VA_ARGS__}
 
+/* ONNX Runtime's own ops. Some share a name with one of ONNX's, so each is op_ms_NAME in C and
+ * OP(ms_NAME) in ops.def, and has its domain before its name in a program's text. */
+#define CONTRIB_DOMAIN "com.microsoft"
+#define DEFINE_CONTRIB_OP(id, ...)                                                                 \
+    const OpDef op_ms_##id = {.name = CONTRIB_DOMAIN "." #id, __VA_ARGS__}
+
 #define OP(id) extern const OpDef op_##id;
 #include "ops/ops.def"
 #undef OP

@@ -4,6 +4,7 @@
 
 #include "base/names.h"
 #include "formats/onnx/onnx_importer.h"
+#include "ops/registry.h"
 
 enum { MAX_LISTED = 60 };
 
@@ -31,8 +32,11 @@ static const char *function_key(Arena *a, const char *domain, const char *name,
 }
 
 const OpDef *onnx_find_op(const Importer *im, const Onnx__Node *node) {
-    if (!is_default_domain(node->domain) || !isupper((unsigned char)*node->op_type)) return NULL;
-    return op_list_find(im->module->ops, node->op_type);
+    const OpList *ops = im->module->ops;
+    if (!isupper((unsigned char)*node->op_type)) return NULL;
+    if (is_default_domain(node->domain)) return op_list_find(ops, node->op_type);
+    if (!same_text(node->domain, CONTRIB_DOMAIN) || onnx_find_function(im, node)) return NULL;
+    return op_list_find(ops, arena_printf(im->scratch, CONTRIB_DOMAIN ".%s", node->op_type));
 }
 
 const Onnx__Function *onnx_find_function(const Importer *im, const Onnx__Node *node) {
@@ -48,6 +52,14 @@ static int64_t stated_opset(Onnx__Opset *const *opsets, size_t n, int64_t otherw
             (!highest || opsets[i]->version > highest->version))
             highest = opsets[i];
     return highest ? highest->version : otherwise;
+}
+
+static int64_t contrib_version(const Onnx__Model *model) {
+    int64_t highest = 1;
+    for (size_t i = 0; i < model->n_opsets; i++)
+        if (same_text(model->opsets[i]->domain, CONTRIB_DOMAIN))
+            highest = max_i64(highest, model->opsets[i]->version);
+    return highest;
 }
 
 static void note_other_reading(const Importer *im, int64_t opset) {
@@ -157,7 +169,10 @@ static void survey_op(Survey *s, const Onnx__Node *node) {
         if (!*reached) PUSH(a, &s->worklist, function);
         *reached = s;
     } else if (!is_default_domain(node->domain)) {
-        lack = arena_printf(a, "op %.200s of domain %.200s", node->op_type, node->domain);
+        int64_t version = op ? contrib_version(s->im->model) : 1;
+        if (!op) lack = arena_printf(a, "op %.200s of domain %.200s", node->op_type, node->domain);
+        if (version != 1)
+            lack = arena_printf(a, "version %" PRId64 " of domain " CONTRIB_DOMAIN, version);
     } else if (!op) {
         lack = explain_missing_op(s, node->op_type);
     } else if (s->opset < op->since ||

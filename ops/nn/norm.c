@@ -298,7 +298,8 @@ DEFINE_OP(InstanceNormalization, .min_in = 3, .max_in = 3, .attrs = "epsilon:f",
           .expand = expand_instance_norm);
 DEFINE_OP(LRN, .min_in = 1, .max_in = 1, .attrs = "alpha:f beta:f bias:f size:i!",
           .expand = expand_lrn);
-DEFINE_OP(LayerNormalization, .since = 17, .min_in = 2, .max_in = 3, .max_out = 3,
+/* ONNX has it from opset 17, and ONNX Runtime writes it into files of any opset. */
+DEFINE_OP(LayerNormalization, .min_in = 2, .max_in = 3, .max_out = 3,
           .attrs = "axis:i epsilon:f stash_type:i", .expand = expand_layer_norm);
 DEFINE_OP(LpNormalization, .min_in = 1, .max_in = 1, .attrs = "axis:i p:i",
           .expand = expand_lp_norm);

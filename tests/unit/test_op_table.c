@@ -44,6 +44,12 @@ static void put_attribute_names(Text *t, const char *list) {
     }
 }
 
+/* An op of ONNX or of ONNX Runtime, as opposed to one of ours. */
+static bool is_public(const OpDef *op) {
+    const char *dot = strrchr(op->name, '.');
+    return isupper((unsigned char)*(dot ? dot + 1 : op->name));
+}
+
 static const char *op_table(Arena *a) {
     const OpList *ops = all_ops();
     const char **listed = listed_axes(a, ops);
@@ -51,7 +57,7 @@ static const char *op_table(Arena *a) {
     text_put(&t, TABLE_HEAD);
     for (int i = 0; i < ops->n; i++) {
         const OpDef *op = ops->at[i];
-        if (!isupper((unsigned char)op->name[0])) continue;
+        if (!is_public(op)) continue;
         const char *axes = op->flags & OP_ELEMENTWISE ? "All" : listed[i];
         if (!axes) fail_msg("op_axes.def does not say along which axes %s stays split", op->name);
         text_printf(&t, "| %s | %d | %s | ", op->name, (int)max_i64(op->since, OPSET_OLDEST), axes);
@@ -97,7 +103,7 @@ static void every_op_is_defined_once_and_in_full(void **state) {
         if (i > 0 && same_text(op->name, ops->at[i - 1]->name))
             fail_msg("%s is defined twice", op->name);
         if (op->prepare && !op->infer) fail_msg("%s runs, but checks nothing", op->name);
-        if (isupper((unsigned char)op->name[0]) && !op->expand && !op->prepare)
+        if (is_public(op) && !op->expand && !op->prepare)
             fail_msg("%s is neither rewritten nor run", op->name);
     }
 }

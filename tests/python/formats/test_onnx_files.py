@@ -306,13 +306,13 @@ def test_all_that_is_unsupported_is_listed_at_once():
     g.inputs.append(helper.make_tensor_value_info("words", TensorProto.STRING, [1]))
     g.inputs.append(helper.make_tensor_sequence_value_info("list", F32, None))
     g.op("Frobnicate", g.op("Frobnicate", x, name="first"))
-    g.op("FusedMatMul", x, x, domain="com.microsoft")
+    g.op("BeamSearch", x, x, domain="com.microsoft")
     g.op("transfer", x)
     g.output(g.If(x, then_branch=branch("Hidden", x), else_branch=branch("Neg", x)))
     unused = function("Unused", ["x"], ["y"], [helper.make_node("Harmless", ["x"], ["y"])])
     message = refusal(with_functions(g, [unused]))
     assert 'op Frobnicate (node "first" and 1 more)' in message
-    for part in "FusedMatMul of domain com.microsoft", "transfer", "Hidden", "string", "sequence":
+    for part in "BeamSearch of domain com.microsoft", "transfer", "Hidden", "string", "sequence":
         assert part in message
     assert "Harmless" not in message
 

@@ -283,4 +283,6 @@ class Graph:
     def model(self):
         graph = helper.make_graph(self.nodes, "test", self.inputs, self.outputs, self.initializers)
         opsets = [helper.make_opsetid("", self.opset)]
+        if any(node.domain == "com.microsoft" for node in self.nodes):
+            opsets.append(helper.make_opsetid("com.microsoft", 1))
         return helper.make_model(graph, opset_imports=opsets, ir_version=11)

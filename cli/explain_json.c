@@ -24,11 +24,12 @@ static json_t *transfer_json(Arena *a, const TransferSummary *t) {
     json_t *users = new_list(a);
     for (int i = 0; i < t->gathered_for.n; i++)
         json_array_append_new(users, json_string(json_safe(a, t->gathered_for.at[i])));
-    return json_pack(
-        "{ss ss ss ss sI sI sb so? so? sO}", "key", json_safe(a, t->key), "kind", json_safe(a, t->kind),
-        "from", json_safe(a, t->from->mesh->name), "to", json_safe(a, t->to->mesh->name), "bytes",
-        (json_int_t)t->bytes, "messages", (json_int_t)t->messages, "per_trip", t->per_trip, "trips",
-        t->trips == TRIPS_UNKNOWN ? NULL : json_integer(t->trips), "sweeps", t->sweeps ? json_integer(t->sweeps) : NULL, "gathered_for", users);
+    return json_pack("{ss ss ss ss sI sI sb so? so? sO}", "key", json_safe(a, t->key), "kind",
+                     json_safe(a, t->kind), "from", json_safe(a, t->from->mesh->name), "to",
+                     json_safe(a, t->to->mesh->name), "bytes", (json_int_t)t->bytes, "messages",
+                     (json_int_t)t->messages, "per_trip", t->per_trip, "trips",
+                     t->trips == TRIPS_UNKNOWN ? NULL : json_integer(t->trips), "sweeps",
+                     t->sweeps ? json_integer(t->sweeps) : NULL, "gathered_for", users);
 }
 
 /* Adds the analysis of each region, and of the whole program. */

@@ -26,9 +26,11 @@ static void count_message(const Counter *c, TransferSummary *t, int from_device,
 
 static void note_loops(const Node *n, TransferSummary *t) {
     t->trips = 1;
-    if (n->parent->owner) EACH_NODE(other, n->parent) {
-        if (node_is(other, &op_sweeps) && same_text(t->kind, "halo")) t->sweeps = node_int(other, "count", 0);
-    }
+    if (n->parent->owner)
+        EACH_NODE(other, n->parent) {
+            if (node_is(other, &op_sweeps) && same_text(t->kind, "halo"))
+                t->sweeps = node_int(other, "count", 0);
+        }
     for (const Node *around = n->parent->owner; around; around = around->parent->owner) {
         if (around->op->syntax != SYNTAX_WHILE) continue;
         int64_t trips = counted_trips(around);

@@ -16,11 +16,18 @@ enum {
 
 static const double LEAST_EFFICIENCY = 0.72;
 
-/* The one value that a loop carries beside its counter, if it is a large grid; else NULL. */
+/* The one value that a loop changes beside its counter, if it is a large grid; else NULL. */
 static Value *find_grid(const Node *loop, Type *tile) {
-    if (counted_trips(loop) < FEWEST_SWEEPS || loop->n_out != 2) return NULL;
-    const ValueVec args = loop->regions[0]->args;
-    Value *grid = args.at[dtype_is_int(args.at[0]->type.dtype)];
+    if (counted_trips(loop) < FEWEST_SWEEPS) return NULL;
+    Region *body = loop->regions[0];
+    Value *grid = NULL;
+    int n_changed = 0;
+    for (int i = 0; i < body->args.n; i++) {
+        if (*yield_slot(body, i) == body->args.at[i]) continue;
+        n_changed++;
+        if (!dtype_is_int(body->args.at[i]->type.dtype)) grid = body->args.at[i];
+    }
+    if (!grid || n_changed != 2) return NULL;
     const Type *type = &grid->type;
     if ((type->dtype != DTYPE_F32 && type->dtype != DTYPE_F64) || !grid->layout ||
         layout_has_partial(grid->layout) ||

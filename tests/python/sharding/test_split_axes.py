@@ -298,7 +298,7 @@ def test_tiles_that_end_inside_a_group_move_only_to_its_boundary(rng):
     x = tiled_input(g, x, WrittenLayout(mesh_of(3), "<_, x, _>"))
     g.output(g.Neg(g.GroupNormalization(x, *rng.random((2, 24), F32), num_groups=4)))
     assert exchanged(g) == (4 + 2) * 50 * 4
-    check_chains(g)
+    assert_close(run(g.text(), g.feeds), reference(g.model(), g.feeds))
 
 
 def test_a_whole_axis_keeps_the_fused_kernel():

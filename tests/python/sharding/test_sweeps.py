@@ -5,8 +5,9 @@ import math
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 
-from harness import SYNC_SENDS, assert_close, on_model, run
+from harness import SYNC_SENDS, Graph, assert_close, assert_matches_reference, on_model, run
 from meshes import Layout, Mesh, program, type_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
@@ -167,12 +168,19 @@ def test_deep_halos_take_fewer_messages_and_hardly_more_bytes():
 def test_an_onnx_loop_under_the_spatial_split(rng):
     g = Graph()
     grid = g.input(rng.integers(-4, 4, (1, 1, 1100, 500)).astype(np.float32))
-    weights = np.float32([[[[0, 1, 0], [-1, 0, 1], [0, -1, 1]]]])
-
-    def body(inner, _i, go_on, u):
-        return inner.Identity(go_on), inner.Conv(u, weights, pads=[1] * 4)
-
+    weights = np.float32([[[[0, 1, 0], [-1, 0, 1], [0, -1, 1]]]]) / 4
+    types = {"i": TensorProto.INT64, "go": TensorProto.BOOL, "u": TensorProto.FLOAT}
+    body = helper.make_graph(
+        [
+            helper.make_node("Identity", ["go"], ["on"]),
+            helper.make_node("Conv", ["u", "w"], ["v"], pads=[1] * 4),
+        ],
+        "body",
+        [helper.make_tensor_value_info(n, t, None if n == "u" else []) for n, t in types.items()],
+        [helper.make_empty_tensor_value_info(name) for name in ("on", "v")],
+        [numpy_helper.from_array(weights, "w")],
+    )
     g.output(g.Loop(np.array(20), np.array(True), grid, body=body))
     options = {"n": 2, "split": "spatial"}
     assert "sweeps each" in on_model("explain", g.model(), g.feeds, **options).stdout
-    check(g, **options)
+    assert_matches_reference(g.model(), g.feeds, **options)

@@ -43,3 +43,18 @@ def test_minilm_in_a_pipeline(minilm, tmp_path, n):
     for feeds in [sentences(8, 128), sentences(1, n)]:
         assert_close(run(plan, feeds, mpirun=n), reference(minilm, feeds), rtol=0, atol=1e-4)
     plan.unlink()
+
+
+@pytest.mark.full
+def test_minilm_after_onnx_runtimes_optimiser(minilm, tmp_path):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model = tmp_path / "optimised.onnx"
+    optimised = optimize_model(str(minilm), "bert", num_heads=12, hidden_size=384, opt_level=0)
+    optimised.save_model_to_file(str(model))
+    fused = optimised.get_fused_operator_statistics()
+    assert (fused["EmbedLayerNormalization"], fused["Attention"], fused["BiasGelu"]) == (1, 6, 6)
+    feeds = sentences(3, 17)
+    expected = reference(model, feeds)
+    for n in 1, 2, 3:
+        assert_close(run(model, feeds, n=n, split="tensor"), expected, rtol=0, atol=1e-4)

@@ -1,0 +1,126 @@
+/* ONNX Runtime's mixtures of experts, MoE and QMoE, as a router and GroupedMatMuls. */
+#include <math.h>
+
+#include "ops/compose.h"
+
+enum { INPUT, LOGITS };
+enum { FIRST, LAST, BESIDE_FIRST, N_LAYERS }; /* The schema's fc1, fc2 and fc3. */
+
+typedef struct {
+    Value *weights; /* [experts, outputs, inputs]; NULL if the layer is omitted. */
+    int bias;       /* Which input that is. */
+} Layer;
+
+/* x[rows, inputs] through the experts that choices[rows, k] name. */
+static Status apply_layer(Builder *b, const Node *n, Layer layer, Value *x, Value *choices,
+                          Value **out) {
+    const Type *w = &layer.weights->type;
+    int64_t experts = n->in[LOGITS]->type.dims[1];
+    REQUIRE(b->cx, n, w->rank == 3 && w->dims[0] == experts && w->dims[2] == x->type.dims[1],
+            "has weights of %s, where it needs [%" PRId64 " experts, outputs, %" PRId64 " inputs]",
+            type_text(&b->cx->scratch, w), experts, x->type.dims[1]);
+    TRY(check_same_dtype(b->cx, n, INPUT, layer.bias));
+    TRY(check_dims(b->cx, n, layer.bias, INTS(experts, w->dims[1])));
+    Value *weights = build_cast(b, layer.weights, x->type.dtype);
+    *out = build(b, &op_GroupedMatMul,
+                 VALUES(x, weights, choices, build_working_input(b, n, layer.bias)),
+                 ATTRS(INT_ATTR("transB", 1)));
+    return STATUS_OK;
+}
+
+static Value *build_swiglu(Builder *b, const Node *n, Value *gate, Value *up) {
+    double limit = node_float(n, "swiglu_limit", INFINITY),
+           beta = node_float(n, "activation_beta", 0);
+    bool limited = limit < INFINITY, late = node_int(n, "swiglu_limit_after_activation", 0);
+    if (limited && !late) gate = build_with(b, &op_Min, gate, limit);
+    gate = build(b, &op_Swish, VALUES(gate),
+                 ATTRS(FLOAT_ATTR("alpha", node_float(n, "activation_alpha", 1))));
+    if (limited && late) gate = build_with(b, &op_Min, gate, limit);
+    if (limited) up = build_clamp(b, up, -limit, limit);
+    return build2(b, &op_Mul, gate, beta == 0 ? up : build_with(b, &op_Add, up, beta));
+}
+
+/* `h` is the first layer's result, and `up` that of the one beside it, or NULL. */
+static Status activate(Builder *b, const Node *n, Value *h, Value *up, Value **out) {
+    enum { RELU, GELU, SILU, IDENTITY, SWIGLU };
+    enum { UNFUSED, INTERLEAVED, HALVES };
+    int kind;
+    int64_t fusion;
+    TRY(node_choice(b->cx, n, "activation_type",
+                    CHOICES("relu", "gelu", "silu", "identity", "swiglu"), &kind));
+    TRY(node_bounded(b->cx, n, "swiglu_fusion", UNFUSED, UNFUSED, HALVES, &fusion));
+    REQUIRE(b->cx, n, !up || same_type(&h->type, &up->type), "fc1 and fc3 differ in their outputs");
+    if (kind == SWIGLU && !up) {
+        /* Files from before swiglu_fusion leave it out, and interleave. */
+        int64_t width = h->type.dims[2] / 2, step = fusion == HALVES ? 1 : 2;
+        REQUIRE(b->cx, n, h->type.dims[2] % 2 == 0, "a fused fc1 needs an even number of outputs");
+        up = build_slice_step(b, h, 2, fusion == HALVES ? width : 1, width, step);
+        h = build_slice_step(b, h, 2, 0, width, step);
+    } else {
+        REQUIRE(b->cx, n, kind != SWIGLU || fusion == UNFUSED, "fc3 needs swiglu_fusion = 0");
+    }
+    if (kind == RELU) h = build1(b, &op_Relu, h);
+    if (kind == GELU) h = build(b, &op_Gelu, VALUES(h), ATTRS(STRING_ATTR("approximate", "tanh")));
+    if (kind == SILU) h = build1(b, &op_Swish, h);
+    *out = kind == SWIGLU ? build_swiglu(b, n, h, up) : build_either(b, &op_Mul, h, up);
+    return STATUS_OK;
+}
+
+/* Each row's experts, and their shares: from `mixing` if that is given, else from the softmax. */
+static Status route(Builder *b, const Node *n, Value *mixing, Value **choices, Value **shares) {
+    Value *logits = build_working_input(b, n, LOGITS), *top[2];
+    int64_t k;
+    TRY(node_bounded(b->cx, n, "k", 1, 1, logits->type.dims[1], &k));
+    REQUIRE(b->cx, n, !node_int(n, "use_sparse_mixer", 0), "use_sparse_mixer is not supported");
+    build_many(b, &op_TopK, VALUES(logits, build_ints(b, &k, 1)), NO_ATTRS, NULL, 2, top);
+    *choices = top[1];
+    *shares = build(b, &op_GatherElements,
+                    VALUES(mixing ? mixing : build1(b, &op_Softmax, logits), *choices),
+                    ATTRS(INT_ATTR("axis", 1)));
+    if (node_int(n, "normalize_routing_weights", 0))
+        *shares = build2(b, &op_Div, *shares, build_reduce(b, "sum", *shares, 1U << 1, true));
+    return STATUS_OK;
+}
+
+static Status mix_experts(Builder *b, const Node *n, const Layer *layers, Value *mixing,
+                          Value **out) {
+    const Type *type = &n->in[INPUT]->type;
+    TRY(check_floats(b->cx, n, INTS(INPUT, LOGITS)));
+    TRY(check_rank(b->cx, n, INPUT, 2, 3));
+    Value *x = build_merge_axes(b, build_working_input(b, n, INPUT), 0, type->rank - 1);
+    TRY(check_dims(b->cx, n, LOGITS, INTS(x->type.dims[0], ANY_LENGTH)));
+    Value *choices, *shares, *h, *up = NULL;
+    TRY(route(b, n, mixing, &choices, &shares));
+    TRY(apply_layer(b, n, layers[FIRST], x, choices, &h));
+    if (layers[BESIDE_FIRST].weights) TRY(apply_layer(b, n, layers[BESIDE_FIRST], x, choices, &up));
+    TRY(activate(b, n, h, up, &h));
+
+    /* From here each pair of a row and an expert is a row of its own. */
+    Value *pairs = build_unsqueeze(b, build_merge_axes(b, choices, 0, 2), 1);
+    TRY(apply_layer(b, n, layers[LAST], build_merge_axes(b, h, 0, 2), pairs, &h));
+    REQUIRE(b->cx, n, h->type.dims[2] == x->type.dims[1],
+            "fc2 has %" PRId64 " outputs, but the input is %" PRId64 " wide", h->type.dims[2],
+            x->type.dims[1]);
+    h = build_regroup(b, h, 0, 2, DIMS_OF(&choices->type));
+    Value *y = build_sum_along(b, build2(b, &op_Mul, h, build_unsqueeze(b, shares, 2)), 1);
+    *out = build_cast(b, build_reshape(b, y, DIMS_OF(type)), type->dtype);
+    return STATUS_OK;
+}
+
+static Status expand_moe(Builder *b, const Node *n, Value **out) {
+    Layer layers[N_LAYERS];
+    TRY(check_given(b->cx, n, INTS(4)));
+    for (int i = 0; i < N_LAYERS; i++) {
+        int weights = 2 + 2 * i;
+        TRY(check_same_dtype(b->cx, n, INPUT, weights));
+        layers[i] = (Layer){.weights = node_input(n, weights), .bias = weights + 1};
+    }
+    return mix_experts(b, n, layers, NULL, out);
+}
+
+#define MOE_ATTRS                                                                                  \
+    "activation_alpha:f activation_beta:f activation_type:s k:i normalize_routing_weights:i "      \
+    "swiglu_fusion:i swiglu_limit:f swiglu_limit_after_activation:i use_sparse_mixer:i"
+
+DEFINE_CONTRIB_OP(MoE, .min_in = 3, .max_in = 8, .attrs = MOE_ATTRS,
+                  .limits = "no sparse mixer, `relu2` or `geglu`", .expand = expand_moe);

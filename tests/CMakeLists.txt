@@ -45,4 +45,4 @@ foreach(name api_client solver)
 endforeach()
 
 # Nothing runs the benchmarks' programs here, but they must keep building.
-add_dependencies(unit_tests matmul_timer fma_peak memory_peak transfers_mpi jacobi_mpi)
+add_dependencies(unit_tests matmul_timer quantised_timer fma_peak memory_peak transfers_mpi jacobi_mpi)

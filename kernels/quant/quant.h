@@ -42,7 +42,8 @@ typedef struct {
     int64_t block, skip;
     int bits; /* 2, 4 or 8. */
     QuantArray codes, scales;
-    QuantArray zero_points; /* With DTYPE_UNKNOWN there are none, and `zero` stands for all. */
+    /* Of the codes' type, or floats if that is u8. With DTYPE_UNKNOWN, `zero` stands for all. */
+    QuantArray zero_points;
     int zero;
     /* For the small floats: what each of the 1 << bits codes stands for. It must outlast the jobs.
      * Codes are then u8, there are no zero points, and products read their other operand as f32. */

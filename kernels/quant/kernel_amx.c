@@ -1,0 +1,257 @@
+/* Products with packed weights on AMX, in bf16.
+ *
+ * Tiles of int8 would have to leave their registers after each step, to be scaled. So the weights
+ * are scaled first, and rounded to bf16, while the tiles work on those before them. */
+#include "kernels/quant/kernel.h"
+
+#if defined(__x86_64__)
+#include "kernels/quant/bytes_avx512.h"
+#include "kernels/quant/unpack_body.h"
+
+enum { TILE_ROWS = 16, TILE_BYTES = TILE_ROWS * QUANT_LINE };
+
+/* A tile of A is [steps][rows][32]. */
+static void prepare_bf16(const QuantLayout *l, const float *row, int64_t i, int64_t m, void *to) {
+    for (int64_t s = 0; s < l->steps; s++, row += QUANT_STEP) {
+        const int64_t n = min_i64(QUANT_STEP, l->k - s * QUANT_STEP);
+        const Vec low = vec_load_first(row, (int)min_i64(n, LANES));
+        const Vec high = n > LANES ? vec_load_first(row + LANES, (int)n - LANES) : vec_splat(0);
+        _mm512_store_si512((char *)to + (s * m + i) * QUANT_LINE,
+                           (__m512i)_mm512_cvtne2ps_pbh(high, low));
+    }
+}
+
+/* Rounding here is cutting off, which this makes up for on average. It is less than a last place,
+ * so that what bf16 holds exactly stays as it is. */
+#define ROUNDING_FACTOR (1 + 0x1.7p-9F)
+
+/* For shuffles: each lane's own first byte, four times. */
+#define OWN_BYTES ((Ints){0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101)
+
+/* A level of 7 bits, put into the third byte of this float, is added to it. */
+#define NARROW_BASE 128.0F
+
+/* Elements are (raised level - zero) * scale + offset, where a narrow level is raised by
+ * NARROW_BASE, and a wide one, in the second byte, by 256 times that. */
+SPECIALISED Scaling raised_scaling(bool wide, Scaling s) {
+    /* With 16 bits in the scale, the offset of narrow levels takes in their zero exactly. */
+    s.scale = (Vec)((Ints)(s.scale * ROUNDING_FACTOR) & ~255U);
+    s.offset *= ROUNDING_FACTOR;
+    s.zero += wide ? 256 * NARROW_BASE : NARROW_BASE;
+    if (!wide) s.offset = vec_fma(-s.zero, s.scale, s.offset);
+    return s;
+}
+
+SPECIALISED __m512i scale_byte(bool wide, Ints quad, uint32_t byte, const Scaling *s) {
+    Vec x =
+        (Vec)_mm512_mask_shuffle_epi8((__m512i)vec_splat(wide ? 256 * NARROW_BASE : NARROW_BASE),
+                                      wide ? 0x2222222222222222 : 0x4444444444444444, (__m512i)quad,
+                                      (__m512i)(OWN_BYTES + byte * 0x01010101));
+    if (wide) x -= s->zero;
+    return (__m512i)vec_fma(x, s->scale, s->offset);
+}
+
+SPECIALISED void expand_levels(bool wide, const QuantLayout *l, const uint8_t *panel,
+                               QuantCursor at, char *to) {
+    Ints quads[QUANT_QUADS];
+    unpack_levels(l, panel + at.step, 0, quads);
+    Scaling s = {0};
+    UNROLLED
+    for (int q = 0; q < QUANT_QUADS; q++) {
+        if (q == 0 || (q == QUANT_QUADS / 2 && l->groups == 2))
+            s = raised_scaling(wide, unpack_scaling(l, l->coding.offset, panel, at, q > 0, 0));
+        UNROLLED
+        for (uint32_t byte = 0; byte < 4; byte += 2, to += QUANT_LINE) {
+            const __m512i even = scale_byte(wide, quads[q], byte, &s),
+                          odd = scale_byte(wide, quads[q], byte + 1, &s);
+            _mm512_store_si512(to, _mm512_mask_shuffle_epi8(odd, 0x3333333333333333, even,
+                                                            (__m512i)(OWN_BYTES + 0x0302)));
+        }
+    }
+}
+
+/* A step of a panel as a tile of B, which is [16][lanes][2]. */
+SPECIALISED void expand_step(const QuantLayout *l, const uint8_t *panel, QuantCursor at, char *to) {
+    if (l->highest_level > INT8_MAX)
+        expand_levels(true, l, panel, at, to);
+    else
+        expand_levels(false, l, panel, at, to);
+}
+
+/* gcc does not know that loading a tile reads memory. */
+static inline void finish_stores(void) { __asm__ volatile("" ::: "memory"); }
+
+/* Tiles 0 to 3 are sums, 4 and 5 are of A, and 6 and 7 of B. */
+
+/* Up to 16 rows: each stream of panels has one tile of sums. */
+static void multiply_few(const QuantTile *tile) {
+    enum { LAG = 2, RING = 4, STEP_BYTES = QUANT_STREAMS * TILE_BYTES };
+    const QuantTile t = *tile;
+    const QuantLayout l = *t.layout;
+    const int64_t rounds = quant_rounds(&t), stride = t.sums_row * (int64_t)sizeof(float);
+    for (int64_t round = 0; round < rounds; round++) {
+        const int64_t streams = ceil_div(t.n_panels - round, rounds);
+        _tile_zero(0);
+        _tile_zero(1);
+        _tile_zero(2);
+        _tile_zero(3);
+        QuantCursor at = quant_seek(&l, 0);
+        for (int64_t s = -LAG; s < l.steps; s++, quant_advance(&l, &at)) {
+            char *next = (char *)t.scratch + (s + LAG) % RING * STEP_BYTES;
+            if (s >= 0) _tile_loadd(4, (const char *)t.a + s * t.m * QUANT_LINE, QUANT_LINE);
+#pragma GCC unroll 1
+            for (int64_t i = 0; i < streams; i++) {
+                const uint8_t *panel = t.panels + (round + i * rounds) * l.panel_bytes;
+                if (s + LAG < l.steps) {
+                    prefetch_step(&l, panel, at, QUANT_PREFETCH_BYTES);
+                    expand_step(&l, panel, at, next + i * TILE_BYTES);
+                    finish_stores();
+                }
+                if (s < 0) continue;
+                _tile_loadd(6, (char *)t.scratch + s % RING * STEP_BYTES + i * TILE_BYTES,
+                            QUANT_LINE);
+                if (i == 0) _tile_dpbf16ps(0, 4, 6);
+                if (i == 1) _tile_dpbf16ps(1, 4, 6);
+                if (i == 2) _tile_dpbf16ps(2, 4, 6);
+                if (i == 3) _tile_dpbf16ps(3, 4, 6);
+            }
+        }
+        float *sums = t.sums + round * QUANT_PANEL;
+        _tile_stored(0, sums, stride);
+        if (streams > 1) _tile_stored(1, sums + rounds * QUANT_PANEL, stride);
+        if (streams > 2) _tile_stored(2, sums + 2 * rounds * QUANT_PANEL, stride);
+        if (streams > 3) _tile_stored(3, sums + 3 * rounds * QUANT_PANEL, stride);
+    }
+}
+
+enum { PIECE_STEPS = 16, PIECE_BYTES = 2 * PIECE_STEPS * TILE_BYTES };
+
+/* Some steps of two panels. Expanded, they are [steps][2] tiles. */
+typedef struct {
+    int64_t panel, step, n_steps;
+    bool wide; /* There is a second panel. */
+} Piece;
+
+static Piece piece_at(const QuantTile *t, int64_t panel, int64_t step) {
+    if (panel >= t->n_panels) panel = 0, step += PIECE_STEPS;
+    return (Piece){.panel = panel,
+                   .step = step,
+                   .n_steps = max_i64(0, min_i64(PIECE_STEPS, t->layout->steps - step)),
+                   .wide = panel + 1 < t->n_panels};
+}
+
+/* A piece that is being expanded. */
+typedef struct {
+    const uint8_t *from;
+    char *to;
+    QuantCursor at;
+    int64_t done, tiles;
+    int64_t ahead; /* How far on lies the piece after it. */
+    bool wide;
+} Expansion;
+
+static Expansion begin_expansion(const QuantTile *t, Piece p, char *to) {
+    const QuantLayout *l = t->layout;
+    const Piece next = piece_at(t, p.panel + 2, p.step);
+    const QuantCursor at = quant_seek(l, p.step);
+    return (Expansion){.from = t->panels + p.panel * l->panel_bytes,
+                       .to = to,
+                       .at = at,
+                       .tiles = 2 * p.n_steps,
+                       .ahead = (next.panel - p.panel) * l->panel_bytes +
+                                quant_seek(l, next.step).step - at.step,
+                       .wide = p.wide};
+}
+
+OUT_OF_LINE void expand_tile(const QuantLayout *l, Expansion *e) {
+    const int64_t second = e->done % 2;
+    if (!second || e->wide) {
+        const uint8_t *panel = e->from + second * l->panel_bytes;
+        prefetch_step(l, panel, e->at, e->ahead);
+        expand_step(l, panel, e->at, e->to + e->done * TILE_BYTES);
+    }
+    if (second) quant_advance(l, &e->at);
+    e->done++;
+}
+
+/* All rows times the piece `p`, which lies expanded at `b`. Meanwhile `next` is expanded. */
+static void multiply_piece(const QuantTile *t, Piece p, const char *b, Expansion *next) {
+    const int64_t m = t->m, stride = t->sums_row * (int64_t)sizeof(float);
+    const int64_t turns = ceil_div(m, 2 * TILE_ROWS) * p.n_steps;
+    int64_t owed = 0;
+    for (int64_t row = 0; row < m; row += 2 * TILE_ROWS) {
+        const bool tall = row + TILE_ROWS < m;
+        float *top = t->sums + row * t->sums_row + p.panel * QUANT_PANEL;
+        float *bottom = top + (tall ? TILE_ROWS * t->sums_row : 0);
+        if (p.step == 0) {
+            _tile_zero(0);
+            _tile_zero(1);
+            _tile_zero(2);
+            _tile_zero(3);
+        } else {
+            _tile_stream_loadd(0, top, stride);
+            if (p.wide) _tile_stream_loadd(1, top + QUANT_PANEL, stride);
+            if (tall) _tile_stream_loadd(2, bottom, stride);
+            if (tall && p.wide) _tile_stream_loadd(3, bottom + QUANT_PANEL, stride);
+        }
+        for (int64_t s = 0; s < p.n_steps; s++) {
+            const char *a = (const char *)t->a + ((p.step + s) * m + row) * QUANT_LINE;
+            _tile_stream_loadd(4, a, QUANT_LINE);
+            _tile_loadd(6, b + 2 * s * TILE_BYTES, QUANT_LINE);
+            _tile_dpbf16ps(0, 4, 6);
+            _tile_loadd(7, b + (2 * s + 1) * TILE_BYTES, QUANT_LINE);
+            _tile_dpbf16ps(1, 4, 7);
+            if (tall) {
+                _tile_stream_loadd(5, a + TILE_BYTES, QUANT_LINE);
+                _tile_dpbf16ps(2, 5, 6);
+                _tile_dpbf16ps(3, 5, 7);
+            }
+            for (owed += next->tiles; owed >= turns; owed -= turns) expand_tile(t->layout, next);
+        }
+        _tile_stored(0, top, stride);
+        if (p.wide) _tile_stored(1, top + QUANT_PANEL, stride);
+        if (tall) _tile_stored(2, bottom, stride);
+        if (tall && p.wide) _tile_stored(3, bottom + QUANT_PANEL, stride);
+    }
+}
+
+static void multiply_many(const QuantTile *t) {
+    char *current = t->scratch, *other = current + PIECE_BYTES;
+    Piece p = piece_at(t, 0, 0);
+    Expansion e = begin_expansion(t, p, current);
+    while (e.done < e.tiles) expand_tile(t->layout, &e);
+    while (p.n_steps) {
+        const Piece next = piece_at(t, p.panel + 2, p.step);
+        e = begin_expansion(t, next, other);
+        finish_stores();
+        multiply_piece(t, p, current, &e);
+        other = current, current = e.to, p = next;
+    }
+}
+
+static void multiply_bf16(const QuantTile *t) {
+    static const struct {
+        _Alignas(64) uint8_t palette[16];
+        uint16_t row_bytes[16];
+        uint8_t rows[16];
+    } shapes = {{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    _tile_loadconfig(&shapes);
+    if (t->m <= TILE_ROWS)
+        multiply_few(t);
+    else
+        multiply_many(t);
+    _tile_release();
+}
+
+const QuantMethod *quant_method_amx(void) {
+    static const QuantMethod method = {.prepare = prepare_bf16,
+                                       .multiply = multiply_bf16,
+                                       .step_bytes = QUANT_LINE,
+                                       .scratch_bytes = 2 * PIECE_BYTES,
+                                       .row_unit = TILE_ROWS,
+                                       .most_rows = 256,
+                                       .most_sums = 128 << 10,
+                                       .row_cycles = 1};
+    return &method;
+}
+#endif

@@ -1,0 +1,43 @@
+#include "kernels/quant/layout.h"
+
+static void find_levels(QuantLayout *l) {
+    const QuantCoding *c = &l->coding;
+    l->centre = c->centre;
+    l->highest_level = (1 << c->bits) - 1;
+    if (!c->table) return;
+    l->centre = l->highest_level = 0;
+    for (int i = 0; i < 16; i++) l->centre = (int)max_i64(l->centre, -c->table[i]);
+    for (int i = 0; i < 16; i++) {
+        l->levels[i] = (uint8_t)(c->table[i] + l->centre);
+        l->highest_level = (int)max_i64(l->highest_level, l->levels[i]);
+    }
+}
+
+QuantLayout quant_layout(const QuantWeights *w) {
+    const QuantCoding *c = &w->coding;
+    QuantLayout l = {.coding = *c,
+                     .k = w->k,
+                     .steps = ceil_div(w->k, QUANT_STEP),
+                     .span_steps = w->span_steps,
+                     .skipped = w->skipped,
+                     .panels = ceil_div(w->n, QUANT_PANEL),
+                     .groups = QUANT_STEP / c->group};
+    const int factor = QUANT_PANEL * quant_number_bytes(c->factor),
+              offset = QUANT_PANEL * quant_number_bytes(c->offset);
+    if (c->multipliers)
+        l.multiplier_bytes = QUANT_PANEL * (c->multipliers == QUANT_BYTES && offset ? 2 : 1);
+    else if (l.groups == 2)
+        l.next_factor = factor, l.next_offset = offset;
+    l.offsets_at = factor + l.next_factor;
+    l.header_bytes = l.offsets_at + offset + l.next_offset;
+    l.step_bytes = c->bits * QUANT_LINE + l.groups * l.multiplier_bytes;
+    const int64_t spans = l.steps ? ceil_div(l.skipped + l.steps, l.span_steps) : 0;
+    l.panel_bytes = spans * l.header_bytes + l.steps * l.step_bytes;
+    find_levels(&l);
+    return l;
+}
+
+int64_t quant_packed_bytes(const QuantWeights *w) {
+    const QuantLayout l = quant_layout(w);
+    return w->matrices * l.panels * l.panel_bytes;
+}

@@ -8,6 +8,7 @@ typedef enum {
     BUFFER_WORK,     /* At `offset` in the rank's working memory, which buffers share over time. */
     BUFFER_INPUT,    /* The caller's input number `input`. */
     BUFFER_CONSTANT, /* Made at load. If `stored`, kept in the rank's store. */
+    BUFFER_PAGES,    /* The PageShare that is named `share`, with `bytes` of each page. */
 } BufferKind;
 
 typedef struct Buffer {
@@ -22,6 +23,7 @@ typedef struct Buffer {
     struct Buffer *same;
     bool swapped; /* A loop swaps its address with another's. */
     int input;
+    const char *share;
     /* A constant is the tile of `source` at `position`, or else is written by a setup kernel. */
     const Value *source;
     int position;
@@ -152,11 +154,13 @@ struct RankProgram {
     VEC(Variable *) variables;
     VEC(const ManualRegion *) regions;
     int max_operands;
+    int last_paged_order; /* Of the last op that uses the pool of pages. */
 
     /* In bytes: */
     int64_t work_bytes, stored_bytes;
     int64_t scratch_bytes; /* For each thread. */
     int64_t weight_bytes;  /* The rank's tiles of the constants, as they are read. */
+    int64_t page_bytes;    /* Of one page of the pool. */
     int64_t working_bytes; /* What a run needs beside the constants: work, scratch and inputs. */
     int64_t peak_bytes;    /* All that it holds at once, in loading or running. */
 };

@@ -13,6 +13,7 @@ Status pass_unroll(Lowering *l);
 Status pass_dce(Lowering *l);
 Status pass_recognise(Lowering *l);
 Status pass_analyse_communication(Lowering *l);
+Status pass_wanted_rows(Lowering *l);
 Status pass_narrow_weights(Lowering *l);
 Status pass_make_meshes(Lowering *l);
 Status pass_place(Lowering *l);

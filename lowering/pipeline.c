@@ -20,6 +20,8 @@ const Pass pipeline[] = {
     {"recognise",           pass_recognise,           FORM_TYPED,     FORM_TYPED,     "find attention, normalisations, GELU and SiLU among plain ops",
      .begins = STAGE_RECOGNITION},
     {"dce",                 pass_dce,                 FORM_TYPED,     FORM_TYPED,     "remove ops whose results are not used"},
+    {"wanted-rows",         pass_wanted_rows,         FORM_TYPED,     FORM_TYPED,     "run the end of a step program on the wanted tokens alone",
+     .then = {pass_dce}},
     {"narrow-weights",      pass_narrow_weights,      FORM_TYPED,     FORM_TYPED,     "let products and lookups read 16-bit weights as they are stored",
      .then = {pass_dce}},
     {"make-meshes",         pass_make_meshes,         FORM_TYPED,     FORM_TYPED,     "make the meshes of --split, and give every rank a device",

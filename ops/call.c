@@ -21,6 +21,12 @@ Operand *call_temporary(Call *c, const Type *type) {
     return operand;
 }
 
+const Operand *call_pages(Call *c, const char *name, int64_t bytes) {
+    Operand *operand = call_temporary(c, &(Type){.dtype = DTYPE_U8, .rank = 1, .dims = {bytes}});
+    operand->storage->share = name;
+    return operand;
+}
+
 Operand *call_view(Call *c, const Operand *base, const View *view) {
     Operand *operand = COPY_ARRAY(c->arena, Operand, base, 1);
     operand->view = *view;

@@ -13,8 +13,9 @@
 /* A buffer that is yet to get an address. */
 typedef struct Storage {
     int64_t bytes;
-    bool constant; /* The same in every run, and so computed once, at load. */
-    void *owner;   /* For whoever runs the jobs. */
+    bool constant;     /* The same in every run, and so computed once, at load. */
+    void *owner;       /* For whoever runs the jobs. */
+    const char *share; /* Set by call_pages. */
 } Storage;
 
 typedef struct {
@@ -67,6 +68,10 @@ void call_job(Call *c, Job job, Operands read, Operands written);
 
 /* Dense, uninitialised, 64-byte aligned memory that the op's jobs share. */
 Operand *call_temporary(Call *c, const Type *type);
+
+/* `bytes` of every page in the rank's pool, which last from run to run. A job gets a PageShare
+ * (kernels/paged/pages.h). All programs of a session that give one name get the same bytes. */
+const Operand *call_pages(Call *c, const char *name, int64_t bytes);
 
 /* Another view of the same buffer. Its offset counts from the buffer's start, as base's does. */
 Operand *call_view(Call *c, const Operand *base, const View *view);

@@ -11,10 +11,12 @@ foreach(source ${unit_sources})
 endforeach()
 
 # A processor with AVX-512 would otherwise never run the loops that others use.
-foreach(name test_loops test_formula)
+foreach(name test_loops test_formula test_paged)
   add_test(NAME ${name}_avx2 COMMAND ${name})
   set_tests_properties(${name}_avx2 PROPERTIES TIMEOUT 300 ENVIRONMENT MESHC_ISA=avx2)
 endforeach()
+add_test(NAME test_paged_portable COMMAND test_paged)
+set_tests_properties(test_paged_portable PROPERTIES TIMEOUT 300 ENVIRONMENT MESHC_ISA=portable)
 
 # Each fuzz/fuzz_*.c is one libFuzzer target; see fuzz/run.py. Only clang can link them, but
 # clang-tidy needs to find them in every build.

@@ -6,6 +6,7 @@
 #include "ir/by_name.h"
 #include "lowering/graph.h"
 #include "lowering/state/growth.h"
+#include "lowering/state/paged.h"
 
 typedef struct {
     Ctx own;    /* So that a lowering can be freed by itself. */
@@ -26,8 +27,13 @@ struct ProgramCache {
     const World *world;
     ExecutorOptions options;
     Model model;
-    Placement kept;       /* The split of the first lowering, and the first cuts. */
-    int64_t memory_limit; /* Known to every rank from the first load on. */
+    Placement kept; /* The split of the first lowering, and the first cuts. */
+    struct {
+        int64_t limit;
+        /* Of what the limit leaves, for the pool of pages; 0 if the model has no use for one. */
+        double page_share;
+    } memory; /* Known to every rank from the first load on. */
+    int n_pages;
     Workspace *workspace;
     int64_t clock;
     Entry *latest;
@@ -41,6 +47,9 @@ struct ProgramCache {
     const NamedTensors *inputs;
     bool grows, overlaps, blames_host;
 };
+
+/* The pool leaves room for the constants of further programs, and on a host for other processes. */
+static const double SHARE_OF_LIMIT = 0.98, SHARE_OF_HOST = 0.5;
 
 static void drop(ProgramCache *cache, Entry *entry) {
     ctx_destroy(&entry->own);
@@ -80,7 +89,9 @@ ProgramCache *program_cache_new(Arena *a, const World *w, const Model *model,
         cache->model = *model;
         cache->model.options = request;
         cache->kept.split = request->split;
-        cache->memory_limit = memory_limit(request);
+        cache->memory.limit = memory_limit(request);
+        if (is_step_program(model->source))
+            cache->memory.page_share = request->memory_limit ? SHARE_OF_LIMIT : SHARE_OF_HOST;
     }
     add_entry(cache);
     arena_defer(a, drop_entries, cache);
@@ -263,13 +274,13 @@ Status program_cache_compile(ProgramCache *cache, const NamedTensors *inputs, bo
 static Status broadcast_module(Ctx *cx, void *program_cache) {
     ProgramCache *cache = program_cache;
     SerialisedModule *module = &cache->fresh->serialised;
-    TRY(world_share(cx, cache->world, &cache->memory_limit, sizeof cache->memory_limit));
+    TRY(world_share(cx, cache->world, &cache->memory, sizeof cache->memory));
     return world_broadcast(&cx->arena, cache->world, &module->data, &module->bytes);
 }
 
 /* The compiler keeps to the limit, but a plan may have been compiled for larger hosts. */
 static Status check_memory(Ctx *cx, const ProgramCache *cache, const RankProgram *program) {
-    int64_t limit = cache->memory_limit;
+    int64_t limit = cache->memory.limit;
     if (!limit || program->peak_bytes <= limit) return STATUS_OK;
     return REFUSE(cx, FILE_LOC(cache->fresh->loaded.compiled.lowered->path),
                   "rank %d would need %s, above the memory limit of %s; compile it for more ranks, "
@@ -301,7 +312,7 @@ static Status bind_own_part(Ctx *cx, void *program_cache) {
 }
 
 static Status count_slots(Ctx *cx, const ProgramCache *cache, LoadedProgram *l) {
-    int64_t stated = cache->memory_limit, limit = stated ? stated : INT64_MAX;
+    int64_t stated = cache->memory.limit, limit = stated ? stated : INT64_MAX;
     /* One more than the stages, so that a rank that waits for others has the next run to work on.
      */
     const Module *lowered = l->compiled.lowered;
@@ -329,8 +340,12 @@ static Status open_slots(Ctx *cx, void *program_cache) {
 
 static Status load_own_part(Ctx *cx, void *program_cache) {
     (void)cx;
-    LoadedProgram *l = &((ProgramCache *)program_cache)->fresh->loaded;
-    return executor_load(l->executor, &l->n_slots);
+    ProgramCache *cache = program_cache;
+    LoadedProgram *l = &cache->fresh->loaded;
+    TRY(executor_load(l->executor, &l->n_slots));
+    if (cache->memory.page_share == 0) return STATUS_OK;
+    return executor_attach_pages(l->executor, cache->memory.limit ? cache->memory.limit : INT64_MAX,
+                                 cache->memory.page_share, &cache->n_pages);
 }
 
 static Status bind_fresh(ProgramCache *cache) {
@@ -346,6 +361,8 @@ static Status load_fresh(ProgramCache *cache) {
     TRY(status);
     status = world_agree(cx, cache->world, inside(cache, load_own_part, false));
     LoadedProgram *l = &cache->fresh->loaded;
+    if (status == STATUS_OK && cache->memory.page_share != 0)
+        TRY(world_least(cx, cache->world, &cache->n_pages));
     if (status == STATUS_OK) return world_least(cx, cache->world, &l->n_slots);
     if (world_is_lost(cache->world)) return status;
     int data_is_sound = !executor_met_data_error(l->executor);
@@ -353,6 +370,8 @@ static Status load_fresh(ProgramCache *cache) {
     cache->blames_host = data_is_sound;
     return status;
 }
+
+int program_cache_pages(const ProgramCache *cache) { return cache->n_pages; }
 
 bool program_cache_blames_host(const ProgramCache *cache) { return cache->blames_host; }
 

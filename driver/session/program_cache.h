@@ -41,6 +41,9 @@ const Model *program_cache_model(const ProgramCache *cache);
  * the memory limit leaves no room for it. If it `overlaps`, it gets several run slots. */
 Status program_cache_load(ProgramCache *cache, bool overlaps, int *index);
 
+/* That every rank's pool has; 0 until a step program is loaded. */
+int program_cache_pages(const ProgramCache *cache);
+
 /* After compiling or loading has failed: whether for a host's memory or a file, not the inputs. */
 bool program_cache_blames_host(const ProgramCache *cache);
 

@@ -48,6 +48,8 @@ Advance scheduler_advance(Scheduler *s, ActiveRun *ended) {
         if (state == RUN_HAD_TURN && !may_share)
             state = executor_advance(run->program->executor, run->slot);
         if (state == RUN_BLOCKED && now < run->last_turn + run->spin_budget) return RUNS_WAIT;
+        if (state == RUN_BLOCKED && !executor_is_past_pages(run->program->executor, run->slot))
+            return RUNS_WAIT;
         if (state == RUN_BLOCKED || state == RUN_ENDING || (state == RUN_ENDED && i > 0)) continue;
         if (state != RUN_ENDED) return RUNS_MOVED;
         *ended = *run;

@@ -315,6 +315,8 @@ Status session_gather_state(Session *s, Arena *a, NamedTensors *out) {
     return status;
 }
 
+int64_t session_pages(const Session *s) { return program_cache_pages(s->programs); }
+
 const Compiled *session_compiled(const Session *s) {
     LoadedProgram *p = program_cache_latest(s->programs);
     return p ? &p->compiled : NULL;

@@ -83,6 +83,10 @@ void session_forget_state(Session *s);
 /* For an idle session. Gives the carried outputs, whole, in `a`. */
 Status session_gather_state(Session *s, Arena *a, NamedTensors *out);
 
+/* For a step program (lowering/state/paged.h): how many pages the ranks have room for. The first
+ * program that is loaded settles that, so it should be the largest. 0 until then. */
+int64_t session_pages(const Session *s);
+
 /* On any rank: the program of the latest request; NULL if none. Other ranks than 0 know only
  * `lowered`. */
 const Compiled *session_compiled(const Session *s);

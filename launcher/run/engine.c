@@ -552,6 +552,12 @@ bool engine_advance(Engine *e) {
     return has_work;
 }
 
+bool engine_is_past_pages(const Engine *e) {
+    const Step *step = e->strands[0].step;
+    return !e->program->page_bytes || e->finished ||
+           (!step->scope && step->node->order > e->program->last_paged_order);
+}
+
 bool engine_has_ended(const Engine *e) { return e->finished; }
 
 const Failure *engine_failure(const Engine *e) { return &e->failure; }

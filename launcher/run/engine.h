@@ -28,6 +28,9 @@ bool engine_exchange(Engine *e);
  * on to its end. Another pauses whenever it must wait, and between blocks once its turn is over. */
 bool engine_advance(Engine *e);
 
+/* Between turns: whether the run is sure to touch the pool of pages no more. */
+bool engine_is_past_pages(const Engine *e);
+
 /* A run ends early only if the messenger breaks. */
 bool engine_has_ended(const Engine *e);
 

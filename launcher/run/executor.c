@@ -1,6 +1,7 @@
 #include "launcher/run/executor.h"
 
 #include "launcher/run/engine.h"
+#include "launcher/run/page_pool.h"
 #include "launcher/run/store.h"
 
 typedef struct {
@@ -15,6 +16,7 @@ struct Workspace {
     const World *world;
     ExecutorOptions options;
     Store store;
+    PagePool *pages; /* NULL until a step program is loaded. */
     RunSlot slots[MAX_RUN_SLOTS];
 };
 
@@ -147,6 +149,28 @@ Status executor_load(Executor *e, int *n_slots) {
     return STATUS_OK;
 }
 
+Status executor_attach_pages(Executor *e, int64_t limit, double share, int *n_pages) {
+    Workspace *ws = e->workspace;
+    const RankProgram *p = e->program;
+    int64_t left = limit - ws->store.bytes;
+    for (int i = 0; i < MAX_RUN_SLOTS; i++) left -= ws->slots[i].bytes;
+    if (!ws->pages) TRY(page_pool_new(ws->arena, p, (int64_t)((double)left * share), &ws->pages));
+    *n_pages = page_pool_size(ws->pages);
+    for (int id = 0; id < p->buffers.n; id++) {
+        const Buffer *b = p->buffers.at[id];
+        if (b->kind != BUFFER_PAGES) continue;
+        PageShare *own = page_pool_share(ws->pages, b);
+        if (!own)
+            return REFUSE(ws->arena->cx, NO_LOC,
+                          "rank %d would need the keys and values of %s, which steps of another "
+                          "size keep elsewhere; use another split",
+                          p->rank, b->share);
+        for (int i = 0; i < e->n_contexts && e->contexts[i].engine; i++)
+            e->contexts[i].memory.addresses[id] = (char *)own;
+    }
+    return STATUS_OK;
+}
+
 bool executor_met_data_error(const Executor *e) { return weight_refs_met_data_error(e->weights); }
 
 void executor_start(Executor *e, int slot, const Tensor *inputs, bool alone, Record *record) {
@@ -171,6 +195,10 @@ RunState executor_advance(Executor *e, int slot) {
 
 void executor_exchange(Executor *e, int slot) {
     if (!e->contexts[slot].engine_ended) engine_exchange(e->contexts[slot].engine);
+}
+
+bool executor_is_past_pages(const Executor *e, int slot) {
+    return engine_is_past_pages(e->contexts[slot].engine);
 }
 
 Status executor_finish(Executor *e, int slot, Tensor *outputs) {

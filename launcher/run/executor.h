@@ -39,6 +39,10 @@ Status executor_open(Executor *e, int n_slots);
  * supplies tiles while it waits for that. */
 Status executor_load(Executor *e, int *n_slots);
 
+/* After loading a step program. The workspace's first makes the pool, from `share` of what `limit`
+ * leaves. Sets how many pages this rank has room for. */
+Status executor_attach_pages(Executor *e, int64_t limit, double share, int *n_pages);
+
 /* Whether the load failed on the values of constants, such as positions beyond their table. */
 bool executor_met_data_error(const Executor *e);
 
@@ -58,6 +62,9 @@ typedef enum {
 
 RunState executor_advance(Executor *e, int slot);
 void executor_exchange(Executor *e, int slot); /* Only as far as it gets without a kernel. */
+
+/* Until this holds, no later run may be advanced, since it may read what this one writes. */
+bool executor_is_past_pages(const Executor *e, int slot);
 
 /* Collective: every rank finishes the runs in one order, and they agree on the status. A data
  * error, such as an index out of range, fails this run alone, with a message that names the node

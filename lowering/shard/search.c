@@ -3,6 +3,7 @@
 #include "lowering/graph.h"
 #include "lowering/shard/split_positions.h"
 #include "lowering/shard/split_propagation.h"
+#include "lowering/state/paged.h"
 
 /* When nothing fits otherwise: smaller pieces of the batch need less working memory. */
 enum { MICROBATCHES_TO_SAVE_MEMORY = 16 };
@@ -68,7 +69,7 @@ static Candidates list_splits(const Lowering *typed) {
         return list;
     }
     int64_t rows = 0;
-    const bool spatial = n > 1 && has_positions(typed);
+    const bool spatial = n > 1 && has_positions(typed), has_batch = !is_step_program(typed->module);
     if (spatial) propagate_row_split(typed->module, &rows);
     EACH_NODE(node, main_body(typed->module))
         n_ops += node->n_in > 0 && !(node->op->flags & OP_VIEW);
@@ -79,7 +80,7 @@ static Candidates list_splits(const Lowering *typed) {
             for (int parts = 1; parts <= most; parts++) {
                 c.split = (Strategy){
                     .pipeline = stages, .tensor = ways, .data = rest / parts, .spatial = parts};
-                if (rest % parts == 0) PUSH(a, &list, c);
+                if (rest % parts == 0 && (has_batch || rest == 1)) PUSH(a, &list, c);
             }
         }
     return list;

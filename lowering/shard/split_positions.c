@@ -5,6 +5,7 @@
  *
  * Axis 0 is the batch, unless windows or attention reach along it. */
 #include "lowering/shard/split_positions.h"
+#include "lowering/state/paged.h"
 
 #include "lowering/graph.h"
 #include "lowering/shard/constant_lookups.h"
@@ -190,6 +191,7 @@ static bool add_best_seed(Sweep *s, Seeds all, Seeds *chosen) {
 }
 
 const Split *find_position_split(const Module *m) {
+    if (is_step_program(m)) return NULL;
     Arena *scratch = &m->cx->scratch;
     Sweep s = {.module = m,
                .constants = find_constants(m, ALL_CONSTANTS),

@@ -1,5 +1,6 @@
 /* Finds the batch, and whether its rows are independent. */
 #include "lowering/shard/split_propagation.h"
+#include "lowering/state/paged.h"
 
 static bool has_rows(const Value *v) { return v->type.rank > 0 && v->type.dims[0] > 1; }
 
@@ -14,7 +15,7 @@ static void start_from_inputs(SplitPropagation *f, ValueVec inputs, int first, i
 SplitPropagation *propagate_row_split(Module *m, int64_t *rows) {
     SplitPropagation *f = split_propagation_new(m, false);
     ValueVec inputs = main_body(m)->args;
-    int first = 0;
+    int first = is_step_program(m) ? inputs.n : 0;
     while (first < inputs.n && !has_rows(inputs.at[first])) first++;
     *rows = first < inputs.n ? inputs.at[first]->type.dims[0] : 0;
     if (first == inputs.n) return f;

@@ -45,7 +45,9 @@ static Profile profile(const Lowering *l, const bool *constants, NodeVec nodes) 
     for (int i = 0; i < nodes.n; i++) {
         p.seconds[i + 1] = p.seconds[i] + op_seconds(op_cost(&model, constants, nodes.at[i]), 1);
         p.weights[i + 1] = p.weights[i];
-        p.large[i + 1] = p.large[i];
+        /* Its pages must stay where they are, just as a weight must. */
+        p.large[i + 1] =
+            p.large[i] + node_is(nodes.at[i], &op_paged_attention) * LARGE_WEIGHT_BYTES;
         node_dependencies(scratch, nodes.at[i], &uses);
         for (int k = 0; k < uses.n; k++) {
             last_use[uses.at[k]->id] = i;

@@ -1,0 +1,36 @@
+/* Attention over pages, for a flat list of tokens from any sequences.
+ *
+ * One op's share of a page holds, for each key-value head, the keys as [depth][PAGE_TOKENS] and
+ * then the values as [PAGE_TOKENS][width, padded]. So both products run along rows of the page. */
+#pragma once
+
+#include "kernels/job.h"
+#include "kernels/paged/pages.h"
+#include "mesh/view.h"
+
+typedef struct {
+    /* f32 [tokens, heads, depth], [tokens, kv_heads, depth] and [tokens, kv_heads, width], with
+     * adjacent columns. Neighbouring query heads share a key-value head. No axis is empty. */
+    View q, k, v;
+    DType cache; /* f16, bf16 or f32. */
+    float scale;
+    float softcap;  /* 0 for none. */
+    int64_t window; /* How many positions a token sees, its own among them; 0 for all. */
+} PagedAttention;
+
+int64_t page_share_bytes(const PagedAttention *p);
+
+/* Operands: k, v, the places, then the PageShare. It checks the places. */
+Job page_write_job(Arena *a, const PagedAttention *p);
+
+/* Into how many parts to cut a token's keys, so that a few tokens keep all threads busy. */
+int key_parts(const Target *target, const PagedAttention *p);
+
+/* Operands: q, the places, the PageShare, then the dense result, f32 [tokens, heads, width]. With
+ * several parts, that is instead f32 [parts, tokens, heads, width + PART_EXTRAS]. */
+Job page_attend_job(Arena *a, const Target *target, const PagedAttention *p, int parts);
+
+enum { PART_TOP, PART_TOTAL, PART_EXTRAS };
+
+/* Operands: those parts, then the result. */
+Job merge_parts_job(Arena *a, const PagedAttention *p, int parts);

@@ -260,5 +260,5 @@ void plan_memory(Arena *a, const Target *target, RankProgram *p) {
     for (int id = 0; id < p->buffers.n; id++)
         if (p->buffers.at[id]->kind == BUFFER_INPUT) fixed += p->buffers.at[id]->bytes;
     p->working_bytes = p->work_bytes + fixed;
-    p->peak_bytes = max_i64(loading, p->stored_bytes + p->work_bytes) + fixed;
+    p->peak_bytes = max_i64(loading, p->stored_bytes + p->work_bytes + p->page_bytes) + fixed;
 }

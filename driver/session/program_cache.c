@@ -317,6 +317,8 @@ static Status count_slots(Ctx *cx, const ProgramCache *cache, LoadedProgram *l) 
      */
     const Module *lowered = l->compiled.lowered;
     bool overlaps = cache->overlaps && lowered->assignment.n > 1;
+    /* Steps keep their order on each rank, so only different stages can work on different ones. */
+    if (count_stages(lowered) == 1 && cache->memory.page_share != 0) overlaps = false;
     int wanted = overlaps ? (int)min_i64(count_stages(lowered) + 1, MAX_RUN_SLOTS) : 1;
     /* The extra slot gains little, so it is left out unless all fit into half of the limit. */
     bool is_ample = executor_slots_that_fit(l->executor, wanted, limit / 2) == wanted;

@@ -8,23 +8,58 @@ enum { FIRST, LAST, BESIDE_FIRST, N_LAYERS }; /* The schema's fc1, fc2 and fc3. 
 
 typedef struct {
     Value *weights; /* [experts, outputs, inputs]; NULL if the layer is omitted. */
-    int bias;       /* Which input that is. */
+    Value *bias;    /* [experts, outputs]; may be NULL. */
 } Layer;
+
+/* Checks `weights`, which may be NULL, and the input `bias` against each other and the router. */
+static Status read_layer(Builder *b, const Node *n, Value *weights, int bias, Layer *out) {
+    *out = (Layer){0};
+    if (!weights) return check_omitted(b->cx, n, bias, "fc3_experts_bias without its weights");
+    const Type *w = &weights->type;
+    int64_t experts = n->in[LOGITS]->type.dims[1];
+    REQUIRE(b->cx, n, w->rank == 3 && w->dims[0] == experts,
+            "has weights of %s, where it needs [%" PRId64 " experts, outputs, inputs]",
+            type_text(&b->cx->scratch, w), experts);
+    TRY(check_same_dtype(b->cx, n, INPUT, bias));
+    TRY(check_dims(b->cx, n, bias, INTS(experts, w->dims[1])));
+    *out = (Layer){.weights = weights, .bias = build_working_input(b, n, bias)};
+    return STATUS_OK;
+}
 
 /* x[rows, inputs] through the experts that choices[rows, k] name. */
 static Status apply_layer(Builder *b, const Node *n, Layer layer, Value *x, Value *choices,
                           Value **out) {
-    const Type *w = &layer.weights->type;
-    int64_t experts = n->in[LOGITS]->type.dims[1];
-    REQUIRE(b->cx, n, w->rank == 3 && w->dims[0] == experts && w->dims[2] == x->type.dims[1],
-            "has weights of %s, where it needs [%" PRId64 " experts, outputs, %" PRId64 " inputs]",
-            type_text(&b->cx->scratch, w), experts, x->type.dims[1]);
-    TRY(check_same_dtype(b->cx, n, INPUT, layer.bias));
-    TRY(check_dims(b->cx, n, layer.bias, INTS(experts, w->dims[1])));
-    Value *weights = build_cast(b, layer.weights, x->type.dtype);
+    REQUIRE(b->cx, n, layer.weights->type.dims[2] == x->type.dims[1],
+            "has weights of %s, where it needs [experts, outputs, %" PRId64 " inputs]",
+            type_text(&b->cx->scratch, &layer.weights->type), x->type.dims[1]);
     *out = build(b, &op_GroupedMatMul,
-                 VALUES(x, weights, choices, build_working_input(b, n, layer.bias)),
+                 VALUES(x, build_cast(b, layer.weights, x->type.dtype), choices, layer.bias),
                  ATTRS(INT_ATTR("transB", 1)));
+    return STATUS_OK;
+}
+
+/* Half of a layer's outputs. */
+static Layer build_half(Builder *b, Layer whole, int64_t first, int64_t step) {
+    int64_t count = whole.weights->type.dims[1] / 2;
+    return (Layer){.weights = build_slice_step(b, whole.weights, 1, first, count, step),
+                   .bias =
+                       whole.bias ? build_slice_step(b, whole.bias, 1, first, count, step) : NULL};
+}
+
+/* Parts a fused fc1 into the gate and the layer beside it, so that a split keeps each output of
+ * one with that of the other. */
+static Status unfuse_swiglu(Builder *b, const Node *n, Layer *layers) {
+    enum { UNFUSED, INTERLEAVED, HALVES };
+    int64_t fusion, outputs = layers[FIRST].weights->type.dims[1];
+    TRY(node_bounded(b->cx, n, "swiglu_fusion", UNFUSED, UNFUSED, HALVES, &fusion));
+    if (layers[BESIDE_FIRST].weights) {
+        REQUIRE(b->cx, n, fusion == UNFUSED, "fc3 needs swiglu_fusion = 0");
+        return STATUS_OK;
+    }
+    REQUIRE(b->cx, n, outputs % 2 == 0, "a fused fc1 needs an even number of outputs");
+    int64_t step = fusion == HALVES ? 1 : 2; /* Files that do not say are interleaved. */
+    layers[BESIDE_FIRST] = build_half(b, layers[FIRST], fusion == HALVES ? outputs / 2 : 1, step);
+    layers[FIRST] = build_half(b, layers[FIRST], 0, step);
     return STATUS_OK;
 }
 
@@ -40,25 +75,18 @@ static Value *build_swiglu(Builder *b, const Node *n, Value *gate, Value *up) {
     return build2(b, &op_Mul, gate, beta == 0 ? up : build_with(b, &op_Add, up, beta));
 }
 
-/* `h` is the first layer's result, and `up` that of the one beside it, or NULL. */
-static Status activate(Builder *b, const Node *n, Value *h, Value *up, Value **out) {
+/* The activated result of the first layer, times that of any layer beside it. */
+static Status hidden_rows(Builder *b, const Node *n, Layer *layers, Value *x, Value *choices,
+                          Value **out) {
     enum { RELU, GELU, SILU, IDENTITY, SWIGLU };
-    enum { UNFUSED, INTERLEAVED, HALVES };
     int kind;
-    int64_t fusion;
+    Value *h, *up = NULL;
     TRY(node_choice(b->cx, n, "activation_type",
                     CHOICES("relu", "gelu", "silu", "identity", "swiglu"), &kind));
-    TRY(node_bounded(b->cx, n, "swiglu_fusion", UNFUSED, UNFUSED, HALVES, &fusion));
+    if (kind == SWIGLU) TRY(unfuse_swiglu(b, n, layers));
+    TRY(apply_layer(b, n, layers[FIRST], x, choices, &h));
+    if (layers[BESIDE_FIRST].weights) TRY(apply_layer(b, n, layers[BESIDE_FIRST], x, choices, &up));
     REQUIRE(b->cx, n, !up || same_type(&h->type, &up->type), "fc1 and fc3 differ in their outputs");
-    if (kind == SWIGLU && !up) {
-        /* Files from before swiglu_fusion leave it out, and interleave. */
-        int64_t width = h->type.dims[2] / 2, step = fusion == HALVES ? 1 : 2;
-        REQUIRE(b->cx, n, h->type.dims[2] % 2 == 0, "a fused fc1 needs an even number of outputs");
-        up = build_slice_step(b, h, 2, fusion == HALVES ? width : 1, width, step);
-        h = build_slice_step(b, h, 2, 0, width, step);
-    } else {
-        REQUIRE(b->cx, n, kind != SWIGLU || fusion == UNFUSED, "fc3 needs swiglu_fusion = 0");
-    }
     if (kind == RELU) h = build1(b, &op_Relu, h);
     if (kind == GELU) h = build(b, &op_Gelu, VALUES(h), ATTRS(STRING_ATTR("approximate", "tanh")));
     if (kind == SILU) h = build1(b, &op_Swish, h);
@@ -82,18 +110,19 @@ static Status route(Builder *b, const Node *n, Value *mixing, Value **choices, V
     return STATUS_OK;
 }
 
-static Status mix_experts(Builder *b, const Node *n, const Layer *layers, Value *mixing,
-                          Value **out) {
+static Status check_tokens(Ctx *cx, const Node *n) {
     const Type *type = &n->in[INPUT]->type;
-    TRY(check_floats(b->cx, n, INTS(INPUT, LOGITS)));
-    TRY(check_rank(b->cx, n, INPUT, 2, 3));
+    TRY(check_floats(cx, n, INTS(INPUT, LOGITS)));
+    TRY(check_rank(cx, n, INPUT, 2, 3));
+    return check_dims(cx, n, LOGITS, INTS(dims_product(type->dims, 0, type->rank - 1), ANY_LENGTH));
+}
+
+static Status mix_experts(Builder *b, const Node *n, Layer *layers, Value *mixing, Value **out) {
+    const Type *type = &n->in[INPUT]->type;
     Value *x = build_merge_axes(b, build_working_input(b, n, INPUT), 0, type->rank - 1);
-    TRY(check_dims(b->cx, n, LOGITS, INTS(x->type.dims[0], ANY_LENGTH)));
-    Value *choices, *shares, *h, *up = NULL;
+    Value *choices, *shares, *h;
     TRY(route(b, n, mixing, &choices, &shares));
-    TRY(apply_layer(b, n, layers[FIRST], x, choices, &h));
-    if (layers[BESIDE_FIRST].weights) TRY(apply_layer(b, n, layers[BESIDE_FIRST], x, choices, &up));
-    TRY(activate(b, n, h, up, &h));
+    TRY(hidden_rows(b, n, layers, x, choices, &h));
 
     /* From here each pair of a row and an expert is a row of its own. */
     Value *pairs = build_unsqueeze(b, build_merge_axes(b, choices, 0, 2), 1);
@@ -110,10 +139,11 @@ static Status mix_experts(Builder *b, const Node *n, const Layer *layers, Value 
 static Status expand_moe(Builder *b, const Node *n, Value **out) {
     Layer layers[N_LAYERS];
     TRY(check_given(b->cx, n, INTS(4)));
+    TRY(check_tokens(b->cx, n));
     for (int i = 0; i < N_LAYERS; i++) {
         int weights = 2 + 2 * i;
         TRY(check_same_dtype(b->cx, n, INPUT, weights));
-        layers[i] = (Layer){.weights = node_input(n, weights), .bias = weights + 1};
+        TRY(read_layer(b, n, node_input(n, weights), weights + 1, &layers[i]));
     }
     return mix_experts(b, n, layers, NULL, out);
 }

@@ -27,6 +27,40 @@ static Status check_supported(Ctx *cx, const Node *n) {
     return check_floats(cx, n, INTS(GQA_QUERY, GQA_KEY, GQA_VALUE, GQA_QUERY_NORM, GQA_KEY_NORM));
 }
 
+/* Some columns of `v`. Where it is a product, perhaps with a bias, they become a product of their
+ * own: devices can then compute whole groups of heads, which no split of the packed columns gives.
+ * NULL if it is not. */
+static Value *build_own_product(Builder *b, const Value *v, int64_t first, int64_t count,
+                                int steps) {
+    const Node *n = v->def;
+    if (!n || v->layout || n->parent != b->region || n->mesh != b->mesh || n->fork != b->fork)
+        return NULL;
+    Builder own = *b;
+    own.origin = n->origin;
+    if (node_is(n, &op_MatMul) && n->in[1]->type.rank == 2)
+        return build2(&own, &op_MatMul, n->in[0], build_slice(&own, n->in[1], 1, first, count));
+    if (steps == 0) return NULL;
+    if (is_implicit_cast(n)) {
+        Value *part = build_own_product(b, n->in[0], first, count, steps - 1);
+        return part ? build_cast(&own, part, v->type.dtype) : NULL;
+    }
+    for (int i = 0; i < 2 && node_is(n, &op_Add); i++) {
+        Value *bias = n->in[1 - i];
+        if (!same_type(&n->in[i]->type, &v->type) || bias->type.rank != 1 ||
+            bias->type.dims[0] != v->type.dims[2])
+            continue;
+        Value *part = build_own_product(b, n->in[i], first, count, steps - 1);
+        return part ? build2(&own, &op_Add, part, build_slice(&own, bias, 0, first, count)) : NULL;
+    }
+    return NULL;
+}
+
+static Value *build_columns(Builder *b, Value *packed, int64_t first, int64_t count) {
+    enum { CAST_AND_BIAS = 2 };
+    Value *product = build_own_product(b, packed, first, count, CAST_AND_BIAS);
+    return product ? product : build_slice(b, packed, 2, first, count);
+}
+
 static Status unpack_heads(Builder *b, const Node *n, Qkv *out) {
     Ctx *cx = b->cx;
     int64_t heads, kv_heads;
@@ -42,9 +76,9 @@ static Status unpack_heads(Builder *b, const Node *n, Qkv *out) {
     TRY(check_dims(cx, n, GQA_KEY, INTS(dims[0], dims[1], kv_heads * size)));
     TRY(check_dims(cx, n, GQA_VALUE, INTS(dims[0], dims[1], kv_heads * size)));
     if (!k) {
-        k = build_slice(b, q, 2, heads * size, kv_heads * size);
-        v = build_slice(b, q, 2, (heads + kv_heads) * size, kv_heads * size);
-        q = build_slice(b, q, 2, 0, heads * size);
+        k = build_columns(b, q, heads * size, kv_heads * size);
+        v = build_columns(b, q, (heads + kv_heads) * size, kv_heads * size);
+        q = build_columns(b, q, 0, heads * size);
     }
     TRY(split_heads(b, n, "query", q, heads, &out->q));
     TRY(split_heads(b, n, "key", k, kv_heads, &out->k));

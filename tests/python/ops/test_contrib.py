@@ -1,5 +1,7 @@
 """ONNX Runtime's own float ops, against ONNX Runtime."""
 
+import json
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -210,6 +212,26 @@ def test_attention_is_fused_in_every_form():
     text = on_model("opt", g.model(), g.feeds, "--pass=bind-shapes,dce,recognise,dce").stdout
     assert text.count("= attention(") == len(g.nodes)
     assert "softmax(" not in text
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_packed_queries_keys_and_values_split_by_groups_of_heads(dtype):
+    rng, g = np.random.default_rng(5), Graph()
+
+    def array(*shape):
+        return floats(rng, *shape, dtype=dtype) / 8
+
+    packed = g.Add(g.MatMul(g.input(array(1, 2, 96)), array(96, 15 * 32)), array(15 * 32))
+    past = [g.input(array(1, 3, 5, 32)) for _ in range(2)]
+    operands = packed, None, None, *past, g.input(np.array([6], np.int32)), np.int32(7)
+    y, *present = g.GroupQueryAttention(
+        *operands, num_heads=9, kv_num_heads=3, results=3, domain=DOMAIN
+    )
+    g.output(g.MatMul(y, array(9 * 32, 96)), *present)
+    job = {"n": 3, "split": "tensor"}
+    check(g, splits=[job], atol=1e-5 if dtype == np.float32 else 1e-3)
+    report = json.loads(on_model("explain", g.model(), g.feeds, json=True, **job).stdout)
+    assert {move["kind"] for move in report["transfers"]} == {"input", "reduce", "output"}
 
 
 def test_clashing_names_survive_text_and_plans(tmp_path):

@@ -1,12 +1,13 @@
 """Whole encoders, as a user runs them: the demo's, and a published one."""
 
+import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from harness import ROOT, assert_close, load_outputs, meshc, reference, run
+from harness import ROOT, assert_close, load_outputs, meshc, on_model, reference, run
 
 
 def test_the_demos_transformer(tmp_path):
@@ -58,3 +59,9 @@ def test_minilm_after_onnx_runtimes_optimiser(minilm, tmp_path):
     expected = reference(model, feeds)
     for n in 1, 2, 3:
         assert_close(run(model, feeds, n=n, split="tensor"), expected, rtol=0, atol=1e-4)
+
+    def traffic(path):
+        report = json.loads(on_model("explain", path, feeds, n=3, split="tensor", json=True).stdout)
+        return sorted((move["kind"], move["bytes"]) for move in report["transfers"])
+
+    assert traffic(model) == traffic(minilm)

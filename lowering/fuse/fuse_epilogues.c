@@ -164,8 +164,8 @@ static bool is_fusible_product(const Fuser *f, const Node *n) {
     if (!node_has(n, OP_PRODUCT) || n->in[1]->type.rank < 2) return false;
     const Value *v = n->out[0];
     DType dtype = n->in[0]->type.dtype;
-    return (dtype == DTYPE_F32 || dtype == DTYPE_F64) && v->layout &&
-           !layout_has_partial(v->layout) && !f->constants[v->id];
+    return !node_is(n, &op_GroupedMatMul) && (dtype == DTYPE_F32 || dtype == DTYPE_F64) &&
+           v->layout && !layout_has_partial(v->layout) && !f->constants[v->id];
 }
 
 Status pass_fuse_epilogues(Lowering *l) {

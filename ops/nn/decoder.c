@@ -26,7 +26,11 @@ enum { USUAL_CONTEXT = 256 };
 
 static Status expand_positions(Builder *b, const Node *n, Value **out) {
     const Type *ids = &n->in[0]->type;
+    const int64_t context = b->module->language.context_length;
     TRY(check_rank(b->cx, n, 0, 2, 2));
+    REQUIRE(b->cx, n, !context || ids->dims[1] <= context,
+            "a sequence of %" PRId64 " tokens is longer than the context of %" PRId64, ids->dims[1],
+            context);
     out[0] = build_expand(b, build_iota(b, DTYPE_I64, ids->dims[1], 1, 2), DIMS_OF(ids));
     return STATUS_OK;
 }

@@ -267,41 +267,6 @@ static Status expand_causal_conv(Builder *b, const Node *n, Value **out) {
     return STATUS_OK;
 }
 
-/* ---- GroupedMatMul */
-
-/* [rows, choices, columns], by whichever is less work: fetching a matrix for each choice, or
- * multiplying every row by every matrix. */
-static Value *build_chosen_products(Builder *b, Value *x, Value *weights, Value *choices) {
-    int64_t rows = choices->type.dims[0], per_row = choices->type.dims[1];
-    if (rows * per_row <= weights->type.dims[0]) {
-        Value *chosen = build_gather(b, weights, choices, 0);
-        return build_squeeze(
-            b, build2(b, &op_MatMul, build_regroup(b, x, 1, 1, INTS(1, 1)), chosen), 2);
-    }
-    Value *all = build_move_axis(b, build2(b, &op_MatMul, x, weights), 0, 1);
-    return build(b, &op_GatherND, VALUES(all, build_unsqueeze(b, choices, 2)),
-                 ATTRS(INT_ATTR("batch_dims", 1)));
-}
-
-static Status expand_grouped_matmul(Builder *b, const Node *n, Value **out) {
-    enum { INPUT, WEIGHTS, CHOSEN, BIAS };
-    Ctx *cx = b->cx;
-    TRY(check_floats(cx, n, INTS(INPUT, WEIGHTS, BIAS)));
-    TRY(check_rank(cx, n, WEIGHTS, 3, 3));
-    Value *weights = n->in[WEIGHTS];
-    if (node_int(n, "transB", 0)) weights = build_move_axis(b, weights, 1, 2);
-    const int64_t *w = weights->type.dims;
-    TRY(check_dims(cx, n, INPUT, INTS(ANY_LENGTH, w[1])));
-    TRY(check_dtype(cx, n, CHOSEN, INDEX_TYPES));
-    TRY(check_dims(cx, n, CHOSEN, INTS(n->in[INPUT]->type.dims[0], ANY_LENGTH)));
-    TRY(check_dims(cx, n, BIAS, INTS(w[0], w[2])));
-    Value *choices = build_cast(b, n->in[CHOSEN], DTYPE_I64);
-    out[0] = build_chosen_products(b, n->in[INPUT], weights, choices);
-    if (node_input(n, BIAS))
-        out[0] = build2(b, &op_Add, out[0], build_gather(b, n->in[BIAS], choices, 0));
-    return STATUS_OK;
-}
-
 DEFINE_OP(Attention, .since = 23, .min_in = 3, .max_in = 7, .max_out = 4,
           .attrs =
               "is_causal:i kv_num_heads:i left_window_size:i q_num_heads:i qk_matmul_output_mode:i "
@@ -312,5 +277,3 @@ DEFINE_OP(RotaryEmbedding, .since = 23, .min_in = 3, .max_in = 4,
           .expand = expand_rotary_embedding);
 DEFINE_OP(CausalConvWithState, .since = 27, .min_in = 2, .max_in = 4, .max_out = 2,
           .attrs = "activation:s dilation:i", .expand = expand_causal_conv);
-DEFINE_OP(GroupedMatMul, .since = 29, .min_in = 3, .max_in = 4, .attrs = "transB:i",
-          .expand = expand_grouped_matmul);

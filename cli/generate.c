@@ -64,6 +64,7 @@ static Status run(Ctx *cx, const Args *args) {
 DEFINE_COMMAND(
     generate, .operand = "MODEL",
     .summary = "Continue a prompt with a decoder, and print the token ids",
-    .options = "--prompt-ids --max-tokens --temperature --top-p --seed --end-token --json --carry "
-               "--input --inputs --dim --then -n --threads --split --mesh --fork --memory-limit "
-               "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout ");
+    .options =
+        "--prompt-ids --max-tokens --temperature --top-p --seed --end-token --json --carry "
+        "--input --inputs --dim --context --then -n --threads --split --mesh --fork --memory-limit "
+        "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout ");

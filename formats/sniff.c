@@ -53,7 +53,7 @@ static const struct {
     [FILE_SAFETENSORS] = {"a safetensors file", ""},
     [FILE_PICKLE] = {"a Python pickle", "; export its contents from Python"},
     [FILE_HDF5] = {"an HDF5 file", "; convert it first"},
-    [FILE_GGUF] = {"a GGUF file", "; export the original model to ONNX"},
+    [FILE_GGUF] = {"a GGUF file", ""},
     [FILE_TFLITE] = {"a TensorFlow Lite model", "; convert it to ONNX"},
     [FILE_ORT] = {"in ONNX Runtime's own .ort format", "; use the .onnx file it was made from"},
 };

@@ -59,6 +59,7 @@ typedef struct {
     const char *loss;     /* The value whose sum they are gradients of. NULL: the first output. */
     GradientUse gradient_use;
     int moments;     /* Further copies that an optimiser keeps of each weight with a gradient. */
+    int context;     /* The most tokens in a language model's sequence. 0: its own limit. */
     StringVec then;  /* Files whose graphs are appended to the model's when it is opened. */
     StringVec carry; /* Rules OUT=IN, from which a model fills in `resident.carried`. */
     Resident resident;

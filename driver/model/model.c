@@ -1,10 +1,12 @@
 #include "driver/model/model.h"
 
+#include <inttypes.h>
 #include <sys/stat.h>
 
 #include "bind/bind.h"
 #include "driver/inputs.h"
 #include "driver/model/planned.h"
+#include "formats/language/language.h"
 #include "formats/mesh_config.h"
 #include "formats/meshir.h"
 #include "formats/onnx/onnx.h"
@@ -28,9 +30,11 @@ static Status read_mesh_file(Ctx *cx, const char *path, Model *m, LowerOptions *
 
 /* A known extension picks the reader, so that a damaged file gets that reader's message. Otherwise
  * the contents decide. Only a mesh program may come through a pipe. */
-static Status read_program(Ctx *cx, const char *path, int n_ranks, Model *m) {
+static Status read_program(Ctx *cx, const char *path, const LowerOptions *o, Model *m) {
     struct stat info;
-    if (stat(path, &info) == 0 && S_ISFIFO(info.st_mode)) return meshir_load(cx, path, &m->source);
+    const mode_t mode = stat(path, &info) == 0 ? info.st_mode : 0;
+    if (S_ISFIFO(mode)) return meshir_load(cx, path, &m->source);
+    if (S_ISDIR(mode)) return hf_folder_import(cx, path, o->context, &m->source);
     DataFile *file;
     TRY(data_file_open(&cx->arena, path, &file));
     if (file_is_plan(file) || has_extension(path, ".plan")) {
@@ -39,14 +43,20 @@ static Status read_program(Ctx *cx, const char *path, int n_ranks, Model *m) {
     }
     FileKind kind;
     TRY(sniff_file(file, &kind));
+    if (kind == FILE_GGUF || has_extension(path, ".gguf"))
+        return gguf_import(cx, file, o->context, &m->source);
+    if (kind == FILE_SAFETENSORS && has_extension(path, ".safetensors"))
+        return REFUSE(cx, FILE_LOC(path),
+                      "is a safetensors file, which holds only weights; name the folder that has "
+                      "it and its config.json");
     if (has_extension(path, ".meshir") || (kind == FILE_TEXT && !has_extension(path, ".onnx")))
         return meshir_load(cx, path, &m->source);
-    return onnx_import(cx, path, n_ranks, &m->source, &m->onnx);
+    return onnx_import(cx, path, o->n_ranks, &m->source, &m->onnx);
 }
 
-static Status append_graph(Ctx *cx, const char *path, int n_ranks, Joined *joined) {
+static Status append_graph(Ctx *cx, const char *path, const LowerOptions *o, Joined *joined) {
     Model next = {0};
-    TRY(read_program(cx, path, n_ranks, &next));
+    TRY(read_program(cx, path, o, &next));
     if (next.plan.description)
         return REFUSE(cx, FILE_LOC(path),
                       "is a plan; --then takes an ONNX model or a mesh program");
@@ -62,7 +72,19 @@ static Status append_graphs(Ctx *cx, const LowerOptions *o, Model *m) {
                       d->n_outputs ? "--output" : "--grad");
     m->is_edited = true;
     Joined joined = {m->source};
-    for (int i = 0; i < o->then.n; i++) TRY(append_graph(cx, o->then.at[i], o->n_ranks, &joined));
+    for (int i = 0; i < o->then.n; i++) TRY(append_graph(cx, o->then.at[i], o, &joined));
+    return STATUS_OK;
+}
+
+static Status limit_context(Ctx *cx, const char *path, int context, LanguageModel *language) {
+    if (!language->context_length)
+        return FAIL(cx, STATUS_USAGE, FILE_LOC(path),
+                    "states no context length, so --context has nothing to change");
+    if (context > language->context_length)
+        return REFUSE(cx, FILE_LOC(path),
+                      "has a context of %" PRId64 " tokens, so --context cannot be %d",
+                      language->context_length, context);
+    language->context_length = context;
     return STATUS_OK;
 }
 
@@ -71,7 +93,8 @@ Status model_open(Ctx *cx, const char *path, const char *mesh_path, const LowerO
     LowerOptions options = *requested;
     *out = (Model){0};
     if (mesh_path) TRY(read_mesh_file(cx, mesh_path, out, &options));
-    TRY(read_program(cx, path, options.n_ranks, out));
+    TRY(read_program(cx, path, &options, out));
+    if (options.context) TRY(limit_context(cx, path, options.context, &out->source->language));
     if (out->plan.description) TRY(adopt_plan(cx, out, &options));
     if (options.then.n) TRY(append_graphs(cx, &options, out));
     return model_set_request(&cx->arena, out, options);

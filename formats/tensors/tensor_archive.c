@@ -21,6 +21,7 @@ typedef struct {
     Ctx *cx;
     Arena *arena, *brief;
     DataFile *file;
+    NamedTensors *references; /* Of a safetensors file. */
     StoredTensors *list;
     Map names;
 } Archive;
@@ -185,7 +186,8 @@ static Status read_safetensor(Archive *r, const char *name, json_t *entry, int64
     if (*unclaimed < 0) return REFUSE(r->cx, loc, "is damaged: its tensors overlap");
     tensor.file = r->file;
     tensor.offset = start + begin;
-    return add_tensor(r, name, strlen(name), stored_from(r->arena, loc.file, &tensor));
+    PUSH(r->arena, r->references, (NamedTensor){arena_strdup(r->arena, name), tensor});
+    return STATUS_OK;
 }
 
 static Status read_safetensors(Archive *r) {
@@ -211,12 +213,33 @@ static Status read_safetensors(Archive *r) {
     return STATUS_OK;
 }
 
+Status safetensors_refer(Arena *a, DataFile *file, NamedTensors *out) {
+    *out = (NamedTensors){0};
+    FileKind kind = FILE_BINARY;
+    TRY(sniff_file(file, &kind));
+    if (kind != FILE_SAFETENSORS)
+        return refuse_file_kind(a->cx, file->path, kind, "a safetensors file");
+    Archive r = {.cx = a->cx, .arena = a, .brief = arena_child(a), .file = file, .references = out};
+    Status status = read_safetensors(&r);
+    arena_reset(r.brief);
+    return status;
+}
+
+static Status list_safetensors(Archive *r) {
+    NamedTensors tensors;
+    TRY(safetensors_refer(r->brief, r->file, &tensors));
+    for (int i = 0; i < tensors.n; i++)
+        TRY(add_tensor(r, tensors.at[i].name, strlen(tensors.at[i].name),
+                       stored_from(r->arena, r->file->path, &tensors.at[i].tensor)));
+    return STATUS_OK;
+}
+
 static Status read_archive(Archive *r, const char *path) {
     FileKind kind = FILE_BINARY;
     TRY(data_file_open(r->arena, path, &r->file));
     TRY(sniff_file(r->file, &kind));
     if (kind == FILE_ZIP) return read_npz(r);
-    if (kind == FILE_SAFETENSORS) return read_safetensors(r);
+    if (kind == FILE_SAFETENSORS) return list_safetensors(r);
     if (kind == FILE_NPY)
         return REFUSE(r->cx, FILE_LOC(path),
                       "is an .npy file, whose one tensor has no name; give it as --input NAME=%s",

@@ -12,7 +12,10 @@ Status tensor_file_open(Arena *a, const char *path, StoredTensor *out);
  * that the file repeats. */
 Status tensor_archive_open(Arena *a, const char *path, StoredTensors *out);
 
-/* The same, read into memory. */
+/* The tensors of a `.safetensors` file, as references to it. */
+Status safetensors_refer(Arena *a, DataFile *file, NamedTensors *out);
+
+/* The first two, read into memory. */
 Status tensor_file_read(Arena *a, const char *path, Tensor *out);
 Status tensor_archive_read(Arena *a, const char *path, NamedTensors *out);
 

@@ -1,0 +1,135 @@
+"""Each family of language models, from a folder and from GGUF, against a NumPy decoder; and that
+decoder against transformers."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness import assert_close, meshc, on_model, run
+from language_models import random_model
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 8.0, **ORIGINAL}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.0, 2.0, 3.0, 4.0, 6.0, 8.0],
+}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 7}
+
+# A family, its settings, and how it is split for its folder and for its GGUF file.
+CASES = {
+    "llama3": ("llama", {"rope_scaling": LLAMA3 | ORIGINAL}, (1, "auto"), (3, "tensor")),
+    "biased": ("llama", {"attention_bias": True, "mlp_bias": True}, (2, "spatial"), (1, "auto")),
+    "mistral": ("mistral", {"num_key_value_heads": 1}, (2, "tensor"), (1, "auto")),
+    "mixtral": ("mixtral", {}, (3, "tensor"), (2, "data")),
+    "qwen2": ("qwen2", {"rope_scaling": YARN}, (1, "auto"), (2, "pipeline")),
+    "qwen3": ("qwen3", {}, (1, "auto"), (4, "data=2,tensor=2")),
+    "qwen3_moe": ("qwen3_moe", {}, (2, "pipeline"), (5, "tensor")),
+    "gemma3": (
+        "gemma3_text",
+        {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 5.0},
+        (3, "pipeline"),
+        (1, "auto"),
+    ),
+    "phi3": (
+        "phi3",
+        {"rope_scaling": LONGROPE, "partial_rotary_factor": 0.75, **ORIGINAL},
+        (1, "auto"),
+        (2, "tensor"),
+    ),
+    # GGUF cannot state these.
+    "late windows": ("qwen2", {**WINDOWS, "max_window_layers": 1}, (1, "auto"), None),
+    "some experts": (
+        "qwen3_moe",
+        {**WINDOWS, "mlp_only_layers": [0], "norm_topk_prob": False},
+        (1, "auto"),
+        None,
+    ),
+}
+IDS = np.random.default_rng(0).integers(0, 211, (2, 37))
+
+
+def model_of(case):
+    return random_model(CASES[case][0], **CASES[case][1])
+
+
+def check_logits(path, expected, ids=IDS, **options):
+    assert_close(run(path, {"input_ids": ids}, **options), {"logits": expected}, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits(tmp_path, case):
+    *_, for_folder, for_gguf = CASES[case]
+    index = list(CASES).index(case)
+    model = model_of(case).stored_as(["bf16", "f32", "f16"][index % 3])
+    expected = model.logits(IDS)
+    folder = model.save_folder(tmp_path, shards=1 + index % 2)
+    check_logits(folder, expected, n=for_folder[0], split=for_folder[1])
+    if for_gguf:
+        path = model.save_gguf(tmp_path / "m.gguf", parts=2 - index % 2)
+        check_logits(path, expected, n=for_gguf[0], split=for_gguf[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "stacks", "ranks"),
+    [("phi3", "q4_0", True, 3), ("qwen3_moe", "q8_0", True, 2), ("mixtral", "q5_1", False, 1)],
+)
+def test_quantised_logits(tmp_path, family, kind, stacks, ranks):
+    model = random_model(family).stored_as(kind)
+    path = model.save_gguf(tmp_path / "m.gguf", stacks=stacks)
+    check_logits(path, model.logits(IDS), n=ranks, split="tensor", activations="f32")
+
+
+def test_longrope_follows_the_context(tmp_path):
+    model, ids = model_of("phi3"), np.tile(IDS[:1], 2)
+    check_logits(model.save_folder(tmp_path), model.logits(ids), ids, context=100)
+    check_logits(model.save_gguf(tmp_path / "m.gguf"), model.logits(ids), ids, context=100)
+
+
+def test_the_text_model_of_a_whole_gemma(tmp_path):
+    text = model_of("gemma3")
+    weights = {f"language_model.{name}": x for name, x in text.weights.items()}
+    weights["vision_tower.vision_model.post_layernorm.weight"] = np.ones(8, np.float32)
+    config = {"model_type": "gemma3", "text_config": text.config, "vision_config": {}}
+    check_logits(
+        replace(text, config=config, weights=weights).save_folder(tmp_path), text.logits(IDS)
+    )
+
+
+def test_a_plan_needs_no_other_file(tmp_path):
+    model, plan = model_of("mixtral").stored_as("bf16"), tmp_path / "m.plan"
+    folder = model.save_folder(tmp_path / "folder", shards=2)
+    on_model("compile", folder, {"input_ids": IDS}, n=2, split="tensor", o=plan)
+    folder.rename(tmp_path / "gone")
+    check_logits(plan, model.logits(IDS))
+
+
+def test_a_tensor_split_shares_the_experts_and_sums_twice_a_layer(tmp_path):
+    model = random_model("qwen3_moe", moe_intermediate_size=320, num_experts=16)
+    path = model.save_gguf(tmp_path / "m.gguf")
+    words = "--dim", "batch=1", "--dim", "seq=1", "--json"
+    report = json.loads(meshc("explain", path, *words, n=5, split="tensor").stdout)
+    assert max(rank["weight_bytes"] for rank in report["ranks"]) < 0.25 * path.stat().st_size
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", CASES)
+def test_transformers_agrees(tmp_path, case):
+    """With the NumPy decoder; and with meshc, on the files as transformers saves them again."""
+    import torch
+    import transformers
+
+    model, ids = model_of(case), np.tile(IDS[:1], 2)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        model.save_folder(tmp_path / "ours"), attn_implementation="eager"
+    )
+    with torch.no_grad():
+        short, long = (theirs(torch.from_numpy(x)).logits.numpy() for x in (IDS, ids))
+    np.testing.assert_allclose(model.logits(IDS), short, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(model.logits(ids), long, rtol=1e-4, atol=1e-4)
+    theirs.save_pretrained(tmp_path / "theirs")
+    check_logits(tmp_path / "theirs", short)

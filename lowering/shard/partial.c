@@ -139,3 +139,38 @@ Value *add_up(Partitioner *p, Site site, Value *v, const Layout *target) {
     v = combine_round(&r, v, across, t->levels.at[level].widest, sum);
     return stays_whole ? pass_down(t, level, site, r.last_round, v) : v;
 }
+
+bool *find_summed_further(const Module *m) {
+    const int *n_uses = module_count_uses(m);
+    bool *summed = NEW_ARRAY(&m->cx->scratch, bool, m->n_values);
+    EACH_NESTED_NODE(n, main_body(m)) {
+        if (!node_is(n, &op_reduce) || !same_text(node_string(n, "kind", ""), "sum")) continue;
+        for (const Value *v = n->in[0];
+             n_uses[v->id] == 1 && v->def && v->def->parent == n->parent && v->def->mesh == n->mesh;
+             v = v->def->in[0]) {
+            summed[v->id] = true;
+            if (!node_is(v->def, &op_reshape)) break;
+        }
+    }
+    return summed;
+}
+
+bool keeps_terms(const Partitioner *p, const Value *v, const Layout *layout) {
+    bool keeps = v->id < p->n_known && p->summed_further[v->id] && layout_has_partial(layout);
+    for (int d = 0; keeps && d < layout->mesh->n_dims; d++)
+        keeps = layout->splits[d].kind != SPLIT_PARTIAL || layout->splits[d].combiner == COMBINER_SUM;
+    return keeps;
+}
+
+bool runs_on_terms(Partitioner *p, const Node *n, Layout *made) {
+    const Value *v = node_input(n, 0);
+    if (!v || !v->layout || v->layout->mesh != n->mesh || !keeps_terms(p, v, v->layout)) return false;
+    load_rule(&p->rule, n);
+    const Sharding sharding = choose_sharding(&p->rule, n, n->mesh, NULL, 0);
+    Layout needed = layout_of_port(&p->rule, &sharding, INPUT_PORT(0));
+    *made = layout_of_port(&p->rule, &sharding, RESULT_PORT(0));
+    for (int d = 0; d < n->mesh->n_dims; d++)
+        if (v->layout->splits[d].kind == SPLIT_PARTIAL)
+            needed.splits[d] = made->splits[d] = v->layout->splits[d];
+    return layout_equal(&needed, v->layout, &v->type);
+}

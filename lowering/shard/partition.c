@@ -103,7 +103,7 @@ Value *require(Partitioner *p, Value *v, const Layout *layout) {
 static void deliver(Partitioner *p, Node *n, int index, Layout made) {
     Value *declared = n->out[index];
     if (layout_equal(declared->layout, &made, &declared->type) ||
-        layout_has_partial(declared->layout)) {
+        layout_has_partial(declared->layout) || keeps_terms(p, declared, &made)) {
         declared->layout = layout_keep(p->module, made);
         return;
     }
@@ -157,7 +157,7 @@ static void note_gathers(Partitioner *p, const Node *n) {
 static void partition_op(Partitioner *p, Node *n) {
     if (n->op->flags & OP_ON_TILES) return;
     Layout made;
-    if (partition_windows(p, n, &made)) {
+    if (runs_on_terms(p, n, &made) || partition_windows(p, n, &made)) {
         note_gathers(p, n);
         deliver(p, n, 0, made);
         return;
@@ -247,6 +247,7 @@ Status pass_partition(Lowering *l) {
     Arena *scratch = &l->cx->scratch;
     Partitioner p = {m, scratch, find_constants(m, FLOATING_CONSTANTS), m->n_values,
                      .rule = {.arena = scratch}};
+    p.summed_further = find_summed_further(m);
     p.halos = halos_new(&p);
     p.trees = trees_for(m, l->options);
     partition_region(&p, &entry->body);

@@ -19,6 +19,7 @@ typedef struct {
     const Origin *origin;
     Factors rule;
     Halos *halos;
+    const bool *summed_further; /* By value id, below n_known. */
 } Partitioner;
 
 bool is_floating(const Partitioner *p, const Value *v);
@@ -41,3 +42,13 @@ Value *require(Partitioner *p, Value *v, const Layout *layout);
 
 /* The sum of a value's terms, in a layout from which `target` is cheap to reach. */
 Value *add_up(Partitioner *p, Site site, Value *v, const Layout *target);
+
+/* By value id: whether its one use is to be summed along some axes, perhaps through reshapes. If it
+ * is a partial sum, each device does that with its own term, and sends less. */
+bool *find_summed_further(const Module *m);
+
+/* Whether `v` is such a value, and would be a partial sum in that layout. */
+bool keeps_terms(const Partitioner *p, const Value *v, const Layout *layout);
+
+/* Whether `n` can run on the terms that its input has kept. If so, sets its result's layout. */
+bool runs_on_terms(Partitioner *p, const Node *n, Layout *made);

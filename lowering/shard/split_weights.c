@@ -12,7 +12,7 @@
 
 enum { MAX_TRIALS = 24 }; /* Per seed. */
 
-/* Splitting a lookup table costs a sum across devices, so it must be this share of the model. */
+/* Splitting a lookup table or a router costs an exchange, so it must be this share of the model. */
 static const double LARGE_TABLE_SHARE = 0.02;
 
 typedef struct {
@@ -74,11 +74,20 @@ static int own_factor(const SplitPropagation *f, const Node *n, int weight, Fact
     return best;
 }
 
+/* Whether the product's results are ranked next, perhaps after a softmax, as a router's are. */
+static bool is_ranked(const SplitPropagation *f, const Node *n) {
+    do {
+        const int first = f->users.first[n->out[0]->id];
+        n = f->users.first[n->out[0]->id + 1] == first + 1 ? f->users.users[first] : NULL;
+    } while (node_is(n, &op_softmax));
+    return node_is(n, &op_top_k);
+}
+
 static void seed_at(SplitPropagation *f, Node *n, double model_bytes) {
     int weight = weight_operand(f, n);
     if (weight < 0) return;
     bool is_table = (double)type_bytes(&n->in[weight]->type) >= LARGE_TABLE_SHARE * model_bytes;
-    if (!n->op->flops && !is_table) return;
+    if (!is_table && (!n->op->flops || is_ranked(f, n))) return;
     load_rule(&f->rule, n);
     int factor = own_factor(f, n, weight, n->op->flops ? FACTOR_FREE : FACTOR_SUM);
     if (factor < 0) return;

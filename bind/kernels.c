@@ -57,16 +57,19 @@ Operand *new_tile(KernelBinder *b, Call *c, const Value *v) {
 
 /* Whether an earlier job has made the same constant, which this one's result then shares. */
 static bool reuse_derived(KernelBinder *b, const CallJob *job) {
-    const Operand *source = job->operands.at[0];
-    Storage *result = job->operands.at[1]->storage;
+    Storage *result = job->operands.at[job->n_read]->storage;
     if (result->owner) return false; /* A message already refers to its own buffer. */
-    const int64_t facts[] = {buffer_of(b, source->storage)->id, source->view.offset,
-                             source->view.type.rank, result->bytes};
-    size_t axes_bytes = (size_t)source->view.type.rank * sizeof(int64_t);
     Text key = {.arena = b->arena};
-    text_append(&key, (const char *)facts, sizeof facts);
-    text_append(&key, (const char *)source->view.type.dims, axes_bytes);
-    text_append(&key, (const char *)source->view.strides, axes_bytes);
+    for (int i = 0; i < job->n_read; i++) {
+        const Operand *source = job->operands.at[i];
+        if (!source) continue;
+        const int64_t facts[] = {buffer_of(b, source->storage)->id, source->view.offset,
+                                 source->view.type.rank, result->bytes};
+        size_t axes_bytes = (size_t)source->view.type.rank * sizeof(int64_t);
+        text_append(&key, (const char *)facts, sizeof facts);
+        text_append(&key, (const char *)source->view.type.dims, axes_bytes);
+        text_append(&key, (const char *)source->view.strides, axes_bytes);
+    }
     text_put(&key, job->recipe);
     void **slot = map_slot(b->arena, &b->derived, key.data, key.length);
     bool known = *slot != NULL;
@@ -80,7 +83,7 @@ void take_jobs(KernelBinder *b, const Call *c, Step *step, bool at_load) {
         const CallJob *job = &c->jobs.at[j];
         for (int i = job->n_read; at_load && i < job->operands.n; i++)
             if (job->operands.at[i]) job->operands.at[i]->storage->constant = true;
-        bool derives_constant = job->recipe && job->operands.at[1]->storage->constant;
+        bool derives_constant = job->recipe && job->operands.at[job->n_read]->storage->constant;
         if (job->job.n_blocks == 0 || (derives_constant && reuse_derived(b, job))) continue;
         Kernel kernel = {.job = job->job,
                          .node = c->node,

@@ -11,7 +11,11 @@ static void print_verdicts(Arena *a, const Check *c, const Compiled *compiled) {
     for (int i = 0; i < c->verdicts.n; i++) {
         const Verdict *v = &c->verdicts.at[i];
         printf("  %s: %s ", printable(a, v->name), type_text(a, &v->type));
-        if (v->difference)
+        if (v->is_rounding)
+            printf("matches with f32 activations; rounding them to 8 bits makes it differ by up to "
+                   "%.3g\n",
+                   v->largest);
+        else if (v->difference)
             printf("differs: %s\n", v->difference);
         else
             printf("matches; largest difference %.3g\n", v->largest);

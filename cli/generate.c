@@ -67,4 +67,4 @@ DEFINE_COMMAND(
     .options =
         "--prompt-ids --max-tokens --temperature --top-p --seed --end-token --json --carry "
         "--input --inputs --dim --context --then -n --threads --split --mesh --fork --memory-limit "
-        "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout ");
+        "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout " QUANTISATION_OPTIONS);

@@ -64,7 +64,9 @@ typedef struct {
 #define DISTRIBUTION_OPTIONS "-n --threads --split --mesh --microbatches --fork --memory-limit "
 #define SELECTION_OPTIONS "--output --grad --loss "
 #define INPUT_OPTIONS "--input --inputs --random-inputs --dim --context "
-#define LOWERING_OPTIONS DISTRIBUTION_OPTIONS SELECTION_OPTIONS INPUT_OPTIONS "--then "
+#define QUANTISATION_OPTIONS "--quantize --activations "
+#define LOWERING_OPTIONS                                                                           \
+    DISTRIBUTION_OPTIONS SELECTION_OPTIONS INPUT_OPTIONS QUANTISATION_OPTIONS "--then "
 #define JOB_OPTIONS                                                                                \
     LOWERING_OPTIONS "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout "
 

@@ -108,6 +108,16 @@ const char *read_fork(Ctx *cx, const char *text, void *field) {
     return same_text(text, "off") || same_text(text, "auto") ? NULL : "expected auto or off";
 }
 
+const char *read_quantize(Ctx *cx, const char *text, void *field) {
+    bool known = same_text(text, "q8_0") || same_text(text, "q4_0");
+    return known ? read_text(cx, text, field) : "expected q8_0 or q4_0";
+}
+
+const char *read_activations(Ctx *cx, const char *text, void *field) {
+    bool known = same_text(text, "int8") || same_text(text, "f32");
+    return known ? read_text(cx, text, field) : "expected int8 or f32";
+}
+
 const char *read_dim(Ctx *cx, const char *text, void *field) {
     LowerOptions *options = field;
     const char *sign = strrchr(text, '=');

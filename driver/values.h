@@ -6,19 +6,21 @@
 
 typedef const char *ValueReader(Ctx *cx, const char *text, void *field);
 
-ValueReader read_flag;      /* bool; takes no text */
-ValueReader read_text;      /* const char * */
-ValueReader read_each_text; /* StringVec: one more entry */
-ValueReader read_list;      /* StringVec: entries between commas */
-ValueReader read_count;     /* int, from 1 */
-ValueReader read_ranks;     /* int */
-ValueReader read_threads;   /* int */
-ValueReader read_tolerance; /* double */
-ValueReader read_positive;  /* double */
-ValueReader read_seed;      /* int64_t, from 0 */
-ValueReader read_size;      /* int64_t, in bytes */
-ValueReader read_split;     /* Strategy */
-ValueReader read_fork;      /* LowerOptions */
-ValueReader read_dim;       /* LowerOptions */
-ValueReader read_rows;      /* RowRange */
-ValueReader read_input;     /* StringVec: one more NAME=FILE */
+ValueReader read_flag;        /* bool; takes no text */
+ValueReader read_text;        /* const char * */
+ValueReader read_each_text;   /* StringVec: one more entry */
+ValueReader read_list;        /* StringVec: entries between commas */
+ValueReader read_count;       /* int, from 1 */
+ValueReader read_ranks;       /* int */
+ValueReader read_threads;     /* int */
+ValueReader read_tolerance;   /* double */
+ValueReader read_positive;    /* double */
+ValueReader read_seed;        /* int64_t, from 0 */
+ValueReader read_size;        /* int64_t, in bytes */
+ValueReader read_split;       /* Strategy */
+ValueReader read_fork;        /* LowerOptions */
+ValueReader read_quantize;    /* const char * */
+ValueReader read_activations; /* const char * */
+ValueReader read_dim;         /* LowerOptions */
+ValueReader read_rows;        /* RowRange */
+ValueReader read_input;       /* StringVec: one more NAME=FILE */

@@ -63,6 +63,8 @@ typedef struct {
     StringVec then;  /* Files whose graphs are appended to the model's when it is opened. */
     StringVec carry; /* Rules OUT=IN, from which a model fills in `resident.carried`. */
     Resident resident;
+    const char *quantize;    /* The block format for products' float weights; NULL for none. */
+    const char *activations; /* "int8" or "f32"; NULL leaves that to each quantised weight. */
     DimBindings dims;
     bool guess_dims; /* Give unbound dimensions a size, with a notice, instead of refusing. */
 } LowerOptions;

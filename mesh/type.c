@@ -6,30 +6,38 @@
 #include "base/text.h"
 #include "mesh/half.h"
 
+/* clang-format off */
 static const struct {
-    const char *name; /* The first letter gives the kind. */
-    int size;
+    const char *name; /* Unless the type is coded, the first letter gives the kind. */
+    int bits;
 } dtypes[DTYPE_END] = {
-    [DTYPE_UNKNOWN] = {"?", 0}, [DTYPE_F32] = {"f32", 4},   [DTYPE_U8] = {"u8", 1},
-    [DTYPE_I8] = {"i8", 1},     [DTYPE_U16] = {"u16", 2},   [DTYPE_I16] = {"i16", 2},
-    [DTYPE_I32] = {"i32", 4},   [DTYPE_I64] = {"i64", 8},   [DTYPE_BOOL] = {"bool", 1},
-    [DTYPE_F16] = {"f16", 2},   [DTYPE_F64] = {"f64", 8},   [DTYPE_U32] = {"u32", 4},
-    [DTYPE_U64] = {"u64", 8},   [DTYPE_BF16] = {"bf16", 2},
+    [DTYPE_UNKNOWN] = {"?", 0}, [DTYPE_BOOL] = {"bool", 8},
+    [DTYPE_U8] = {"u8", 8},     [DTYPE_U16] = {"u16", 16}, [DTYPE_U32] = {"u32", 32}, [DTYPE_U64] = {"u64", 64},
+    [DTYPE_I8] = {"i8", 8},     [DTYPE_I16] = {"i16", 16}, [DTYPE_I32] = {"i32", 32}, [DTYPE_I64] = {"i64", 64},
+    [DTYPE_BF16] = {"bf16", 16}, [DTYPE_F16] = {"f16", 16}, [DTYPE_F32] = {"f32", 32}, [DTYPE_F64] = {"f64", 64},
+    [DTYPE_U2] = {"uint2", 2},  [DTYPE_I2] = {"int2", 2},  [DTYPE_U4] = {"uint4", 4}, [DTYPE_I4] = {"int4", 4},
+    [DTYPE_F4E2M1] = {"float4e2m1", 4},     [DTYPE_F8E8M0] = {"float8e8m0", 8},
+    [DTYPE_F8E4M3FN] = {"float8e4m3fn", 8}, [DTYPE_F8E4M3FNUZ] = {"float8e4m3fnuz", 8},
+    [DTYPE_F8E5M2] = {"float8e5m2", 8},     [DTYPE_F8E5M2FNUZ] = {"float8e5m2fnuz", 8},
 };
+/* clang-format on */
 
 bool dtype_is_valid(int64_t number) {
-    return number > 0 && number < DTYPE_END && dtypes[number].size > 0;
+    return number > 0 && number <= DTYPE_BF16 && dtypes[number].bits > 0;
 }
 
-int dtype_size(DType t) { return dtypes[t].size; }
+static bool has_kind(DType t, char kind) { return dtypes[t].name[0] == kind && !dtype_is_coded(t); }
+
+int dtype_size(DType t) { return (dtypes[t].bits + 7) / 8; }
+int dtype_bits(DType t) { return dtypes[t].bits; }
 const char *dtype_name(DType t) { return dtypes[t].name; }
-bool dtype_is_float(DType t) { return dtypes[t].name[0] == 'f' || t == DTYPE_BF16; }
-bool dtype_is_signed_int(DType t) { return dtypes[t].name[0] == 'i'; }
-bool dtype_is_unsigned_int(DType t) { return dtypes[t].name[0] == 'u'; }
+bool dtype_is_float(DType t) { return has_kind(t, 'f') || t == DTYPE_BF16; }
+bool dtype_is_signed_int(DType t) { return has_kind(t, 'i'); }
+bool dtype_is_unsigned_int(DType t) { return has_kind(t, 'u'); }
 
 DType dtype_from_name(const char *name) {
     for (int t = 1; t < DTYPE_END; t++)
-        if (dtypes[t].name && same_text(dtypes[t].name, name)) return (DType)t;
+        if (dtype_is_valid(t) && same_text(dtypes[t].name, name)) return (DType)t;
     return DTYPE_UNKNOWN;
 }
 
@@ -121,13 +129,10 @@ bool same_type(const Type *a, const Type *b) { return a->dtype == b->dtype && sa
 
 const char *foreign_dtype_name(Arena *a, int64_t number) {
     static const char *const names[] = {
-        [0] = "undefined",   [8] = "string",          [14] = "complex64",
-        [15] = "complex128", [17] = "float8e4m3fn",   [18] = "float8e4m3fnuz",
-        [19] = "float8e5m2", [20] = "float8e5m2fnuz", [21] = "uint4",
-        [22] = "int4",       [23] = "float4e2m1",     [24] = "float8e8m0",
-        [25] = "uint2",      [26] = "int2",           [27] = "float6e2m3",
-        [28] = "float6e3m2",
+        [0] = "undefined",   [8] = "string",      [14] = "complex64",
+        [15] = "complex128", [27] = "float6e2m3", [28] = "float6e3m2",
     };
+    if (dtype_is_coded(number)) return dtype_name((DType)number);
     if (number >= 0 && number < COUNT_OF(names) && names[number]) return names[number];
     return arena_printf(a, "number %" PRId64, number);
 }

@@ -19,15 +19,31 @@ typedef enum {
     DTYPE_U32 = 12,
     DTYPE_U64 = 13,
     DTYPE_BF16 = 16,
+    /* The coded types. They exist only while a program is typed (ops/quant/codes.h). */
+    DTYPE_F8E4M3FN = 17,
+    DTYPE_F8E4M3FNUZ = 18,
+    DTYPE_F8E5M2 = 19,
+    DTYPE_F8E5M2FNUZ = 20,
+    DTYPE_U4 = 21,
+    DTYPE_I4 = 22,
+    DTYPE_F4E2M1 = 23,
+    DTYPE_F8E8M0 = 24,
+    DTYPE_U2 = 25,
+    DTYPE_I2 = 26,
     DTYPE_END
 } DType;
 
-/* Whether a number from a file is one of the above. */
+static inline bool dtype_is_coded(int64_t number) {
+    return number > DTYPE_BF16 && number < DTYPE_END;
+}
+
+/* Whether a number from a file is one of the above, and is not coded. */
 bool dtype_is_valid(int64_t number);
 int dtype_size(DType t);
+int dtype_bits(DType t); /* In a file. */
 const char *dtype_name(DType t);
 
-/* "string", "float8e4m3fn": ONNX's name for an element type that is no DType. */
+/* "string", "float8e4m3fn": ONNX's name for an element type that is not valid. */
 const char *foreign_dtype_name(Arena *a, int64_t number);
 
 DType dtype_from_name(const char *name); /* DTYPE_UNKNOWN if there is none. */

@@ -3,6 +3,7 @@
 #include "ir/verify.h"
 #include "ops/evaluate.h"
 #include "ops/half.h"
+#include "ops/quant/codes.h"
 
 /* Larger constant results are left to the ranks, which each compute their own tile at load. */
 enum { MAX_FOLDED_ELEMENTS = 256 };
@@ -37,7 +38,7 @@ static Node *new_node(Builder *b, const OpDef *op, Values in, Attrs attrs, int n
 
 static bool is_foldable(const Node *n) {
     if (n->n_in == 0 || !n->op->prepare || (n->op->flags & OP_EFFECT) || node_is(n, &op_transfer) ||
-        is_implicit_cast(n))
+        is_implicit_cast(n) || node_is(n, &op_coded))
         return false;
     for (int i = 0; i < n->n_in; i++) {
         if (!n->in[i]) continue;
@@ -61,6 +62,7 @@ static bool fold(Builder *b, const Node *n, Value **out) {
 
 static void add_core(Builder *b, Node *n, Value **out) {
     if (!n->op->infer) ESCAPE(b, "%s cannot be used here", n->op->name);
+    if (build_on_codes(b, n, out)) return;
     Type one, *types = n->n_out == 1 ? &one : NEW_ARRAY(&b->cx->scratch, Type, n->n_out);
     for (int i = 0; i < n->n_out; i++) types[i] = n->out[i]->type;
     must(b, n->op->infer(b->cx, n, types));
@@ -218,7 +220,8 @@ static Builder builder_inside(Builder *b, Region *r) {
 
 Builder build_while(Builder *b, Value *condition, Values first) {
     Node *loop = new_node(b, &op_while, first, NO_ATTRS, first.n);
-    for (int i = 0; i < first.n; i++) loop->in[i] = build_widened(b, first.at[i]);
+    for (int i = 0; i < first.n; i++)
+        loop->in[i] = build_widened(b, check_not_coded(b, first.at[i]));
     node_insert_operand(b->module, loop, 0, checked_condition(b, condition));
     node_insert(b->region, b->before, loop);
     Builder body = builder_inside(b, loop->regions[0]);
@@ -281,7 +284,8 @@ static Status build_branches(Ctx *cx, void *argument) {
         Builder branch = builder_inside(job->builder, n->regions[r]);
         build_inline(&branch, job->sources[r], NO_VALUES, yielded);
         for (int i = 0; i < n->n_out; i++)
-            PUSH(branch.module->arena, &n->regions[r]->results, yielded[i]);
+            PUSH(branch.module->arena, &n->regions[r]->results,
+                 check_not_coded(&branch, yielded[i]));
     }
     for (int i = 0; i < n->n_out; i++) {
         for (int r = 0; r < 2; r++) fill_absent(job, r, i);

@@ -38,14 +38,21 @@ void call_alias(Call *c, int index, const Operand *base, const View *view) {
     c->out[index]->storage = base->storage;
 }
 
-const Operand *call_derive(Call *c, const char *recipe, Job job, const Operand *source,
-                           const Type *type) {
+const Operand *call_derive_from(Call *c, const char *recipe, Job job, Operands sources,
+                                const Type *type) {
     Operand *result = call_temporary(c, type);
-    result->storage->constant = source->storage->constant;
-    memcpy(result->origin, source->origin, sizeof result->origin);
-    call_job(c, job, OPERANDS(source), OPERANDS(result));
+    result->storage->constant = true;
+    for (int i = 0; i < sources.n; i++)
+        result->storage->constant &= !sources.at[i] || sources.at[i]->storage->constant;
+    memcpy(result->origin, sources.at[0]->origin, sizeof result->origin);
+    call_job(c, job, sources, OPERANDS(result));
     c->jobs.at[c->jobs.n - 1].recipe = arena_strdup(c->arena, recipe);
     return result;
+}
+
+const Operand *call_derive(Call *c, const char *recipe, Job job, const Operand *source,
+                           const Type *type) {
+    return call_derive_from(c, recipe, job, OPERANDS(source), type);
 }
 
 const Operand *call_dense(Call *c, const Operand *operand) {

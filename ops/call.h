@@ -86,6 +86,10 @@ void call_alias(Call *c, int index, const Operand *base, const View *view);
 const Operand *call_derive(Call *c, const char *recipe, Job job, const Operand *source,
                            const Type *type);
 
+/* The same from several sources, of which all but the first may be NULL. */
+const Operand *call_derive_from(Call *c, const char *recipe, Job job, Operands sources,
+                                const Type *type);
+
 /* The operand itself if it is dense, else a dense copy. */
 const Operand *call_dense(Call *c, const Operand *operand);
 

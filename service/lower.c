@@ -16,8 +16,8 @@ enum { MAX_VALUE_BYTES = 4096, MAX_FILE_NAME = 200, MAX_NOTES = 32, NOTE_BYTES =
 
 /* Those of `meshc compile` that name no file. */
 static const char *const options[] = {
-    "-n",     "--threads",      "--split",  "--dim",  "--microbatches",
-    "--fork", "--memory-limit", "--output", "--grad", "--loss"};
+    "-n",       "--threads", "--split", "--dim",      "--microbatches", "--fork", "--memory-limit",
+    "--output", "--grad",    "--loss",  "--quantize", "--activations"};
 
 typedef struct {
     Exchange *x;

@@ -114,6 +114,8 @@ Status list_settings(Arena *a, const Model *m, const Compiled *compiled,
     add_number(a, out, "the number of micro-batches", compiled->placement.microbatches);
     if (b->padded) add_text(a, out, "padding", "on");
     if (m->options->no_auto_fork) add_text(a, out, "--fork", "off");
+    if (m->options->quantize) add_text(a, out, "--quantize", m->options->quantize);
+    if (m->options->activations) add_text(a, out, "--activations", m->options->activations);
     if (options->tuning) add_digest(a, out, "--tuning", digest_tuning(options->tuning));
     return STATUS_OK;
 }

@@ -1,16 +1,28 @@
 #include "driver/check/check.h"
 
+#include <math.h>
+
 #include "base/names.h"
 #include "driver/outputs.h"
 #include "formats/sniff.h"
 #include "formats/tensors/tensor_file.h"
+#include "ops/quant/block_product.h"
 
 typedef struct {
     Check *check;
     Session *checked;
     Model everything; /* The same model and split, with every value as an output. */
     Session *session; /* Of `everything`. */
+    NamedTensors outputs, of_one_rank;
 } Checking;
+
+/* Of a program whose products round their activations: the same check with f32 ones. */
+typedef struct {
+    const Checking *rounded;
+    Model model;
+    Check check;
+    Checking exact;
+} Recheck;
 
 static void judge(Arena *a, Check *c, const NamedTensor *actual, const Tensor *expected) {
     Difference d = compare_tensors(&actual->tensor, expected, c->tolerance);
@@ -66,8 +78,10 @@ static Status compare_with_file(Ctx *cx, Check *c, const NamedTensors *outputs) 
     return STATUS_OK;
 }
 
-static Status compare_with_one_rank(Ctx *cx, Check *c, const NamedTensors *outputs) {
+static Status compare_with_one_rank(Ctx *cx, Checking *k) {
     static const World lone = {.size = 1};
+    Check *c = k->check;
+    const NamedTensors *outputs = &k->outputs;
     if (c->world->size == 1)
         ctx_notice(cx, "this compares one rank with one rank; add -n N or --expect FILE");
     Model alone;
@@ -84,18 +98,37 @@ static Status compare_with_one_rank(Ctx *cx, Check *c, const NamedTensors *outpu
     TRY(session_run(s, c->inputs, &all_expected));
     for (int i = 0; i < outputs->n; i++) {
         const NamedTensor *expected = named_tensor_find(&all_expected, outputs->at[i].name);
-        if (expected) judge(&cx->arena, c, &outputs->at[i], &expected->tensor);
+        if (!expected) continue;
+        judge(&cx->arena, c, &outputs->at[i], &expected->tensor);
+        if (!c->verdicts.at[c->verdicts.n - 1].difference) continue;
+        NamedTensor kept = {.name = outputs->at[i].name};
+        TRY(copy_tensor(&cx->arena, &expected->tensor, &kept.tensor));
+        PUSH(&cx->arena, &k->of_one_rank, kept);
     }
     arena_reset(work);
     return STATUS_OK;
 }
 
+static bool rounds_to_int8(const Session *s) {
+    const Module *m = session_compiled(s)->lowered;
+    for (int f = 0; f < m->funcs.n; f++)
+        EACH_NESTED_NODE(n, &m->funcs.at[f]->body)
+            if (rounds_activations(n)) return true;
+    return false;
+}
+
 static Status compare_outputs(Ctx *cx, void *checking) {
-    const Checking *k = checking;
+    Checking *k = checking;
     Check *c = k->check;
     NamedTensors outputs;
     TRY(session_run(k->checked, c->inputs, &outputs));
-    TRY((c->expect ? compare_with_file : compare_with_one_rank)(cx, c, &outputs));
+    for (int i = 0; i < outputs.n; i++) {
+        NamedTensor kept = {.name = arena_strdup(&cx->arena, outputs.at[i].name),
+                            .tensor = outputs.at[i].tensor};
+        if (rounds_to_int8(k->checked)) TRY(copy_tensor(&cx->arena, &kept.tensor, &kept.tensor));
+        PUSH(&cx->arena, &k->outputs, kept);
+    }
+    TRY(c->expect ? compare_with_file(cx, c, &k->outputs) : compare_with_one_rank(cx, k));
     for (int i = 0; i < c->verdicts.n; i++) {
         const Verdict *v = &c->verdicts.at[i];
         if (v->difference)
@@ -105,16 +138,21 @@ static Status compare_outputs(Ctx *cx, void *checking) {
     return STATUS_OK;
 }
 
+/* The request that gave the checked run, with the compiler's choices made. */
+static LowerOptions same_placement(const Checking *k) {
+    LowerOptions o = *k->check->model->options;
+    o.split = session_compiled(k->checked)->placement.split;
+    o.microbatches = session_compiled(k->checked)->placement.microbatches;
+    o.memory_limit = o.host_memory = 0;
+    return o;
+}
+
 static Status expose_every_value(Ctx *cx, void *checking) {
     Checking *k = checking;
     const Check *c = k->check;
     if (c->world->rank == 0) {
-        const Compiled *checked = session_compiled(k->checked);
         k->everything = *c->model;
-        LowerOptions o = *c->model->options;
-        o.split = checked->placement.split;
-        o.microbatches = checked->placement.microbatches;
-        o.memory_limit = o.host_memory = 0;
+        LowerOptions o = same_placement(k);
         o.loss = NULL;
         o.outputs = o.grad = (StringVec){0};
         PUSH(&cx->arena, &o.outputs, "*");
@@ -152,17 +190,81 @@ static Status trace_difference(Ctx *cx, Checking *k) {
     return session_lead(k->session, &(Leader){name_first_op, .user = k});
 }
 
-Status check_outputs(Ctx *cx, Check *c, Session *s) {
-    Checking k = {.check = c, .checked = s};
-    Status status = session_lead(s, &(Leader){compare_outputs, .user = &k});
-    if (status != STATUS_DIFFERS || c->expect) return status;
+/* The context's message says how the outputs differ. */
+static Status explain_difference(Ctx *cx, Checking *k) {
+    const Check *c = k->check;
+    if (c->expect) return STATUS_DIFFERS;
     char found[MESSAGE_BYTES];
     memcpy(found, cx->message, sizeof found);
-    status = trace_difference(cx, &k);
+    Status status = trace_difference(cx, k);
     if (status == STATUS_DIFFERS) return status;
     if (status == STATUS_OK && c->world->rank == 0 && c->model->options->grad.n)
         return FAIL(cx, STATUS_DIFFERS, NO_LOC, "%s\nThe forward pass agrees.", found);
     return FAIL(cx, STATUS_DIFFERS, NO_LOC, "%s\nNo op can be named: %s", found,
                 status == STATUS_OK ? "with every value kept, and so no ops fused, the runs agree."
                                     : cx->message);
+}
+
+/* ---- Rounding to 8 bits
+ *
+ * A change in an activation's last bit can move it to the next of 255 steps, so two right runs
+ * differ by far more than the tolerance. The same split with f32 activations must agree, though.
+ * And the run must lie about as near to that one as a run on one rank does. */
+
+static Status start_recheck(Ctx *cx, void *recheck) {
+    Recheck *r = recheck;
+    const Check *c = r->rounded->check;
+    if (c->world->rank == 0) {
+        LowerOptions o = same_placement(r->rounded);
+        o.activations = "f32";
+        r->model = *c->model;
+        TRY(model_set_request(&cx->arena, &r->model, o));
+    }
+    r->check = *c;
+    r->check.model = &r->model;
+    r->check.verdicts = (Verdicts){0};
+    r->exact = (Checking){.check = &r->check,
+                          .checked = session_new(&cx->arena, c->world, &r->model, c->options)};
+    return STATUS_OK;
+}
+
+static Status judge_rounding(Ctx *cx, void *recheck) {
+    /* With many rows AMX rounds to bf16, whose error is a fraction of that of int8. */
+    static const double MOST_OVER_ONE_RANK = 8, MOST_OF_SIZE = 0.25;
+    const Recheck *r = recheck;
+    const Verdicts verdicts = r->rounded->check->verdicts;
+    for (int i = 0; i < verdicts.n; i++) {
+        Verdict *v = &verdicts.at[i];
+        if (!v->difference) continue;
+        const Tensor *exact = &named_tensor_find(&r->exact.outputs, v->name)->tensor;
+        const NamedTensor *alone = named_tensor_find(&r->rounded->of_one_rank, v->name);
+        double error =
+            rms_distance(&named_tensor_find(&r->rounded->outputs, v->name)->tensor, exact);
+        double limit = alone ? MOST_OVER_ONE_RANK * rms_distance(&alone->tensor, exact)
+                             : MOST_OF_SIZE * rms_distance(NULL, exact);
+        if (dtype_is_float(v->type.dtype) && !(error <= limit))
+            return FAIL(cx, STATUS_DIFFERS, NO_LOC,
+                        "the output \"%s\" differs: %s\nWith --activations f32 it agrees, but its "
+                        "root-mean-square error of %.3g is above the %.3g that rounding to 8 bits "
+                        "explains. That is a fault in meshc; please report it.",
+                        v->name, v->difference, error, limit);
+        v->is_rounding = true;
+    }
+    return STATUS_OK;
+}
+
+Status check_outputs(Ctx *cx, Check *c, Session *s) {
+    Checking k = {.check = c, .checked = s};
+    Status status = session_lead(s, &(Leader){compare_outputs, .user = &k});
+    if (status != STATUS_DIFFERS) return status;
+    bool rounds = c->world->rank == 0 && rounds_to_int8(s);
+    TRY(world_share(cx, c->world, &rounds, sizeof rounds));
+    if (!rounds) return explain_difference(cx, &k);
+    Recheck *r = COPY_ARRAY(&cx->arena, Recheck, &(Recheck){.rounded = &k}, 1);
+    TRY(world_together(cx, c->world, start_recheck, r));
+    status = session_lead(r->exact.checked, &(Leader){compare_outputs, .user = &r->exact});
+    if (status == STATUS_OK) return world_together(cx, c->world, judge_rounding, r);
+    if (status != STATUS_DIFFERS) return status;
+    status = explain_difference(cx, &r->exact);
+    return FAIL(cx, status, NO_LOC, "with --activations f32 too, %s", cx->message);
 }

@@ -8,7 +8,10 @@ typedef struct {
     Type type;
     double largest;         /* Absolute difference. */
     const char *difference; /* NULL within the tolerance. */
+    bool is_rounding;       /* The difference comes from rounding activations to 8 bits. */
 } Verdict;
+
+typedef VEC(Verdict) Verdicts;
 
 /* All but `world` and `options` matter only on rank 0. */
 typedef struct {
@@ -19,7 +22,7 @@ typedef struct {
     const char *expect; /* A file of outputs, or NULL for a run on one rank. */
     Tolerance tolerance;
 
-    VEC(Verdict) verdicts; /* Filled in: one per output that was compared. */
+    Verdicts verdicts; /* Filled in: one per output that was compared. */
 } Check;
 
 /* Collective. Runs `s`, and checks it. With STATUS_DIFFERS, the message says where the

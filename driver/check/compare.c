@@ -61,3 +61,20 @@ const char *difference_text(Arena *a, const Tensor *actual, const Tensor *expect
     text_printf(&t, "]: %.9g instead of %.9g", d.worst_actual, d.worst_expected);
     return text_string(&t);
 }
+
+double rms_distance(const Tensor *actual, const Tensor *expected) {
+    const int64_t n = type_elements(&expected->type);
+    double sum = 0;
+    for (int64_t i = 0; i < n; i++) {
+        double size = tensor_double(expected, i);
+        double gap = actual ? distance(actual, expected, i) : isfinite(size) ? size : 0;
+        sum += gap * gap;
+    }
+    return sqrt(sum / (double)max_i64(n, 1));
+}
+
+Status copy_tensor(Arena *a, const Tensor *from, Tensor *to) {
+    const Tensor original = *from;
+    TRY(tensor_allocate(a, NO_LOC, &original.type, to));
+    return tensor_read(&original, 0, type_bytes(&original.type), to->data);
+}

@@ -35,6 +35,8 @@ Status model_on_one_rank(Ctx *cx, const Model *m, Model *out) {
                             .grad = m->options->grad,
                             .loss = m->options->loss,
                             .dims = m->options->dims,
+                            .quantize = m->options->quantize,
+                            .activations = m->options->activations,
                             .microbatches = 1,
                             .no_auto_fork = true};
     SerialisedModule copy;
@@ -87,12 +89,6 @@ static void cut_off_operands(Inquiry *q, Node *n, NamedTensors *inputs) {
         n->in[i] = region_add_arg(m, &module_main(m)->body, &input.tensor.type, input.name);
         PUSH(m->arena, inputs, input);
     }
-}
-
-static Status copy_tensor(Arena *a, const Tensor *from, Tensor *to) {
-    const Tensor original = *from;
-    TRY(tensor_allocate(a, NO_LOC, &original.type, to));
-    return tensor_read(&original, 0, type_bytes(&original.type), to->data);
 }
 
 static Status shake(Arena *a, Tensor *t, uint64_t *seed) {

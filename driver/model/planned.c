@@ -111,6 +111,8 @@ static bool same_names(StringVec names, char *const *others, size_t n_others) {
     return same;
 }
 
+static bool same_option(const char *a, const char *b) { return same_text(a ? a : "", b ? b : ""); }
+
 bool plan_is_usable(const Model *m) {
     const PlanDescription *d = m->plan.description;
     const LowerOptions *o = m->options;
@@ -119,8 +121,8 @@ bool plan_is_usable(const Model *m) {
         if (o->dims.at[i].size != planned_dim(m, o->dims.at[i].name)) return false;
     return !m->is_edited && !any_resident(o->resident) && o->gradient_use == GRADIENTS_RETURNED &&
            same_names(o->outputs, d->outputs, d->n_outputs) &&
-           same_names(o->grad, d->grad, d->n_grad) &&
-           same_text(o->loss ? o->loss : "", d->loss ? d->loss : "") &&
+           same_names(o->grad, d->grad, d->n_grad) && same_option(o->loss, d->loss) &&
+           same_option(o->quantize, d->quantize) && same_option(o->activations, d->activations) &&
            (o->microbatches == d->requested_microbatches ||
             o->microbatches == d->chosen_microbatches) &&
            o->no_auto_fork == d->no_auto_fork && o->memory_limit == d->memory_limit;
@@ -133,7 +135,10 @@ static bool is_plausible(const PlanDescription *d) {
     bool split_fits = fabs((double)s.pipeline * s.tensor * s.data * s.spatial) <= MAX_DEVICES;
     for (int i = 0; i < COUNT_OF(factors) && !strategy_is_auto(s); i++)
         split_fits &= factors[i] > 0 || factors[i] == STRATEGY_REST;
-    return d->ranks >= 1 && d->ranks <= MAX_DEVICES && split_fits &&
+    bool options_fit =
+        (!d->quantize || same_text(d->quantize, "q8_0") || same_text(d->quantize, "q4_0")) &&
+        (!d->activations || same_text(d->activations, "int8") || same_text(d->activations, "f32"));
+    return d->ranks >= 1 && d->ranks <= MAX_DEVICES && split_fits && options_fit &&
            d->requested_microbatches >= 0 && d->memory_limit >= 0;
 }
 
@@ -158,6 +163,8 @@ Status adopt_plan(Ctx *cx, Model *m, LowerOptions *o) {
     if (!o->grad.n)
         for (size_t i = 0; i < d->n_grad; i++) PUSH(&cx->arena, &o->grad, d->grad[i]);
     if (!o->loss) o->loss = d->loss;
+    if (!o->quantize) o->quantize = d->quantize;
+    if (!o->activations) o->activations = d->activations;
     return STATUS_OK;
 }
 
@@ -209,6 +216,8 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     d.n_grad = (size_t)o->grad.n;
     d.grad = (char **)o->grad.at;
     d.loss = (char *)o->loss;
+    d.quantize = (char *)o->quantize;
+    d.activations = (char *)o->activations;
     d.predicted_ms = compiled->predicted_ms;
     d.n_cuts = (size_t)compiled->placement.cuts.n;
     d.cuts = compiled->placement.cuts.at;

@@ -126,7 +126,7 @@ static int attribute_kind(const Onnx__Attribute *a, bool wants_string) {
 static Status read_tensor(Importer *im, const Scope *scope, Loc loc, const Onnx__Tensor *proto,
                           Tensor **out) {
     *out = NEW(im->module->arena, Tensor);
-    TRY(onnx_tensor(&im->folder, im->file, loc, proto, *out));
+    TRY(onnx_weight(&im->folder, im->file, loc, proto, *out));
     return spend(im, scope, NODE_BYTES + ((*out)->data ? (size_t)type_bytes(&(*out)->type) : 0));
 }
 
@@ -212,6 +212,17 @@ static void note_overridden_pads(Importer *im, const Node *n) {
                    loc_text(im->scratch, node_loc(n)));
         im->noted_pads = true;
     }
+}
+
+/* Turns a Constant that holds the bytes of a tensor of a coded type into that tensor. */
+static void unpack_constant(Module *m, Node *n, const Onnx__Tensor *proto) {
+    Node *bytes = node_new(m, &op_Constant, n->origin, NO_VALUES, node_attrs(n), 1);
+    node_insert(n->parent, n, bytes);
+    n->op = &op_unpack_codes;
+    n->n_attrs = 0;
+    node_insert_operand(m, n, 0, bytes->out[0]);
+    node_set_attr(m->arena, n, INT_ATTR("to", proto->data_type));
+    node_set_attr(m->arena, n, INTS_ATTR("shape", proto->dims, (int)proto->n_dims));
 }
 
 static Status declare_op(GraphReader *g, Scope *scope, Loc loc, const OpDef *op,
@@ -383,6 +394,10 @@ static Status declare_initializer(GraphReader *g, Scope *scope, const Onnx__Tens
     Origin *origin = NEW(m->arena, Origin);
     origin->loc = (Loc){.file = m->path, .node = name, .op = "initializer"};
     onnx_alias_sources(m, origin, proto->metadata, proto->n_metadata);
+    if (input && dtype_is_coded(proto->data_type))
+        return REFUSE(im->cx, FILE_LOC(m->path),
+                      "the input \"%s\" is %s, which only a weight can be", name,
+                      dtype_name((DType)proto->data_type));
     if (input) {
         input->weight = origin;
         if (!g->region->owner) PUSH(m->arena, &m->defaults, (NamedTensor){name, *tensor});
@@ -391,8 +406,11 @@ static Status declare_initializer(GraphReader *g, Scope *scope, const Onnx__Tens
     Node *node =
         node_new(m, &op_Constant, origin, NO_VALUES, ATTRS(TENSOR_ATTR("value", tensor)), 1);
     node->out[0]->name = name;
-    note_type(im, node->out[0], &tensor->type);
     node_insert(g->region, NULL, node);
+    if (dtype_is_coded(proto->data_type))
+        unpack_constant(m, node, proto);
+    else
+        note_type(im, node->out[0], &tensor->type);
     return bind_name(im, scope, origin->loc, proto->name,
                      (Binding){.value = node->out[0], .weight = origin});
 }
@@ -444,6 +462,15 @@ static Status connect_node(Importer *im, const Pending *p) {
         if (b.weight) onnx_alias_use(im->module, p->origin, p->has_scope_name, b.weight);
     }
     while (node->n_in > node->op->min_in && !node->in[node->n_in - 1]) node->n_in--;
+    for (size_t i = 0; i < p->proto->n_attributes; i++) {
+        const Onnx__Attribute *a = resolve_attribute(p->scope, p->proto->attributes[i]);
+        if (!a || !a->tensor || !dtype_is_coded(a->tensor->data_type)) continue;
+        if (!node_is(node, &op_Constant))
+            return REFUSE_NODE(im->cx, node,
+                               "has an attribute of type %s, which only a Constant can have",
+                               dtype_name((DType)a->tensor->data_type));
+        unpack_constant(im->module, node, a->tensor);
+    }
     return read_subgraphs(im, p);
 }
 

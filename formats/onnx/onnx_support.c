@@ -187,7 +187,8 @@ static void survey_node(Survey *s, const Onnx__Node *node) {
     survey_op(s, node);
     for (size_t i = 0; i < node->n_attributes; i++) {
         const Onnx__Attribute *attribute = node->attributes[i];
-        if (attribute->tensor) survey_dtype(s, attribute->tensor->data_type, "node", node->name);
+        if (attribute->tensor && !dtype_is_coded(attribute->tensor->data_type))
+            survey_dtype(s, attribute->tensor->data_type, "node", node->name);
         if (attribute->graph) survey_graph(s, attribute->graph);
         if (attribute->kind == ONNX__ATTRIBUTE__KIND__SPARSE_TENSOR)
             note(s, "sparse tensors", "node", node->name);
@@ -199,8 +200,9 @@ static void survey_graph(Survey *s, const Onnx__Graph *graph) {
     survey_values(s, graph->inputs, graph->n_inputs, "input");
     survey_values(s, graph->outputs, graph->n_outputs, "output");
     for (size_t i = 0; i < graph->n_initializers; i++)
-        survey_dtype(s, graph->initializers[i]->data_type, "initializer",
-                     graph->initializers[i]->name);
+        if (!dtype_is_coded(graph->initializers[i]->data_type))
+            survey_dtype(s, graph->initializers[i]->data_type, "initializer",
+                         graph->initializers[i]->name);
     for (size_t i = 0; i < graph->n_sparse_initializers; i++)
         note(s, "sparse tensors", "initializer", "");
 }

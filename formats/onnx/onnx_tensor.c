@@ -20,6 +20,7 @@ typedef struct {
     Loc loc;
     const Onnx__Tensor *proto;
     Tensor *out;
+    bool takes_codes;
 } Reader;
 
 static const char *subject(const Reader *r) {
@@ -32,7 +33,7 @@ static const char *subject(const Reader *r) {
 
 static Status read_type(const Reader *r) {
     const Onnx__Tensor *p = r->proto;
-    if (!dtype_is_valid(p->data_type))
+    if (!dtype_is_valid(p->data_type) && !(r->takes_codes && dtype_is_coded(p->data_type)))
         return REFUSE_TENSOR(r, "has the element type %s, which is not supported",
                              foreign_dtype_name(r->arena, p->data_type));
     if (p->n_dims > MAX_RANK)
@@ -40,9 +41,14 @@ static Status read_type(const Reader *r) {
     Type *type = &r->out->type;
     *type = (Type){.dtype = (DType)p->data_type, .rank = (int)p->n_dims};
     for (int i = 0; i < type->rank; i++) type->dims[i] = p->dims[i];
-    if (type_is_static(type)) return STATUS_OK;
-    return REFUSE_TENSOR(r, "has the shape %s, with a negative size or more than 2^48 elements",
-                         type_text(r->arena, type));
+    if (!type_is_static(type))
+        return REFUSE_TENSOR(r, "has the shape %s, with a negative size or more than 2^48 elements",
+                             type_text(r->arena, type));
+    if (dtype_is_coded(type->dtype))
+        *type = (Type){.dtype = DTYPE_U8,
+                       .rank = 1,
+                       .dims = {ceil_div(type_elements(type) * dtype_bits(type->dtype), 8)}};
+    return STATUS_OK;
 }
 
 static Status check_count(const Reader *r, int64_t found, int64_t needed, const char *unit) {
@@ -122,18 +128,34 @@ static size_t count_pieces(const Onnx__Tensor *p) {
            (p->n_int64_data > 0) + (p->n_uint64_data > 0);
 }
 
+static Status read_tensor(const Reader *r, Folder *folder, DataFile *file) {
+    const Onnx__Tensor *proto = r->proto;
+    *r->out = (Tensor){0};
+    TRY(read_type(r));
+    if (proto->segment || count_pieces(proto) > 1)
+        return REFUSE_TENSOR(r, "%s", "keeps its values in several pieces; save it as raw_data");
+    if (proto->data_location == ONNX_LOCATION_EXTERNAL)
+        TRY(read_external(r, folder));
+    else
+        TRY(proto->n_extents ? read_extent(r, file) : read_inline(r));
+    if (r->out->data) tensor_normalise_bools(r->out);
+    return STATUS_OK;
+}
+
 Status onnx_tensor(Folder *folder, DataFile *file, Loc loc, const Onnx__Tensor *proto,
                    Tensor *out) {
     const Reader r = {
         .cx = folder->arena->cx, .arena = folder->arena, .loc = loc, .proto = proto, .out = out};
-    *out = (Tensor){0};
-    TRY(read_type(&r));
-    if (proto->segment || count_pieces(proto) > 1)
-        return REFUSE_TENSOR(&r, "%s", "keeps its values in several pieces; save it as raw_data");
-    if (proto->data_location == ONNX_LOCATION_EXTERNAL)
-        TRY(read_external(&r, folder));
-    else
-        TRY(proto->n_extents ? read_extent(&r, file) : read_inline(&r));
-    if (out->data) tensor_normalise_bools(out);
-    return STATUS_OK;
+    return read_tensor(&r, folder, file);
+}
+
+Status onnx_weight(Folder *folder, DataFile *file, Loc loc, const Onnx__Tensor *proto,
+                   Tensor *out) {
+    const Reader r = {.cx = folder->arena->cx,
+                      .arena = folder->arena,
+                      .loc = loc,
+                      .proto = proto,
+                      .out = out,
+                      .takes_codes = true};
+    return read_tensor(&r, folder, file);
 }

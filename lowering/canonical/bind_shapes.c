@@ -10,6 +10,7 @@
 #include "lowering/graph.h"
 #include "lowering/passes.h"
 #include "ops/evaluate.h"
+#include "ops/quant/codes.h"
 
 typedef struct {
     Lowering *lowering;
@@ -193,6 +194,8 @@ static Status rebuild_main(Ctx *cx, void *binder) {
         TRY(build_argument(binder, &b, source.args.at[i], &args[i]));
     build_inline(&b, &source, (Values){args, source.args.n}, source.results.at);
     entry->body.results = source.results;
+    for (int i = 0; i < source.results.n; i++)
+        source.results.at[i] = build_decoded(&b, source.results.at[i]);
     StringVec used = evaluator_inputs_used(b.evaluator);
     for (int i = 0; i < used.n; i++) PUSH(l->module->arena, &l->shape_inputs, used.at[i]);
     return STATUS_OK;

@@ -24,6 +24,21 @@ static void consider(Selection *s, Value *v, const char *name, bool exact_only) 
     PUSH(s->module->arena, &s->names, name);
 }
 
+/* A Constant, or a quantised one on its way to a product. */
+static bool is_weight(const Node *n) {
+    enum { MAX_STEPS = 8 };
+    bool quantised = false;
+    for (int i = 0; n && n->n_in && n->in[0] && i < MAX_STEPS; i++, n = n->in[0]->def) {
+        bool widens = NODE_IS_ANY(n, &op_DequantizePacked, &op_DequantizeLinear, &op_unpack_codes);
+        if (!widens &&
+            !NODE_IS_ANY(n, &op_Transpose, &op_Reshape, &op_Slice, &op_Split, &op_Concat))
+            return false;
+        quantised |= widens;
+        if (node_is(n->in[0]->def, &op_Constant)) return quantised;
+    }
+    return node_is(n, &op_Constant);
+}
+
 static Status refuse_unmatched(const Selection *s, int g) {
     Module *m = s->module;
     const char *glob = s->globs.at[g];
@@ -64,8 +79,7 @@ Status pass_select_outputs(Lowering *l) {
     for (int i = 0; i < body->args.n; i++)
         consider(&s, body->args.at[i], body->args.at[i]->name, false);
     EACH_NODE(n, body)
-        for (int i = 0; i < n->n_out; i++)
-            consider(&s, n->out[i], n->out[i]->name, node_is(n, &op_Constant));
+        for (int i = 0; i < n->n_out; i++) consider(&s, n->out[i], n->out[i]->name, is_weight(n));
     for (int i = 0; i < body->results.n; i++)
         consider(&s, body->results.at[i], entry->result_names.at[i], false);
     for (int g = 0; g < s.globs.n; g++)

@@ -7,6 +7,7 @@
 #include "lowering/passes.h"
 #include "ops/math/elementwise.h"
 #include "ops/math/product.h"
+#include "ops/quant/block_product.h"
 
 /* The parts of an epilogue, in the order in which they are applied. */
 typedef enum { PART_NONE, PART_SCALE, PART_BIAS, PART_RESIDUAL, PART_CLAMP, PART_FUNCTION } Part;
@@ -61,7 +62,8 @@ static bool fold_into_bias(const Fuser *f, Fusion *u, const Node *n, Value *oper
 }
 
 static bool take_scale(const Fuser *f, Fusion *u, const Node *n, Value *operand) {
-    if (u->operands[GEMM_SCALE] || u->reached > PART_BIAS) return false;
+    if (u->operands[GEMM_SCALE] || u->reached > PART_BIAS || is_block_product(u->product))
+        return false;
     if (!suits_channels(u, operand, &n->out[0]->type)) return false;
     if (u->reached == PART_BIAS && !fold_into_bias(f, u, n, operand)) return false;
     u->operands[GEMM_SCALE] = operand;
@@ -125,12 +127,19 @@ static bool take(const Fuser *f, Fusion *u, const Node *n, const Value *v) {
 static void replace(Fuser *f, const Fusion *u) {
     Module *m = f->module;
     Values in = {u->operands, GEMM_C};
+    const OpDef *op = node_is(u->product, &op_conv) ? &op_fused_conv : &op_fused_matmul;
+    Value *with_parts[N_PRODUCT_INPUTS] = {
+        [PRODUCT_BIAS] = u->operands[GEMM_BIAS], [PRODUCT_RESIDUAL] = u->operands[GEMM_RESIDUAL]};
+    if (is_block_product(u->product)) {
+        for (int i = 0; i < u->product->n_in; i++) with_parts[i] = u->product->in[i];
+        in = (Values){with_parts, N_PRODUCT_INPUTS};
+        op = &op_fused_quant_matmul;
+    }
     while (!in.at[in.n - 1]) in.n--;
     Site site = site_of(u->result->def);
     site.origin = u->product->origin;
     Value *fused =
-        add_value(m, site, node_is(u->product, &op_conv) ? &op_fused_conv : &op_fused_matmul, in,
-                  node_attrs(u->product), &u->result->type, u->result->layout);
+        add_value(m, site, op, in, node_attrs(u->product), &u->result->type, u->result->layout);
     fused->def->microbatch = u->product->microbatch;
     if (u->low != -INFINITY) node_set_attr(m->arena, fused->def, FLOAT_ATTR("low", u->low));
     if (u->high != INFINITY) node_set_attr(m->arena, fused->def, FLOAT_ATTR("high", u->high));
@@ -151,7 +160,7 @@ static void fuse(Fuser *f, Node *product) {
     Value *v = product->out[0];
     for (Node *n; (n = sole_user(f, product, v)); v = n->out[0]) {
         /* Exporters flatten the rows for a Gemm, and restore them before the rest. */
-        if (node_is(n, &op_reshape) && node_is(product, &op_MatMul) && n->out[0]->type.rank > 0)
+        if (node_is(n, &op_reshape) && !node_is(product, &op_conv) && n->out[0]->type.rank > 0)
             continue;
         if (!take(f, &u, n, v)) break;
         u.result = n->out[0];
@@ -162,6 +171,7 @@ static void fuse(Fuser *f, Node *product) {
 /* A constant product is computed once, which fusing a computed residual would undo. */
 static bool is_fusible_product(const Fuser *f, const Node *n) {
     if (!node_has(n, OP_PRODUCT) || n->in[1]->type.rank < 2) return false;
+    if (is_block_product(n) && node_input(n, PRODUCT_CHOSEN)) return false;
     const Value *v = n->out[0];
     DType dtype = n->in[0]->type.dtype;
     return !node_is(n, &op_GroupedMatMul) && (dtype == DTYPE_F32 || dtype == DTYPE_F64) &&

@@ -1,14 +1,17 @@
-/* narrow-weights: a 16-bit constant that is cast to f32 stays as it is, where its user can read it.
+/* narrow-weights: a 16-bit or quantised constant stays as it is, where its user can read it.
+ * narrow_blocks.c handles quantised ones.
  *
- * A product takes the constant from before the Cast, and widens it inside the kernel. A Gather or a
- * slice is made before the Cast, so that only what it takes is widened. Views and joins on the way
- * are repeated in 16 bits. Widening is exact, so no value changes.
+ * A product takes a 16-bit constant from before the Cast, and widens it inside the kernel. A Gather
+ * or a slice is made before the Cast, so that only what it takes is widened. Views and joins on the
+ * way are repeated in 16 bits. Widening is exact, so no value changes.
  *
  * It runs before placement, so that costs and layouts are those of the narrow weights. Gradients
  * are built from f32 products, so a program that has them waits for the second run, after
  * `partition`; and so does a Cast with a layout of its own. */
+#include "lowering/fuse/narrow_blocks.h"
 #include "lowering/graph.h"
 #include "lowering/passes.h"
+#include "ops/quant/block_product.h"
 
 typedef struct {
     Module *module;
@@ -64,12 +67,13 @@ static void narrow_product(const Narrower *w, Node *n) {
 Status pass_narrow_weights(Lowering *l) {
     Module *m = l->module;
     l->unchanged = true;
+    if (m->form < FORM_LOCAL) TRY(narrow_blocks(l));
     if (m->wrt.n && m->form < FORM_LOCAL) return STATUS_OK;
     Narrower w = {.module = m,
                   .constants = find_constants(m, ALL_CONSTANTS),
                   .narrow = NEW_ARRAY(&l->cx->scratch, Value *, m->n_values)};
     EACH_NESTED_NODE(n, main_body(m)) {
-        if (node_has(n, OP_PRODUCT)) narrow_product(&w, n);
+        if (node_has(n, OP_PRODUCT) && !is_block_product(n)) narrow_product(&w, n);
         Value *narrow = is_widening(&w, n) ? n->in[0] : repeat_narrow(&w, n);
         if (!narrow) continue;
         l->unchanged = false;

@@ -2,7 +2,7 @@
 
 #include "ops/control/counted.h"
 #include "ops/control/manual.h"
-#include "ops/registry.h"
+#include "ops/quant/block_product.h"
 
 #include <math.h>
 
@@ -19,6 +19,8 @@ static const double BLOCK_SECONDS = 15e-6;    /* The least work that is worth an
 static const double BARRIER_SECONDS = 1.5e-6; /* After an op that several threads share. */
 /* A matrix kernel fetches its next weights while it computes, and so hides part of that. */
 static const double EXPOSED_WEIGHT_SHARE = 0.5;
+/* The speeds of products with quantised weights, over that of an f32 product. */
+static const double INT8_SPEED = 2, UNPACKING_SPEED = 0.9;
 
 static double or_default(double given, double fallback) { return given > 0 ? given : fallback; }
 
@@ -90,6 +92,10 @@ OpCost op_cost(const CostModel *model, const bool *constants, const Node *n) {
         return (OpCost){(read + fmin(weights, written) + written) / bandwidth, START_SECONDS};
     /* `gflops` is for f32. A vector holds half as many doubles. */
     double gflops = model->costs.gflops / (n->out[0]->type.dtype == DTYPE_F64 ? 2 : 1);
+    if (is_block_product(n)) gflops *= rounds_activations(n) ? INT8_SPEED : UNPACKING_SPEED;
+    if (is_block_product(n) && node_input(n, PRODUCT_CHOSEN)) /* Only those experts are read. */
+        weights *= fmin(1, (double)type_elements(&n->in[PRODUCT_CHOSEN]->type) /
+                               (double)n->in[PRODUCT_PARTS]->type.dims[0]);
     double arithmetic = n->op->flops(n) * share / (gflops * 1e9);
     double streaming = weights / bandwidth;
     double exposed = fmax(streaming * EXPOSED_WEIGHT_SHARE, streaming - arithmetic);

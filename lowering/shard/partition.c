@@ -9,7 +9,8 @@
 
 #include "lowering/passes.h"
 #include "lowering/shard/halo.h"
-#include "ops/build.h"
+#include "lowering/shard/windows.h"
+#include "ops/quant/block_product.h"
 
 bool is_floating(const Partitioner *p, const Value *v) {
     return v->id < p->n_known && p->floating[v->id];
@@ -46,6 +47,20 @@ Value *move_to(Partitioner *p, Site site, Value *v, const Layout *to, const char
     return layout_equal(v->layout, to, &v->type) ? v : move_directly(p, site, v, to, kind);
 }
 
+/* Whether it only cuts or joins Constants, of which a device can read any ranges. */
+static bool is_read_in_ranges(const Node *n) {
+    bool all = NODE_IS_ANY(n, &op_slice, &op_Concat);
+    for (int i = 0; all && i < n->n_in; i++) all = value_constant(n->in[i]);
+    return all;
+}
+
+/* Whether only the op's windows can lead from `layout` to a part of each of its inputs: it slices
+ * along a split axis, or ranges are listed. So rows that are cut from a weight are read alone. */
+static bool follows_windows(const Node *n, const Layout *by_factors, const Layout *layout) {
+    if (node_is(n, &op_Concat)) return layout_is_listed(layout);
+    return node_is(n, &op_slice) && !layout_equal(by_factors, layout, &n->out[0]->type);
+}
+
 static Value *copy_constant(Partitioner *p, Value *v, const Layout *layout) {
     const Node *n = v->def;
     Factors rule = {.arena = p->scratch};
@@ -53,13 +68,20 @@ static Value *copy_constant(Partitioner *p, Value *v, const Layout *layout) {
     Sharding sharding = choose_sharding(&rule, n, layout->mesh, layout, v->index);
     Node *copy = clone_node(&(Cloner){.module = p->module, .arena = p->scratch}, n);
     bool in_any_layout = value_constant(v) || (node_is(n, &op_iota) && !layout_is_listed(layout));
+    const Layout by_factors = layout_of_port(&rule, &sharding, RESULT_PORT(0));
+    Needs needs = {0};
+    if (follows_windows(n, &by_factors, layout) && is_read_in_ranges(n))
+        needs = needs_for(p->module, n, n->in, layout);
     for (int i = 0; i < n->n_in; i++) {
-        Layout needed = layout_of_port(&rule, &sharding, INPUT_PORT(i));
+        Layout needed =
+            needs.inputs ? needs.inputs[i] : layout_of_port(&rule, &sharding, INPUT_PORT(i));
         if (n->in[i]) copy->in[i] = require(p, n->in[i], &needed);
     }
     for (int i = 0; i < n->n_out; i++)
         copy->out[i]->layout = layout_keep(
-            p->module, in_any_layout ? *layout : layout_of_port(&rule, &sharding, RESULT_PORT(i)));
+            p->module, in_any_layout  ? *layout
+                       : needs.inputs ? needs.made
+                                      : layout_of_port(&rule, &sharding, RESULT_PORT(i)));
     Site site = site_for(p, v);
     copy->mesh = layout->mesh;
     copy->fork = site.fork;
@@ -167,6 +189,9 @@ static void partition_op(Partitioner *p, Node *n) {
     Sharding sharding = choose_sharding(&p->rule, n, n->mesh, NULL, 0);
     for (int i = 0; i < n->n_in; i++) {
         Layout needed = layout_of_port(&p->rule, &sharding, INPUT_PORT(i));
+        if (is_block_product(n) && i == PRODUCT_PARTS && is_floating(p, n->in[i]) &&
+            (value_constant(n->in[i]) || is_read_in_ranges(n->in[i]->def)))
+            cover_depth(p->module->arena, n, n->in[0]->layout, &needed);
         if (is_cache(n->in[i])) n->in[i]->layout = layout_keep(p->module, needed);
         if (n->in[i]) n->in[i] = require(p, n->in[i], &needed);
     }

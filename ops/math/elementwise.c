@@ -7,6 +7,7 @@
 
 #include "ops/factors.h"
 #include "ops/grad/grad.h"
+#include "ops/quant/codes.h"
 #include "ops/registry.h"
 
 static Status infer(Ctx *cx, const Node *n, Type *out);
@@ -230,13 +231,16 @@ static Status expand_swish(Builder *b, const Node *n, Value **out) {
 
 static Status expand_cast(Builder *b, const Node *n, Value **out) {
     DType to = DTYPE_F32;
+    if (dtype_is_coded(n->in[0]->type.dtype) || dtype_is_coded(node_int(n, "to", 0)))
+        return expand_coded_cast(b, n, out);
     TRY(node_dtype(b->cx, n, "to", DTYPE_F32, &to));
     if (to == n->in[0]->type.dtype) *out = n->in[0];
     return STATUS_OK;
 }
 
 static Status expand_cast_like(Builder *b, const Node *n, Value **out) {
-    *out = build(b, &op_Cast, VALUES(n->in[0]), ATTRS(INT_ATTR("to", n->in[1]->type.dtype)));
+    const Attr to = INT_ATTR("to", n->in[1]->type.dtype), *saturate = node_attr(n, "saturate");
+    *out = build(b, &op_Cast, VALUES(n->in[0]), saturate ? ATTRS(to, *saturate) : ATTRS(to));
     return STATUS_OK;
 }
 
@@ -262,7 +266,7 @@ static Status prepare_bit_cast(Call *c) {
     .grad = grad_elementwise
 #define UNARY CORE(1, 1)
 #define BINARY CORE(2, 2)
-#define CAST_LIMITS "no strings, and no types of fewer than 8 bits or 8-bit floats"
+#define CAST_LIMITS "No strings or 6-bit floats, and not to float8e8m0"
 
 DEFINE_OP(Abs, UNARY);
 DEFINE_OP(Acos, UNARY);

@@ -17,6 +17,13 @@ static Loop activation_loop(const char *name, DType dtype) {
     return f && f->arity == 1 && !f->predicate ? function_loop(f, dtype) : NULL;
 }
 
+Status check_activation(Ctx *cx, const Node *n, DType dtype) {
+    const char *activation = node_string(n, "activation", NULL);
+    if (activation && !activation_loop(activation, dtype))
+        return REFUSE_NODE(cx, n, "\"%s\" is not an activation", activation);
+    return STATUS_OK;
+}
+
 Status check_epilogue(Ctx *cx, const Node *n, const Type *result, int channel_axis) {
     const unsigned halves = DTYPE_BIT(DTYPE_F16) | DTYPE_BIT(DTYPE_BF16);
     const bool f64 = n->in[0]->type.dtype == DTYPE_F64;
@@ -33,10 +40,7 @@ Status check_epilogue(Ctx *cx, const Node *n, const Type *result, int channel_ax
             return REFUSE_NODE(cx, n, "input %d is %s, which does not suit a result of %s", i + 1,
                                type_text(&cx->scratch, &v->type), type_text(&cx->scratch, result));
     }
-    const char *activation = node_string(n, "activation", NULL);
-    if (activation && !activation_loop(activation, result->dtype))
-        return REFUSE_NODE(cx, n, "\"%s\" is not an activation", activation);
-    return STATUS_OK;
+    return check_activation(cx, n, result->dtype);
 }
 
 const Operand *call_packed(Call *c, const Operand *b, int n_batch_axes) {

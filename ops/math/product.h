@@ -19,6 +19,7 @@ bool is_per_channel(const Type *t, const Type *result, int axis);
 
 /* For `infer`, once the result's type is known. */
 Status check_epilogue(Ctx *cx, const Node *n, const Type *result, int channel_axis);
+Status check_activation(Ctx *cx, const Node *n, DType dtype);
 
 /* The operands of a product, and its description for the kernel. */
 typedef struct {

@@ -2,9 +2,15 @@
 #include "ops/quant/quantize.h"
 
 #include "ops/half.h"
+#include "ops/quant/block_onnx.h"
+#include "ops/quant/codes.h"
 #include "ops/registry.h"
 
-enum { QUANTIZED_TYPES = BYTE_TYPES | DTYPE_BIT(DTYPE_I16) | DTYPE_BIT(DTYPE_U16) };
+enum {
+    QUANTIZED_TYPES = BYTE_TYPES | DTYPE_BIT(DTYPE_I16) | DTYPE_BIT(DTYPE_U16) | CODED_INT_TYPES |
+                      SMALL_FLOAT_TYPES,
+    SCALE_TYPES = FLOAT_TYPES | DTYPE_BIT(DTYPE_F8E8M0)
+};
 
 /* Shapes a scale or zero point, for a tensor, an axis or blocks, to broadcast against input 0. */
 static Status spread_parameter(Builder *b, const Node *n, int input, DType dtype, Value **out) {
@@ -14,7 +20,7 @@ static Status spread_parameter(Builder *b, const Node *n, int input, DType dtype
     TRY(node_bounded(b->cx, n, "block_size", 0, 0, MAX_ELEMENTS, &block));
     *out = node_input(n, input);
     if (!*out) return STATUS_OK;
-    *out = build_cast(b, *out, dtype);
+    *out = build_cast(b, build_decoded(b, *out), dtype);
     if (is_single(*out) && (block == 0 || (*out)->type.rank == 0)) {
         *out = build_single(b, *out);
         return STATUS_OK;
@@ -38,7 +44,10 @@ static Status chosen_dtype(Ctx *cx, const Node *n, const char *attr, DTypeSet al
                            DType otherwise, DType *out) {
     *out = otherwise;
     if (node_int(n, attr, 0) == 0) return STATUS_OK;
-    TRY(node_dtype(cx, n, attr, otherwise, out));
+    if (dtype_is_coded(node_int(n, attr, 0)))
+        *out = (DType)node_int(n, attr, 0);
+    else
+        TRY(node_dtype(cx, n, attr, otherwise, out));
     REQUIRE(cx, n, allowed & DTYPE_BIT(*out), "%s cannot be %s", attr, dtype_name(*out));
     return STATUS_OK;
 }
@@ -46,22 +55,28 @@ static Status chosen_dtype(Ctx *cx, const Node *n, const char *attr, DTypeSet al
 /* Rounds before the zero point is added: an odd one would turn the ties the other way. */
 Value *build_quantized(Builder *b, Value *steps, Value *zero, DType to) {
     if (zero) steps = build2(b, &op_Add, build1(b, &op_Round, steps), zero);
-    return build_round_to(b, steps, to);
+    return dtype_is_coded(to) ? build_encoded(b, steps, to, true) : build_round_to(b, steps, to);
+}
+
+/* The type in which a scale is applied, unless an attribute names another. */
+static DType scale_dtype(const Node *n) {
+    const DType given = n->in[1]->type.dtype;
+    return given == DTYPE_I32 ? DTYPE_F64 : given == DTYPE_F8E8M0 ? DTYPE_F32 : given;
 }
 
 static Status expand_quantize(Builder *b, const Node *n, Value **out) {
     Ctx *cx = b->cx;
     const Value *given_zero = node_input(n, 2);
-    DType to, precision = n->in[1]->type.dtype;
-    for (int i = 0; i < 2; i++) TRY(check_dtype(cx, n, i, FLOAT_TYPES | DTYPE_BIT(DTYPE_I32)));
+    DType to, precision;
+    TRY(check_dtype(cx, n, 0, FLOAT_TYPES | DTYPE_BIT(DTYPE_I32)));
+    TRY(check_dtype(cx, n, 1, SCALE_TYPES | DTYPE_BIT(DTYPE_I32)));
     TRY(check_dtype(cx, n, 2, QUANTIZED_TYPES));
     TRY(chosen_dtype(cx, n, "output_dtype", QUANTIZED_TYPES,
                      given_zero ? given_zero->type.dtype : DTYPE_U8, &to));
     REQUIRE(cx, n, !given_zero || given_zero->type.dtype == to,
             "output_dtype is %s, but the zero point is %s", dtype_name(to),
             dtype_name(given_zero->type.dtype));
-    TRY(chosen_dtype(cx, n, "precision", FLOAT_TYPES,
-                     precision == DTYPE_I32 ? DTYPE_F64 : precision, &precision));
+    TRY(chosen_dtype(cx, n, "precision", FLOAT_TYPES, scale_dtype(n), &precision));
     Value *scale, *zero;
     TRY(spread_parameter(b, n, 1, precision, &scale));
     TRY(spread_parameter(b, n, 2, working_dtype(precision), &zero));
@@ -69,21 +84,29 @@ static Status expand_quantize(Builder *b, const Node *n, Value **out) {
         node_int(n, "precision", 0) ? build_rounded : build_cast;
     Value *steps =
         build2(b, &op_Div, convert(b, n->in[0], precision), convert(b, scale, precision));
-    steps = convert(b, steps, precision);
-    out[0] = build_quantized(b, build_cast(b, steps, working_dtype(precision)), zero, to);
+    steps = build_cast(b, convert(b, steps, precision), working_dtype(precision));
+    out[0] = dtype_is_small_float(to) ? build_encoded(b, build_either(b, &op_Add, steps, zero), to,
+                                                      node_int(n, "saturate", 1))
+                                      : build_quantized(b, steps, zero, to);
     return STATUS_OK;
 }
 
 static Status expand_dequantize(Builder *b, const Node *n, Value **out) {
     DType to;
     TRY(check_dtype(b->cx, n, 0, QUANTIZED_TYPES | DTYPE_BIT(DTYPE_I32)));
-    TRY(check_dtype(b->cx, n, 1, FLOAT_TYPES));
+    TRY(check_dtype(b->cx, n, 1, SCALE_TYPES));
     TRY(check_same_dtype(b->cx, n, 0, 2));
-    TRY(chosen_dtype(b->cx, n, "output_dtype", FLOAT_TYPES, n->in[1]->type.dtype, &to));
+    TRY(chosen_dtype(b->cx, n, "output_dtype", FLOAT_TYPES, scale_dtype(n), &to));
     Value *scale, *zero;
     TRY(spread_parameter(b, n, 1, working_dtype(to), &scale));
     TRY(spread_parameter(b, n, 2, working_dtype(to), &zero));
-    Value *steps = build_either(b, &op_Sub, build_cast(b, n->in[0], working_dtype(to)), zero);
+    Value *weight = to == DTYPE_F64 ? NULL : build_linear_weight(b, n);
+    if (weight) {
+        out[0] = build_cast(b, weight, to);
+        return STATUS_OK;
+    }
+    Value *steps = build_either(b, &op_Sub,
+                                build_cast(b, build_decoded(b, n->in[0]), working_dtype(to)), zero);
     out[0] = build_rounded(b, build2(b, &op_Mul, steps, scale), to); /* It is a stored weight. */
     return STATUS_OK;
 }
@@ -106,11 +129,9 @@ static Status expand_dynamic_quantize(Builder *b, const Node *n, Value **out) {
 
 DEFINE_OP(QuantizeLinear, .since = 10, .min_in = 2, .max_in = 3,
           .attrs = "axis:i block_size:i output_dtype:i precision:i saturate:i",
-          .limits = "Only 8- and 16-bit integers; no float8, 4-bit or 2-bit types",
-          .expand = expand_quantize);
+          .limits = "No 6-bit floats", .expand = expand_quantize);
 DEFINE_OP(DequantizeLinear, .since = 10, .min_in = 2, .max_in = 3,
-          .attrs = "axis:i block_size:i output_dtype:i",
-          .limits = "Only 8- to 32-bit integers; no float8, 4-bit or 2-bit types",
+          .attrs = "axis:i block_size:i output_dtype:i", .limits = "No 6-bit floats",
           .expand = expand_dequantize);
 DEFINE_OP(DynamicQuantizeLinear, .since = 11, .min_in = 1, .max_in = 1, .max_out = 3,
           .expand = expand_dynamic_quantize);

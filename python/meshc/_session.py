@@ -70,6 +70,8 @@ class InferenceSession:
             {"present.*": "past_key_values.*"}.
         tiles: With `comm`, the inputs and outputs of which each rank has its own tile, and for
             each of their axes the number of parts.
+        quantize: "q8_0" or "q4_0", the format in which the weights of products are stored.
+        activations: "int8" or "f32", how products with quantised weights read their other operand.
         options: Further words of meshc's command line, such as ["--memory-limit", "4G"].
     """
 
@@ -88,6 +90,8 @@ class InferenceSession:
         dims: Mapping[str, int] | None = None,
         carry: Mapping[str, str] | None = None,
         tiles: Mapping[str, Sequence[int]] | None = None,
+        quantize: str | None = None,
+        activations: str | None = None,
         options: Sequence[str | int | os.PathLike[str]] = (),
     ) -> None:
         self._options = copy.deepcopy(own_options(sess_options, SessionOptions))
@@ -106,6 +110,8 @@ class InferenceSession:
             "--threads": threads,
             "--split": split,
             "--mesh": mesh and os.fspath(mesh),
+            "--quantize": quantize,
+            "--activations": activations,
         }
         words = [f"{flag}={value}" for flag, value in single.items() if value is not None]
         words += [f"--dim={name}={size}" for name, size in (dims or {}).items()]

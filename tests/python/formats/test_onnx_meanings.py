@@ -118,7 +118,7 @@ ONE, X = np.float32(1), np.ones((1, 1, 4), np.float32)
             {"scales": [1.0, 1.0, 3.0]},
             "scales is given both",
         ),
-        ("Cast", [X], {"to": TensorProto.FLOAT8E4M3FN}, "to is float8e4m3fn, which is not"),
+        ("Cast", [X], {"to": TensorProto.COMPLEX64}, "to is complex64, which is not"),
     ],
 )
 def test_attributes_that_cannot_be_honoured_are_refused(op, operands, attributes, words):

@@ -125,7 +125,7 @@ BYTES = np.zeros((2, 3), np.uint8)
     ("op", "inputs", "attributes", "words"),
     [
         ("QuantizeLinear", [(2, 3), (2,)], {}, "must be f32[3]"),
-        ("QuantizeLinear", [(2, 3), ()], {"output_dtype": 22}, "not a supported element type"),
+        ("QuantizeLinear", [(2, 3), ()], {"output_dtype": 27}, "not a supported element type"),
         ("DequantizeLinear", [BYTES, (2, 3)], {"block_size": 2}, "must be f32[2,2]"),
         ("MatMulInteger", [BYTES, BYTES], {}, "inner sizes"),
         ("MatMulInteger", [BYTES, BYTES.T, BYTES], {}, "scale or zero point"),

@@ -72,6 +72,16 @@ def meshc():
         yield importlib.import_module("meshc")
 
 
+def test_a_session_quantises_its_weights(meshc):
+    g = Graph()
+    w = np.zeros((32, 1), np.float32)
+    w[:2, 0] = [-8, 2.4]  # Q4_0 gives them steps of 1.
+    g.output(g.MatMul(g.input(np.linspace(1, 32, 32, dtype=np.float32)), w))
+    model = g.model().SerializeToString()
+    with meshc.InferenceSession(model, quantize="q4_0", activations="f32") as session:
+        assert session.run(None, g.feeds)[0].tolist() == [-8 * 1 + 2 * 2]
+
+
 def processes_on(path):
     """The live processes of the pools that have this model, by pid."""
     found = {}

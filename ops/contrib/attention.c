@@ -63,17 +63,21 @@ Status rotate_heads(Builder *b, const Node *n, int cosines, Value *positions, bo
                     Value **x) {
     TRY(check_given(b->cx, n, INTS(cosines, cosines + 1)));
     TRY(check_floats(b->cx, n, INTS(0, cosines, cosines + 1)));
+    TRY(check_dtype(b->cx, n, 0, FLOAT_TYPES & ~DTYPE_BIT(DTYPE_F64)));
     TRY(check_rank(b->cx, n, cosines, 2, 2));
     const Type *table = &n->in[cosines]->type;
     TRY(check_dims(b->cx, n, cosines + 1, DIMS_OF(table)));
     int64_t pairs = table->dims[1], size = (*x)->type.dims[3];
     REQUIRE(b->cx, n, pairs > 0 && 2 * pairs <= size,
             "cos_cache has %" PRId64 " columns, but a head has %" PRId64 " pairs", pairs, size / 2);
-    Value *y = build(
-        b, &op_RotaryEmbedding,
-        VALUES(build_move_axis(b, *x, 2, 1), n->in[cosines], n->in[cosines + 1], positions),
-        ATTRS(INT_ATTR("interleaved", interleaved), INT_ATTR("rotary_embedding_dim", 2 * pairs)));
-    *x = build_move_axis(b, y, 1, 2);
+    const int64_t *dims = (*x)->type.dims;
+    Value *in[] = {build_cast(b, *x, DTYPE_F32), NULL, NULL};
+    for (int i = 0; i < 2; i++) {
+        Value *rows = build_cast(b, build_gather(b, n->in[cosines + i], positions, 0), DTYPE_F32);
+        in[1 + i] = build_expand(b, rows, INTS(dims[0], dims[1], pairs));
+    }
+    Value *y = build(b, &op_rotate, (Values){in, 3}, ATTRS(INT_ATTR("interleaved", interleaved)));
+    *x = build_cast(b, y, (*x)->type.dtype);
     return STATUS_OK;
 }
 

@@ -1,7 +1,8 @@
 /* ONNX Runtime's mixtures of experts, MoE and QMoE, as a router and GroupedMatMuls. */
 #include <math.h>
 
-#include "ops/compose.h"
+#include "ops/quant/block_onnx.h"
+#include "ops/quant/codes.h"
 
 enum { INPUT, LOGITS };
 enum { FIRST, LAST, BESIDE_FIRST, N_LAYERS }; /* The schema's fc1, fc2 and fc3. */
@@ -148,9 +149,77 @@ static Status expand_moe(Builder *b, const Node *n, Value **out) {
     return mix_experts(b, n, layers, NULL, out);
 }
 
+/* ---- QMoE */
+
+enum { FIRST_CODES = 2, FIRST_ZERO_POINTS = 11, MIXING = 14, FIRST_FLOAT_SCALE, QMOE_INPUTS = 21 };
+
+/* A layer's inputs are its codes, scales and bias in a row, and its zero points further on. */
+static Status read_quantised_layer(Builder *b, const Node *n, int index, Layer *out) {
+    static const char *const own_bits[] = {"fc1_expert_weight_bits", "fc2_expert_weight_bits",
+                                           "fc3_expert_weight_bits"};
+    enum { LEVEL_INT8 = 4 };
+    Ctx *cx = b->cx;
+    const int codes = FIRST_CODES + 3 * index, scales = codes + 1, bias = codes + 2;
+    const int zero_points = FIRST_ZERO_POINTS + index;
+    if (!node_input(n, codes)) return read_layer(b, n, NULL, bias, out);
+    TRY(check_given(cx, n, INTS(scales)));
+    TRY(check_rank(cx, n, codes, 3, 3));
+    TRY(check_rank(cx, n, scales, 2, 3));
+    TRY(check_dtype(cx, n, zero_points, DTYPE_BIT(DTYPE_U8)));
+    const int64_t *dims = n->in[codes]->type.dims;
+    NBits w = {.codes = n->in[codes],
+               .scales = n->in[scales],
+               .zero_points = node_input(n, zero_points),
+               .rows = {dims, 2},
+               .bits = node_int(n, own_bits[index], node_int(n, "expert_weight_bits", 4)),
+               .block = node_int(n, "block_size", 0),
+               .int8 = node_int(n, "accuracy_level", 0) == LEVEL_INT8};
+    REQUIRE(cx, n, w.bits == 2 || w.bits == 4 || w.bits == 8,
+            "its weights have %" PRId64 " bits, but must have 2, 4 or 8", w.bits);
+    const int64_t per_byte = 8 / w.bits;
+    w.depth = dims[2] * per_byte;
+    const Type *given = &w.scales->type;
+    if (given->rank == 2 || given->dims[2] == 1) w.block = w.depth;
+    if (given->rank == 2 && w.zero_points) { /* With one to a row, rows share bytes. */
+        TRY(check_dims(cx, n, zero_points, INTS(dims[0], round_up(dims[1], per_byte) / per_byte)));
+        w.zero_points = build_unpacked(b, w.zero_points, (int)w.bits);
+        w.zero_points = build_slice(b, w.zero_points, 1, 0, dims[1]);
+    }
+    Value *weights;
+    TRY(build_nbits_weight(b, n, &w, &weights));
+    return read_layer(b, n, weights, bias, out);
+}
+
+static Status expand_quantised_moe(Builder *b, const Node *n, Value **out) {
+    static const char *const float_scales[QMOE_INPUTS - FIRST_FLOAT_SCALE] = {
+        "fc1_global_scale", "fc2_global_scale",    "fc1_act_scale",
+        "fc2_act_scale",    "fc1_act_block_scale", "fc2_act_block_scale"};
+    Ctx *cx = b->cx;
+    int kind;
+    TRY(node_choice(cx, n, "quant_type", CHOICES("int"), &kind));
+    int64_t prepacked = node_int(n, "weights_prepacked", -1);
+    REQUIRE(cx, n, prepacked == -1 || prepacked == 0,
+            "its weights are prepacked for a GPU; export the model for the CPU");
+    for (int i = 0; i < COUNT_OF(float_scales); i++)
+        TRY(check_omitted(cx, n, FIRST_FLOAT_SCALE + i, float_scales[i]));
+    TRY(check_given(cx, n, INTS(FIRST_CODES + 3 * LAST)));
+    TRY(check_tokens(cx, n));
+    TRY(check_same_dtype(cx, n, INPUT, MIXING));
+    TRY(check_dims(cx, n, MIXING, DIMS_OF(&n->in[LOGITS]->type)));
+    Layer layers[N_LAYERS];
+    for (int i = 0; i < N_LAYERS; i++) TRY(read_quantised_layer(b, n, i, &layers[i]));
+    return mix_experts(b, n, layers, build_working_input(b, n, MIXING), out);
+}
+
 #define MOE_ATTRS                                                                                  \
     "activation_alpha:f activation_beta:f activation_type:s k:i normalize_routing_weights:i "      \
     "swiglu_fusion:i swiglu_limit:f swiglu_limit_after_activation:i use_sparse_mixer:i"
 
 DEFINE_CONTRIB_OP(MoE, .min_in = 3, .max_in = 8, .attrs = MOE_ATTRS,
                   .limits = "no sparse mixer, `relu2` or `geglu`", .expand = expand_moe);
+DEFINE_CONTRIB_OP(QMoE, .min_in = 3, .max_in = QMOE_INPUTS,
+                  .attrs = MOE_ATTRS " accuracy_level:i block_size:i expert_weight_bits:i "
+                                     "fc1_expert_weight_bits:i fc2_expert_weight_bits:i "
+                                     "fc3_expert_weight_bits:i quant_type:s weights_prepacked:i",
+                  .limits = "as MoE; integers of 2, 4 or 8 bits, not prepacked for a GPU",
+                  .expand = expand_quantised_moe);

@@ -188,6 +188,25 @@ def add_experts(rng, g):
     contrib(g, "MoE", floats(rng, *shape, 8), floats(rng, np.prod(shape), 4), *layers, **attributes)
 
 
+def add_quantised_experts(rng, g):
+    bits, rows, zeroed = pick(rng, 2, 4, 8), pick(rng, 1, 6), between(rng, 0, 1)
+    block = 0 if bits == 8 else pick(rng, 0, 32)  # Else ONNX Runtime rounds the activations.
+    attributes = {"k": 2, "normalize_routing_weights": between(rng, 0, 1)}
+    attributes |= {"activation_type": "swiglu", "swiglu_fusion": 1, "expert_weight_bits": bits}
+    layers, zero_points = [], []
+    for outputs, inputs in (2 * 96, 64), (64, 96):
+        shape = (4, outputs, inputs // block) if block else (4, outputs)
+        codes = rng.integers(0, 256, (4, outputs, inputs * bits // 8), np.uint8)
+        scales = floats(rng, *shape) / 2 ** (bits + 2)
+        layers += [g.weight(codes), g.weight(scales), maybe(rng, floats(rng, 4, outputs))]
+        zeros = rng.integers(0, 256, (*shape[:-1], -(-shape[-1] * bits // 8)), np.uint8)
+        zero_points.append(g.weight(zeros) if zeroed else None)
+    mixing = maybe(rng, np.abs(floats(rng, rows, 4)))
+    attributes["normalize_routing_weights"] |= mixing is None  # ONNX Runtime then always does.
+    operands = floats(rng, rows, 64), floats(rng, rows, 4), *layers, *[None] * 3, *zero_points
+    contrib(g, "QMoE", *operands, None, mixing, block_size=block, **attributes)
+
+
 FAMILIES = {
     add_layers: 6,
     add_rotary_embedding: 12,
@@ -195,6 +214,7 @@ FAMILIES = {
     add_multi_head_attention: 24,
     add_grouped_attention: 30,
     add_experts: 14,
+    add_quantised_experts: 16,
 }
 
 
@@ -232,6 +252,13 @@ def test_packed_queries_keys_and_values_split_by_groups_of_heads(dtype):
     check(g, splits=[job], atol=1e-5 if dtype == np.float32 else 1e-3)
     report = json.loads(on_model("explain", g.model(), g.feeds, json=True, **job).stdout)
     assert {move["kind"] for move in report["transfers"]} == {"input", "reduce", "output"}
+
+
+def test_quantised_experts_are_not_widened():
+    g = graph_of(add_quantised_experts, 8)
+    result = on_model("opt", g.model(), g.feeds, "--pass=all")
+    assert result.stdout.count("quant_matmul(") == 3 * len(g.nodes)
+    assert "dequantise(" not in result.stdout
 
 
 def test_clashing_names_survive_text_and_plans(tmp_path):
@@ -281,6 +308,12 @@ def test_forms_that_onnx_runtime_lacks_on_a_cpu_equal_those_that_it_has():
         ([gate, *down, up], swiglu | {"activation_type": "silu"}),
     ]:
         same("MoE", tokens + operands, attributes, plain, swiglu | {"swiglu_fusion": 1})
+
+    codes = rng.integers(0, 256, (4, 32, 16), np.uint8), rng.integers(0, 256, (4, 32, 8), np.uint8)
+    logits, scales = floats(rng, 5, 4), floats(rng, 2, 4, 32) / 32
+    operands = [floats(rng, 5, 32), logits, codes[0], scales[0], None, codes[1], scales[1]]
+    shares, swiglu["swiglu_fusion"] = np.exp(logits) / np.exp(logits).sum(1, keepdims=True), 1
+    same("QMoE", operands, swiglu, [*operands, *[None] * 7, shares], swiglu)
     check_alone(ours, by_runtime(theirs))
 
 
@@ -305,6 +338,8 @@ X, TABLE, CACHE = (1, 2, 8), (4, 2), (1, 2, 3, 4)
 HEADS, GROUPS = {"num_heads": 2}, {"num_heads": 2, "kv_num_heads": 2}
 GROUPED = [X, X, X, CACHE, CACHE, np.array([4], np.int32), np.int32(5)]
 EXPERTS = [(2, 8), (2, 3), (3, 4, 8), None, (3, 8, 4)]
+CODES = np.zeros((3, 8, 4), np.uint8)
+QUANTISED = [(2, 8), (2, 3), CODES, (3, 8), None, CODES, (3, 8)]
 
 
 @pytest.mark.parametrize(
@@ -331,6 +366,10 @@ EXPERTS = [(2, 8), (2, 3), (3, 4, 8), None, (3, 8, 4)]
         ("MoE", EXPERTS, {"k": 4}, "k is 4"),
         ("MoE", EXPERTS, {"use_sparse_mixer": 1}, "use_sparse_mixer"),
         ("MoE", [*EXPERTS[:4], (3, 4, 8)], {}, "4 inputs"),
+        ("QMoE", QUANTISED, {"weights_prepacked": 1}, "prepacked"),
+        ("QMoE", QUANTISED, {"quant_type": "fp4"}, "quant_type"),
+        ("QMoE", QUANTISED, {"expert_weight_bits": 3}, "3 bits"),
+        ("QMoE", [*QUANTISED, *[None] * 8, (3,)], {}, "fc1_global_scale"),
     ],
 )
 def test_what_is_unknown_or_does_not_fit_is_refused(op, inputs, attributes, words):

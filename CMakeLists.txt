@@ -108,7 +108,7 @@ file(GLOB bodies RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS kernels/gemm/g
 foreach(path base/arena.h ${bodies} kernels/gemm/gemm_tile.h kernels/gemm/gemm_nest.h
         kernels/gemm/gemm_nest.c kernels/gemm/gemm_portable.c kernels/gemm/gemm_neon.c
         kernels/gemm/gemm_avx2.c kernels/gemm/gemm_avx512.c kernels/simd/vec_avx2.h
-        kernels/simd/vec_avx512.h)
+        kernels/simd/vec_avx512.h kernels/simd/specialise.h)
   file(READ ${path} bytes HEX)
   string(REGEX REPLACE "(..)" "0x\\1," bytes ${bytes})
   string(APPEND kernel_sources "{\"${path}\", (const unsigned char[]){${bytes}0}},\n")

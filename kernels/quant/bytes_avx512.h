@@ -7,6 +7,10 @@ typedef uint32_t Ints __attribute__((vector_size(64)));
 
 static inline Vec vec_fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
+static inline Vec vec_look_up(const float *table, Ints x) {
+    return _mm512_i32gather_ps((__m512i)x, table, 4);
+}
+
 static inline Ints ints_load_u8(const uint8_t *p) {
     return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)p));
 }

@@ -32,6 +32,10 @@ static inline uint32x2_t load_four_bytes(const uint8_t *p) {
     return vdup_n_u32(bytes);
 }
 
+static inline Vec vec_look_up(const float *table, Ints x) {
+    return (Vec){table[x[0]], table[x[1]], table[x[2]], table[x[3]]};
+}
+
 static inline Ints ints_load_u8(const uint8_t *p) {
     return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(load_four_bytes(p)))));
 }

@@ -131,7 +131,7 @@ SPECIALISED void sum_group(Variant x, int rows, const Unpacked *w, const RowStep
 /* The vectors' sums lie `apart`, which is 0 if they are one and the same. */
 SPECIALISED void add_rows(Variant x, int rows, const Unpacked *w, const RowStep *a, float *sums,
                           int64_t sums_row, int64_t apart) {
-    Vec totals[ROWS][VECS];
+    Vec totals[ROWS][VECS] = {0};
     UNROLLED
     for (int g = 0; g < x.groups; g++) {
         Ints dots[ROWS][VECS];
@@ -233,8 +233,7 @@ SPECIALISED void add_tile_in_runs(int run, const QuantTile *t) {
 }
 
 static void multiply_int8(const QuantTile *t) {
-    for (int64_t i = 0; i < t->m; i++)
-        memset(t->sums + i * t->sums_row, 0, (size_t)t->n_panels * QUANT_PANEL * sizeof *t->sums);
+    clear_sums(t);
     /* Each quad adds two products to a sum of 16 bits. */
     const int run = INT16_MAX / (2 * INT8_MAX * t->layout->highest_level);
     if (!PAIRED_DOTS || run >= QUANT_QUADS / t->layout->groups)

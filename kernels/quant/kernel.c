@@ -19,7 +19,10 @@ const QuantKernel *quant_kernel(void) {
 
 static void copy_row(const QuantLayout *l, const float *row, int64_t i, int64_t m, void *to) {
     (void)m;
-    memcpy((float *)to + i * l->steps * QUANT_STEP, row, (size_t)l->k * sizeof *row);
+    const int64_t padded = l->steps * QUANT_STEP;
+    float *copy = (float *)to + i * padded;
+    memcpy(copy, row, (size_t)l->k * sizeof *row);
+    memset(copy + l->k, 0, (size_t)(padded - l->k) * sizeof *row);
 }
 
 /* Few rows want the expanded weights in the first cache, and many want long sums. */
@@ -28,6 +31,10 @@ enum { FEW_ROWS_STEPS = 2, MANY_ROWS_STEPS = 8 };
 static void multiply_f32(const QuantTile *t) {
     const QuantLayout *l = t->layout;
     const QuantKernel *kernel = quant_kernel();
+    if (t->m == 1 && !l->coding.values) {
+        kernel->multiply_row(t);
+        return;
+    }
     const GemmKernel *gemm = gemm_kernel();
     const int64_t width = max_i64(gemm->nr, QUANT_PANEL), together = width / QUANT_PANEL;
     const int64_t depth = t->m <= GEMM_THIN_ROWS ? FEW_ROWS_STEPS : MANY_ROWS_STEPS;
@@ -67,7 +74,7 @@ static const QuantMethod f32_method = {.prepare = copy_row,
 const QuantMethod *quant_method(const QuantLayout *l, int64_t m, bool int8) {
     if (!int8 || l->coding.values) return &f32_method;
 #if defined(__x86_64__)
-    enum { AMX_ROWS = 9 };
+    enum { AMX_ROWS = 12 }; /* From here on it pays to expand the weights. */
     if (m >= AMX_ROWS && cpu_has(ISA_AMX)) return quant_method_amx();
 #else
     (void)m;

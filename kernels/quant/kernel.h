@@ -13,6 +13,11 @@ typedef struct {
     float *sums; /* 64-byte aligned rows. There is room for whole `row_unit`s of them. */
     int64_t sums_row;
     void *scratch;
+    /* Where the sums go next, and what is added to them there: worth fetching meanwhile. */
+    struct {
+        const float *first; /* May be NULL. */
+        int64_t row;
+    } later[2];
 } QuantTile;
 
 /* One kind of arithmetic. */
@@ -30,6 +35,8 @@ enum { QUANT_SLACK_BYTES = 2048 };
 
 typedef struct {
     QuantMethod int8;
+    /* For one row of f32, padded with zeros to whole steps, and a coding without `values`. */
+    void (*multiply_row)(const QuantTile *t);
     /* Writes to[k * stride + lane] for the 32 * n_steps elements of a panel from `at` on. */
     void (*expand)(const QuantLayout *l, const uint8_t *panel, QuantCursor at, int64_t n_steps,
                    float *to, int64_t stride);

@@ -82,45 +82,59 @@ SPECIALISED void expand_step(const QuantLayout *l, const uint8_t *panel, QuantCu
 static inline void finish_stores(void) { __asm__ volatile("" ::: "memory"); }
 
 /* Tiles 0 to 3 are sums, 4 and 5 are of A, and 6 and 7 of B. */
+static inline void clear_tiles(void) {
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
+}
 
-/* Up to 16 rows: each stream of panels has one tile of sums. */
+/* Multiplies by the tile at `b`, which is of stream `i`. */
+SPECIALISED void multiply_stream(bool tall, int64_t i, const char *b) {
+    _tile_loadd(6, b, QUANT_LINE);
+    if (i == 0) _tile_dpbf16ps(0, 4, 6);
+    if (i == 1) _tile_dpbf16ps(1, 4, 6);
+    if (i == 2) _tile_dpbf16ps(2, 4, 6);
+    if (i == 3) _tile_dpbf16ps(3, 4, 6);
+    if (tall && i == 0) _tile_dpbf16ps(2, 5, 6);
+    if (tall && i == 1) _tile_dpbf16ps(3, 5, 6);
+}
+
+/* With few rows the sums stay in their tiles: 16 rows by four streams of panels, or if `tall`, 32
+ * by two. A step is multiplied a little after it is expanded, so that no load waits for a store. */
 static void multiply_few(const QuantTile *tile) {
-    enum { LAG = 2, RING = 4, STEP_BYTES = QUANT_STREAMS * TILE_BYTES };
+    enum { LAG = 2, RING = 4, SUM_TILES = 4, STEP_BYTES = SUM_TILES * TILE_BYTES };
     const QuantTile t = *tile;
     const QuantLayout l = *t.layout;
-    const int64_t rounds = quant_rounds(&t), stride = t.sums_row * (int64_t)sizeof(float);
+    const bool tall = t.m > TILE_ROWS;
+    const int64_t rounds = ceil_div(t.n_panels, tall ? SUM_TILES / 2 : SUM_TILES);
     for (int64_t round = 0; round < rounds; round++) {
         const int64_t streams = ceil_div(t.n_panels - round, rounds);
-        _tile_zero(0);
-        _tile_zero(1);
-        _tile_zero(2);
-        _tile_zero(3);
+        clear_tiles();
         QuantCursor at = quant_seek(&l, 0);
         for (int64_t s = -LAG; s < l.steps; s++, quant_advance(&l, &at)) {
-            char *next = (char *)t.scratch + (s + LAG) % RING * STEP_BYTES;
-            if (s >= 0) _tile_loadd(4, (const char *)t.a + s * t.m * QUANT_LINE, QUANT_LINE);
+            const char *a = (const char *)t.a + max_i64(s, 0) * t.m * QUANT_LINE;
+            _tile_loadd(4, a, QUANT_LINE);
+            if (tall) _tile_loadd(5, a + TILE_BYTES, QUANT_LINE);
 #pragma GCC unroll 1
             for (int64_t i = 0; i < streams; i++) {
                 const uint8_t *panel = t.panels + (round + i * rounds) * l.panel_bytes;
+                char *ring = (char *)t.scratch + i * TILE_BYTES;
                 if (s + LAG < l.steps) {
                     prefetch_step(&l, panel, at, QUANT_PREFETCH_BYTES);
-                    expand_step(&l, panel, at, next + i * TILE_BYTES);
+                    expand_step(&l, panel, at, ring + (s + LAG) % RING * STEP_BYTES);
                     finish_stores();
                 }
-                if (s < 0) continue;
-                _tile_loadd(6, (char *)t.scratch + s % RING * STEP_BYTES + i * TILE_BYTES,
-                            QUANT_LINE);
-                if (i == 0) _tile_dpbf16ps(0, 4, 6);
-                if (i == 1) _tile_dpbf16ps(1, 4, 6);
-                if (i == 2) _tile_dpbf16ps(2, 4, 6);
-                if (i == 3) _tile_dpbf16ps(3, 4, 6);
+                if (s >= 0) multiply_stream(tall, i, ring + s % RING * STEP_BYTES);
             }
         }
+        const int64_t stride = t.sums_row * (int64_t)sizeof(float), apart = rounds * QUANT_PANEL;
+        const int64_t third = tall ? TILE_ROWS * t.sums_row : 2 * apart;
         float *sums = t.sums + round * QUANT_PANEL;
         _tile_stored(0, sums, stride);
-        if (streams > 1) _tile_stored(1, sums + rounds * QUANT_PANEL, stride);
-        if (streams > 2) _tile_stored(2, sums + 2 * rounds * QUANT_PANEL, stride);
-        if (streams > 3) _tile_stored(3, sums + 3 * rounds * QUANT_PANEL, stride);
+        if (streams > 1) _tile_stored(1, sums + apart, stride);
+        if (streams > (tall ? 0 : 2)) _tile_stored(2, sums + third, stride);
+        if (streams > (tall ? 1 : 3)) _tile_stored(3, sums + third + apart, stride);
     }
 }
 
@@ -174,8 +188,51 @@ OUT_OF_LINE void expand_tile(const QuantLayout *l, Expansion *e) {
     e->done++;
 }
 
+/* Lines that are fetched into the second cache, a few in each turn of the tiles. */
+typedef struct {
+    uintptr_t row; /* Its last line may lie beyond the array. */
+    int64_t at, row_bytes, stride, rows, per_turn;
+} Fetch;
+
+static Fetch fetch_of(const void *first, int64_t rows, int64_t row_bytes, int64_t stride,
+                      int64_t turns) {
+    return (Fetch){.row = (uintptr_t)first,
+                   .row_bytes = row_bytes,
+                   .stride = stride,
+                   .rows = first ? rows : 0,
+                   .per_turn = ceil_div(rows * row_bytes / QUANT_LINE, turns)};
+}
+
+static inline void fetch_some(Fetch *f) {
+    for (int64_t i = 0; f->rows && i < f->per_turn; i++) {
+        _mm_prefetch((const char *)(f->row + (uintptr_t)f->at), _MM_HINT_T1);
+        f->at += QUANT_LINE;
+        if (f->at == f->row_bytes) f->at = 0, f->row += (uintptr_t)f->stride, f->rows--;
+    }
+}
+
+enum { FETCHES = 3 };
+
+/* While all panels take the steps from `step` on, the next steps of A are fetched: after the last,
+ * the first, for the next tile. What finishes the tile is fetched all along. */
+static void plan_fetches(const QuantTile *t, int64_t step, Fetch fetches[FETCHES]) {
+    enum { STAYS_CACHED_BYTES = 256 << 10 };
+    const int64_t steps = t->layout->steps, step_bytes = t->m * QUANT_LINE;
+    const int64_t next = step + PIECE_STEPS < steps ? step + PIECE_STEPS : 0;
+    const int64_t turns = ceil_div(t->n_panels, 2) * ceil_div(t->m, 2 * TILE_ROWS); /* A step. */
+    fetches[0] = (Fetch){0};
+    if (steps * step_bytes > STAYS_CACHED_BYTES)
+        fetches[0] =
+            fetch_of((const char *)t->a + next * step_bytes, min_i64(PIECE_STEPS, steps - next),
+                     step_bytes, step_bytes, turns * min_i64(PIECE_STEPS, steps - step));
+    for (int i = 0; step == 0 && i < 2; i++)
+        fetches[1 + i] = fetch_of(t->later[i].first, t->m, t->n_panels * QUANT_LINE,
+                                  t->later[i].row * (int64_t)sizeof(float), turns * steps);
+}
+
 /* All rows times the piece `p`, which lies expanded at `b`. Meanwhile `next` is expanded. */
-static void multiply_piece(const QuantTile *t, Piece p, const char *b, Expansion *next) {
+static void multiply_piece(const QuantTile *t, Piece p, const char *b, Expansion *next,
+                           Fetch fetches[FETCHES]) {
     const int64_t m = t->m, stride = t->sums_row * (int64_t)sizeof(float);
     const int64_t turns = ceil_div(m, 2 * TILE_ROWS) * p.n_steps;
     int64_t owed = 0;
@@ -184,10 +241,7 @@ static void multiply_piece(const QuantTile *t, Piece p, const char *b, Expansion
         float *top = t->sums + row * t->sums_row + p.panel * QUANT_PANEL;
         float *bottom = top + (tall ? TILE_ROWS * t->sums_row : 0);
         if (p.step == 0) {
-            _tile_zero(0);
-            _tile_zero(1);
-            _tile_zero(2);
-            _tile_zero(3);
+            clear_tiles();
         } else {
             _tile_stream_loadd(0, top, stride);
             if (p.wide) _tile_stream_loadd(1, top + QUANT_PANEL, stride);
@@ -206,6 +260,7 @@ static void multiply_piece(const QuantTile *t, Piece p, const char *b, Expansion
                 _tile_dpbf16ps(2, 5, 6);
                 _tile_dpbf16ps(3, 5, 7);
             }
+            for (int i = 0; i < FETCHES; i++) fetch_some(&fetches[i]);
             for (owed += next->tiles; owed >= turns; owed -= turns) expand_tile(t->layout, next);
         }
         _tile_stored(0, top, stride);
@@ -220,11 +275,13 @@ static void multiply_many(const QuantTile *t) {
     Piece p = piece_at(t, 0, 0);
     Expansion e = begin_expansion(t, p, current);
     while (e.done < e.tiles) expand_tile(t->layout, &e);
+    Fetch fetches[FETCHES] = {0};
     while (p.n_steps) {
+        if (p.panel == 0) plan_fetches(t, p.step, fetches);
         const Piece next = piece_at(t, p.panel + 2, p.step);
         e = begin_expansion(t, next, other);
         finish_stores();
-        multiply_piece(t, p, current, &e);
+        multiply_piece(t, p, current, &e, fetches);
         other = current, current = e.to, p = next;
     }
 }
@@ -236,7 +293,7 @@ static void multiply_bf16(const QuantTile *t) {
         uint8_t rows[16];
     } shapes = {{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
     _tile_loadconfig(&shapes);
-    if (t->m <= TILE_ROWS)
+    if (t->m <= 2 * TILE_ROWS)
         multiply_few(t);
     else
         multiply_many(t);
@@ -250,7 +307,7 @@ const QuantMethod *quant_method_amx(void) {
                                        .scratch_bytes = 2 * PIECE_BYTES,
                                        .row_unit = TILE_ROWS,
                                        .most_rows = 256,
-                                       .most_sums = 128 << 10,
+                                       .most_sums = 64 << 10,
                                        .row_cycles = 1};
     return &method;
 }

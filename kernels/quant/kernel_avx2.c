@@ -11,6 +11,10 @@ typedef uint32_t Ints __attribute__((vector_size(32)));
 
 static inline Vec vec_fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
+static inline Vec vec_look_up(const float *table, Ints x) {
+    return _mm256_i32gather_ps(table, (__m256i)x, 4);
+}
+
 static inline Ints ints_load_u8(const uint8_t *p) {
     return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)p));
 }

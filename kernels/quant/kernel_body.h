@@ -15,39 +15,8 @@
 /* clang-format off */
 #include "kernels/quant/unpack_body.h"
 #include "kernels/quant/int8_body.h"
+#include "kernels/quant/f32_body.h"
 /* clang-format on */
-
-SPECIALISED void expand_quad(const QuantLayout *l, Ints quad, const Scaling *s, float *to,
-                             int64_t stride) {
-    UNROLLED
-    for (int i = 0; i < 4; i++) {
-        const Ints levels = quad >> 8 * i & 255;
-        Vec x = vec_of_ints(levels) - s->zero;
-        if (l->coding.values)
-            for (int lane = 0; lane < LANES; lane++) x[lane] = l->coding.values[levels[lane]];
-        vec_store(to + i * stride, vec_fma(x, s->scale, s->offset));
-    }
-}
-
-static void expand(const QuantLayout *layout, const uint8_t *panel, QuantCursor at, int64_t n_steps,
-                   float *to, int64_t stride) {
-    const QuantLayout l = *layout;
-    for (int64_t s = 0; s < n_steps; s++, quant_advance(&l, &at), to += QUANT_STEP * stride) {
-        prefetch_step(&l, panel, at, QUANT_PREFETCH_BYTES);
-#pragma GCC unroll 1
-        for (int lane = 0; lane < QUANT_PANEL; lane += LANES) {
-            Ints quads[QUANT_QUADS];
-            unpack_levels(&l, panel + at.step, lane, quads);
-            Scaling scaling = unpack_scaling(&l, l.coding.offset, panel, at, 0, lane);
-#pragma GCC unroll 1
-            for (ptrdiff_t q = 0; q < QUANT_QUADS; q++) {
-                if (q == QUANT_QUADS / 2 && l.groups == 2)
-                    scaling = unpack_scaling(&l, l.coding.offset, panel, at, 1, lane);
-                expand_quad(&l, quads[q], &scaling, to + 4 * q * stride + lane, stride);
-            }
-        }
-    }
-}
 
 static void finish(int64_t n, float *restrict sums, const float *bias, const float *residual,
                    const Activation *f, float *c) {
@@ -70,5 +39,5 @@ static void finish(int64_t n, float *restrict sums, const float *bias, const flo
                  .most_rows = 64,                                                                  \
                  .most_sums = 32 << 10,                                                            \
                  .row_cycles = 8},                                                                 \
-        .expand = expand, .finish = finish                                                         \
+        .multiply_row = multiply_row, .expand = expand, .finish = finish                           \
     }

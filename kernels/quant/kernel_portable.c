@@ -21,6 +21,10 @@ static inline Vec vec_load_bf16(const uint16_t *p) {
     return (Vec)((Ints){p[0], p[1], p[2], p[3]} << 16);
 }
 
+static inline Vec vec_look_up(const float *table, Ints x) {
+    return (Vec){table[x[0]], table[x[1]], table[x[2]], table[x[3]]};
+}
+
 static inline Ints ints_load_u8(const uint8_t *p) { return (Ints){p[0], p[1], p[2], p[3]}; }
 static inline Ints ints_load_i8(const uint8_t *p) { return (ints_load_u8(p) ^ 128) - 128; }
 

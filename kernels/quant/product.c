@@ -116,6 +116,14 @@ static bool run_multiply(const void *params, const Work *work) {
                    .sums = (float *)(scratch + p->method->scratch_bytes),
                    .sums_row = p->sums_row,
                    .scratch = scratch};
+    if (!p->product.choices) {
+        const float *c = work->data[QUANT_C], *residual = work->data[QUANT_RESIDUAL];
+        t.later[0].row = p->product.c_row;
+        t.later[0].first = c + band.first * t.later[0].row + first * QUANT_PANEL;
+        t.later[1].row = p->product.residual_row;
+        if (residual)
+            t.later[1].first = residual + band.first * t.later[1].row + first * QUANT_PANEL;
+    }
     if (l->steps) {
         t.panels = (const uint8_t *)work->data[QUANT_WEIGHTS] +
                    (band.matrix * l->panels + first) * l->panel_bytes;

@@ -7,6 +7,7 @@
  *   vec_fma(a, b, c)               a * b + c
  *   ints_load_u8, ints_load_i8     widen LANES bytes
  *   ints_look_up(table, x)         replaces each byte, from 0 to 15, by one of 16
+ *   vec_look_up(table, x)          the floats at those indices
  * Functions marked SPECIALISED are called with constant counts, so that their loops unroll and
  * their arrays become registers. */
 #pragma once
@@ -119,4 +120,9 @@ SPECIALISED void prefetch_step(const QuantLayout *l, const uint8_t *panel, Quant
         (uintptr_t)panel + (uintptr_t)(at.left == l->span_steps ? at.header : at.step);
     for (uintptr_t p = begin; p < end; p += QUANT_LINE)
         __builtin_prefetch((const void *)(p + (uintptr_t)ahead));
+}
+
+static inline void clear_sums(const QuantTile *t) {
+    for (int64_t i = 0; i < t->m; i++)
+        memset(t->sums + i * t->sums_row, 0, (size_t)t->n_panels * QUANT_PANEL * sizeof *t->sums);
 }

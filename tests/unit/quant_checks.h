@@ -269,7 +269,11 @@ static inline void check_kernel(Arena *parent, const QuantKernel *kernel) {
     for (int i = 0; i < N_SAMPLES; i++, arena_reset(a)) {
         const Sample s = numbered_sample(a, &seed, i, 100, 320);
         check_expansion(a, &seed, kernel, &s);
-        if (!s.weights.coding.values)
-            check_method(a, &seed, &kernel->int8, &s, 2 + random_below(&seed, 6), F32_ERROR);
+        if (s.weights.coding.values) continue;
+        check_method(a, &seed, &kernel->int8, &s, 2 + random_below(&seed, 6), F32_ERROR);
+        const QuantLayout l = quant_layout(&s.weights);
+        QuantMethod row = *quant_method(&l, 1, false);
+        row.multiply = kernel->multiply_row;
+        check_method(a, &seed, &row, &s, 1, F32_ERROR);
     }
 }

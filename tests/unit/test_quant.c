@@ -25,7 +25,7 @@ static void test_many_rows(void **state) {
         const Sample s = numbered_sample(a, &seed, i, 90, i % 4 ? 200 : 1200);
         const QuantLayout l = quant_layout(&s.weights);
         check_method(a, &seed, quant_method(&l, 100, true), &s,
-                     1 + random_below(&seed, i % 2 ? 16 : 70),
+                     1 + random_below(&seed, i % 2 ? 32 : 100),
                      cpu_has(ISA_AMX) ? BF16_ERROR : F32_ERROR);
     }
 }

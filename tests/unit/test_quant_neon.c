@@ -1,0 +1,17 @@
+/* The kernels on packed weights for ARM without dot products, on any processor, through SIMDe. */
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/arm/neon.h>
+
+#define EMULATED_INTRINSICS
+#define quant_kernel_neon emulated_kernel
+#include "kernels/quant/kernel_neon.c" // NOLINT(bugprone-suspicious-include)
+#include "tests/unit/quant_checks.h"
+
+static void test_emulated_kernel(void **state) {
+    check_kernel(&((Ctx *)*state)->arena, emulated_kernel());
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {CONTEXT_TEST(test_emulated_kernel)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -69,6 +69,7 @@ static const QuantMethod f32_method = {.prepare = copy_row,
                                        .row_unit = GEMM_MR,
                                        .most_rows = 22 * GEMM_MR,
                                        .most_sums = 64 << 10,
+                                       .prepare_cycles = 6,
                                        .row_cycles = 18};
 
 const QuantMethod *quant_method(const QuantLayout *l, int64_t m, bool int8) {

@@ -28,6 +28,7 @@ typedef struct {
     void (*multiply)(const QuantTile *t);
     int step_bytes, scratch_bytes;
     int row_unit, most_rows, most_sums; /* Of a tile. */
+    int prepare_cycles;                 /* Roughly, for each step of a row. */
     int row_cycles; /* Roughly what one more row costs in each step of a panel. */
 } QuantMethod;
 
@@ -41,7 +42,7 @@ typedef struct {
     void (*expand)(const QuantLayout *l, const uint8_t *panel, QuantCursor at, int64_t n_steps,
                    float *to, int64_t stride);
     /* c = sums + bias + residual, clamped if `f` says so. The bias and residual may be NULL. */
-    void (*finish)(int64_t n, float *sums, const float *bias, const float *residual,
+    void (*finish)(int64_t n, const float *sums, const float *bias, const float *residual,
                    const Activation *f, float *c);
 } QuantKernel;
 

@@ -308,6 +308,7 @@ const QuantMethod *quant_method_amx(void) {
                                        .row_unit = TILE_ROWS,
                                        .most_rows = 256,
                                        .most_sums = 64 << 10,
+                                       .prepare_cycles = 8,
                                        .row_cycles = 1};
     return &method;
 }

@@ -18,14 +18,15 @@
 #include "kernels/quant/f32_body.h"
 /* clang-format on */
 
-static void finish(int64_t n, float *restrict sums, const float *bias, const float *residual,
+static void finish(int64_t n, const float *restrict sums, const float *bias, const float *residual,
                    const Activation *f, float *c) {
-    for (int64_t i = 0; bias && i < n; i++) sums[i] += bias[i];
-    for (int64_t i = 0; residual && i < n; i++) sums[i] += residual[i];
     const float low = f->clamp ? (float)f->low : -INFINITY,
                 high = f->clamp ? (float)f->high : INFINITY;
     for (int64_t i = 0; i < n; i++) {
-        const float x = sums[i] < low ? low : sums[i];
+        float x = sums[i];
+        if (bias) x += bias[i];
+        if (residual) x += residual[i];
+        x = x < low ? low : x;
         c[i] = x > high ? high : x;
     }
 }
@@ -38,6 +39,7 @@ static void finish(int64_t n, float *restrict sums, const float *bias, const flo
                  .row_unit = ROWS,                                                                 \
                  .most_rows = 64,                                                                  \
                  .most_sums = 32 << 10,                                                            \
+                 .prepare_cycles = 25,                                                             \
                  .row_cycles = 8},                                                                 \
         .multiply_row = multiply_row, .expand = expand, .finish = finish                           \
     }

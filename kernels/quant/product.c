@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "kernels/quant/kernel.h"
+#include "kernels/simd/loops.h"
 
 /* `first` counts rows in the order of their matrices. */
 typedef struct {
@@ -17,17 +18,17 @@ typedef struct {
     QuantLayout layout;
     const QuantKernel *kernel;
     const QuantMethod *method;
+    Loop gate;
     Parts rows, panels;
     int64_t n_bands, band_rows; /* With choices these are bounds, and the spare bands are empty. */
     int64_t row_bytes;          /* Of A, prepared. */
-    bool shares_a;              /* Else A has so few rows that each block prepares its own. */
+    bool shares_a;              /* Else each block prepares the rows of its band. */
+    int64_t prepared_together;
     /* The work space holds A if it is shared, and with choices, the rows' order and the bands. */
     int64_t order_at, bands_at;
     /* Scratch holds the method's own, the sums, and A if it is not shared. */
     int64_t sums_row, own_a_at;
 } Plan;
-
-enum { PREPARED_TOGETHER = 16 };
 
 static void *work_at(const Work *work, int64_t offset) {
     return (char *)work->data[QUANT_WORK] + offset;
@@ -80,10 +81,10 @@ static void prepare_rows(const Plan *p, const Work *work, Band band, int64_t fro
 
 static bool run_prepare(const void *params, const Work *work) {
     const Plan *p = params;
-    const int64_t per_band = ceil_div(p->band_rows, PREPARED_TOGETHER);
-    const int64_t from = work->block % per_band * PREPARED_TOGETHER;
+    const int64_t per_band = ceil_div(p->band_rows, p->prepared_together);
+    const int64_t from = work->block % per_band * p->prepared_together;
     const Band band = band_of(p, work, work->block / per_band);
-    prepare_rows(p, work, band, from, from + PREPARED_TOGETHER,
+    prepare_rows(p, work, band, from, from + p->prepared_together,
                  work_at(work, band.first * p->row_bytes));
     return true;
 }
@@ -96,10 +97,12 @@ static void finish_rows(const Plan *p, const Work *work, Band band, const QuantT
     for (int64_t i = 0; i < band.m; i++) {
         const int64_t row = result_row(p, work, band, i);
         float *c = (float *)work->data[QUANT_C] + row * g->c_row + column;
-        p->kernel->finish(
-            n, t->sums + i * t->sums_row, bias ? bias + band.matrix * g->weights.n + column : NULL,
-            residual ? residual + row * g->residual_row + column : NULL, &g->activation, c);
-        if (g->activation.function) g->activation.function(n, c, &(const void *){c});
+        const float *other = residual ? residual + row * g->residual_row + column : NULL;
+        p->kernel->finish(n, t->sums + i * t->sums_row,
+                          bias ? bias + band.matrix * g->weights.n + column : NULL,
+                          g->gates ? NULL : other, &g->activation, c);
+        if (g->activation.function) loop_unary(g->activation.function, n, c, c);
+        if (g->gates) loop_binary(p->gate, n, c, c, other);
     }
 }
 
@@ -142,7 +145,7 @@ static bool run_multiply(const void *params, const Work *work) {
 #define MIN_BLOCK_CYCLES 1e4
 #define FAIR_BLOCK_CYCLES 3e5
 #define MAX_BLOCK_CYCLES 4e6
-enum { STEP_CYCLES = 50, BLOCKS_PER_THREAD = 8 };
+enum { STEP_CYCLES = 50, WAIT_CYCLES = 4000, BLOCKS_PER_THREAD = 8 };
 
 /* For about `bands` bands of `m` rows. */
 static Parts cut_panels(const Plan *p, int64_t bands, int64_t m, int threads) {
@@ -176,7 +179,11 @@ static void plan_blocks(Plan *p, int threads) {
     p->n_bands = g->choices ? min_i64(g->m, used + g->m / p->band_rows) : p->rows.count;
     p->panels =
         cut_panels(p, max_i64(used, p->rows.count), min_i64(usual_rows, p->band_rows), threads);
-    p->shares_a = p->layout.steps && (usual_rows > 2 || g->m > PREPARED_TOGETHER);
+    p->prepared_together = min_i64(16, ceil_div(p->band_rows, threads));
+    /* Sharing A saves each thread what it would prepare beyond its share, and costs a wait. */
+    const int64_t repeats = p->panels.count - 1;
+    p->shares_a = repeats * g->m * p->layout.steps * p->method->prepare_cycles >
+                  (threads > 1 ? WAIT_CYCLES * threads : 0);
 }
 
 QuantJobs quant_product_jobs(Arena *a, const Target *target, const QuantProduct *product) {
@@ -185,10 +192,12 @@ QuantJobs quant_product_jobs(Arena *a, const Target *target, const QuantProduct 
     Plan *p = NEW(a, Plan);
     *p = (Plan){
         .product = *product, .layout = quant_layout(&product->weights), .kernel = quant_kernel()};
+    if (product->gates) p->gate = function_loop(function_find("Mul"), DTYPE_F32);
     plan_blocks(p, target->threads);
 
     p->row_bytes = p->layout.steps * p->method->step_bytes;
-    const int64_t a_bytes = round_up(product->m * p->row_bytes, 64) + QUANT_SLACK_BYTES;
+    const int64_t a_rows = p->shares_a ? product->m : p->band_rows;
+    const int64_t a_bytes = round_up(a_rows * p->row_bytes, 64) + QUANT_SLACK_BYTES;
     if (p->shares_a) jobs.work_bytes = a_bytes;
     if (product->choices) {
         p->order_at = jobs.work_bytes;
@@ -204,7 +213,7 @@ QuantJobs quant_product_jobs(Arena *a, const Target *target, const QuantProduct 
         jobs.at[jobs.n++] =
             (Job){.run = run_prepare,
                   .params = p,
-                  .n_blocks = p->n_bands * ceil_div(p->band_rows, PREPARED_TOGETHER)};
+                  .n_blocks = p->n_bands * ceil_div(p->band_rows, p->prepared_together)};
 
     /* An odd number of cache lines keeps the rows in different sets. */
     p->sums_row = (part_begin(p->panels, 1) | 1) * QUANT_PANEL;

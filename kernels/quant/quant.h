@@ -78,6 +78,7 @@ typedef struct {
      * i64 operand names. Only the chosen matrices are read. The bias is [matrices][n]. */
     int64_t choices;
     Activation activation;
+    bool gates; /* The residual is not added: it multiplies what the activation gives. */
 } QuantProduct;
 
 /* They run in turn, on the same operands. Only the last writes C; the others write the work space,

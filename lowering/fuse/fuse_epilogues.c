@@ -10,7 +10,15 @@
 #include "ops/quant/block_product.h"
 
 /* The parts of an epilogue, in the order in which they are applied. */
-typedef enum { PART_NONE, PART_SCALE, PART_BIAS, PART_RESIDUAL, PART_CLAMP, PART_FUNCTION } Part;
+typedef enum {
+    PART_NONE,
+    PART_SCALE,
+    PART_BIAS,
+    PART_RESIDUAL,
+    PART_CLAMP,
+    PART_FUNCTION,
+    PART_GATE
+} Part;
 
 typedef struct {
     Module *module;
@@ -89,6 +97,16 @@ static bool take_term(const Fuser *f, Fusion *u, const Node *n, Value *operand) 
     return true;
 }
 
+/* The last part, which only products with quantised weights have. It takes the residual's place. */
+static bool take_gate(Fusion *u, const Node *n, Value *operand) {
+    if (!is_block_product(u->product) || u->operands[GEMM_RESIDUAL] ||
+        !same_tiles(operand, n->out[0]) || node_is(operand->def, &op_transfer))
+        return false;
+    u->operands[GEMM_RESIDUAL] = operand;
+    u->reached = PART_GATE;
+    return true;
+}
+
 /* NaN unless `v` is one number that is known now. */
 static double known_number(const Value *v) {
     const Tensor *t = value_constant(v);
@@ -106,9 +124,10 @@ static bool take_clamp(Fusion *u, double low, double high) {
 /* Adds `n`, an op that reads `v`, to the fusion if it is one of the parts that can still come. */
 static bool take(const Fuser *f, Fusion *u, const Node *n, const Value *v) {
     const char *function = elementwise_function(n);
-    if (!function || !same_tiles(v, n->out[0]) || v->type.dtype != n->out[0]->type.dtype ||
-        u->reached == PART_FUNCTION)
+    if (!function || !same_tiles(v, n->out[0]) || v->type.dtype != n->out[0]->type.dtype)
         return false;
+    if (node_is(n, &op_Mul) && take_gate(u, n, n->in[n->in[0] == v])) return true;
+    if (u->reached >= PART_FUNCTION) return false;
     if (node_is(n, &op_Relu)) return take_clamp(u, 0, INFINITY);
     if (n->n_in == 1) {
         u->function = function;
@@ -144,6 +163,7 @@ static void replace(Fuser *f, const Fusion *u) {
     if (u->low != -INFINITY) node_set_attr(m->arena, fused->def, FLOAT_ATTR("low", u->low));
     if (u->high != INFINITY) node_set_attr(m->arena, fused->def, FLOAT_ATTR("high", u->high));
     if (u->function) node_set_attr(m->arena, fused->def, STRING_ATTR("activation", u->function));
+    if (u->reached == PART_GATE) node_set_attr(m->arena, fused->def, INT_ATTR("gates", 1));
     for (Node *n = u->product, *next; n; n = next) {
         next = n->out[0] == u->result ? NULL : sole_user(f, n, n->out[0]);
         f->fused[n->id] = true;

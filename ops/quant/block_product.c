@@ -36,7 +36,7 @@ static Status infer_fused(Ctx *cx, const Node *n, Type *out) {
     REQUIRE(cx, n,
             (!bias || (out->dims[last] == product.dims[product.rank - 1] &&
                        is_per_channel(&bias->type, out, last))) &&
-                (!residual || same_type(&residual->type, out)),
+                (residual ? same_type(&residual->type, out) : !node_int(n, "gates", 0)),
             "its bias or residual does not suit a result of %s", type_text(&cx->scratch, out));
     return check_activation(cx, n, DTYPE_F32);
 }
@@ -98,7 +98,9 @@ static Status prepare_product(Call *c) {
     const Operand *x = c->in[0], *chosen = call_input(c, PRODUCT_CHOSEN), *packed = NULL;
     const int last = x->view.type.rank - 1;
     const Range depth = {x->origin[last], x->origin[last] + x->view.type.dims[last]};
-    QuantProduct p = {.int8 = rounds_activations(c->node), .activation = call_activation(c)};
+    QuantProduct p = {.int8 = rounds_activations(c->node),
+                      .activation = call_activation(c),
+                      .gates = node_int(c->node, "gates", 0)};
     TRY(call_packed_blocks(c, PRODUCT_PARTS, depth, &p.weights, &packed));
     x = as_rows(c, x);
     p.choices = chosen ? chosen->view.type.dims[1] : 0;
@@ -166,8 +168,8 @@ DEFINE_OP(quant_matmul, .min_in = 2, .max_in = PRODUCT_BIAS, .attrs = BLOCK_ATTR
           .factors = factors_product, .flops = flops_product, .prepare = prepare_product,
           .strided = 1 | STRIDED_PARTS);
 DEFINE_OP(fused_quant_matmul, .min_in = 2, .max_in = N_PRODUCT_INPUTS,
-          .attrs = BLOCK_ATTRS " " EPILOGUE_ATTRS, .flags = OP_LOWERED, .infer = infer_fused,
-          .flops = flops_product, .prepare = prepare_product,
+          .attrs = BLOCK_ATTRS " gates:i " EPILOGUE_ATTRS, .flags = OP_LOWERED,
+          .infer = infer_fused, .flops = flops_product, .prepare = prepare_product,
           .strided = 1 | STRIDED_PARTS | 1 << PRODUCT_BIAS);
 DEFINE_OP(quant_gather, .min_in = 2, .max_in = PRODUCT_CHOSEN, .attrs = BLOCK_ATTRS,
           .flags = OP_LOWERED | OP_PLAIN_SUM, .infer = infer_gather, .factors = factors_gather,

@@ -2,7 +2,8 @@
  *
  * `quant_matmul` multiplies [..., K] by the transpose of a weight [N, K]. With `chosen`, [M, S],
  * the weight is [G, N, K], and each row of [M, K] is multiplied by S of its matrices. The fused
- * form adds a bias and a residual, and applies an activation, as in ops/math/product.h.
+ * form adds a bias and a residual, and applies an activation, as in ops/math/product.h. With
+ * `gates`, the residual is not added, and multiplies what the activation gives.
  *
  * `quant_gather` takes the indices in place of the rows, and gives those rows of the weight. */
 #pragma once

@@ -90,6 +90,7 @@ static void check_product(Arena *a, uint64_t *seed, const Sample *s, int64_t a_r
                             .c_row = n + 2,
                             .int8 = random_below(seed, 3),
                             .choices = choices,
+                            .gates = random_below(seed, 3) == 0,
                             .activation = {.clamp = random_below(seed, 4) == 0,
                                            .low = -5,
                                            .high = 20,
@@ -98,7 +99,8 @@ static void check_product(Arena *a, uint64_t *seed, const Sample *s, int64_t a_r
         quant_product_jobs(a, &(Target){.threads = 1 + (int)random_below(seed, 5)}, &p);
     float *x = exact_rows(a, seed, a_rows, k), *c = garbage(a, m * p.c_row * 4);
     float *bias = random_below(seed, 2) ? random_floats(a, seed, matrices * n) : NULL;
-    float *residual = random_below(seed, 2) ? random_floats(a, seed, m * p.residual_row) : NULL;
+    float *residual =
+        p.gates || random_below(seed, 2) ? random_floats(a, seed, m * p.residual_row) : NULL;
     int64_t *chosen = NEW_ARRAY(a, int64_t, m);
     const int64_t range = 1 + random_below(seed, 2 * matrices);
     for (int64_t i = 0; choices && i < m; i++) chosen[i] = random_below(seed, range) - matrices;
@@ -117,10 +119,11 @@ static void check_product(Arena *a, uint64_t *seed, const Sample *s, int64_t a_r
         for (int64_t j = 0; j < n; j++) {
             const int64_t row = (chosen[i] + matrices) % matrices * n + j;
             const Dot dot = plain_dot(x + i / max_i64(1, choices) * k, s->values + row * k, k);
-            double right =
-                dot.sum + (bias ? bias[row] : 0) + (residual ? residual[i * (n + 1) + j] : 0);
+            const double other = residual ? residual[i * p.residual_row + j] : 0;
+            double right = dot.sum + (bias ? bias[row] : 0) + (p.gates ? 0 : other);
             if (p.activation.clamp) right = fmin(fmax(right, -5), 20);
             if (p.activation.function) right = -right;
+            if (p.gates) right *= other;
             if (!(fabs(c[i * p.c_row + j] - right) <= error * dot.magnitude + 1e-6))
                 fail_msg("%s, %d x %d x %d: (%d, %d) is %.9g, not %.9g", s->name, (int)m, (int)n,
                          (int)k, (int)i, (int)j, c[i * p.c_row + j], right);

@@ -187,6 +187,24 @@ def test_every_split(rng, name):
         assert_near(run(g.model(), g.feeds, **options), expected, 1e-4)
 
 
+def test_a_product_takes_over_its_gate(rng):
+    g, x, other = Graph(29), floats(rng, 5, 64), floats(rng, 5, 40)
+    rows, whole = g.input(x), g.input(other)
+
+    def product():
+        weight, values = packed(g, rng, "q4_0", [40, 64])
+        return g.MatMul(rows, g.Transpose(weight)), x @ values.T
+
+    (a, av), (b, bv), (c, cv), (d, dv), (e, ev) = (product() for _ in range(5))
+    expected = {
+        g.output(g.Mul(g.Tanh(a), b)): np.tanh(av) * bv,
+        g.output(g.Tanh(g.Mul(c, g.Relu(d)))): np.tanh(cv * np.maximum(dv, 0)),
+        g.output(g.Mul(g.Add(e, whole), whole)): (ev + other) * other,
+    }
+    assert lowered(g).count("gates = 1") == 2
+    assert_near(run(g.model(), g.feeds), expected, 1e-4)
+
+
 def test_k_formats_are_cut_inside_their_blocks(rng):
     """Each format's rows of 512 go to three ranks as 192, 160 and 160 elements."""
     g, expected, x = Graph(29), {}, floats(rng, 3, 32)

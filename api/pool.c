@@ -114,6 +114,20 @@ meshc_status meshc_private_await_run(meshc_request *request, int timeout_ms, int
     return conclude(&request->cx, status, ticket_fault(request->ticket) == FAULT_RANKS_LOST);
 }
 
+meshc_status meshc_private_read(meshc_request *request, void *to, size_t size, int timeout_ms,
+                                int64_t *n_read) {
+    if (pool_read(request->owner->pool, request->ticket, to, size, timeout_ms, n_read))
+        return MESHC_OK;
+    int done;
+    return meshc_private_await_run(request, 0, &done);
+}
+
+void meshc_private_cancel(meshc_request *request) {
+    pool_cancel(request->owner->pool, request->ticket);
+}
+
+int meshc_private_is_up(meshc_session *session) { return pool_wait(session->pool, 0) == POOL_UP; }
+
 const meshc_tensor *meshc_private_result(const meshc_request *request, const char *name) {
     return public_tensor_find(&request->results, name);
 }

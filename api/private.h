@@ -30,6 +30,13 @@ meshc_status meshc_private_submit(meshc_session *session, const meshc_tensor *in
 /* The same wait for a run. */
 meshc_status meshc_private_await_run(meshc_request *request, int timeout_ms, int *done);
 
+/* For a reply that is a stream: as pool_read. */
+meshc_status meshc_private_read(meshc_request *request, void *to, size_t size, int timeout_ms,
+                                int64_t *n_read);
+void meshc_private_cancel(meshc_request *request);
+
+int meshc_private_is_up(meshc_session *session);
+
 /* The data is writable, and lasts until the request is released, even if the session does not. */
 const meshc_tensor *meshc_private_result(const meshc_request *request, const char *name);
 

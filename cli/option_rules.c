@@ -24,10 +24,9 @@ static const Rule rules[] = {
 };
 
 static bool holds(const Args *args, const char *fact) {
-    const Sampler *g = &args->generating.sampler;
     if (same_text(fact, "MODEL")) return args->operand;
     if (same_text(fact, "job")) return launcher_task().size && !getenv(LAUNCHED_MARK);
-    if (same_text(fact, "sampling")) return g->temperature < 0 ? g->top_p > 0 : g->temperature > 0;
+    if (same_text(fact, "sampling")) return args->prompts || prompt_temperature(&args->prompt) > 0;
     return option_find_given(args->words, fact);
 }
 

@@ -61,14 +61,33 @@ static const Option options[] = {
     OPTION("--idle-timeout", "SECONDS", read_count, service.idle_timeout,
            "close a connection that is silent for this long (default: 60)"),
 
-    OPTION("--prompt-ids", "FILE", read_text, generating.prompt,
+    OPTION("--prompt-ids", "FILE", read_text, prompt_ids,
            "the token ids to go on from, as text or .npy"),
-    OPTION("--max-tokens", "N", read_count, generating.max_tokens, "the most tokens to add"),
-    OPTION("--temperature", "T", read_tolerance, generating.sampler.temperature,
+    OPTION("--prompts", "FILE", read_text, prompts,
+           "many prompts, as JSON lines: {\"ids\": [...], \"max_tokens\": N}"),
+    OPTION("--max-tokens", "N", read_seed, prompt.max_tokens, "the most tokens to add"),
+    OPTION("--temperature", "T", read_tolerance, prompt.temperature,
            "sample at this temperature (default: 0, the likeliest token)"),
-    OPTION("--top-p", "P", read_positive, generating.sampler.top_p,
+    OPTION("--top-k", "K", read_seed, prompt.top_k, "sample from the K likeliest tokens"),
+    OPTION("--top-p", "P", read_positive, prompt.top_p,
            "sample from the likeliest tokens that have this probability"),
-    OPTION("--end-token", "ID", read_each_text, end_tokens, "stop after this token"),
+    OPTION("--min-p", "P", read_tolerance, prompt.min_p,
+           "sample from tokens at least P times as likely as the best"),
+    OPTION("--repetition-penalty", "X", read_positive, prompt.repetition_penalty,
+           "divide the logits of the text's tokens by X (default: 1)"),
+    OPTION("--presence-penalty", "X", read_real, prompt.presence_penalty,
+           "take X off the logit of each token that has been generated"),
+    OPTION("--frequency-penalty", "X", read_real, prompt.frequency_penalty,
+           "the same, for each time that it has"),
+    OPTION("--logprobs", "N", read_seed, prompt.logprobs,
+           "print log-probabilities, with N alternatives"),
+    OPTION("--end-token", "ID", read_each_text, end_tokens, "also stop after this token"),
+    OPTION("--ignore-end-tokens", NULL, read_flag, ignore_end_tokens,
+           "do not stop at the model's own end tokens"),
+    OPTION("--draft", "MODEL|lookup", read_text, generator.draft,
+           "guess tokens with a small model, or from the text so far"),
+    OPTION("--cache-tokens", "N", read_count, generator.cache_tokens,
+           "the most tokens in the cache (default: what memory allows)"),
 
     OPTION("--input", "NAME=FILE", read_input, inputs.files, "one input, as .npy or ONNX .pb"),
     OPTION("--inputs", "FILE", read_each_text, inputs.archives,
@@ -81,6 +100,7 @@ static const Option options[] = {
     OPTION("--ranks-per-host", "N", read_ranks, ranks_per_host, "ranks on each host"),
     OPTION("--mpirun-args", "WORDS", read_text, mpirun_args, "further arguments for mpirun"),
     OPTION("--no-guess", NULL, read_flag, no_guess, "leave open shapes to the first request"),
+    OPTION("--generator", NULL, read_flag, is_generator, "take prompts, and stream their tokens"),
 };
 
 static bool takes(const Command *command, const Option *option) {
@@ -116,7 +136,7 @@ static Status parse_operand(Ctx *cx, const Command *command, const char *word, A
 
 Status parse_args(Ctx *cx, const Command *command, char **arguments, Args *out) {
     const char *const *words = (const char *const *)arguments;
-    *out = (Args){.tolerance = {-1, -1}, .generating.sampler.temperature = -1};
+    *out = (Args){.tolerance = {-1, -1}, .prompt = DEFAULT_PROMPT};
     PUSH(&cx->arena, &out->words, command->name);
     for (bool only_operands = false; *words && !out->help;) {
         const char *word = *words;

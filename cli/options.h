@@ -38,7 +38,10 @@ typedef struct {
     bool print_after_all, time_passes;
     TrainOptions training;
     const char *optimiser;
-    GenerateOptions generating; /* The temperature is negative if left out. */
+    const char *prompt_ids, *prompts;
+    Prompt prompt; /* Starts as the default. */
+    GeneratorOptions generator;
+    bool ignore_end_tokens, is_generator;
     StringVec end_tokens;
     ServiceSettings service;
     const char *tuning, *sizes, *configs, *save_dir, *object_dir, *compile_mode;

@@ -5,6 +5,7 @@
 
 #include "base/notices.h"
 #include "cli/report.h"
+#include "driver/generate/serve.h"
 #include "driver/session/warm_up.h"
 #include "driver/workers/child.h"
 #include "driver/workers/wire.h"
@@ -21,8 +22,9 @@ Status load_for_requests(Ctx *cx, const Rank *rank, Signature *out) {
 
 /* Notices take the way of the replies, so that a caller has a run's notices when it ends. */
 typedef struct {
-    int socket;     /* Negative unless rank 0 is connected. */
-    Notices *early; /* Those from before that. */
+    int socket;           /* Negative unless rank 0 is connected. */
+    Notices *early;       /* Those from before that. */
+    Generator *generator; /* If the requests are prompts. */
 } Caller;
 
 static void notify_caller(void *caller, const char *text) {
@@ -35,16 +37,28 @@ static void notify_caller(void *caller, const char *text) {
 
 static void print_notices_again(void *cx) { ((Ctx *)cx)->on_notice = report_notice; }
 
+static Status adapt(Ctx *cx, Rank *rank) {
+    Caller *c = rank->user;
+    if (!rank->args->is_generator) return STATUS_OK;
+    return generator_new(&cx->arena, &rank->args->generator, &rank->model, &rank->inputs, NULL,
+                         &c->generator);
+}
+
 static Status work(Ctx *cx, Rank *rank) {
     Caller *c = rank->user;
     TRY(worker_connect(&cx->arena, &c->socket));
     for (size_t i = 0; notices_at(c->early, i); i++) notify_caller(c, notices_at(c->early, i));
+    if (c->generator)
+        return generator_serve(cx, c->generator, rank->session, &rank->options, c->socket);
     Signature signature = {0};
     TRY(load_for_requests(cx, rank, &signature));
     return worker_serve(cx, rank->session, c->socket, &signature);
 }
 
 static Status check_python_options(Ctx *cx, const Args *args) {
+    if (args->is_generator) return STATUS_OK;
+    if (args->generator.draft || args->generator.cache_tokens)
+        return USAGE(cx, "--draft and --cache-tokens are options of a Generator, not of a session");
     if (args->inputs.files.n || args->inputs.archives.n || args->inputs.random)
         return USAGE(cx, "a session takes no --input, --inputs or --random-inputs; give the inputs "
                          "to run(), and fix their sizes with dims=");
@@ -59,11 +73,13 @@ static Status run(Ctx *cx, const Args *args) {
     }
     if (args->no_guess) TRY(check_python_options(cx, args));
     Caller *caller = NEW(&cx->arena, Caller);
-    *caller = (Caller){-1, notices_new(&cx->arena)};
+    *caller = (Caller){.socket = -1, .early = notices_new(&cx->arena)};
     cx->on_notice = notify_caller;
     cx->user = caller;
     arena_defer(&cx->arena, print_notices_again, cx); /* The caller and its socket end with it. */
-    return start_job(cx, args, (JobSteps){.lead = work, .overlaps = true, .user = caller});
+    return start_job(cx, args,
+                     (JobSteps){.adapt = adapt, .lead = work, .overlaps = true, .user = caller});
 }
 
-DEFINE_COMMAND(worker, .operand = "MODEL", .options = JOB_OPTIONS "--carry --no-guess ");
+DEFINE_COMMAND(worker, .operand = "MODEL",
+               .options = JOB_OPTIONS "--carry --no-guess --generator --draft --cache-tokens ");

@@ -63,11 +63,16 @@ const char *read_threads(Ctx *cx, const char *text, void *field) {
     return read_up_to(cx, text, MAX_THREADS, field);
 }
 
-const char *read_tolerance(Ctx *cx, const char *text, void *field) {
+const char *read_real(Ctx *cx, const char *text, void *field) {
     (void)cx;
     char *end;
     double number = *(double *)field = strtod(text, &end);
-    return !*end && isfinite(number) && number >= 0 ? NULL : "expected a number such as 0 or 1e-4";
+    return !*end && isfinite(number) ? NULL : "expected a number such as 0.5 or -1";
+}
+
+const char *read_tolerance(Ctx *cx, const char *text, void *field) {
+    bool valid = !read_real(cx, text, field) && *(double *)field >= 0;
+    return valid ? NULL : "expected a number such as 0 or 1e-4";
 }
 
 const char *read_positive(Ctx *cx, const char *text, void *field) {

@@ -13,6 +13,7 @@ ValueReader read_list;        /* StringVec: entries between commas */
 ValueReader read_count;       /* int, from 1 */
 ValueReader read_ranks;       /* int */
 ValueReader read_threads;     /* int */
+ValueReader read_real;        /* double */
 ValueReader read_tolerance;   /* double */
 ValueReader read_positive;    /* double */
 ValueReader read_seed;        /* int64_t, from 0 */

@@ -1,196 +1,198 @@
 #include "driver/generate/generate.h"
 
 #include <inttypes.h>
+#include <math.h>
 
-#include "driver/inputs.h"
+#include "driver/generate/batcher.h"
+#include "driver/generate/carried.h"
+#include "kernels/paged/pages.h"
 #include "lowering/graph.h"
 
-#define CACHE_PREFIX "past_key_values"
-#define DEFAULT_CARRY "present*=" CACHE_PREFIX "*"
-
-typedef enum { IDS, MASK, POSITIONS, CACHE_POSITIONS, USE_CACHE, N_MADE_INPUTS } MadeInput;
-
-static const char *const made_names[] = {"input_ids", "attention_mask", "position_ids",
-                                         "cache_position", "use_cache_branch"};
+enum { MAX_SEQUENCE_TOKENS = 1 << 30 };
 
 struct Generator {
-    Arena *arena, *step;
-    GenerateOptions options;
+    Arena *arena, *brief;
+    GeneratorOptions options;
+    Sequences all;
+    Decoder decoder, *draft_decoder;
+    CarriedDecoder *carried; /* If there is one, the decoder has just its session. */
+    Batcher batcher;
 
-    const Module *source;
-    const Value *made[N_MADE_INPUTS]; /* NULL where the model has no such input. */
-    NamedTensors given, inputs;
-    bool has_cache;
-    TokenIds tokens; /* The prompt, and then the new ones. */
-    int n_prompt;
-    int64_t n_cached, n_fed; /* How many of them are in the cache, and go into the next run. */
-    bool done;
+    int n_decoding; /* How many sequences are expected to decode in one step. */
+    bool loads_largest_first;
+    /* The programs for that room are loaded up to that size. */
+    SamplingRoom warm_room;
+    StepSize warm_size;
+    bool is_warm;
 };
 
-Generator *generator_new(Arena *a, const GenerateOptions *options) {
-    return COPY_ARRAY(a, Generator,
-                      (&(Generator){.arena = a, .step = arena_child(a), .options = *options}), 1);
+/* ---- Getting ready */
+
+static void expect(Generator *g, const Prompts *prompts, const LowerOptions *request) {
+    Decoder *d = &g->decoder;
+    d->largest = (StepSize){MAX_STEP_TOKENS, MAX_STEP_ROWS};
+    g->n_decoding = 1;
+    if (!prompts) return;
+    int64_t n_tokens = 0, n_decoding = 0;
+    for (int i = 0; i < prompts->n; i++) {
+        n_tokens += prompts->at[i].ids.n;
+        n_decoding += prompts->at[i].max_tokens > 1;
+        sampling_room_grow(&d->room, &prompts->at[i]);
+    }
+    const int64_t rows_each = g->options.draft ? 1 + MAX_GUESSES : 1;
+    d->largest.rows = (int)min_i64(prompts->n * rows_each, MAX_STEP_ROWS);
+    /* A draft model reads up to two tokens of each sequence at once. */
+    n_tokens = max_i64(n_tokens, d->largest.rows * (g->options.draft ? 2 : 1));
+    d->largest.tokens = bucket_above((int)min_i64(n_tokens, MAX_STEP_TOKENS));
+    const int64_t n_stages =
+        request->split.pipeline == STRATEGY_REST ? request->n_ranks : request->split.pipeline;
+    g->n_decoding = (int)min_i64(ceil_div(n_decoding, max_i64(n_stages, 1)), MAX_STEP_ROWS);
 }
 
-/* ---- The model */
-
-static Status find_inputs(Generator *g, CarryPairs cache) {
+static Status adapt_unpaged(Generator *g, Model *model, const NamedTensors *given) {
     Ctx *cx = g->arena->cx;
-    Loc loc = FILE_LOC(g->source->path);
-    for (int i = 0; i < N_MADE_INPUTS; i++) {
-        g->made[i] = model_input(g->source, made_names[i]);
-        if (named_tensor_find(&g->given, made_names[i]))
-            return FAIL(cx, STATUS_USAGE, NO_LOC, "generate makes \"%s\" itself; leave it out",
-                        made_names[i]);
-    }
-    if (!g->made[IDS])
-        return REFUSE(cx, loc,
-                      "has no input \"input_ids\", so it is no decoder that generate knows");
-    for (int i = 0; i < cache.n; i++)
-        if (named_tensor_find(&g->given, cache.at[i].input))
-            return FAIL(cx, STATUS_USAGE, NO_LOC, "generate starts \"%s\" empty; leave it out",
-                        cache.at[i].input);
+    if (g->options.draft || g->options.cache_tokens)
+        return REFUSE(cx, NO_LOC, "%s needs a paged cache: %s",
+                      g->options.draft ? "--draft" : "--cache-tokens", cx->message);
+    cx->message[0] = '\0';
+    g->is_warm = true;
+    return carried_adapt(g->arena, model, given, &g->carried);
+}
+
+Status generator_new(Arena *a, const GeneratorOptions *options, Model *model,
+                     const NamedTensors *given, const Prompts *expected, Generator **out) {
+    Generator *g = *out = NEW(a, Generator);
+    *g = (Generator){.arena = a, .brief = arena_child(a), .options = *options};
+    g->batcher = (Batcher){.all = &g->all, .decoder = &g->decoder};
+    Module *canonical = NULL;
+    TRY(find_canonical_decoder(a, model, given, &canonical));
+    g->all = (Sequences){.arena = a, .language = (canonical ? canonical : model->source)->language};
+    if (!canonical) return adapt_unpaged(g, model, given);
+    if (options->draft) TRY(draft_open(a, options->draft, model, &g->batcher.draft));
+    expect(g, expected, model->options);
+    TRY(decoder_adapt(a, canonical, model));
+    /* The pool gets all of a stated limit that the first program leaves. */
+    g->loads_largest_first = model->options->memory_limit || !g->n_decoding;
+    if (!g->loads_largest_first || !g->n_decoding) return STATUS_OK;
+    return decoder_choose_split(a, &g->decoder, g->n_decoding, model);
+}
+
+Status generator_load(Generator *g, Session *s, const ExecutorOptions *executor,
+                      TokenListener listener) {
+    Decoder *d = &g->decoder;
+    g->all.session = d->session = s;
+    g->all.listener = listener;
+    if (g->carried) return STATUS_OK;
+    if (g->loads_largest_first) TRY(decoder_load(g->brief, d, d->largest));
+    if (g->n_decoding) TRY(decoder_load(g->brief, d, (StepSize){g->n_decoding, g->n_decoding}));
+    g->batcher.n_stages = count_stages(session_compiled(s)->lowered);
+    const int most = g->options.cache_tokens ? g->options.cache_tokens : MAX_SEQUENCE_TOKENS;
+    int64_t n_pages = min_i64(session_pages(s), ceil_div(most, PAGE_TOKENS));
+    if (g->batcher.draft) TRY(draft_load(g->batcher.draft, d, executor, &n_pages));
+    g->draft_decoder = g->batcher.draft ? draft_decoder(g->batcher.draft) : NULL;
+    if (g->draft_decoder) g->all.draft_session = g->draft_decoder->session;
+    g->all.pages = page_table_new(g->arena, (int)n_pages);
     return STATUS_OK;
 }
 
-static Value *add_index(Module *m, Site site, int64_t value) {
-    return add_value(m, site, &op_Constant, NO_VALUES, ATTRS(INTS_ATTR("value_ints", &value, 1)),
-                     &UNKNOWN_TYPE, NULL);
+static bool has_grown(const Generator *g) {
+    return memcmp(&g->warm_room, &g->decoder.room, sizeof g->warm_room) != 0;
 }
 
-static Value *add_last_position(Module *m, Value *logits) {
-    Site site = {.region = main_body(m),
-                 .before = NULL,
-                 .origin = logits->def ? logits->def->origin : origin_new(m, module_main(m)->loc)};
-    const Node *before = site.region->last;
-    Value *start = add_index(m, site, -1), *end = add_index(m, site, INT64_MAX);
-    Value *last = add_value(m, site, &op_Slice, VALUES(logits, start, end, add_index(m, site, -2)),
-                            NO_ATTRS, &UNKNOWN_TYPE, NULL);
-    for (Node *n = last->def; n != before; n = n->prev) n->opset = OPSET_NEWEST;
-    return last;
+bool generator_is_warm(const Generator *g) { return g->is_warm && !has_grown(g); }
+
+/* A failure is left for a step of that size to meet and report. */
+void generator_warm_up(Generator *g) {
+    if (has_grown(g)) g->warm_size = (StepSize){0};
+    g->warm_room = g->decoder.room;
+    arena_reset(g->brief);
+    g->is_warm = !decoder_next_size(&g->decoder, &g->warm_size) ||
+                 decoder_load(g->brief, &g->decoder, g->warm_size) != STATUS_OK;
+    if (g->is_warm || !g->draft_decoder) return;
+    g->draft_decoder->room = g->warm_room;
+    g->is_warm = decoder_load(g->brief, g->draft_decoder, g->warm_size) != STATUS_OK;
 }
 
-/* Keeps the cache, and the output "logits" or else the first other one. */
-static Status trim_outputs(Module *m, CarryPairs cache) {
-    Func *entry = module_main(m);
-    StringVec *names = &entry->result_names;
-    int logits = -1, n_kept = 0;
-    for (int i = 0; i < names->n; i++)
-        if (!carried_output(cache, names->at[i]) &&
-            (logits < 0 || same_text(names->at[i], "logits")))
-            logits = i;
-    if (logits < 0) return REFUSE(m->cx, FILE_LOC(m->path), "has no output for the logits");
-    Value **results = entry->body.results.at;
-    results[logits] = add_last_position(m, results[logits]);
-    for (int i = 0; i < names->n; i++) {
-        if (i != logits && !carried_output(cache, names->at[i])) continue;
-        results[n_kept] = results[i];
-        names->at[n_kept++] = names->at[i];
-    }
-    names->n = entry->body.results.n = n_kept;
-    return STATUS_OK;
+/* ---- Sequences */
+
+static int64_t cache_room(const Generator *g) {
+    return g->carried ? MAX_SEQUENCE_TOKENS
+                      : (int64_t)page_counts(g->all.pages).total * PAGE_TOKENS;
 }
 
-static bool takes_usual_cache(const Module *source) {
-    const ValueVec args = main_body(source)->args;
-    for (int i = 0; i < args.n; i++)
-        if (strncmp(args.at[i]->name, CACHE_PREFIX, strlen(CACHE_PREFIX)) == 0) return true;
-    return false;
+GeneratorLimits generator_limits(const Generator *g) {
+    const int64_t context = g->all.language.context_length;
+    return (GeneratorLimits){.context_length =
+                                 min_i64(context ? context : INT64_MAX, cache_room(g)),
+                             .vocabulary = g->decoder.vocabulary,
+                             .end_tokens = g->all.language.end_tokens};
 }
 
-Status generator_adapt(Generator *g, Model *model, const NamedTensors *given) {
-    Arena *a = g->arena;
-    g->source = model->source;
-    g->given = *given;
-    TRY(token_ids_read(a, g->options.prompt, &g->tokens));
-    g->n_prompt = g->tokens.n;
-    LowerOptions request = *model->options;
-    request.outputs.n = 0;
-    if (!request.carry.n && takes_usual_cache(model->source))
-        PUSH(a, &request.carry, DEFAULT_CARRY);
-    TRY(model_set_request(a, model, request));
-    const CarryPairs cache = model->options->resident.carried;
-    TRY(find_inputs(g, cache));
-    g->has_cache = cache.n > 0;
-    if (!g->has_cache)
-        ctx_notice(a->cx,
-                   "the model takes no %s, so each token runs the whole text again; an "
-                   "export with a cache is much faster",
-                   CACHE_PREFIX);
-    model->is_edited = true;
-    return trim_outputs(model->source, cache);
+GeneratorCounters generator_counters(const Generator *g) {
+    GeneratorCounters c = g->all.counters;
+    const PageCounts pages = g->carried ? (PageCounts){0} : page_counts(g->all.pages);
+    c.pages = pages.total, c.pages_in_use = pages.in_use, c.pages_cached = pages.cached;
+    c.running = g->all.running.n, c.waiting = g->all.waiting.n;
+    return c;
 }
 
-/* ---- The steps */
-
-static int64_t made_element(const Generator *g, MadeInput input, int64_t index) {
-    if (input == IDS) return g->tokens.at[g->n_cached + index];
-    if (input == MASK) return 1;
-    return input == USE_CACHE ? g->n_cached > 0 : g->n_cached + index;
+static Status check_id(const Generator *g, const Prompt *p, const char *whose, int64_t id) {
+    const int64_t vocabulary = g->decoder.vocabulary ? g->decoder.vocabulary : INT32_MAX;
+    if (id >= 0 && id < vocabulary) return STATUS_OK;
+    return REFUSE(g->arena->cx, p->loc,
+                  "%s has the id %" PRId64 ", but the model's tokens are 0 to %" PRId64, whose, id,
+                  vocabulary - 1);
 }
 
-/* One row, with as many axes as the model declares. */
-static Status make_input(Generator *g, MadeInput input) {
-    const Value *arg = g->made[input];
-    int64_t length = input == USE_CACHE ? 1 : g->n_fed + (input == MASK ? g->n_cached : 0);
-    int usual_rank = input < CACHE_POSITIONS ? 2 : 1;
-    Type type = {arg->type.dtype ? arg->type.dtype : DTYPE_I64,
-                 arg->type.rank == RANK_UNKNOWN ? usual_rank : arg->type.rank};
-    for (int d = 0; d < type.rank; d++) type.dims[d] = d == type.rank - 1 ? length : 1;
-    NamedTensor made = {arg->name};
-    TRY(tensor_allocate(g->step, NO_LOC, &type, &made.tensor));
-    for (int64_t i = 0; i < type_elements(&type); i++) {
-        int64_t value = made_element(g, input, i);
-        element_set_int(type.dtype, made.tensor.data, i, value);
-        if (tensor_int(&made.tensor, i) != value)
-            return REFUSE(g->arena->cx, FILE_LOC(g->source->path),
-                          "the input \"%s\" is %s, which cannot hold %" PRId64, arg->name,
-                          dtype_name(type.dtype), value);
-    }
-    PUSH(g->step, &g->inputs, made);
-    return STATUS_OK;
-}
-
-/* An export that takes just one token at a time gets the prompt that way too. */
-static Status make_inputs(Generator *g) {
-    const Type *ids = &g->made[IDS]->type;
-    bool singly =
-        g->has_cache && (ids->rank == 0 || (ids->rank > 0 && ids->dims[ids->rank - 1] == 1));
-    g->n_fed = singly ? 1 : g->tokens.n - g->n_cached;
-    arena_reset(g->step);
-    g->inputs = (NamedTensors){0};
-    for (int i = 0; i < N_MADE_INPUTS; i++)
-        if (g->made[i]) TRY(make_input(g, (MadeInput)i));
-    for (int i = 0; i < g->given.n; i++) PUSH(g->step, &g->inputs, g->given.at[i]);
-    return STATUS_OK;
-}
-
-static Status add_token(Generator *g, const NamedTensor *logits) {
+static Status check_length(const Generator *g, const Prompt *p) {
     Ctx *cx = g->arena->cx;
-    const Type *type = &logits->tensor.type;
-    Loc loc = FILE_LOC(g->source->path);
-    if (!dtype_is_float(type->dtype) || type->dims[type->rank - 1] != type_elements(type))
-        return REFUSE(cx, loc, "the last position of \"%s\" is %s, but must be one row of floats",
-                      logits->name, type_text(g->step, type));
-    int64_t token = sampler_pick(&g->options.sampler, g->step, &logits->tensor);
-    if (token < 0)
-        return FAIL(cx, STATUS_FAILED, loc, "after %d tokens, \"%s\" has NaN or no possible token",
-                    g->tokens.n, logits->name);
-    PUSH(g->arena, &g->tokens, token);
-    g->done = g->tokens.n - g->n_prompt == g->options.max_tokens;
-    for (int i = 0; i < g->options.end_tokens.n; i++)
-        g->done |= token == g->options.end_tokens.at[i];
-    return g->options.emit(cx, token, g->options.user);
+    const int64_t context = g->all.language.context_length, n_new = max_i64(p->max_tokens, 1);
+    int64_t length = p->ids.n + n_new;
+    if (p->may_outgrow && context && p->ids.n <= context) length = min_i64(length, context);
+    if (context && length > context)
+        return REFUSE(cx, p->loc,
+                      "a prompt of %d token%s and %" PRId64 " new one%s exceed the model's "
+                      "context length of %" PRId64,
+                      p->ids.n, plural(p->ids.n), n_new, plural(n_new), context);
+    if (length <= cache_room(g)) return STATUS_OK;
+    const bool is_capped = cache_room(g) == round_up(g->options.cache_tokens, PAGE_TOKENS);
+    return REFUSE(cx, p->loc,
+                  "a prompt of %d token%s and %" PRId64 " new one%s can never fit into the cache, "
+                  "which holds %" PRId64 "; ask for fewer, or raise %s",
+                  p->ids.n, plural(p->ids.n), n_new, plural(n_new), cache_room(g),
+                  is_capped ? "--cache-tokens" : "--memory-limit or -n");
 }
 
-Status generator_run(Generator *g, Session *s) {
-    while (!g->done) {
-        NamedTensors outputs;
-        TRY(make_inputs(g));
-        TRY(session_run(s, &g->inputs, &outputs));
-        bool has_seen_all = g->n_cached + g->n_fed == g->tokens.n;
-        if (g->has_cache) g->n_cached += g->n_fed;
-        if (has_seen_all) TRY(add_token(g, &outputs.at[0]));
+Status generator_check(const Generator *g, const Prompt *p) {
+    if (!p->ids.n) return REFUSE(g->arena->cx, p->loc, "the prompt has no token");
+    for (int i = 0; i < p->ids.n; i++) TRY(check_id(g, p, "the prompt", p->ids.at[i]));
+    for (int i = 0; i < p->biases.n; i++) {
+        TRY(check_id(g, p, "logit_bias", p->biases.at[i].token));
+        if (!(fabs(p->biases.at[i].bias) <= 1e30))
+            return REFUSE(g->arena->cx, p->loc, "a logit_bias must lie between -1e30 and 1e30");
     }
-    return STATUS_OK;
+    return check_length(g, p);
+}
+
+Sequence *generator_add(Generator *g, const Prompt *p, void *tag) {
+    Prompt bounded = *p;
+    if (p->max_tokens == LEFT_OUT)
+        bounded.max_tokens = generator_limits(g).context_length - p->ids.n;
+    g->batcher.has_news = true;
+    return sequence_add(&g->all, &bounded, tag);
+}
+
+void generator_cancel(Generator *g, Sequence *s) {
+    sequence_end(&g->all, s);
+    g->batcher.has_news = true;
+}
+
+bool generator_is_idle(const Generator *g) {
+    return !g->all.running.n && !g->all.waiting.n && !g->batcher.n_in_flight;
+}
+
+Status generator_poll(Generator *g) {
+    if (!g->carried) return batcher_poll(&g->batcher);
+    if (!generator_is_idle(g)) TRY(carried_step(g->carried, g->decoder.session, &g->all));
+    return session_poll(g->decoder.session, &(const Reply *){NULL});
 }

@@ -29,6 +29,7 @@ struct Session {
     bool has_reply;
 
     /* On rank 0: */
+    double loading_ms;
     Request request;
     bool has_request;   /* Some of its runs have no command yet. */
     bool has_compiled;  /* For that request. */
@@ -150,12 +151,15 @@ static Status choose_program(Ctx *cx, void *session) {
 }
 
 static Status find_or_load(Session *s) {
+    const double began = clock_ms();
     s->has_compiled = false;
     TRY(ctx_guard(s->cx, choose_program, s));
     if (!s->has_compiled) return STATUS_OK;
     RankCommand load = {COMMAND_LOAD, .overlaps = s->leader.overlaps && !s->command.carries};
     TRY(send_command(s, &load));
-    return program_cache_load(s->programs, load.overlaps, &s->command.program);
+    Status status = program_cache_load(s->programs, load.overlaps, &s->command.program);
+    s->loading_ms += clock_ms() - began;
+    return status;
 }
 
 /* One command serves all of a request's runs, unless each takes the state of the one before, and
@@ -316,6 +320,8 @@ Status session_gather_state(Session *s, Arena *a, NamedTensors *out) {
 }
 
 int64_t session_pages(const Session *s) { return program_cache_pages(s->programs); }
+
+double session_loading_ms(const Session *s) { return s->loading_ms; }
 
 const Compiled *session_compiled(const Session *s) {
     LoadedProgram *p = program_cache_latest(s->programs);

@@ -87,6 +87,9 @@ Status session_gather_state(Session *s, Arena *a, NamedTensors *out);
  * program that is loaded settles that, so it should be the largest. 0 until then. */
 int64_t session_pages(const Session *s);
 
+/* What lowering and loading its programs has taken so far. */
+double session_loading_ms(const Session *s);
+
 /* On any rank: the program of the latest request; NULL if none. Other ranks than 0 know only
  * `lowered`. */
 const Compiled *session_compiled(const Session *s);

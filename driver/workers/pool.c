@@ -29,9 +29,13 @@ struct Ticket {
     uint64_t tag;
     Arena *arena;
     _Atomic int owners; /* The arena, and the pool's queue. */
-    pthread_cond_t ended;
+    pthread_cond_t changed;
     bool has_ended;
     Frame reply;
+
+    bool is_streaming;
+    char *unread;
+    size_t n_unread;
 };
 
 struct WorkerPool {
@@ -67,8 +71,9 @@ static double deadline_in(int timeout_ms) { return timeout_ms < 0 ? -1 : clock_m
 static void release(void *ticket) {
     Ticket *t = ticket;
     if (--t->owners) return;
-    pthread_cond_destroy(&t->ended);
+    pthread_cond_destroy(&t->changed);
     free(t->reply.body);
+    free(t->unread);
     free(t);
 }
 
@@ -86,7 +91,7 @@ static void end_ticket(WorkerPool *c, Ticket **link, Frame reply) {
     c->due_since = clock_ms();
     t->reply = reply;
     t->has_ended = true;
-    pthread_cond_broadcast(&t->ended);
+    pthread_cond_broadcast(&t->changed);
     release(t);
 }
 
@@ -100,14 +105,33 @@ static bool give_up(WorkerPool *c, const char *why) {
     return false;
 }
 
-static void deliver(WorkerPool *c) {
+static bool extend_stream(WorkerPool *c, Frame frame) {
+    const size_t bytes = frame.header.body_bytes;
+    pthread_mutex_lock(&c->lock);
+    Ticket *t = *find_ticket(c, frame.header.tag);
+    char *unread = realloc(t->unread, t->n_unread + bytes + 1);
+    if (unread) {
+        memcpy(unread + t->n_unread, frame.body, bytes);
+        t->unread = unread;
+        t->n_unread += bytes;
+        t->is_streaming = true;
+        c->due_since = clock_ms();
+        pthread_cond_broadcast(&t->changed);
+    }
+    pthread_mutex_unlock(&c->lock);
+    free(frame.body);
+    return unread || give_up(c, "out of memory for a stream");
+}
+
+static bool deliver(WorkerPool *c) {
     Frame frame = c->incoming;
     c->incoming = (Frame){0};
     c->received = 0;
+    if (frame.header.kind == FRAME_STREAM) return extend_stream(c, frame);
     if (frame.header.kind == FRAME_NOTICE) {
         if (c->options.on_notice) c->options.on_notice(c->options.user, frame.body);
         free(frame.body);
-        return;
+        return true;
     }
     pthread_mutex_lock(&c->lock);
     if (frame.header.kind == FRAME_READY) {
@@ -119,6 +143,7 @@ static void deliver(WorkerPool *c) {
     }
     pthread_mutex_unlock(&c->lock);
     if (frame.header.kind == FRAME_READY) announce(c);
+    return true;
 }
 
 /* Reads what has arrived, without waiting. False at the end of the ranks. */
@@ -138,8 +163,7 @@ static bool receive(WorkerPool *c) {
         if (posix_memalign((void **)&f->body, FRAME_ALIGNMENT, f->header.body_bytes + 1) != 0)
             return give_up(c, "out of memory for a run's outputs");
     }
-    if (c->received == head + f->header.body_bytes) deliver(c);
-    return true;
+    return c->received < head + f->header.body_bytes || deliver(c);
 }
 
 static void accept_rank_0(WorkerPool *c) {
@@ -397,7 +421,7 @@ Status pool_submit(Arena *a, WorkerPool *c, const NamedTensors *inputs, bool afr
     if (!t) return FAIL(a->cx, STATUS_FAILED, NO_LOC, "out of memory");
     t->arena = a;
     t->owners = 1;
-    condition_init(&t->ended);
+    condition_init(&t->changed);
     arena_defer(a, release, t);
 
     pthread_mutex_lock(&c->sending);
@@ -413,7 +437,7 @@ bool pool_poll(WorkerPool *c, Ticket *t, int timeout_ms) {
     if (in_forked_child(c)) return true;
     double deadline = deadline_in(timeout_ms);
     pthread_mutex_lock(&c->lock);
-    while (!t->has_ended && condition_wait(&t->ended, &c->lock, deadline)) continue;
+    while (!t->has_ended && condition_wait(&t->changed, &c->lock, deadline)) continue;
     bool has_ended = t->has_ended;
     pthread_mutex_unlock(&c->lock);
     return has_ended;
@@ -429,6 +453,36 @@ Status pool_collect(WorkerPool *c, Ticket *t, NamedTensors *outputs) {
                     reply->body ? reply->body : "out of memory");
     *outputs = unpack_tensors(t->arena, reply);
     return STATUS_OK;
+}
+
+bool pool_read(WorkerPool *c, Ticket *t, void *to, size_t size, int timeout_ms, int64_t *n_read) {
+    *n_read = -1;
+    if (in_forked_child(c)) return false;
+    double deadline = deadline_in(timeout_ms);
+    pthread_mutex_lock(&c->lock);
+    while (!t->has_ended && !(size ? t->n_unread > 0 : t->is_streaming) &&
+           condition_wait(&t->changed, &c->lock, deadline))
+        continue;
+    size_t n = size < t->n_unread ? size : t->n_unread;
+    bool is_open = !t->has_ended || (size ? n > 0 : t->is_streaming);
+    if (t->is_streaming) *n_read = (int64_t)n;
+    if (n) {
+        memcpy(to, t->unread, n);
+        memmove(t->unread, t->unread + n, t->n_unread -= n);
+    }
+    pthread_mutex_unlock(&c->lock);
+    return is_open;
+}
+
+void pool_cancel(WorkerPool *c, const Ticket *t) {
+    if (in_forked_child(c)) return;
+    pthread_mutex_lock(&c->sending);
+    pthread_mutex_lock(&c->lock);
+    bool has_ended = t->has_ended;
+    pthread_mutex_unlock(&c->lock);
+    if (!has_ended)
+        wire_send_text(c->socket, (FrameHeader){.kind = FRAME_CANCEL, .tag = t->tag}, "");
+    pthread_mutex_unlock(&c->sending);
 }
 
 Fault ticket_fault(const Ticket *t) {

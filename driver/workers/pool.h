@@ -69,6 +69,15 @@ bool pool_poll(WorkerPool *c, Ticket *t, int timeout_ms);
  * the pool does not. After a failure, ticket_fault says whose it was. */
 Status pool_collect(WorkerPool *c, Ticket *t, NamedTensors *outputs);
 
+/* For a request whose reply comes after a stream of bytes, which waits here until it is read. Takes
+ * up to `size` of them, after waiting for any at most `timeout_ms`. `*n_read` is negative until the
+ * stream has begun, and with a size of 0 only that is awaited. False once the request has ended and
+ * nothing is left to read. */
+bool pool_read(WorkerPool *c, Ticket *t, void *to, size_t size, int timeout_ms, int64_t *n_read);
+
+/* Asks the ranks to end a stream early. Any thread may, also while another reads. */
+void pool_cancel(WorkerPool *c, const Ticket *t);
+
 typedef enum {
     FAULT_OF_REQUEST, /* It was refused, or its run failed on its data. */
     FAULT_OF_RANKS,   /* They could not get ready for it: memory ran out, or a file changed. */

@@ -123,10 +123,14 @@ bool wire_send(int socket, uint64_t tag, Pieces pieces) {
     return true;
 }
 
+bool wire_send_bytes(int socket, FrameHeader header, const void *body) {
+    struct iovec pieces[] = {{&header, sizeof header}, {(void *)body, header.body_bytes}};
+    return wire_send(socket, header.tag, (Pieces){pieces, COUNT_OF(pieces)});
+}
+
 bool wire_send_text(int socket, FrameHeader header, const char *text) {
     header.body_bytes = strlen(text) + 1;
-    struct iovec pieces[] = {{&header, sizeof header}, {(void *)text, header.body_bytes}};
-    return wire_send(socket, header.tag, (Pieces){pieces, COUNT_OF(pieces)});
+    return wire_send_bytes(socket, header, text);
 }
 
 bool wire_receive(int socket, void *to, size_t bytes) {

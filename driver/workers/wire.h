@@ -21,7 +21,9 @@ typedef enum {
     FRAME_READY,
     FRAME_REQUEST,
     FRAME_FRESH_REQUEST, /* One that first forgets the carried state. */
+    FRAME_CANCEL,        /* Of the request with that tag, which still gets its reply. */
     FRAME_NOTICE,
+    FRAME_STREAM, /* Bytes ahead of the reply. They are the whole body, and may be none. */
     FRAME_REPLY,
     FRAME_INTERNAL_ERROR, /* The reply to a request that failed by no fault of its own. */
     FRAME_RANKS_LOST,     /* Never sent: the pool makes up this reply. */
@@ -54,6 +56,7 @@ NamedTensors unpack_tensors(Arena *a, const Frame *f);
 /* These block, raise no signal, and are false if the other end has gone. */
 bool wire_send(int socket, uint64_t tag, Pieces pieces);
 bool wire_send_text(int socket, FrameHeader header, const char *text); /* It is the whole body. */
+bool wire_send_bytes(int socket, FrameHeader header, const void *body);
 bool wire_receive(int socket, void *to, size_t bytes);
 
 /* An abstract address leaves no file behind, but anyone can reach it: see wire_peer_is_us. */

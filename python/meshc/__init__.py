@@ -5,6 +5,7 @@ with meshc.InferenceSession("model.onnx", ranks=4) as session:
 """
 
 from ._errors import Error, NoticeWarning, RanksLostError, RefusedError, RunError, UsageError
+from ._generator import Counters, Generator, Stream, Token
 from ._library import version as _version
 from ._options import (
     ExecutionMode,
@@ -23,9 +24,11 @@ from ._tensors import NodeArg
 __version__: str = _version()
 
 __all__ = [
+    "Counters",
     "Error",
     "ExecutionMode",
     "ExecutionOrder",
+    "Generator",
     "GraphOptimizationLevel",
     "InferenceSession",
     "NodeArg",
@@ -35,6 +38,8 @@ __all__ = [
     "RunError",
     "RunOptions",
     "SessionOptions",
+    "Stream",
+    "Token",
     "UsageError",
     "get_all_providers",
     "get_available_providers",

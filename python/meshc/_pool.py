@@ -1,6 +1,8 @@
 """Ranks in other processes, which this one starts and drives."""
 
+import contextlib
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +16,27 @@ from ._options import RunOptions
 from ._ranks import Ranks
 from ._tensors import Inputs, to_array
 
-_TICK_MS = 50  # How late Ctrl-C or RunOptions.terminate may be noticed.
+TICK_MS = 50  # How late Ctrl-C or RunOptions.terminate may be noticed.
+
+
+def _launched_tasks() -> int:
+    """How many copies of this script mpirun or srun has started."""
+    variables = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
+    if "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_PROCID") == "0":
+        # The other tasks of `srun --pty` do not run what is typed in its shell.
+        variables = variables[: 2 if "MPI_LOCALNRANKS" in os.environ else 1]
+    for variable in variables:
+        with contextlib.suppress(KeyError, ValueError):
+            return int(os.environ[variable])
+    return 1
+
+
+def refuse_nested_ranks(ranks: int | None, advice: str = "start this script by itself") -> None:
+    if ranks not in (None, 1) and _launched_tasks() > 1:
+        raise UsageError(
+            f"each of the {_launched_tasks()} tasks of this job would start {ranks} more "
+            f"ranks; {advice}"
+        )
 
 
 class _Handle:
@@ -44,7 +66,7 @@ class WorkerPool(Ranks):
         try:
             lib.meshc_private_start(PROGRAM, word_list([*words, "--", path]), pool)
             while not done:
-                lib.meshc_private_await_start(pool, _TICK_MS, done)
+                lib.meshc_private_await_start(pool, TICK_MS, done)
         except BaseException:
             self.close()  # A notebook keeps the traceback, and with it this object.
             raise
@@ -66,7 +88,7 @@ class WorkerPool(Ranks):
             self._submit(inputs, request)
             while not done:
                 options._raise_if_terminated()
-                lib.meshc_private_await_run(request.pointer, _TICK_MS, done)
+                lib.meshc_private_await_run(request.pointer, TICK_MS, done)
         finally:
             if self._carries and request.pointer and not done:
                 self._state_is_unknown = True
@@ -83,6 +105,26 @@ class WorkerPool(Ranks):
                 request.pointer,
             )
             self._afresh = False
+
+    def submit(self, feed: Mapping[str, ArrayLike]) -> _Handle:
+        """For a request whose reply is a stream."""
+        request = _Handle(lib.meshc_private_release)
+        self._submit(Inputs(feed), request)
+        return request
+
+    def read(
+        self, request: _Handle, to: "ctypes.Array[ctypes.c_char] | None", timeout_ms: int
+    ) -> int | None:
+        """How many bytes of the stream it has taken. None until the stream has begun."""
+        n = ctypes.c_int64()
+        lib.meshc_private_read(request.pointer, to, len(to) if to else 0, timeout_ms, n)
+        return None if n.value < 0 else n.value
+
+    def cancel(self, request: _Handle) -> None:
+        lib.meshc_private_cancel(request.pointer)
+
+    def is_up(self) -> bool:
+        return bool(lib.meshc_private_is_up(self._pool.pointer))
 
     def refuse_run(self, error: Exception) -> None:
         """No other caller takes part in a run."""

@@ -1,6 +1,5 @@
 """The public class, and the translation of its arguments into meshc's options."""
 
-import contextlib
 import copy
 import os
 import warnings
@@ -21,23 +20,11 @@ from ._options import (
     own_options,
     wants_notices,
 )
-from ._pool import WorkerPool
+from ._pool import WorkerPool, refuse_nested_ranks
 from ._ranks import Ranks
 from ._tensors import NodeArg
 
 _Self = TypeVar("_Self", bound="InferenceSession")
-
-
-def _launched_tasks() -> int:
-    """How many copies of this script mpirun or srun has started."""
-    variables = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
-    if "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_PROCID") == "0":
-        # The other tasks of `srun --pty` do not run what is typed in its shell.
-        variables = variables[: 2 if "MPI_LOCALNRANKS" in os.environ else 1]
-    for variable in variables:
-        with contextlib.suppress(KeyError, ValueError):
-            return int(os.environ[variable])
-    return 1
 
 
 def _file_in_memory(content: bytes | bytearray | memoryview, owner: object) -> str:
@@ -100,10 +87,9 @@ class InferenceSession:
             raise UsageError(f"give the options as a list of words, such as {options.split()}")
         if comm is None and tiles:
             raise UsageError("tiles need comm=, since only there each rank has a caller")
-        if comm is None and ranks not in (None, 1) and _launched_tasks() > 1:
-            raise UsageError(
-                f"each of the {_launched_tasks()} tasks of this job would start {ranks} more "
-                "ranks; to use the tasks as ranks, pass comm=mpi4py.MPI.COMM_WORLD instead"
+        if comm is None:
+            refuse_nested_ranks(
+                ranks, "to use the tasks as ranks, pass comm=mpi4py.MPI.COMM_WORLD instead"
             )
         single = {
             "-n": ranks,

@@ -1,0 +1,175 @@
+#include "driver/generate/carried.h"
+
+#include <inttypes.h>
+
+#include "driver/inputs.h"
+#include "lowering/graph.h"
+#include "lowering/state/paged.h"
+
+#define CACHE_PREFIX "past_key_values"
+#define DEFAULT_CARRY "present*=" CACHE_PREFIX "*"
+
+typedef enum { IDS, MASK, POSITIONS, CACHE_POSITIONS, USE_CACHE, N_MADE_INPUTS } MadeInput;
+
+static const char *const made_names[] = {"input_ids", "attention_mask", "position_ids",
+                                         "cache_position", "use_cache_branch"};
+
+struct CarriedDecoder {
+    Arena *step;
+    const Module *source;
+    const Value *made[N_MADE_INPUTS]; /* NULL where the model has no such input. */
+    NamedTensors given, inputs;
+    bool has_cache;
+    SamplingRoom room;
+};
+
+/* ---- The model */
+
+static Status check_inputs(Ctx *cx, const Module *source, CarryPairs cache,
+                           const NamedTensors *given) {
+    for (int i = 0; i < N_MADE_INPUTS; i++)
+        if (named_tensor_find(given, made_names[i]))
+            return FAIL(cx, STATUS_USAGE, NO_LOC, "generate makes \"%s\" itself; leave it out",
+                        made_names[i]);
+    if (!model_input(source, made_names[IDS]))
+        return REFUSE(cx, FILE_LOC(source->path),
+                      "has no input \"input_ids\", so it is no decoder that generate knows");
+    for (int i = 0; i < cache.n; i++)
+        if (named_tensor_find(given, cache.at[i].input))
+            return FAIL(cx, STATUS_USAGE, NO_LOC, "generate starts \"%s\" empty; leave it out",
+                        cache.at[i].input);
+    return STATUS_OK;
+}
+
+static Value *add_index(Module *m, Site site, int64_t value) {
+    return add_value(m, site, &op_Constant, NO_VALUES, ATTRS(INTS_ATTR("value_ints", &value, 1)),
+                     &UNKNOWN_TYPE, NULL);
+}
+
+static Value *add_last_position(Module *m, Value *logits) {
+    Site site = {.region = main_body(m),
+                 .before = NULL,
+                 .origin = logits->def ? logits->def->origin : origin_new(m, module_main(m)->loc)};
+    const Node *before = site.region->last;
+    Value *start = add_index(m, site, -1), *end = add_index(m, site, INT64_MAX);
+    Value *last = add_value(m, site, &op_Slice, VALUES(logits, start, end, add_index(m, site, -2)),
+                            NO_ATTRS, &UNKNOWN_TYPE, NULL);
+    for (Node *n = last->def; n != before; n = n->prev) n->opset = OPSET_NEWEST;
+    return last;
+}
+
+/* Keeps the cache, and the output "logits" or else the first other one. */
+static Status trim_outputs(Module *m, CarryPairs cache) {
+    Func *entry = module_main(m);
+    StringVec *names = &entry->result_names;
+    int logits = -1, n_kept = 0;
+    for (int i = 0; i < names->n; i++)
+        if (!carried_output(cache, names->at[i]) &&
+            (logits < 0 || same_text(names->at[i], "logits")))
+            logits = i;
+    if (logits < 0) return REFUSE(m->cx, FILE_LOC(m->path), "has no output for the logits");
+    Value **results = entry->body.results.at;
+    results[logits] = add_last_position(m, results[logits]);
+    append_sampling(m, logits);
+    for (int i = 0; i < names->n; i++) {
+        if (i != logits && !carried_output(cache, names->at[i])) continue;
+        results[n_kept] = results[i];
+        names->at[n_kept++] = names->at[i];
+    }
+    names->n = entry->body.results.n = n_kept;
+    return STATUS_OK;
+}
+
+static bool takes_usual_cache(const Module *source) {
+    const ValueVec args = main_body(source)->args;
+    for (int i = 0; i < args.n; i++)
+        if (strncmp(args.at[i]->name, CACHE_PREFIX, strlen(CACHE_PREFIX)) == 0) return true;
+    return false;
+}
+
+Status find_canonical_decoder(Arena *a, Model *model, const NamedTensors *given, Module **out) {
+    LowerOptions request = *model->options;
+    request.outputs.n = 0;
+    if (!request.carry.n && takes_usual_cache(model->source))
+        PUSH(a, &request.carry, DEFAULT_CARRY);
+    TRY(model_set_request(a, model, request));
+    const CarryPairs cache = model->options->resident.carried;
+    TRY(check_inputs(a->cx, model->source, cache, given));
+    *out = is_canonical_decoder(model->source) ? model->source : NULL;
+    if (!*out) ctx_fail(a->cx, STATUS_REFUSED, FILE_LOC(model->source->path), "carries its cache");
+    return STATUS_OK;
+}
+
+Status carried_adapt(Arena *a, Model *model, const NamedTensors *given, CarriedDecoder **out) {
+    const CarryPairs cache = model->options->resident.carried;
+    CarriedDecoder *d = *out = NEW(a, CarriedDecoder);
+    *d = (CarriedDecoder){
+        .step = arena_child(a), .source = model->source, .given = *given, .has_cache = cache.n > 0};
+    for (int i = 0; i < N_MADE_INPUTS; i++) d->made[i] = model_input(d->source, made_names[i]);
+    if (!d->has_cache)
+        ctx_notice(a->cx,
+                   "the model takes no %s, so each token runs the whole text again; an "
+                   "export with a cache is much faster",
+                   CACHE_PREFIX);
+    model->is_edited = true;
+    return trim_outputs(model->source, cache);
+}
+
+/* ---- The steps */
+
+static int64_t made_element(const Sequence *s, MadeInput input, int64_t index) {
+    if (input == IDS) return s->tokens.at[s->n_computed + index];
+    if (input == MASK) return 1;
+    return input == USE_CACHE ? s->n_computed > 0 : s->n_computed + index;
+}
+
+/* One row, with as many axes as the model declares. */
+static Status make_input(CarriedDecoder *d, const Sequence *s, int n_fed, MadeInput input) {
+    const Value *arg = d->made[input];
+    int64_t length = input == USE_CACHE ? 1 : n_fed + (input == MASK ? s->n_computed : 0);
+    int usual_rank = input < CACHE_POSITIONS ? 2 : 1;
+    Type type = {arg->type.dtype ? arg->type.dtype : DTYPE_I64,
+                 arg->type.rank == RANK_UNKNOWN ? usual_rank : arg->type.rank};
+    for (int i = 0; i < type.rank; i++) type.dims[i] = i == type.rank - 1 ? length : 1;
+    NamedTensor made = {arg->name};
+    TRY(tensor_allocate(d->step, NO_LOC, &type, &made.tensor));
+    for (int64_t i = 0; i < type_elements(&type); i++) {
+        int64_t value = made_element(s, input, i);
+        element_set_int(type.dtype, made.tensor.data, i, value);
+        if (tensor_int(&made.tensor, i) != value)
+            return REFUSE(d->step->cx, FILE_LOC(d->source->path),
+                          "the input \"%s\" is %s, which cannot hold %" PRId64, arg->name,
+                          dtype_name(type.dtype), value);
+    }
+    PUSH(d->step, &d->inputs, made);
+    return STATUS_OK;
+}
+
+static Status run(CarriedDecoder *d, Session *session, Sequence *s, int n_fed,
+                  NamedTensors *outputs) {
+    arena_reset(d->step);
+    d->inputs = (NamedTensors){0};
+    for (int i = 0; i < N_MADE_INPUTS; i++)
+        if (d->made[i]) TRY(make_input(d, s, n_fed, (MadeInput)i));
+    for (int i = 0; i < d->given.n; i++) PUSH(d->step, &d->inputs, d->given.at[i]);
+    Questions questions = {.at = &(Question){s, s->tokens.n}, .n = 1};
+    add_sampling_inputs(d->step, &d->room, questions, 1, &d->inputs);
+    if (s->n_computed == 0) session_forget_state(session);
+    return session_run(session, &d->inputs, outputs);
+}
+
+/* An export that takes just one token at a time gets the prompt that way too. */
+Status carried_step(CarriedDecoder *d, Session *session, Sequences *all) {
+    Sequence *s = all->running.n ? all->running.at[0] : sequence_admit(all);
+    const Type *ids = &d->made[IDS]->type;
+    const bool singly =
+        d->has_cache && (ids->rank == 0 || (ids->rank > 0 && ids->dims[ids->rank - 1] == 1));
+    const int n_left = s->tokens.n - s->n_computed, n_fed = singly ? 1 : n_left;
+    NamedTensors outputs;
+    Status status = run(d, session, s, n_fed, &outputs);
+    if (status != STATUS_OK) return sequence_fail(all, s, status);
+    all->counters.steps++;
+    all->counters.computed_tokens += n_fed;
+    if (d->has_cache) s->n_computed += n_fed;
+    return n_fed == n_left ? sequence_append(all, s, choice_at(&outputs, 0)) : STATUS_OK;
+}

@@ -7,6 +7,8 @@
  *
  * Buffers whose addresses loops swap are a ring: they lie side by side and live equally long,
  * so it does not matter which has which address, in this run or the next. */
+#include <stdlib.h>
+
 #include "bind/offsets.h"
 #include "bind/steps.h"
 
@@ -161,7 +163,7 @@ static void drop_moves(const Planner *p, int n_buffers) {
     }
 }
 
-static int find_ring(int *parents, int id) {
+static int find_root(int *parents, int id) {
     while (parents[id] != id) id = parents[id] = parents[parents[id]];
     return id;
 }
@@ -172,11 +174,11 @@ static void join_rings(const Planner *p, RankProgram *program) {
     for (int id = 0; id < program->buffers.n; id++) parents[id] = id;
     for (int i = 0; i < p->swaps.n; i++) {
         Buffer *const *pair = p->swaps.at[i].buffers;
-        int first = find_ring(parents, original(pair[0])->id);
-        parents[find_ring(parents, original(pair[1])->id)] = first;
+        int first = find_root(parents, original(pair[0])->id);
+        parents[find_root(parents, original(pair[1])->id)] = first;
     }
     for (int id = 0; id < program->buffers.n; id++) {
-        Buffer *b = program->buffers.at[id], *ring = program->buffers.at[find_ring(parents, id)];
+        Buffer *b = program->buffers.at[id], *ring = program->buffers.at[find_root(parents, id)];
         if (b == ring) continue;
         b->whole = ring;
         b->offset = round_up(ring->bytes, ALIGNMENT) + (b->bytes >= LARGE_BYTES ? SKEW_BYTES : 0);
@@ -226,6 +228,46 @@ static void plan_work(Arena *a, RankProgram *program) {
         program->buffers.at[id]->id = original(program->buffers.at[id])->id;
 }
 
+typedef struct {
+    int64_t transient; /* The largest buffer that its group frees again. */
+    int group, index;  /* A group is known by its first kernel. */
+} SetupPlace;
+
+static int compare_places(const void *a, const void *b) {
+    const SetupPlace *x = a, *y = b;
+    if (x->transient != y->transient) return x->transient > y->transient ? -1 : 1;
+    return x->group != y->group ? x->group - y->group : x->index - y->index;
+}
+
+/* A weight is held twice while it is packed, so the largest come first, when little else is held.
+ * Setup kernels that share a buffer make a group, and keep their order. */
+static void order_setup(Arena *a, RankProgram *p) {
+    const int n = p->setup.n;
+    if (n == 0) return;
+    int *parents = NEW_ARRAY(a, int, n), *first_user = NEW_ARRAY(a, int, p->buffers.n);
+    int64_t *transient = NEW_ARRAY(a, int64_t, n);
+    for (int k = 0; k < n; k++) {
+        parents[k] = k;
+        for (int i = 0; i < p->setup.at[k].n_operands; i++) {
+            const Buffer *b = p->setup.at[k].operands[i].buffer;
+            if (!b) continue;
+            if (!first_user[b->id]) first_user[b->id] = 1 + k;
+            int own = find_root(parents, k), other = find_root(parents, first_user[b->id] - 1);
+            int root = parents[own] = parents[other] = own < other ? own : other;
+            transient[root] =
+                max_i64(max_i64(transient[own], transient[other]), b->stored ? 0 : b->bytes);
+        }
+    }
+    SetupPlace *places = NEW_ARRAY(a, SetupPlace, n);
+    for (int k = 0; k < n; k++) {
+        int group = find_root(parents, k);
+        places[k] = (SetupPlace){.transient = transient[group], .group = group, .index = k};
+    }
+    qsort(places, (size_t)n, sizeof *places, compare_places);
+    const Kernel *kernels = COPY_ARRAY(a, Kernel, p->setup.at, n);
+    for (int k = 0; k < n; k++) p->setup.at[k] = kernels[places[k].index];
+}
+
 /* A constant is read or made when the setup first needs it. Returns the most that is held then. */
 static int64_t plan_constants(Arena *a, RankProgram *p) {
     for (int k = 0; k < p->setup.n; k++)
@@ -254,6 +296,7 @@ static int64_t plan_constants(Arena *a, RankProgram *p) {
 void plan_memory(Arena *a, const Target *target, RankProgram *p) {
     Arena *temporary = arena_child(a);
     plan_work(temporary, p);
+    order_setup(temporary, p);
     int64_t loading = plan_constants(temporary, p);
     arena_reset(temporary);
     int64_t fixed = p->scratch_bytes * target->threads;

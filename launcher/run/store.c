@@ -41,13 +41,17 @@ static void free_slab(Slab *slab) {
     arena_reset(&arena);
 }
 
+static void give_back_pages(char *data, int64_t bytes) {
+    int64_t page = sysconf(_SC_PAGESIZE), skipped = (int64_t)(-(uintptr_t)data % page);
+    if (bytes - skipped >= page)
+        madvise(data + skipped, (size_t)((bytes - skipped) / page * page), MADV_DONTNEED);
+}
+
 static void release(Store *store, Entry *e) {
     if (--e->references) return;
     store->bytes -= e->bytes;
     if (--e->slab->n_in_use) {
-        int64_t page = sysconf(_SC_PAGESIZE), skipped = (int64_t)(-(uintptr_t)e->data % page);
-        if (e->bytes - skipped >= page)
-            madvise(e->data + skipped, (size_t)((e->bytes - skipped) / page * page), MADV_DONTNEED);
+        give_back_pages(e->data, e->bytes);
         return;
     }
     Slab **link = &store->slabs;
@@ -220,6 +224,16 @@ static Status run_setup_kernel(const Loader *l, const Kernel *kernel, void **dat
                 l->program->rank, error);
 }
 
+/* malloc keeps what is freed. That saves the next weight its page faults, but after one that is a
+ * large share of all it would add to the peak. */
+static void discard(Loader *l, const Buffer *b) {
+    enum { LARGE_SHARE = 50 };
+    if (b->bytes > l->program->stored_bytes / LARGE_SHARE)
+        give_back_pages(l->memory.addresses[b->id], b->bytes);
+    arena_reset(l->holders[b->id]);
+    l->holders[b->id] = NULL;
+}
+
 static Status run_setup(Loader *l) {
     const RankProgram *p = l->program;
     void **data = NEW_ARRAY(l->arena, void *, p->max_operands);
@@ -235,7 +249,7 @@ static Status run_setup(Loader *l) {
         TRY(run_setup_kernel(l, kernel, data));
         for (int i = 0; i < kernel->n_operands; i++) {
             const Buffer *b = kernel->operands[i].buffer;
-            if (b && l->holders[b->id] && l->last_use[b->id] == k) arena_reset(l->holders[b->id]);
+            if (b && l->holders[b->id] && l->last_use[b->id] == k) discard(l, b);
         }
     }
     for (int id = 0; id < p->buffers.n; id++) TRY(fill(l, p->buffers.at[id]));

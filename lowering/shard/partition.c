@@ -47,46 +47,63 @@ Value *move_to(Partitioner *p, Site site, Value *v, const Layout *to, const char
     return layout_equal(v->layout, to, &v->type) ? v : move_directly(p, site, v, to, kind);
 }
 
-/* Whether it only cuts or joins Constants, of which a device can read any ranges. */
-static bool is_read_in_ranges(const Node *n) {
-    bool all = NODE_IS_ANY(n, &op_slice, &op_Concat);
-    for (int i = 0; all && i < n->n_in; i++) all = value_constant(n->in[i]);
-    return all;
+/* The Constant that `v` is, or is a reshape of; else NULL. */
+static const Node *reshaped_constant(const Value *v) {
+    while (node_is(v->def, &op_reshape)) v = v->def->in[0];
+    return value_constant(v) ? v->def : NULL;
 }
 
-/* Whether only the op's windows can lead from `layout` to a part of each of its inputs: it slices
- * along a split axis, or ranges are listed. So rows that are cut from a weight are read alone. */
-static bool follows_windows(const Node *n, const Layout *by_factors, const Layout *layout) {
-    if (node_is(n, &op_Concat)) return layout_is_listed(layout);
-    return node_is(n, &op_slice) && !layout_equal(by_factors, layout, &n->out[0]->type);
+/* Whether a device can read just any ranges of a floating constant: it is stored, or is cut or
+ * joined from what is. */
+static bool is_read_in_ranges(const Value *v) {
+    bool all = NODE_IS_ANY(v->def, &op_slice, &op_Concat);
+    for (int i = 0; all && i < v->def->n_in; i++) all = reshaped_constant(v->def->in[i]);
+    return all || reshaped_constant(v);
+}
+
+/* Where factors cannot lead from `layout` to a part of each input, windows may. So rows that are
+ * cut from a weight are read alone. */
+static bool follows_windows(const Value *v, const Layout *by_factors, const Layout *layout) {
+    if (!v->def->op->window || !is_read_in_ranges(v)) return false;
+    return node_is(v->def, &op_slice) ? !layout_equal(by_factors, layout, &v->type)
+                                      : layout_is_listed(layout);
+}
+
+/* Ranges do not pass through a reshape, so the stored tensor takes the shape of `v`. */
+static Node *clone_constant(Partitioner *p, const Value *v, const Layout *layout) {
+    const Node *stored = layout_is_listed(layout) ? reshaped_constant(v) : NULL;
+    Node *copy =
+        clone_node(&(Cloner){.module = p->module, .arena = p->scratch}, stored ? stored : v->def);
+    if (!stored) return copy;
+    Tensor *shaped = COPY_ARRAY(p->module->arena, Tensor, value_constant(stored->out[0]), 1);
+    shaped->type = copy->out[0]->type = v->type;
+    node_set_attr(p->module->arena, copy, TENSOR_ATTR("value", shaped));
+    return copy;
 }
 
 static Value *copy_constant(Partitioner *p, Value *v, const Layout *layout) {
-    const Node *n = v->def;
+    Node *n = clone_constant(p, v, layout);
     Factors rule = {.arena = p->scratch};
     load_rule(&rule, n);
     Sharding sharding = choose_sharding(&rule, n, layout->mesh, layout, v->index);
-    Node *copy = clone_node(&(Cloner){.module = p->module, .arena = p->scratch}, n);
-    bool in_any_layout = value_constant(v) || (node_is(n, &op_iota) && !layout_is_listed(layout));
-    const Layout by_factors = layout_of_port(&rule, &sharding, RESULT_PORT(0));
-    Needs needs = {0};
-    if (follows_windows(n, &by_factors, layout) && is_read_in_ranges(n))
-        needs = needs_for(p->module, n, n->in, layout);
+    Needs needs = {.made = layout_of_port(&rule, &sharding, RESULT_PORT(0))};
+    if (follows_windows(v, &needs.made, layout))
+        needs = needs_for(p->module, v->def, v->def->in, layout);
+    if (value_constant(n->out[0]) || (node_is(n, &op_iota) && !layout_is_listed(layout)))
+        needs.made = *layout;
     for (int i = 0; i < n->n_in; i++) {
         Layout needed =
             needs.inputs ? needs.inputs[i] : layout_of_port(&rule, &sharding, INPUT_PORT(i));
-        if (n->in[i]) copy->in[i] = require(p, n->in[i], &needed);
+        if (n->in[i]) n->in[i] = require(p, n->in[i], &needed);
     }
     for (int i = 0; i < n->n_out; i++)
-        copy->out[i]->layout = layout_keep(
-            p->module, in_any_layout  ? *layout
-                       : needs.inputs ? needs.made
-                                      : layout_of_port(&rule, &sharding, RESULT_PORT(i)));
+        n->out[i]->layout = layout_keep(
+            p->module, i ? layout_of_port(&rule, &sharding, RESULT_PORT(i)) : needs.made);
     Site site = site_for(p, v);
-    copy->mesh = layout->mesh;
-    copy->fork = site.fork;
-    node_insert(site.region, site.before, copy);
-    return move_to(p, site, copy->out[v->index], layout, NULL);
+    n->mesh = layout->mesh;
+    n->fork = site.fork;
+    node_insert(site.region, site.before, n);
+    return move_to(p, site, n->out[v->index], layout, NULL);
 }
 
 /* A version without partial sums to start from: one that is on the target's mesh already, best
@@ -190,7 +207,7 @@ static void partition_op(Partitioner *p, Node *n) {
     for (int i = 0; i < n->n_in; i++) {
         Layout needed = layout_of_port(&p->rule, &sharding, INPUT_PORT(i));
         if (is_block_product(n) && i == PRODUCT_PARTS && is_floating(p, n->in[i]) &&
-            (value_constant(n->in[i]) || is_read_in_ranges(n->in[i]->def)))
+            is_read_in_ranges(n->in[i]))
             cover_depth(p->module->arena, n, n->in[0]->layout, &needed);
         if (is_cache(n->in[i])) n->in[i]->layout = layout_keep(p->module, needed);
         if (n->in[i]) n->in[i] = require(p, n->in[i], &needed);

@@ -18,19 +18,6 @@ static Status read_gguf_format(Ctx *cx, const Node *n, const QuantFormat **out) 
                        text_string(&known));
 }
 
-/* A Constant takes the shape itself, so that a device can read any ranges of it. */
-static Value *build_rows_of_blocks(Builder *b, Value *bytes, const Type *rows) {
-    const Tensor *stored = value_constant(bytes);
-    if (!stored || bytes->layout) return build_reshape(b, bytes, DIMS_OF(rows));
-    Tensor shaped = *stored;
-    shaped.type = *rows;
-    Builder own = *b;
-    own.origin = bytes->def->origin;
-    Value *result = build_tensor(&own, &shaped);
-    result->name = bytes->name;
-    return result;
-}
-
 static Status expand_dequantize_packed(Builder *b, const Node *n, Value **out) {
     Ctx *cx = b->cx;
     BlockFormat f = {0};
@@ -47,7 +34,7 @@ static Status expand_dequantize_packed(Builder *b, const Node *n, Value **out) {
     f.depth = rows.dims[rows.rank - 1];
     rows.dims[rows.rank - 1] = f.depth / f.gguf->elements * f.gguf->bytes;
     TRY(check_dims(cx, n, 0, INTS(type_elements(&rows))));
-    Value *parts[N_PARTS] = {build_rows_of_blocks(b, n->in[0], &rows)};
+    Value *parts[N_PARTS] = {build_reshape(b, n->in[0], DIMS_OF(&rows))};
     *out = build_cast(b, build_dequantised(b, &f, parts, node_string(n, "activations", NULL)), to);
     return STATUS_OK;
 }

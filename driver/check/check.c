@@ -244,10 +244,12 @@ static Status judge_rounding(Ctx *cx, void *recheck) {
                              : MOST_OF_SIZE * rms_distance(NULL, exact);
         if (dtype_is_float(v->type.dtype) && !(error <= limit))
             return FAIL(cx, STATUS_DIFFERS, NO_LOC,
-                        "the output \"%s\" differs: %s\nWith --activations f32 it agrees, but its "
-                        "root-mean-square error of %.3g is above the %.3g that rounding to 8 bits "
-                        "explains. That is a fault in meshc; please report it.",
-                        v->name, v->difference, error, limit);
+                        "the output \"%s\" differs: %s\nWith --activations f32 it agrees, but with "
+                        "int8 its root-mean-square error is %.3g, above the limit of %.3g. %s",
+                        v->name, v->difference, error, limit,
+                        alone ? "One rank errs far less, so it is a sharding fault in meshc. "
+                                "Please report it."
+                              : "These activations do not suit 8 bits.");
         v->is_rounding = true;
     }
     return STATUS_OK;

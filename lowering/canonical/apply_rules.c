@@ -107,12 +107,14 @@ static Status shard_value(Module *m, const ShardRule *rule, Value *v) {
     return STATUS_OK;
 }
 
-static Status shard_values(Module *m, const ShardRule *rule, Values values, Match *match) {
+/* `unpacked`, by value id, has the weight that a vector of GGUF's blocks stands for. */
+static Status shard_values(Module *m, const ShardRule *rule, Values values, Value *const *unpacked,
+                           Match *match) {
     for (int i = 0; i < values.n; i++) {
+        Value *v = unpacked[values.at[i]->id] ? unpacked[values.at[i]->id] : values.at[i];
         value_names(&m->cx->scratch, values.at[i], &match->names);
-        if (!matches_any(&m->cx->scratch, &match->search, match->names) || values.at[i]->layout)
-            continue;
-        TRY(shard_value(m, rule, values.at[i]));
+        if (!matches_any(&m->cx->scratch, &match->search, match->names) || v->layout) continue;
+        TRY(shard_value(m, rule, v));
         match->applied = true;
     }
     return STATUS_OK;
@@ -121,9 +123,12 @@ static Status shard_values(Module *m, const ShardRule *rule, Values values, Matc
 static Status apply_shard(const Lowering *l, const ShardRule *rule) {
     Module *m = l->module;
     Match match = {.search = {rule->tensor}};
-    TRY(shard_values(m, rule, VALUES_OF(main_body(m)->args), &match));
+    Value **unpacked = NEW_ARRAY(&l->cx->scratch, Value *, m->n_values);
     EACH_NESTED_NODE(n, main_body(m))
-        TRY(shard_values(m, rule, (Values){n->out, n->n_out}, &match));
+        if (node_is(n, &op_DequantizePacked)) unpacked[n->in[0]->id] = n->out[0];
+    TRY(shard_values(m, rule, VALUES_OF(main_body(m)->args), unpacked, &match));
+    EACH_NESTED_NODE(n, main_body(m))
+        TRY(shard_values(m, rule, (Values){n->out, n->n_out}, unpacked, &match));
     return check_match(l, rule->loc, &match, "tensor");
 }
 

@@ -241,32 +241,38 @@ static Weight weight_in_model(const Node *dequantise) {
     return weight;
 }
 
-/* A layout that the program states for the weight passes to its codes, where they can have it. */
-static bool take_layout(Builder *b, const Value *v, Weight *weight) {
-    Layout layout = *v->layout;
+/* The split of the codes for one along the weight's rows. Whole, unless it can fall between blocks;
+ * a product then cuts the rows as its other operand is cut. */
+static Split split_between_blocks(const Weight *weight, Split s) {
+    const Type *codes = &weight->parts[PART_CODES]->type;
+    const int64_t depth = weight->format.depth, length = codes->dims[codes->rank - 1];
+    const int64_t unit = max_i64(weight->format.block, DEPTH_UNIT);
+    const int64_t inner = s.inner % unit ? unit : s.inner;
+    if (s.outer != 1 || (weight->format.gguf && unit > DEPTH_UNIT) || depth == 0 || depth % inner ||
+        length % (depth / inner))
+        return (Split){.kind = SPLIT_WHOLE};
+    return (Split){
+        .kind = SPLIT_AXIS, .axis = codes->rank - 1, .outer = 1, .inner = length / (depth / inner)};
+}
+
+/* A layout that the program states for the weight passes to its codes. */
+static void take_layout(Builder *b, const Value *v, Weight *weight) {
+    Layout layout = {.mesh = v->layout->mesh};
     Value *codes = weight->parts[PART_CODES];
-    const int64_t depth = weight->format.depth, unit = max_i64(weight->format.block, DEPTH_UNIT);
     for (int d = 0; d < layout.mesh->n_dims; d++) {
-        Split *s = &layout.splits[d];
-        if (s->kind == SPLIT_WHOLE) continue;
-        if (s->kind != SPLIT_AXIS) return false;
-        if (s->axis != weight->axis) {
-            s->axis = part_axis(weight, s->axis);
-            continue;
-        }
-        const int64_t inner = s->inner % unit ? unit : s->inner,
-                      length = codes->type.dims[codes->type.rank - 1];
-        if (s->outer != 1 || (weight->format.gguf && unit > DEPTH_UNIT) || depth == 0 ||
-            depth % inner || length % (depth / inner))
-            return false;
-        s->axis = codes->type.rank - 1;
-        s->inner = length / (depth / inner);
+        Split s = v->layout->splits[d];
+        if (s.kind != SPLIT_AXIS) continue;
+        layout.splits[d] = s;
+        layout.splits[d].axis = part_axis(weight, s.axis);
+        if (s.axis == weight->axis) layout.splits[d] = split_between_blocks(weight, s);
+        if (layout.splits[d].kind == SPLIT_WHOLE) return;
     }
     const Site site = {
         .region = b->region, .before = b->before, .origin = b->origin, .fork = b->fork};
-    weight->parts[PART_CODES] = add_value(b->module, site, &op_reshape, VALUES(codes), NO_ATTRS,
-                                          &codes->type, layout_keep(b->module, layout));
-    return true;
+    Value *placed = add_value(b->module, site, &op_reshape, VALUES(codes), NO_ATTRS, &codes->type,
+                              layout_keep(b->module, layout));
+    placed->def->mesh = b->mesh;
+    weight->parts[PART_CODES] = placed;
 }
 
 static void note_widening(Narrower *w, const Node *n) {
@@ -282,7 +288,8 @@ static bool follow_weight(Narrower *w, Node *n, Weight *weight) {
     else
         return false;
     if (!node_is(n, &op_dequantise) && !repeat(w, &b, n, weight)) return false;
-    return !n->out[0]->layout || take_layout(&b, n->out[0], weight);
+    if (n->out[0]->layout) take_layout(&b, n->out[0], weight);
+    return true;
 }
 
 static void visit(Narrower *w, Node *n) {

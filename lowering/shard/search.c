@@ -299,7 +299,9 @@ static Status fits_on(const Lowering *typed, MemoryMeter *meter, int n_ranks, bo
 }
 
 /* Rank 0 holds the inputs and outputs whole, and some rank holds each weight. */
-static int fewest_conceivable(const Module *typed, int64_t limit) {
+static int fewest_conceivable(const Module *typed, const LowerOptions *options) {
+    enum { MOST_QUANTISE_SAVES = 8 };
+    const int64_t limit = memory_limit(options);
     const Region *body = main_body(typed);
     double inputs = 0, largest_output = 0, weights = 0;
     for (int i = 0; i < body->args.n; i++) inputs += (double)type_bytes(&body->args.at[i]->type);
@@ -308,7 +310,7 @@ static int fewest_conceivable(const Module *typed, int64_t limit) {
             largest_output = (double)type_bytes(&body->results.at[i]->type);
     EACH_NESTED_NODE(n, body)
         if (node_has(n, OP_STORED)) weights += (double)type_bytes(&n->out[0]->type);
-    double ranks = weights / (double)limit;
+    double ranks = weights / (options->quantize ? MOST_QUANTISE_SAVES : 1) / (double)limit;
     bool hopeless =
         inputs > (double)limit || largest_output > (double)limit || ranks > MAX_SUGGESTED_RANKS;
     return hopeless ? MAX_SUGGESTED_RANKS + 1 : (int)max_i64((int)ranks, 1);
@@ -318,8 +320,7 @@ static int fewest_conceivable(const Module *typed, int64_t limit) {
  * fits, and the counts below it are then tried in turn. */
 Status fewest_ranks_that_fit(const Lowering *typed, MemoryMeter *meter, int *out) {
     int step = strategy_ranks(typed->placement.split);
-    int low = (int)round_up(fewest_conceivable(typed->module, memory_limit(typed->options)), step),
-        high = low;
+    int low = (int)round_up(fewest_conceivable(typed->module, typed->options), step), high = low;
     bool fits = false;
     *out = 0;
     for (; high <= MAX_SUGGESTED_RANKS; high *= 2) {

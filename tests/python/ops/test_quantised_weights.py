@@ -1,5 +1,6 @@
 """Block-quantised weights stay as they are, against the gguf package and ONNX Runtime."""
 
+import functools
 import json
 import re
 
@@ -40,7 +41,8 @@ FORMATS = [
 # Where a block's f16 factors lie. The other bytes may hold anything.
 FACTORS = {"q4_1": [0, 2], "q5_1": [0, 2], "q2_k": [80, 82], "q3_k": [108], "q6_k": [208]}
 FACTORS |= {"q4_k": [0, 2], "q5_k": [0, 2], "mxfp4": []}
-ISAS = ["portable", "avx2", "avx512bw", "avx512vnni", ""]
+full = functools.partial(pytest.param, marks=pytest.mark.full)
+ISAS = [full("portable"), "avx2", full("avx512bw"), full("avx512vnni"), ""]
 SPLITS = [
     {"n": 2, "split": "tensor"},
     {"n": 5, "split": "tensor"},
@@ -179,7 +181,7 @@ def decoder_layer(rng, name):
     return g, expected
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q4_k", "q6_k"])
+@pytest.mark.parametrize("name", [full("q4_0"), "q4_k", full("q6_k")])
 def test_every_split(rng, name):
     g, expected = decoder_layer(rng, name)
     assert "fused_quant_matmul" in lowered(g)
@@ -215,6 +217,62 @@ def test_k_formats_are_cut_inside_their_blocks(rng):
         expected[g.output(g.MatMul(inner, g.Transpose(second)))] = np.tanh(x @ w.T) @ v.T
     assert lowered(g, n=3, split="tensor").count("reduce(") == len(FORMATS)
     assert_near(run(g.model(), g.feeds, n=3, split="tensor"), expected)
+
+
+def test_views_and_joins_of_weights_and_empty_tiles(rng):
+    """Five ranks share 2 or 3 rows, and one or two units of the summed axis."""
+    g, x, ids = Graph(29), floats(rng, 2, 256), np.array([1, 0, 1])
+    given, index = g.input(x), g.input(ids)
+    (a, u), (b, v) = (packed(g, rng, "q5_k", [rows, 256]) for rows in (40, 24))
+    joined, w = g.Concat(a, b, axis=0), np.vstack([u, v])
+    pairs = g.Transpose(g.Reshape(joined, np.array([2, 16, 2, 256])), perm=[0, 2, 1, 3])
+    turned = w.reshape(2, 16, 2, 256).swapaxes(1, 2)
+    inner = g.Tanh(g.Gemm(given, g.Reshape(pairs, np.array([64, 256])), transB=1))
+    h = np.tanh(x @ turned.reshape(64, 256).T)
+    last, z = packed(g, rng, "q4_1", [3, 64])
+    odd = g.Slice(a, *np.array([[38], [30], [0], [-3]]))
+    stack = g.Concat(*(g.Unsqueeze(each, np.array([0])) for each in (b, b)), axis=0)
+    chosen = g.input(np.array([[1], [0]]))
+    expected = {
+        g.Gemm(inner, last, transB=1): h @ z.T,
+        g.Gemm(given, odd, transB=1): x @ u[38:30:-3].T,
+        g.MatMul(a, g.input(x[0])): u @ x[0],
+        g.Gather(last, index): z[ids],
+        g.Gather(pairs, index, axis=1): turned[:, ids],
+        g.GroupedMatMul(given, stack, chosen, transB=1): (x @ v.T)[:, None],
+    }
+    g.output(*expected)
+    assert "widened" not in on_model("opt", g.model(), g.feeds, "--pass=all").stderr
+    for options in {}, {"n": 5, "split": "tensor"}:
+        assert_near(run(g.model(), g.feeds, **options), expected)
+
+
+@pytest.mark.parametrize("name", ["q8_0", "q6_k"])
+def test_a_stated_layout_splits_the_blocks(rng, name, tmp_path):
+    g, x = Graph(29), floats(rng, 2, 256)
+    (up, u), (down, d) = packed(g, rng, name, [768, 256]), packed(g, rng, name, [40, 768])
+    y = g.Gemm(g.Tanh(g.Gemm(g.input(x), up, transB=1)), down, transB=1)
+    expected = {g.output(y): np.tanh(x @ u.T) @ d.T}
+    mesh = tmp_path / "mesh.textproto"
+    mesh.write_text("""
+        mesh { mesh_dimensions { name: "a" size: 2 } global_device_ids: [0, 1] }
+        shard { tensor: "w0" sharding_specs: ["a", "unsharded"] }
+        shard { tensor: "w1" sharding_specs: ["unsharded", "a"] }
+    """)
+    assert lowered(g, mesh=mesh).count("reduce(") == 1
+    elements, size = gguf.GGML_QUANT_SIZES[kind_of(name)]
+    blocks = 384 * 256 // elements + 40 * -(-384 // elements)
+    assert weight_bytes(g, mesh=mesh) == [blocks * size] * 2
+    assert_near(run(g.model(), g.feeds, mesh=mesh), expected)
+
+
+def test_gradients_pass_through_widened_weights(rng):
+    g, x = Graph(29), floats(rng, 2, 64)
+    w, values = packed(g, rng, "q4_0", [9, 64])
+    g.output(g.ReduceSum(g.Gemm(g.input(x, "x"), w, transB=1)))
+    assert_near(run(g.model(), g.feeds, grad="x"), {"x.grad": np.tile(values.sum(0), (2, 1))})
+    assert "widened" in on_model("explain", g.model(), g.feeds, grad="x").stderr
+    assert "cannot go with" in refusal(g.model(), g.feeds, status=2, grad="x", quantize="q8_0")
 
 
 def file_bytes(g):
@@ -292,6 +350,15 @@ def test_onnx_runtimes_ops(rng):
     assert "widened" not in on_model("opt", g.model(), g.feeds, "--pass=all").stderr
     for options in {}, {"n": 3, "split": "tensor"}:
         assert_near(run(g.model(), g.feeds, **options), expected)
+
+
+def test_matmul_nbits_in_f16(rng):
+    g = Graph(21)
+    parts, attributes = nbits(g, rng, 96, 20, zeros="float", dtype=np.float16)
+    x, bias = (floats(rng, *shape, dtype=np.float16) for shape in [(3, 96), (20,)])
+    g.output(g.MatMulNBits(g.input(x), *parts, None, bias, **attributes))
+    lowered(g)
+    assert_close(run(g.model(), g.feeds), by_runtime(g), rtol=2e-3, atol=2e-3)
 
 
 def test_a_lookup_outside_a_quantised_table_gives_zeros(rng):
@@ -374,7 +441,7 @@ def test_conversions_to_coded_types(rng):
     assert_close(run(g.model(), g.feeds), by_evaluator(g), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("name", [full("q8_0"), "q4_0"])
 def test_quantize_stores_weights_as_gguf_would(rng, name, tmp_path):
     g, ids = Graph(), rng.integers(0, 300, (2, 3))
     table = floats(rng, 300, 64).astype(np.float16)
@@ -416,7 +483,17 @@ def test_check_tells_rounding_from_a_wrong_result(rng, tmp_path):
         g.model(), g.feeds, command="check", status=4, expect=tmp_path / "wrong.npz", **strict
     )
     assert "with --activations f32 too" in message
-    on_model("check", g.model(), g.feeds, **strict)
+    assert "matches" in on_model("check", g.model(), g.feeds, **strict).stdout
+
+
+def test_check_does_not_pass_a_result_that_rounding_has_ruined(tmp_path):
+    g, x, w = Graph(), np.ones((1, 32), np.float32), np.ones((32, 9), np.float32)
+    x[0, 0], w[0] = 1000, 0  # Beside the outlier, the others round to zero.
+    g.output(g.MatMul(g.input(x), w))
+    np.save(tmp_path / "y.npy", x @ rounded_to("q8_0", w.T.copy()).T)
+    options = {"quantize": "q8_0", "expect": tmp_path / "y.npy"}
+    message = refusal(g.model(), g.feeds, command="check", status=4, **options)
+    assert "With --activations f32 it agrees, but" in message
 
 
 BYTES = np.zeros(36, np.uint8)

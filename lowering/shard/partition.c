@@ -206,8 +206,8 @@ static void partition_op(Partitioner *p, Node *n) {
     Sharding sharding = choose_sharding(&p->rule, n, n->mesh, NULL, 0);
     for (int i = 0; i < n->n_in; i++) {
         Layout needed = layout_of_port(&p->rule, &sharding, INPUT_PORT(i));
-        if (is_block_product(n) && i == PRODUCT_PARTS && is_floating(p, n->in[i]) &&
-            is_read_in_ranges(n->in[i]))
+        if (is_block_product(n) && i == PRODUCT_PARTS && n->in[0] && n->in[i] &&
+            is_floating(p, n->in[i]) && is_read_in_ranges(n->in[i]))
             cover_depth(p->module->arena, n, n->in[0]->layout, &needed);
         if (is_cache(n->in[i])) n->in[i]->layout = layout_keep(p->module, needed);
         if (n->in[i]) n->in[i] = require(p, n->in[i], &needed);

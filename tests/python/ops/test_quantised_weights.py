@@ -414,7 +414,7 @@ def test_weights_behind_dequantize_linear(rng):
     codes = random_codes(rng, ml_dtypes.float4_e2m1fn, (96, 22))
     w = g.DequantizeLinear(codes, powers, axis=0, block_size=32, output_dtype=TensorProto.FLOAT)
     g.output(g.MatMul(given, w))
-    lowered(g)
+    assert lowered(g).count("quant_matmul(") == len(g.outputs)
     for options in {}, {"n": 3, "split": "tensor"}:
         assert_near(run(g.model(), g.feeds, **options), by_evaluator(g))
 

@@ -205,40 +205,63 @@ SPECIALISED void add_step(Variant x, const QuantLayout *l, const QuantTile *t, Q
     }
 }
 
-SPECIALISED void add_tile(Variant x, const QuantTile *tile) {
-    /* The compiler knows that no store changes these copies. */
-    const QuantTile t = *tile;
-    const QuantLayout l = *t.layout;
-    const int64_t rounds = quant_rounds(&t);
-    const QuantCursor start = quant_seek(&l, 0);
+/* `t` and `l` are the caller's own copies, of which the compiler knows that no store changes them.
+ */
+SPECIALISED void add_tile(Variant x, const QuantTile *t, const QuantLayout *l) {
+    const int64_t rounds = quant_rounds(t);
+    const QuantCursor start = quant_seek(l, 0);
     for (int64_t round = 0; round < rounds; round++) {
         QuantCursor at = start;
-        for (int64_t s = 0; s < l.steps; s++, quant_advance(&l, &at))
-            for (int64_t panel = round; panel < t.n_panels; panel += VECS * rounds)
-                add_step(x, &l, &t, at, (const RowStep *)t.a + s * t.m, panel,
-                         panel + rounds < t.n_panels ? rounds : 0);
+        for (int64_t s = 0; s < l->steps; s++, quant_advance(l, &at))
+            for (int64_t panel = round; panel < t->n_panels; panel += VECS * rounds)
+                add_step(x, l, t, at, (const RowStep *)t->a + s * t->m, panel,
+                         panel + rounds < t->n_panels ? rounds : 0);
     }
 }
 
-SPECIALISED void add_tile_in_runs(int run, const QuantTile *t) {
-    const bool offsets = t->layout->coding.offset;
-    if (t->layout->groups == 1 && !offsets)
-        add_tile((Variant){.groups = 1, .run = run}, t);
-    else if (t->layout->groups == 1)
-        add_tile((Variant){.groups = 1, .offsets = true, .run = run}, t);
-    else if (!offsets)
-        add_tile((Variant){.groups = 2, .run = run}, t);
+SPECIALISED Variant variant_of(const QuantLayout *l) {
+    /* Each quad adds two products to a sum of 16 bits. */
+    const int most = INT16_MAX / (2 * INT8_MAX * l->highest_level);
+    return (Variant){.groups = l->groups,
+                     .offsets = l->coding.offset,
+                     .run = !PAIRED_DOTS || most >= QUANT_QUADS / l->groups ? QUANT_QUADS
+                            : most >= 2                                     ? 2
+                                                                            : 0};
+}
+
+SPECIALISED bool add_usual_row(const QuantTile *tile, QuantCoding usual) {
+    QuantTile t = *tile;
+    QuantLayout l = *t.layout;
+    if (t.m != 1 || !assume_coding(&l, usual)) return false;
+    t.m = 1;
+    add_tile(variant_of(&l), &t, &l);
+    return true;
+}
+
+SPECIALISED void add_tile_in_runs(int run, const QuantTile *tile) {
+    const QuantTile t = *tile;
+    const QuantLayout l = *t.layout;
+    if (l.groups == 1 && !l.coding.offset)
+        add_tile((Variant){.groups = 1, .run = run}, &t, &l);
+    else if (l.groups == 1)
+        add_tile((Variant){.groups = 1, .offsets = true, .run = run}, &t, &l);
+    else if (!l.coding.offset)
+        add_tile((Variant){.groups = 2, .run = run}, &t, &l);
     else
-        add_tile((Variant){.groups = 2, .offsets = true, .run = run}, t);
+        add_tile((Variant){.groups = 2, .offsets = true, .run = run}, &t, &l);
+}
+
+OUT_OF_LINE bool multiply_usual_row(const QuantTile *t) {
+    return WITH_USUAL_CODING(add_usual_row, t);
 }
 
 static void multiply_int8(const QuantTile *t) {
     clear_sums(t);
-    /* Each quad adds two products to a sum of 16 bits. */
-    const int run = INT16_MAX / (2 * INT8_MAX * t->layout->highest_level);
-    if (!PAIRED_DOTS || run >= QUANT_QUADS / t->layout->groups)
+    if (multiply_usual_row(t)) return;
+    const int run = variant_of(t->layout).run;
+    if (!PAIRED_DOTS || run == QUANT_QUADS)
         add_tile_in_runs(QUANT_QUADS, t);
-    else if (run >= 2)
+    else if (run == 2)
         add_tile_in_runs(2, t);
     else
         add_tile_in_runs(0, t);

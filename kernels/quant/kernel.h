@@ -63,8 +63,8 @@ const QuantMethod *quant_method(const QuantLayout *l, int64_t m, bool int8);
 
 /* A tile's panels are read in several streams that lie far apart, since one core gets more from
  * memory that way. Round `i` takes the panels i, i + rounds, i + 2 * rounds and so on. */
-enum { QUANT_STREAMS = 4, QUANT_PREFETCH_BYTES = 2048 };
+enum { QUANT_STREAMS = 4, QUANT_FEW_ROWS = 4, QUANT_PREFETCH_BYTES = 2048 };
 
 static inline int64_t quant_rounds(const QuantTile *t) {
-    return ceil_div(t->n_panels, QUANT_STREAMS);
+    return ceil_div(t->n_panels, t->m <= QUANT_FEW_ROWS ? 2 * QUANT_STREAMS : QUANT_STREAMS);
 }

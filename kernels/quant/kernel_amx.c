@@ -102,10 +102,8 @@ SPECIALISED void multiply_stream(bool tall, int64_t i, const char *b) {
 
 /* With few rows the sums stay in their tiles: 16 rows by four streams of panels, or if `tall`, 32
  * by two. A step is multiplied a little after it is expanded, so that no load waits for a store. */
-static void multiply_few(const QuantTile *tile) {
+SPECIALISED void multiply_few(const QuantTile t, const QuantLayout l) {
     enum { LAG = 2, RING = 4, SUM_TILES = 4, STEP_BYTES = SUM_TILES * TILE_BYTES };
-    const QuantTile t = *tile;
-    const QuantLayout l = *t.layout;
     const bool tall = t.m > TILE_ROWS;
     const int64_t rounds = ceil_div(t.n_panels, tall ? SUM_TILES / 2 : SUM_TILES);
     for (int64_t round = 0; round < rounds; round++) {
@@ -136,6 +134,13 @@ static void multiply_few(const QuantTile *tile) {
         if (streams > (tall ? 0 : 2)) _tile_stored(2, sums + third, stride);
         if (streams > (tall ? 1 : 3)) _tile_stored(3, sums + third + apart, stride);
     }
+}
+
+SPECIALISED bool multiply_few_usual(const QuantTile *t, QuantCoding usual) {
+    QuantLayout l = *t->layout;
+    if (!assume_coding(&l, usual)) return false;
+    multiply_few(*t, l);
+    return true;
 }
 
 enum { PIECE_STEPS = 16, PIECE_BYTES = 2 * PIECE_STEPS * TILE_BYTES };
@@ -293,10 +298,10 @@ static void multiply_bf16(const QuantTile *t) {
         uint8_t rows[16];
     } shapes = {{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
     _tile_loadconfig(&shapes);
-    if (t->m <= 2 * TILE_ROWS)
-        multiply_few(t);
-    else
+    if (t->m > 2 * TILE_ROWS)
         multiply_many(t);
+    else if (!WITH_USUAL_CODING(multiply_few_usual, t))
+        multiply_few(*t, *t->layout);
     _tile_release();
 }
 

@@ -14,23 +14,13 @@ static void find_levels(QuantLayout *l) {
 }
 
 QuantLayout quant_layout(const QuantWeights *w) {
-    const QuantCoding *c = &w->coding;
-    QuantLayout l = {.coding = *c,
+    QuantLayout l = {.coding = w->coding,
                      .k = w->k,
                      .steps = ceil_div(w->k, QUANT_STEP),
                      .span_steps = w->span_steps,
                      .skipped = w->skipped,
-                     .panels = ceil_div(w->n, QUANT_PANEL),
-                     .groups = QUANT_STEP / c->group};
-    const int factor = QUANT_PANEL * quant_number_bytes(c->factor),
-              offset = QUANT_PANEL * quant_number_bytes(c->offset);
-    if (c->multipliers)
-        l.multiplier_bytes = QUANT_PANEL * (c->multipliers == QUANT_BYTES && offset ? 2 : 1);
-    else if (l.groups == 2)
-        l.next_factor = factor, l.next_offset = offset;
-    l.offsets_at = factor + l.next_factor;
-    l.header_bytes = l.offsets_at + offset + l.next_offset;
-    l.step_bytes = c->bits * QUANT_LINE + l.groups * l.multiplier_bytes;
+                     .panels = ceil_div(w->n, QUANT_PANEL)};
+    quant_lay_out_step(&l);
     const int64_t spans = l.steps ? ceil_div(l.skipped + l.steps, l.span_steps) : 0;
     l.panel_bytes = spans * l.header_bytes + l.steps * l.step_bytes;
     find_levels(&l);

@@ -41,6 +41,22 @@ typedef struct {
 
 QuantLayout quant_layout(const QuantWeights *w);
 
+/* Sets the fields from `groups` to `step_bytes`, which follow from the coding alone. */
+static inline __attribute__((always_inline)) void quant_lay_out_step(QuantLayout *l) {
+    const QuantCoding *c = &l->coding;
+    const int factor = QUANT_PANEL * quant_number_bytes(c->factor),
+              offset = QUANT_PANEL * quant_number_bytes(c->offset);
+    l->groups = QUANT_STEP / c->group;
+    l->multiplier_bytes = l->next_factor = l->next_offset = 0;
+    if (c->multipliers)
+        l->multiplier_bytes = QUANT_PANEL * (c->multipliers == QUANT_BYTES && offset ? 2 : 1);
+    else if (l->groups == 2)
+        l->next_factor = factor, l->next_offset = offset;
+    l->offsets_at = factor + l->next_factor;
+    l->header_bytes = l->offsets_at + offset + l->next_offset;
+    l->step_bytes = c->bits * QUANT_LINE + l->groups * l->multiplier_bytes;
+}
+
 /* A step of any panel. */
 typedef struct {
     int64_t header, step; /* Offsets from the panel's start. */

@@ -106,6 +106,14 @@ static void finish_rows(const Plan *p, const Work *work, Band band, const QuantT
     }
 }
 
+/* The memory can work while A is prepared. */
+static void start_streams(const QuantTile *t) {
+    const int64_t bytes = min_i64(t->layout->panel_bytes, QUANT_PREFETCH_BYTES / 2);
+    for (int64_t at = 0, apart = quant_rounds(t); at < bytes; at += QUANT_LINE)
+        for (int64_t i = 0; i < t->n_panels; i += apart)
+            __builtin_prefetch(t->panels + i * t->layout->panel_bytes + at);
+}
+
 static bool run_multiply(const void *params, const Work *work) {
     const Plan *p = params;
     const QuantLayout *l = &p->layout;
@@ -131,6 +139,7 @@ static bool run_multiply(const void *params, const Work *work) {
         t.panels = (const uint8_t *)work->data[QUANT_WEIGHTS] +
                    (band.matrix * l->panels + first) * l->panel_bytes;
         t.a = p->shares_a ? work_at(work, band.first * p->row_bytes) : scratch + p->own_a_at;
+        start_streams(&t);
         if (!p->shares_a) prepare_rows(p, work, band, 0, band.m, scratch + p->own_a_at);
         p->method->multiply(&t);
     } else {
@@ -143,7 +152,7 @@ static bool run_multiply(const void *params, const Work *work) {
 /* The least work that is worth a thread, a block that keeps its own costs small, and one that takes
  * a millisecond or two. A step of a panel takes about STEP_CYCLES to come from memory. */
 #define MIN_BLOCK_CYCLES 1e4
-#define FAIR_BLOCK_CYCLES 3e5
+#define FAIR_BLOCK_CYCLES 2e5
 #define MAX_BLOCK_CYCLES 4e6
 enum { STEP_CYCLES = 50, WAIT_CYCLES = 4000, BLOCKS_PER_THREAD = 8 };
 

@@ -115,14 +115,43 @@ SPECIALISED Scaling unpack_scaling(const QuantLayout *l, bool offsets, const uin
 /* Asks for what lies `ahead` bytes behind a step, perhaps beyond the weights. */
 SPECIALISED void prefetch_step(const QuantLayout *l, const uint8_t *panel, QuantCursor at,
                                int64_t ahead) {
-    const uintptr_t end = (uintptr_t)panel + (uintptr_t)at.step + (uintptr_t)l->step_bytes;
-    const uintptr_t begin =
-        (uintptr_t)panel + (uintptr_t)(at.left == l->span_steps ? at.header : at.step);
-    for (uintptr_t p = begin; p < end; p += QUANT_LINE)
-        __builtin_prefetch((const void *)(p + (uintptr_t)ahead));
+    const uintptr_t first = (uintptr_t)panel + (uintptr_t)(at.step + ahead);
+    for (int i = 0; i < l->step_bytes + l->header_bytes; i += QUANT_LINE)
+        __builtin_prefetch((const void *)(first + (uintptr_t)i));
 }
 
 static inline void clear_sums(const QuantTile *t) {
     for (int64_t i = 0; i < t->m; i++)
         memset(t->sums + i * t->sums_row, 0, (size_t)t->n_panels * QUANT_PANEL * sizeof *t->sums);
 }
+
+/* If the layout's coding has the shape of `usual`, tells the compiler so. */
+SPECIALISED bool assume_coding(QuantLayout *l, QuantCoding usual) {
+    const QuantCoding *c = &l->coding;
+    if (c->bits != usual.bits || c->group != usual.group || c->factor != usual.factor ||
+        c->offset != usual.offset || c->multipliers != usual.multipliers || c->zero_point ||
+        c->table || c->values)
+        return false;
+    usual.centre = c->centre;
+    l->coding = usual;
+    l->highest_level = (1 << usual.bits) - 1;
+    quant_lay_out_step(l);
+    return true;
+}
+
+/* With few rows, taking a step apart is most of the work. So the usual codings get loops of their
+ * own: those of Q4_0, Q5_0, Q8_0, Q4_K and Q6_K, and ONNX Runtime's. Gives whether one of these
+ * calls of `function(tile, coding)` did. */
+#define WITH_USUAL_CODING(function, tile)                                                          \
+    (function(tile, (QuantCoding){.bits = 4, .group = 32, .factor = QUANT_F16}) ||                 \
+     function(tile, (QuantCoding){.bits = 5, .group = 32, .factor = QUANT_F16}) ||                 \
+     function(tile, (QuantCoding){.bits = 8, .group = 32, .factor = QUANT_F16}) ||                 \
+     function(tile, (QuantCoding){.bits = 4,                                                       \
+                                  .group = 32,                                                     \
+                                  .factor = QUANT_F16,                                             \
+                                  .offset = QUANT_F16,                                             \
+                                  .multipliers = QUANT_BYTES}) ||                                  \
+     function(tile,                                                                                \
+              (QuantCoding){                                                                       \
+                  .bits = 6, .group = 16, .factor = QUANT_F16, .multipliers = QUANT_BYTES}) ||     \
+     function(tile, (QuantCoding){.bits = 4, .group = 32, .factor = QUANT_F32}))

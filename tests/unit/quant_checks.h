@@ -163,8 +163,8 @@ static inline Sample sample_of_parts(Arena *a, uint64_t *seed, Filling filling, 
     return s;
 }
 
-/* Rows that int8 holds exactly, with another scale for each 32 elements, and bf16 too. The first
- * two are as large as can be. */
+/* Rows that int8 holds exactly, with another scale for each 32 elements, and bf16 too. Some
+ * are as large as can be. */
 static inline float *exact_rows(Arena *a, uint64_t *seed, int64_t m, int64_t k) {
     float *x = garbage(a, m * k * 4);
     for (int64_t row = 0; row < m; row++)
@@ -173,7 +173,9 @@ static inline float *exact_rows(Arena *a, uint64_t *seed, int64_t m, int64_t k) 
             const float scale = ldexpf(row % 2 ? -1 : 1, (int)random_below(seed, 4) - 8);
             for (int64_t i = 0; i < n; i++)
                 x[row * k + first + i] =
-                    scale * (float)(row < 2 || i == peak ? 127 : random_below(seed, 255) - 127);
+                    scale * (float)(row < min_i64(2, m / 2 + k / 32 % 2) || i == peak
+                                        ? 127
+                                        : random_below(seed, 255) - 127);
         }
     return x;
 }
@@ -267,9 +269,10 @@ static inline void check_kernel(Arena *parent, const QuantKernel *kernel) {
     Arena *a = arena_child(parent);
     uint64_t seed = 1;
     for (int i = 0; i < N_SAMPLES; i++, arena_reset(a)) {
-        const Sample s = numbered_sample(a, &seed, i, 100, 320);
+        const Sample s = numbered_sample(a, &seed, i, 160, 320);
         check_expansion(a, &seed, kernel, &s);
         if (s.weights.coding.values) continue;
+        check_method(a, &seed, &kernel->int8, &s, 1, F32_ERROR);
         check_method(a, &seed, &kernel->int8, &s, 2 + random_below(&seed, 6), F32_ERROR);
         const QuantLayout l = quant_layout(&s.weights);
         QuantMethod row = *quant_method(&l, 1, false);

@@ -2,6 +2,7 @@
  * own count of references, and gives its pages back when that reaches zero. */
 #include "launcher/run/store.h"
 
+#include <omp.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -112,12 +113,13 @@ typedef struct {
     const RankProgram *program;
     int threads;
     Memory memory;
-    bool *runs;      /* By setup kernel. */
-    bool *made;      /* In this load, rather than taken from the store. */
-    bool *filled;    /* It has its memory, and its tile if it has a source. */
-    int *last_use;   /* The last of the kernels that run. */
-    Arena **holders; /* For constants that are freed during the setup. */
-    Slab *slab;      /* Until it joins the store. */
+    bool *runs;           /* By setup kernel. */
+    bool *made;           /* In this load, rather than taken from the store. */
+    bool *filled;         /* It has its memory, and its tile if it has a source. */
+    int *last_use;        /* The last of the kernels that run. */
+    Arena **holders;      /* For constants that are freed during the setup. */
+    Slab *slab;           /* Until it joins the store. */
+    const Kernel *kernel; /* That is about to run. */
     Progress progress;
 } Loader;
 
@@ -199,8 +201,12 @@ static void add_slab_to_store(Loader *l) {
     l->slab = NULL;
 }
 
+static bool is_unfilled(const Loader *l, const Buffer *b) {
+    return b && l->made[b->id] && !l->filled[b->id];
+}
+
 static Status fill(Loader *l, const Buffer *b) {
-    if (!b || !l->made[b->id] || l->filled[b->id]) return STATUS_OK;
+    if (!is_unfilled(l, b)) return STATUS_OK;
     l->filled[b->id] = true;
     char **address = &l->memory.addresses[b->id];
     if (!*address) {
@@ -212,6 +218,33 @@ static Status fill(Loader *l, const Buffer *b) {
     l->progress.done += b->bytes;
     ctx_progress(l->arena->cx, l->progress);
     return STATUS_OK;
+}
+
+static Status fill_operands(Ctx *cx, void *loader) {
+    (void)cx;
+    Loader *l = loader;
+    for (int i = 0; i < l->kernel->n_operands; i++) TRY(fill(l, l->kernel->operands[i].buffer));
+    return STATUS_OK;
+}
+
+/* While one thread reads, another has the system clear the pages of the kernel's result. Threads
+ * that first met a huge page together would each clear one. */
+static Status fill_and_touch(Loader *l, const Kernel *kernel) {
+    enum { PAGE_BYTES = 4096, LEAST_BYTES = 256 << 10 };
+    Ctx *cx = l->arena->cx;
+    l->kernel = kernel;
+    const Buffer *result = kernel->operands[kernel->n_operands - 1].buffer;
+    char *memory =
+        is_unfilled(l, result) && !result->source ? l->memory.addresses[result->id] : NULL;
+    if (l->threads == 1 || !memory || result->bytes < LEAST_BYTES) return fill_operands(cx, l);
+    Status status = STATUS_OK;
+#pragma omp parallel num_threads(l->threads)
+    {
+        const int thread = omp_get_thread_num();
+        if (thread == 0) status = ctx_guard(cx, fill_operands, l);
+        for (int64_t at = 0; thread == 1 && at < result->bytes; at += PAGE_BYTES) memory[at] = 0;
+    }
+    return status;
 }
 
 static Status run_setup_kernel(const Loader *l, const Kernel *kernel, void **data) {
@@ -242,10 +275,9 @@ static Status run_setup(Loader *l) {
     for (int k = 0; k < p->setup.n; k++) {
         const Kernel *kernel = &p->setup.at[k];
         if (!l->runs[k]) continue;
-        for (int i = 0; i < kernel->n_operands; i++) {
-            TRY(fill(l, kernel->operands[i].buffer));
+        TRY(fill_and_touch(l, kernel));
+        for (int i = 0; i < kernel->n_operands; i++)
             data[i] = memory_at(&l->memory, kernel->operands[i]);
-        }
         TRY(run_setup_kernel(l, kernel, data));
         for (int i = 0; i < kernel->n_operands; i++) {
             const Buffer *b = kernel->operands[i].buffer;

@@ -23,7 +23,7 @@ typedef struct {
     int64_t tokens, heads, kv_heads, group, depth, width, padded_width;
     int64_t element_bytes, head_bytes;
     int64_t piece_tokens;
-    int64_t slices; /* Blocks that share the pieces of one head, and of one part of its keys. */
+    int64_t slices; /* Blocks that share a head's pieces, or in writing, some tokens' heads. */
     int parts;
 } Plan;
 
@@ -83,7 +83,8 @@ static bool run_write(const void *params, const Work *w) {
     const Plan *p = params;
     const TokenPlace *places = w->data[2];
     const PageShare *share = w->data[3];
-    const int64_t begin = w->block * PAGE_TOKENS, end = min_i64(begin + PAGE_TOKENS, p->tokens);
+    const int64_t begin = w->block / p->slices * PAGE_TOKENS, slice = w->block % p->slices;
+    const int64_t end = min_i64(begin + PAGE_TOKENS, p->tokens);
     for (int64_t t = begin; t < end; t++) {
         TokenPlace place = places[t];
         if (place.page == NO_PAGE) continue;
@@ -92,10 +93,10 @@ static bool run_write(const void *params, const Work *w) {
                             "token %" PRId64 ", at position %d in page %d after page %d, lies "
                             "outside the pool of %" PRId64 " pages",
                             t, place.position, place.page, place.previous, share->n_pages);
-        if (t + 1 == p->tokens || places[t + 1].page != place.page)
+        if (slice == 0 && (t + 1 == p->tokens || places[t + 1].page != place.page))
             share->links[place.page] = (PageLink){place.previous, place.hidden};
     }
-    for (int64_t head = 0; head < p->kv_heads; head++)
+    for (int64_t head = slice; head < p->kv_heads; head += p->slices)
         for (int64_t t = begin; t < end; t++) {
             if (places[t].page == NO_PAGE) continue;
             char *keys = head_in_page(p, share, places[t].page, head);
@@ -112,9 +113,10 @@ static bool run_write(const void *params, const Work *w) {
 
 Job page_write_job(Arena *a, const PagedAttention *op) {
     Plan p = plan_of(op);
+    p.slices = p.tokens >= FEW_TOKENS && p.tokens <= PAGE_TOKENS ? p.kv_heads : 1;
     return (Job){.run = run_write,
                  .params = COPY_ARRAY(a, Plan, &p, 1),
-                 .n_blocks = ceil_div(p.tokens, PAGE_TOKENS),
+                 .n_blocks = ceil_div(p.tokens, PAGE_TOKENS) * p.slices,
                  .scratch_bytes = (size_t)round_up(p.depth, COLUMN_UNIT) * sizeof(float)};
 }
 

@@ -24,11 +24,19 @@ SPECIALISED Vec load_as(DType dtype, const char *row, int64_t column) {
     return dtype == DTYPE_F16 ? vec_load_f16(halves) : vec_load_bf16(halves);
 }
 
+/* What a product prefetches: `step` bytes for each row of b. The tiles of queries take a part of
+ * the next page each, so that memory is busy all the time. */
+typedef struct {
+    const char *first;
+    int64_t step;
+} Ahead;
+
 /* c += a b, or c = a b. The rows of b and c have `columns` elements. */
 typedef struct {
     const float *a;
     int64_t a_stride, depth, columns;
-    const char *b, *next_b;
+    const char *b;
+    Ahead ahead;
     float *c;
     bool adds;
 } Product;
@@ -37,7 +45,8 @@ SPECIALISED void multiply_tile(const Product *p, int64_t column, DType dtype, in
                                int vectors) {
     const int size = element_bytes(dtype);
     const int64_t columns = p->columns, a_stride = p->a_stride, depth = p->depth;
-    const char *b = p->b + column * size, *next = p->next_b + column * size;
+    const char *b = p->b + column * size, *next = p->ahead.first + column * size;
+    const int64_t step = p->ahead.step;
     const float *a = p->a;
     float *c = p->c + column;
     Vec sums[TILE_ROWS][MOST_VECTORS];
@@ -46,12 +55,12 @@ SPECIALISED void multiply_tile(const Product *p, int64_t column, DType dtype, in
 #pragma GCC unroll 4
         for (int64_t v = 0; v < vectors; v++)
             sums[r][v] = p->adds ? vec_load(c + r * columns + v * LANES) : vec_splat(0);
-    for (int64_t k = 0; k < depth; k++, b += columns * size, next += columns * size) {
+    for (int64_t k = 0; k < depth; k++, b += columns * size, next += step) {
         Vec row[MOST_VECTORS];
 #pragma GCC unroll 4
         for (int64_t v = 0; v < vectors; v++) {
             if (v * LANES * size % CACHE_LINE == 0)
-                __builtin_prefetch(next + v * LANES * size, 0, 2);
+                __builtin_prefetch(next + v * LANES * size, 0, 3);
             row[v] = load_as(dtype, b, v * LANES);
         }
 #pragma GCC unroll 8
@@ -140,7 +149,8 @@ static void weigh(const Queries *q, int first, int rows, float (*scores)[PAGE_TO
 
 /* Slots that no query sees hold what another sequence left, perhaps NaN. So their scores are
  * overwritten, and their values are never read. */
-static void attend_tile(const Queries *q, int first, int rows, const PageHead *page) {
+static void attend_tile(const Queries *q, int first, int rows, const PageHead *page,
+                        Ahead keys_ahead, Ahead values_ahead) {
     const Seen earliest = seen_by(q, first, page->position);
     const Seen latest = seen_by(q, first + rows - 1, page->position);
     if (earliest.begin >= latest.end) return;
@@ -150,7 +160,7 @@ static void attend_tile(const Queries *q, int first, int rows, const PageHead *p
                         .depth = q->depth,
                         .columns = PAGE_TOKENS,
                         .b = page->data,
-                        .next_b = page->next,
+                        .ahead = keys_ahead,
                         .c = (float *)scores},
              page->dtype, rows);
     for (int r = 0; q->softcap > 0 && r < rows; r++)
@@ -171,7 +181,7 @@ static void attend_tile(const Queries *q, int first, int rows, const PageHead *p
                         .depth = latest.end - earliest.begin,
                         .columns = q->width,
                         .b = page->data + values,
-                        .next_b = page->next + values,
+                        .ahead = values_ahead,
                         .c = q->sums + first * q->width,
                         .adds = true},
              page->dtype, rows);
@@ -180,16 +190,22 @@ static void attend_tile(const Queries *q, int first, int rows, const PageHead *p
 static void attend(const Queries *q, PageHead page) {
     if (q->n >= ROWS_TO_WIDEN && page.dtype != DTYPE_F32) {
         for (int64_t i = 0; i < (q->depth + q->width) * PAGE_TOKENS; i += LANES) {
-            __builtin_prefetch(page.next + 2 * i, 0, 2);
+            __builtin_prefetch(page.next + 2 * i, 0, 3);
             vec_store(q->widened + i, load_as(page.dtype, page.data, i));
         }
         page.data = page.next = (const char *)q->widened;
         page.dtype = DTYPE_F32;
     }
-    for (int first = 0, tiles = (int)ceil_div(q->n, TILE_ROWS); tiles > 0; tiles--) {
-        int rows = (int)ceil_div(q->n - first, tiles);
-        attend_tile(q, first, rows, &page);
+    const int tiles = (int)ceil_div(q->n, TILE_ROWS), size = element_bytes(page.dtype);
+    Ahead keys = {.first = page.next, .step = PAGE_TOKENS * size / tiles};
+    Ahead values = {.first = page.next + q->depth * PAGE_TOKENS * size,
+                    .step = q->width * size / tiles};
+    for (int first = 0, left = tiles; left > 0; left--) {
+        int rows = left == 1 ? q->n - first : (q->n - first + left - 1) / left;
+        attend_tile(q, first, rows, &page, keys, values);
         first += rows;
+        keys.first += keys.step * q->depth;
+        values.first += values.step * PAGE_TOKENS;
     }
 }
 

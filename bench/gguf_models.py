@@ -1,15 +1,17 @@
 """Makes the GGUF files that the benchmarks of language models use. llama.cpp reads them too.
 
-    python bench/gguf_models.py FOLDER [--llama BIN] [MODEL...] [--formats Q4_0,Q8_0]
+    python bench/gguf_models.py [MODEL...] [--formats Q4_0,Q8_0] [--folder DIR] [--llama BIN]
 
 SmolLM2 is the published model with its vocabulary and chat template, quantised by llama.cpp's
-llama-quantize. The others have the shapes of published models, and random blocks.
+llama-quantize, and so left out by default where that is missing. The others have the shapes of
+published models, and random blocks.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +21,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Format
 
-from common import output_of
+from common import ROOT, output_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ RANDOM = {
     "random-8b": Shape(32, 4096, 32, 8, 14336, 128256),
     "random-70b": Shape(80, 8192, 64, 8, 28672, 128256),
 }
+FOLDER = ROOT / ".cache" / "models"
 FORMATS = ["Q4_0", "Q4_K_M", "Q8_0"]
 LAYER_NAMES = {
     "attn_norm": "input_layernorm",
@@ -226,12 +229,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="*", help=f"of {', '.join([*PUBLISHED, *RANDOM])}")
     parser.add_argument("--formats", default=",".join(FORMATS))
+    parser.add_argument("--folder", type=Path, default=FOLDER)
     parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs")
     args = parser.parse_intermixed_args()
-    for name in args.models or [*PUBLISHED, "random-1.1b"]:
+    published = PUBLISHED if args.llama or shutil.which("llama-quantize") else {}
+    for name in args.models or [*published, "random-1.1b"]:
         for mixture in args.formats.split(","):
             print(model_file(args.folder, name, mixture, args.llama), flush=True)
 

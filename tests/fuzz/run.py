@@ -161,10 +161,46 @@ def tuning_seeds(_build):
     return [json.dumps(config, indent=1).encode(), sizes.encode(), sizes.encode("utf-16")]
 
 
+def language_models():
+    sys.path.append(str(ROOT / "tests" / "python" / "support"))
+    from language_models import FAMILIES, random_model
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "head_dim": 4, "vocab_size": 3}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"original_max_position_embeddings": 64, "eos_token_id": 2}
+    scalings = {
+        "llama": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4},
+        "qwen2": {"rope_type": "yarn", "factor": 4.0},
+        "phi3": {"rope_type": "longrope", "short_factor": [1, 2], "long_factor": [3, 4]},
+    }
+    for family in FAMILIES:
+        own = {"moe_intermediate_size": 2} if family == "qwen3_moe" else {}
+        yield random_model(family, **sizes, **own, rope_scaling=scalings.get(family))
+    yield random_model(**sizes | {"hidden_size": 32}).stored_as("q4_0")
+
+
+def gguf_seeds(build):
+    path, metadata = build / "fuzz" / "seed.gguf", {"tokenizer.ggml.tokens": ["a", "<|end|>", ""]}
+    metadata |= {"split.no": 0, "split.count": 1, "general.tags": ["b"]}
+    return [model.save_gguf(path, metadata=metadata).read_bytes() for model in language_models()]
+
+
+def hf_folder_seeds(build):
+    seeds = []
+    for model in language_models():
+        folder = model.save_folder(build / "fuzz" / "seed")
+        index = json.dumps({"weight_map": {"model.norm.weight": "shard"}}).encode()
+        files = [(folder / "config.json").read_bytes(), b'{"eos_token_id": [1, 2]}', index]
+        seeds.append(b"\0".join([*files, (folder / "model.safetensors").read_bytes()]))
+    return seeds
+
+
 # Each target's seeds, and the number of inputs in its short run.
 TARGETS = {
     "onnx": (onnx_seeds, 8000),
     "compile": (onnx_seeds, 4000),
+    "gguf": (gguf_seeds, 4000),
+    "hf_folder": (hf_folder_seeds, 2000),
     "meshir": (meshir_seeds, 3000),
     "mesh_config": (mesh_config_seeds, 8000),
     "plan": (plan_seeds, 1500),

@@ -72,6 +72,15 @@ static double dma_seconds(const CostModel *model, const Node *dma) {
     return model->costs.host_latency_us * 1e-6 + bytes / (model->costs.host_gbps * 1e9);
 }
 
+/* Of a product's weights, the most that it reads: of experts, only those that are chosen. */
+static double share_chosen(const Node *n) {
+    const Value *chosen = node_is(n, &op_GroupedMatMul) ? n->in[2]
+                          : is_block_product(n)         ? node_input(n, PRODUCT_CHOSEN)
+                                                        : NULL;
+    if (!chosen) return 1;
+    return fmin(1, (double)type_elements(&chosen->type) / (double)n->in[1]->type.dims[0]);
+}
+
 OpCost op_cost(const CostModel *model, const bool *constants, const Node *n) {
     OpCost cost = {0};
     for (int r = 0; r < n->n_regions; r++)
@@ -93,9 +102,7 @@ OpCost op_cost(const CostModel *model, const bool *constants, const Node *n) {
     /* `gflops` is for f32. A vector holds half as many doubles. */
     double gflops = model->costs.gflops / (n->out[0]->type.dtype == DTYPE_F64 ? 2 : 1);
     if (is_block_product(n)) gflops *= rounds_activations(n) ? INT8_SPEED : UNPACKING_SPEED;
-    if (is_block_product(n) && node_input(n, PRODUCT_CHOSEN)) /* Only those experts are read. */
-        weights *= fmin(1, (double)type_elements(&n->in[PRODUCT_CHOSEN]->type) /
-                               (double)n->in[PRODUCT_PARTS]->type.dims[0]);
+    weights *= share_chosen(n);
     double arithmetic = n->op->flops(n) * share / (gflops * 1e9);
     double streaming = weights / bandwidth;
     double exposed = fmax(streaming * EXPOSED_WEIGHT_SHARE, streaming - arithmetic);

@@ -1,4 +1,5 @@
 #include <errno.h>
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -47,7 +48,10 @@ static void announce(void *name, const char *url, const char *distribution) {
     fflush(stdout);
 }
 
+/* A folder has no extension, and may be given as "." or with a slash at its end. */
 static const char *stem(Arena *a, const char *path) {
+    char folder[PATH_MAX];
+    if (realpath(arena_printf(a, "%s/.", path), folder)) return arena_strdup(a, basename(folder));
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
     const char *dot = strrchr(name, '.');
     return dot && dot > name ? arena_strndup(a, name, (size_t)(dot - name)) : name;

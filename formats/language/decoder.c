@@ -86,8 +86,6 @@ static Status check_weight(const Emitter *e, const char *name, const Weight *w, 
         return REFUSE(cx, loc, "the tensor \"%s\" has the shape %s, but the settings imply %s",
                       name, ints_text(&cx->scratch, DIMS_OF(&w->shape)),
                       ints_text(&cx->scratch, dims));
-    if (w->format && !op_list_find(all_ops(), "DequantizePacked"))
-        return REFUSE(cx, loc, "the tensor \"%s\" is quantised", name);
     if (!w->format && !dtype_is_float(w->stored.type.dtype))
         return REFUSE(cx, loc, "the tensor \"%s\" is %s, but must hold floats", name,
                       dtype_name(w->stored.type.dtype));
@@ -109,7 +107,7 @@ static Value *emit_tensor(Emitter *e, const char *name, Ints dims, bool stackabl
     e->scope = name;
     Value *v = named(emit(e, &op_Constant, NO_VALUES, ATTRS(TENSOR_ATTR("value", stored))), name);
     if (w->format)
-        v = emit(e, op_list_find(all_ops(), "DequantizePacked"), VALUES(v),
+        v = emit(e, &op_DequantizePacked, VALUES(v),
                  ATTRS(STRING_ATTR("format", joined(e, "gguf:", w->format->name)),
                        INTS_ATTR("shape", shape.dims, shape.rank),
                        INT_ATTR("output_dtype", DTYPE_F32), STRING_ATTR("activations", "int8")));

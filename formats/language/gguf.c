@@ -80,7 +80,8 @@ static void read_arithmetic(Describer *g) {
     if (!setting_flag(s, "attention.causal", true))
         setting_refuse(s, "attention.causal", "is false, but only decoders are supported");
     settings_require_off(s, "attn_logit_softcapping attention.max_alibi_bias attention.clamp_kqv "
-                            "expert_shared_count expert_group_count expert_group_used_count");
+                            "expert_shared_count expert_group_count expert_group_used_count "
+                            "expert_shared_feed_forward_length");
 }
 
 /* Slows the pairs down by the factors in that tensor, if the file has it and they are `wanted`. */

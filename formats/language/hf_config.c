@@ -7,13 +7,15 @@ static const char *const harmless[] = {
     /* Remarks on where the files came from, and on how to load them. */
     "_*", "*_version", "architectures", "attn_implementation", "auto_map", "cache_implementation",
     "dtype", "is_llama_config", "name_or_path", "torch_dtype", "transformers.js_config", "unsloth_*",
-    "use_bfloat16", "use_cache", "return_dict", "output_*", "torchscript", "chunk_size_feed_forward",
+    "use_bfloat16", "use_cache", "return_dict", "torchscript", "chunk_size_feed_forward",
+    "output_attentions", "output_hidden_states", "output_router_logits", "output_scores",
     "id2label", "label2id", "pruned_heads", "tf_legacy_loss", "tie_encoder_decoder", "is_decoder",
     /* Training. */
     "*_dropout", "*_pdrop", "gradient_checkpointing", "initializer_range", "pretraining_tp",
     "router_aux_loss_coef", "router_jitter_noise",
     /* The tokenizer, and sampling. */
-    "*_token_id", "*_token_index", "tokenizer_class", "*_length", "*_penalty", "do_sample",
+    "*_token_id", "*_token_index", "tokenizer_class", "*_penalty", "do_sample",
+    "max_length", "min_length", "max_sequence_length", "model_max_length", "seq_length",
     "early_stopping", "*no_repeat_ngram_size", "num_beam*", "num_return_sequences",
     "remove_invalid_values", "return_dict_in_generate", "temperature", "top_k", "top_p", "typical_p",
     NULL};
@@ -82,6 +84,18 @@ static void read_arithmetic(const Describer *c) {
         d->has_bias[part] = always || in_attention;
     d->has_bias[PART_ATTENTION_OUTPUT] = in_attention && !always;
     d->has_bias[PART_GATE] = d->has_bias[PART_UP] = d->has_bias[PART_DOWN] = in_ffn;
+}
+
+/* Published files state these, though transformers has no such choices. */
+static void check_fixed_settings(const Describer *c) {
+    Settings *s = c->s;
+    const unsigned switches = c->family->switches;
+    setting_int(s, "full_attn_mod", 1, 1, 1);
+    setting_int(s, "interpolate_factor", 1, 1, 1);
+    if (!(switches & FAMILY_QKV_BIAS)) settings_require_off(s, "qkv_bias");
+    if ((switches & FAMILY_HEAD_NORMS) && !setting_flag(s, "use_qk_norm", true))
+        setting_refuse(s, "use_qk_norm", "is false, which is not supported");
+    settings_require_off(s, "shared_expert_intermediate_size");
     settings_require_off(s, "add_cross_attention attn_logit_softcapping is_encoder_decoder "
                             "rope_interleaved use_bidirectional_attention use_mrope");
 }
@@ -254,6 +268,7 @@ Status hf_config_describe(Settings *config, int64_t context, Decoder *d) {
     d->names = family_names(c.family, false);
     read_sizes(&c);
     read_arithmetic(&c);
+    check_fixed_settings(&c);
     d->layers = NEW_ARRAY(config->arena, DecoderLayer, d->n_layers);
     read_windows(&c);
     read_rotaries(&c);

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 from harness import MESHC, Graph, meshc, wait_until
+from language_models import random_model
 from models import mesh_text
 from services import LOOKUP, serving, tensor
 
@@ -128,3 +129,14 @@ def test_a_missing_program_shows_no_path(tmp_path):
         os.unlink(program)
         message = service.call("POST", "/v1/lower", LOOKUP).error(500)
         assert message == "cannot start the compiler: No such file or directory"
+
+
+def test_a_folders_settings_are_pinned(tmp_path):
+    model, ids = random_model(), np.int64([[5, 6, 7]])
+    config = model.save_folder(tmp_path / "program", shards=2) / "config.json"
+    with serving(config.parent, name="program") as service:
+        logits = service.post({"inputs": [tensor("input_ids", ids)]}).data
+        np.testing.assert_allclose(logits, model.logits(ids).ravel(), atol=1e-4)
+        overwrite(config, config.read_bytes().replace(b"5000.0", b"6000.0"), in_place=True)
+        restart(service)
+        assert "config.json: " in reason_for_outage(service, "has changed since")

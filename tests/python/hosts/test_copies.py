@@ -23,6 +23,7 @@ from harness import (
     start,
 )
 from hosts import Hosts
+from language_models import random_model
 from services import serving, tensor
 from test_hosts import MIB, assert_carried
 from training import Task
@@ -186,3 +187,21 @@ def test_tuning_that_only_the_first_host_has(work, rng):
     plain, tuned = load_outputs(work / "plain"), load_outputs(work / "tuned")
     assert_close(tuned, {"y": x @ w})
     assert (plain["y"][10:] != tuned["y"][10:]).any()
+
+
+@pytest.mark.parametrize("form", ["folder", "gguf"])
+def test_a_language_model_that_one_host_lacks(work, form):
+    """Host 1 has the files, and host 2 is sent its third of them."""
+    model = random_model("mixtral", intermediate_size=3072).stored_as(
+        "q8_0" if form == "gguf" else "bf16"
+    )
+    ids, here = np.arange(6)[None], work / "job"
+    here.mkdir()
+    path = model.save_gguf(here / "m.gguf", 2) if form == "gguf" else model.save_folder(here, 2)
+    size = sum(file.stat().st_size for file in here.iterdir())
+    with Hosts(3, own=work) as hosts:
+        shutil.copytree(here, hosts.own_folder(1) / "job")
+        words = [path, *save_feeds({"input_ids": ids}, work)]
+        hosts.meshc("run", *words, output_dir=work / "out", n=3, split="tensor", activations="f32")
+        assert_carried(hosts.counted("rx"), [0, 0, size // 3 - 50_000])
+    assert_close(load_outputs(work / "out"), {"logits": model.logits(ids)}, atol=1e-4)

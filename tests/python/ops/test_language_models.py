@@ -3,11 +3,12 @@ decoder against transformers."""
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from harness import assert_close, meshc, on_model, run
+from harness import assert_close, meshc, on_model, refusal, run
 from language_models import random_model
 
 ORIGINAL = {"original_max_position_embeddings": 64}
@@ -57,6 +58,17 @@ def model_of(case):
     return random_model(CASES[case][0], **CASES[case][1])
 
 
+@pytest.fixture
+def torch():
+    """On one thread, since tests run side by side."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield torch
+    torch.set_num_threads(threads)
+
+
 def check_logits(path, expected, ids=IDS, **options):
     assert_close(run(path, {"input_ids": ids}, **options), {"logits": expected}, 1e-4, 1e-4)
 
@@ -72,6 +84,56 @@ def test_logits(tmp_path, case):
     if for_gguf:
         path = model.save_gguf(tmp_path / "m.gguf", parts=2 - index % 2)
         check_logits(path, expected, n=for_gguf[0], split=for_gguf[1])
+
+
+def generate(path, prompts, count, **options):
+    file = path.parent / "prompts.jsonl"
+    file.write_text("".join(json.dumps({"ids": p, "max_tokens": count}) + "\n" for p in prompts))
+    answers = map(json.loads, meshc("generate", path, prompts=file, **options).stdout.splitlines())
+    return [answer["ids"] for answer in sorted(answers, key=lambda answer: answer["index"])]
+
+
+def check_tokens(model, path, **options):
+    """Both sequences pass every window, and the end of a page."""
+    prompts = [IDS[0, :3].tolist(), IDS[1, :29].tolist()]
+    for prompt, tokens in zip(prompts, generate(path, prompts, 35, **options), strict=True):
+        assert len(tokens) == 35 and model.shortfall(prompt, tokens) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("case", "form", "ranks", "split"),
+    [
+        ("llama3", "folder", 5, "tensor"),
+        ("biased", "gguf", 1, "auto"),
+        ("mistral", "gguf", 2, "pipeline"),
+        ("mixtral", "gguf", 4, "pipeline=2,tensor=2"),
+        ("qwen2", "folder", 3, "tensor"),
+        ("qwen3", "folder", 1, "auto"),
+        ("qwen3_moe", "folder", 2, "tensor"),
+        ("gemma3", "gguf", 2, "tensor"),
+        ("phi3", "folder", 1, "auto"),
+        *(
+            pytest.param(*row, marks=pytest.mark.full)
+            for row in [
+                ("llama3", "gguf", 3, "pipeline"),
+                ("biased", "folder", 4, "tensor"),
+                ("mistral", "folder", 3, "tensor"),
+                ("mixtral", "folder", 5, "tensor"),
+                ("qwen2", "gguf", 5, "pipeline"),
+                ("qwen3", "gguf", 4, "tensor"),
+                ("qwen3_moe", "gguf", 3, "pipeline"),
+                ("gemma3", "folder", 4, "pipeline"),
+                ("phi3", "gguf", 5, "tensor"),
+                ("late windows", "folder", 2, "auto"),
+                ("some experts", "folder", 3, "auto"),
+            ]
+        ),
+    ],
+)
+def test_greedy_tokens(tmp_path, case, form, ranks, split):
+    model, path = model_of(case), tmp_path / "model"
+    path = model.save_folder(path) if form == "folder" else model.save_gguf(path)
+    check_tokens(model, path, n=ranks, split=split)
 
 
 @pytest.mark.parametrize(
@@ -114,13 +176,22 @@ def test_a_tensor_split_shares_the_experts_and_sums_twice_a_layer(tmp_path):
     words = "--dim", "batch=1", "--dim", "seq=1", "--json"
     report = json.loads(meshc("explain", path, *words, n=5, split="tensor").stdout)
     assert max(rank["weight_bytes"] for rank in report["ranks"]) < 0.25 * path.stat().st_size
+    sums = [t for t in report["transfers"] if t["kind"] not in ["input", "output"]]
+    assert [t["kind"] for t in sums] == 4 * ["reduce"]
+    assert all(t["bytes"] <= 5 * 4 * model.weights["model.norm.weight"].nbytes for t in sums)
+
+
+def test_check_compares_a_split_with_one_rank(tmp_path):
+    folder = model_of("gemma3").save_folder(tmp_path)
+    assert "logits" in on_model("check", folder, {"input_ids": IDS}, n=2, split="tensor").stdout
+    long = {"input_ids": np.zeros((1, 513), np.int64)}
+    assert "513 tokens is longer than the context of 512" in refusal(folder, long)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("case", CASES)
-def test_transformers_agrees(tmp_path, case):
+def test_transformers_agrees(tmp_path, torch, case):
     """With the NumPy decoder; and with meshc, on the files as transformers saves them again."""
-    import torch
     import transformers
 
     model, ids = model_of(case), np.tile(IDS[:1], 2)
@@ -133,3 +204,27 @@ def test_transformers_agrees(tmp_path, case):
     np.testing.assert_allclose(model.logits(ids), long, rtol=1e-4, atol=1e-4)
     theirs.save_pretrained(tmp_path / "theirs")
     check_logits(tmp_path / "theirs", short)
+
+
+@pytest.mark.full
+def test_the_published_smollm2(tmp_path, torch):
+    import transformers
+    from huggingface_hub import hf_hub_download
+
+    for file in ["config", "generation_config", "tokenizer", "tokenizer_config", "model"]:
+        file += ".safetensors" if file == "model" else ".json"
+        folder = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file)).parent
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    with torch.no_grad():
+        logits = theirs(**ids).logits.numpy()
+        reply = theirs.generate(**ids, do_sample=False, max_new_tokens=40)[0, logits.shape[1] :]
+    assert tokenizer.decode(reply).endswith("Paris.<|im_end|>")
+
+    (tmp_path / "model").symlink_to(folder)
+    outputs = run(folder, {"input_ids": ids.input_ids.numpy()}, n=2, split="pipeline")
+    assert_close(outputs, {"logits": logits}, atol=1e-3)
+    tokens = generate(tmp_path / "model", ids.input_ids.tolist(), 40, n=4, split="tensor")
+    assert tokens == [reply.tolist()]

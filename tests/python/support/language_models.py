@@ -300,7 +300,9 @@ class LanguageModel:
         writer = gguf.GGUFWriter(path, FAMILIES[self["model_type"]][0], split_max_tensors=each)
         for key, value in (self.gguf_settings() | (metadata or {})).items():
             writer.kv_data[0].pop(key, None)
-            if value is not None:
+            if type(value) is int:
+                writer.add_uint32(key, value)
+            elif value is not None:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, (x, is_stored) in entries.items():
             x = np.ascontiguousarray(x)

@@ -133,6 +133,8 @@ GeneratorCounters generator_counters(const Generator *g) {
     const PageCounts pages = g->carried ? (PageCounts){0} : page_counts(g->all.pages);
     c.pages = pages.total, c.pages_in_use = pages.in_use, c.pages_cached = pages.cached;
     c.running = g->all.running.n, c.waiting = g->all.waiting.n;
+    c.loading_ms = (int64_t)sequences_loading_ms(&g->all);
+    c.is_warm = generator_is_warm(g);
     return c;
 }
 

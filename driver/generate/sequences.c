@@ -5,12 +5,12 @@
 #include "base/clock.h"
 #include "base/random.h"
 
-static double loading_ms(const Sequences *all) {
+double sequences_loading_ms(const Sequences *all) {
     return session_loading_ms(all->session) +
            (all->draft_session ? session_loading_ms(all->draft_session) : 0);
 }
 
-static double working_ms(const Sequences *all) { return clock_ms() - loading_ms(all); }
+static double working_ms(const Sequences *all) { return clock_ms() - sequences_loading_ms(all); }
 
 static void remove_from(SequenceVec *list, const Sequence *s) {
     int n = 0;
@@ -108,7 +108,7 @@ Status sequence_append(Sequences *all, Sequence *s, const Choice *choice) {
                               .n_generated = s->tokens.n - s->prompt.ids.n,
                               .n_cached = s->n_cached,
                               .prompt_ms = s->prompt_ms,
-                              .loading_ms = loading_ms(all)};
+                              .loading_ms = sequences_loading_ms(all)};
     if (event.finish) sequence_end(all, s);
     TRY(all->listener.on_token(cx, &event, all->listener.user));
     const int64_t context = all->language.context_length;

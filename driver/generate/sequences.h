@@ -30,8 +30,9 @@ typedef struct {
     X(pages)                                                                                       \
     X(pages_in_use)                                                                                \
     X(pages_cached)                                                                                \
-    X(running) X(waiting) X(steps) X(computed_tokens) X(cached_tokens) X(generated_tokens)         \
-        X(drafted_tokens) X(accepted_tokens) X(preemptions)
+    X(running)                                                                                     \
+    X(waiting) X(steps) X(computed_tokens) X(cached_tokens) X(generated_tokens) X(drafted_tokens)  \
+        X(accepted_tokens) X(preemptions) X(loading_ms) X(is_warm)
 
 typedef struct {
 #define DECLARE_COUNTER(name) int64_t name;
@@ -82,6 +83,8 @@ static inline int sequence_token(const Sequence *s, int position) {
 static inline int tokens_left(const Sequence *s) {
     return (int)s->prompt.max_tokens - (s->tokens.n - s->prompt.ids.n);
 }
+
+double sequences_loading_ms(const Sequences *all);
 
 /* It waits. The prompt, which is copied, has its `max_tokens`. */
 Sequence *sequence_add(Sequences *all, const Prompt *p, void *tag);

@@ -27,6 +27,9 @@ FinishReason = Literal["end", "length", "cancelled"]
 
 _Self = TypeVar("_Self", bound="Generator")
 _FINISH_REASONS: tuple[FinishReason | None, ...] = (None, "end", "length")
+_WHOLE_SETTINGS = {"max_tokens", "top_k", "seed", "logprobs", "ignore_end_tokens"}
+_PENALTIES = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+_REAL_SETTINGS = {"temperature", "top_p", "min_p", *_PENALTIES}
 
 
 class Token(int):
@@ -58,6 +61,10 @@ class Counters:
     """Of the drafted ones."""
     preemptions: int
     """How often a sequence gave up its pages, to be computed again."""
+    loading_ms: int
+    """Spent on lowering and loading the programs of steps."""
+    is_warm: int
+    """1 once all of those are loaded, for the settings that sequences have had so far."""
 
 
 def _integers(name: str, values: Iterable[SupportsIndex]) -> NDArray[np.int64]:
@@ -93,12 +100,9 @@ def _request(
     if settings.get("seed") is None:
         settings["seed"] = secrets.randbits(63)
     for name, value in settings.items():
-        if name in ("max_tokens", "top_k", "seed", "logprobs", "ignore_end_tokens"):
-            convert: Any = _integers
-        elif name in ("temperature", "top_p", "min_p") or name.endswith("_penalty"):
-            convert = _reals
-        else:
+        if name not in _WHOLE_SETTINGS | _REAL_SETTINGS:
             raise UsageError(f"{name!r} is no setting of a sequence")
+        convert = _integers if name in _WHOLE_SETTINGS else _reals
         if value is not None:
             feed[name] = convert(name, [value])
     return feed

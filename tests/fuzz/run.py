@@ -116,7 +116,9 @@ def tensors_seeds(_build):
 def prompt_seeds(_build):
     array = io.BytesIO()
     np.save(array, np.int32([[464, 2068]]))
-    return [b"464 2068\n7586\n", b"[[1, 2, 9223372036854775807]]", array.getvalue()]
+    lines = b'{"ids": [1], "max_tokens": 2, "top_p": 0.5}\r\n\n{"ids": [2, 3], "max_tokens": 1,'
+    lines += b' "logit_bias": {"4": -1.5}, "end_tokens": [5], "ignore_end_tokens": true}'
+    return [b"464 2068\n7586\n", b"[[1, 2, 9223372036854775807]]", array.getvalue(), lines]
 
 
 def journal_seeds(_build):

@@ -2,14 +2,9 @@
 
 import concurrent.futures
 import gc
-import importlib
 import itertools
 import os
-import platform
-import re
 import signal
-import subprocess
-import sys
 import tempfile
 import threading
 import warnings
@@ -22,8 +17,6 @@ import onnxruntime
 import pytest
 
 from harness import (
-    DEADLINE,
-    MESHC,
     ROOT,
     Graph,
     assert_close,
@@ -34,42 +27,27 @@ from harness import (
     start,
     wait_until,
 )
+from staged import (
+    NEEDS_OWN_PROCESS,
+    import_staged,
+    is_rank,
+    processes_on,
+    python,
+    run_in_own_process,
+)
 
-STAGED = MESHC.parent / "python"
 SCRIPTS = ROOT / "tests" / "api"
 CPU = "CPUExecutionProvider"
 
-# A library with AddressSanitizer needs its runtime to be loaded before Python is. So this file
-# then runs again in such a process, whose children must not inherit that.
-PRELOADED = "libclang_rt.asan" in os.environ.pop("LD_PRELOAD", "")
-SANITIZED = b"__asan_report" in (MESHC.parent / "libmeshc.so.0").read_bytes()
-
-
-def python(*words):
-    """The command that starts Python with the module."""
-    settings = [f"PYTHONPATH={STAGED}"]
-    if SANITIZED:
-        name = f"-print-file-name=libclang_rt.asan-{platform.machine()}.so"
-        runtime = subprocess.check_output(["clang", name], text=True).strip()
-        settings += [f"LD_PRELOAD={runtime}", "LSAN_OPTIONS=detect_leaks=0"]
-    return ["env", *settings, sys.executable, *words]
-
-
-if SANITIZED and not PRELOADED:
+if NEEDS_OWN_PROCESS:
 
     def test_again_with_the_sanitizers_runtime():
-        command = python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__)
-        result = finish(start(command), 5 * DEADLINE)
-        assert result.returncode == 0, result.stdout + result.stderr
+        run_in_own_process(__file__)
 
 
 @pytest.fixture(scope="module")
 def meshc():
-    if SANITIZED and not PRELOADED:
-        pytest.skip("runs in a process of its own")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(STAGED)
-        yield importlib.import_module("meshc")
+    return import_staged()
 
 
 def test_a_session_quantises_its_weights(meshc):
@@ -80,23 +58,6 @@ def test_a_session_quantises_its_weights(meshc):
     model = g.model().SerializeToString()
     with meshc.InferenceSession(model, quantize="q4_0", activations="f32") as session:
         assert session.run(None, g.feeds)[0].tolist() == [-8 * 1 + 2 * 2]
-
-
-def processes_on(path):
-    """The live processes of the pools that have this model, by pid."""
-    found = {}
-    for entry in Path("/proc").glob("[0-9]*"):
-        try:
-            words = (entry / "cmdline").read_bytes().split(b"\0")
-        except OSError:
-            continue
-        if os.fsencode(path) in words and b"worker" in words:
-            found[int(entry.name)] = entry
-    return found
-
-
-def is_rank(process):
-    return re.search(rb"(OMPI_COMM_WORLD|PMI)_RANK=", (process / "environ").read_bytes())
 
 
 @pytest.fixture(scope="module")

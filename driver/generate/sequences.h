@@ -31,7 +31,8 @@ typedef struct {
     X(pages_in_use)                                                                                \
     X(pages_cached)                                                                                \
     X(running)                                                                                     \
-    X(waiting) X(steps) X(computed_tokens) X(cached_tokens) X(generated_tokens) X(drafted_tokens)  \
+    X(waiting)                                                                                     \
+    X(steps) X(computed_tokens) X(cached_tokens) X(generated_tokens) X(drafted_tokens)             \
         X(accepted_tokens) X(preemptions) X(loading_ms) X(is_warm)
 
 typedef struct {

@@ -91,6 +91,17 @@ static FactorSplit work_for(SplitPropagation *f, const Node *n, NodePort port) {
     return split_of_work(rule_of(f, n), n, port, f->marks[port_value(n, port)->id]);
 }
 
+/* Whether the op's `distribute` takes the split axis in, as a search for the largest element does,
+ * and exchanges only what it has found. */
+static bool absorbs_split(const SplitPropagation *f, const Node *n, NodePort port) {
+    if (!f->backwards || port.result || !n->op->distribute) return false;
+    Factors rule = {.arena = f->rule.arena, .coupled = true};
+    load_rule(&rule, n);
+    const int factor = split_of_work(&rule, n, port, f->marks[port_value(n, port)->id]).factor;
+    return factor >= 0 && rule.kinds[factor] == FACTOR_COUPLED &&
+           factor_place(&rule, RESULT_PORT(0), factor).axis < 0;
+}
+
 static void visit(SplitPropagation *f, Node *n, NodePort port) {
     const Value *v = port_value(n, port);
     FactorSplit work = work_for(f, n, port);
@@ -99,6 +110,7 @@ static void visit(SplitPropagation *f, Node *n, NodePort port) {
         return;
     }
     if (work.factor >= 0 && same_work(work, f->works[n->id])) return;
+    if (work.factor < 0 && absorbs_split(f, n, port)) return;
     if (work.factor < 0 && f->n_refinements == 0) find_refinements(f, n, port);
     /* Cutting a whole result down to a tile moves nothing, but repeats the op on every device. */
     if (!port.result || n->op->factors) stop_at(f, n, v);

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from harness import DEADLINE, wait_until
+from harness import DEADLINE, SHARED_MACHINE, wait_until
 from language_models import random_model, softmax
 from staged import NEEDS_OWN_PROCESS, import_staged, is_rank, processes_on, run_in_own_process
 
@@ -25,7 +25,10 @@ if NEEDS_OWN_PROCESS:
 
 @pytest.fixture(scope="module")
 def meshc():
-    return import_staged()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in SHARED_MACHINE.items():
+            patch.setenv(name, value)
+        yield import_staged()
 
 
 @pytest.fixture(scope="module")

@@ -185,8 +185,6 @@ DEFINE_COMMAND(
     generate, .operand = "MODEL",
     .summary = "Continue prompts with a decoder, and print the token ids",
     .options =
-        "--prompt-ids --prompts --max-tokens --temperature --top-k --top-p --min-p "
-        "--repetition-penalty --presence-penalty --frequency-penalty --logprobs --seed "
-        "--end-token --ignore-end-tokens --draft --cache-tokens --json --carry "
+        "--prompt-ids --prompts --logprobs --json --carry " GENERATION_OPTIONS
         "--input --inputs --dim --context --then -n --threads --split --mesh --fork --memory-limit "
         "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout " QUANTISATION_OPTIONS);

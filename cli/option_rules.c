@@ -25,6 +25,7 @@ static const Rule rules[] = {
 
 static bool holds(const Args *args, const char *fact) {
     if (same_text(fact, "MODEL")) return args->operand;
+    if (same_text(fact, "openai")) return args->api && same_text(args->api, "openai");
     if (same_text(fact, "job")) return launcher_task().size && !getenv(LAUNCHED_MARK);
     if (same_text(fact, "sampling")) return args->prompts || prompt_temperature(&args->prompt) > 0;
     return option_find_given(args->words, fact);

@@ -46,6 +46,16 @@ static const Option options[] = {
     OPTION("--resume", NULL, read_flag, resume, "go on from where an earlier run stopped"),
     OPTION("--restart", NULL, read_flag, restart, "discard the batches of an unfinished run"),
 
+    OPTION("--prompt", "TEXT", read_text, text, "print the reply to this, and end"),
+    OPTION("--system", "TEXT", read_text, text, "the system's message, which opens a conversation"),
+    OPTION("--pooling", "MODE", read_text, text,
+           "mean, cls, max or last (default: as the model's folder says)"),
+    OPTION("--normalize", "on|off", read_text, text,
+           "scale each vector to length 1 (default: as the folder says)"),
+    OPTION("--max-length", "N", read_count, max_length,
+           "the most tokens of a text (default: as the folder says)"),
+
+    OPTION("--api", "NAME", read_text, api, "kserve (default), or openai for text"),
     OPTION("--port", "P", read_text, service.port, "where to listen (default: 8000; 0 for any)"),
     OPTION("--host", "ADDRESS", read_text, service.host,
            "default: 127.0.0.1; another needs --token-file"),
@@ -125,10 +135,12 @@ static Status parse_option(Ctx *cx, const Command *command, const char *const **
 }
 
 static Status parse_operand(Ctx *cx, const Command *command, const char *word, Args *args) {
-    if (!command->operand || args->operand)
+    const bool takes_two = command->operand && strchr(command->operand, ' ');
+    const char **operand = args->operand && takes_two ? &args->second_operand : &args->operand;
+    if (!command->operand || *operand)
         return USAGE(cx, "unexpected argument \"%s\"; see \"meshc %s --help\"", word,
                      command->name);
-    args->operand = word;
+    *operand = word;
     bool looks_special = *word == '-' || same_text(word, ":");
     PUSH(&cx->arena, &args->words, looks_special ? arena_printf(&cx->arena, "./%s", word) : word);
     return STATUS_OK;
@@ -149,8 +161,11 @@ Status parse_args(Ctx *cx, const Command *command, char **arguments, Args *out) 
         else
             TRY(parse_option(cx, command, &words, out));
     }
-    if (command->operand && *command->operand != '[' && !out->operand && !out->help)
-        return USAGE(cx, "missing %s; see \"meshc %s --help\"", command->operand, command->name);
+    const char *missing = command->operand;
+    if (out->operand) missing = out->second_operand ? NULL : strchr(command->operand, ' ');
+    if (missing && *missing != '[' && !out->help)
+        return USAGE(cx, "missing %s; see \"meshc %s --help\"", missing + (*missing == ' '),
+                     command->name);
     return STATUS_OK;
 }
 

@@ -10,7 +10,7 @@
 
 /* What the user asked for. Zero stands for an option that was left out. */
 typedef struct {
-    const char *operand;
+    const char *operand, *second_operand;
     bool help;
 
     LowerOptions lowering;
@@ -44,6 +44,8 @@ typedef struct {
     bool ignore_end_tokens, is_generator;
     StringVec end_tokens;
     ServiceSettings service;
+    const char *api, *text; /* The Python package reads the options that go to `text`. */
+    int max_length;
     const char *tuning, *sizes, *configs, *save_dir, *object_dir, *compile_mode;
     StringVec specs;
 
@@ -53,7 +55,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    const char *operand; /* How the help names it, in [] if optional; NULL if none. */
+    const char *operand; /* How the help names one or two, in [] if optional; NULL if none. */
     const char *summary; /* NULL hides the command. */
     const char *options; /* Their names, with spaces between them. */
     Status (*run)(Ctx *cx, const Args *args);
@@ -67,6 +69,9 @@ typedef struct {
 #define DISTRIBUTION_OPTIONS "-n --threads --split --mesh --microbatches --fork --memory-limit "
 #define SELECTION_OPTIONS "--output --grad --loss "
 #define INPUT_OPTIONS "--input --inputs --random-inputs --dim --context "
+#define GENERATION_OPTIONS                                                                         \
+    "--max-tokens --temperature --top-k --top-p --min-p --repetition-penalty --presence-penalty "  \
+    "--frequency-penalty --seed --end-token --ignore-end-tokens --draft --cache-tokens "
 #define QUANTISATION_OPTIONS "--quantize --activations "
 #define LOWERING_OPTIONS                                                                           \
     DISTRIBUTION_OPTIONS SELECTION_OPTIONS INPUT_OPTIONS QUANTISATION_OPTIONS "--then "

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "cli/report.h"
+#include "cli/text.h"
 #include "cli/worker.h"
 #include "driver/model/pins.h"
 #include "driver/workers/worker.h"
@@ -15,7 +16,8 @@
 #include "service/janitor.h"
 
 #define SERVICE_OPTIONS                                                                            \
-    "--port --host --name --token-file --max-body --max-queue --request-timeout --idle-timeout "
+    "--api --port --host --name --token-file --max-body --max-queue --request-timeout "            \
+    "--idle-timeout "
 
 static Service *_Atomic signalled_service;
 
@@ -136,7 +138,7 @@ static Status start_front(Ctx *cx, void *front) {
 
 static Status work(Ctx *cx, void *front) {
     Front *f = front;
-    return worker_serve(cx, f->rank->session, f->socket, &f->signature);
+    return worker_serve(cx, f->rank->session, f->socket, &f->signature, &f->rank->model);
 }
 
 static Status serve_as_rank(Ctx *cx, Rank *rank) {
@@ -155,6 +157,10 @@ static Status serve_as_rank(Ctx *cx, Rank *rank) {
 }
 
 static Status run(Ctx *cx, const Args *args) {
+    if (args->api && same_text(args->api, "openai"))
+        return args->operand ? run_in_python(cx, args) : USAGE(cx, "--api openai needs a MODEL");
+    if (args->api && !same_text(args->api, "kserve"))
+        return USAGE(cx, "--api %s: expected kserve or openai", args->api);
     StringVec words = words_for_ranks(&cx->arena, args);
     const char *for_model = words.n                   ? option_name(&cx->arena, words.at[0])
                             : args->service.name      ? "--name"
@@ -180,4 +186,4 @@ static Status run(Ctx *cx, const Args *args) {
 }
 
 DEFINE_COMMAND(serve, .operand = "[MODEL]", .summary = "Keep a model loaded, and answer over HTTP",
-               .options = SERVICE_OPTIONS JOB_OPTIONS);
+               .options = SERVICE_OPTIONS JOB_OPTIONS POOLING_OPTIONS "--draft --cache-tokens ");

@@ -52,7 +52,8 @@ static Status work(Ctx *cx, Rank *rank) {
         return generator_serve(cx, c->generator, rank->session, &rank->options, c->socket);
     Signature signature = {0};
     TRY(load_for_requests(cx, rank, &signature));
-    return worker_serve(cx, rank->session, c->socket, &signature);
+    return worker_serve(cx, rank->session, c->socket, &signature,
+                        rank->args->no_guess ? NULL : &rank->model);
 }
 
 static Status check_python_options(Ctx *cx, const Args *args) {

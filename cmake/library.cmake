@@ -12,7 +12,7 @@ target_link_options(meshc_library PRIVATE LINKER:--version-script=${exports})
 
 # With PYTHONPATH=BUILD/python, the module can be used without installing it.
 set(module ${PROJECT_BINARY_DIR}/python/meshc)
-file(GLOB module_files CONFIGURE_DEPENDS python/meshc/*.py python/meshc/py.typed)
+file(GLOB module_files CONFIGURE_DEPENDS python/meshc/*.py python/meshc/py.typed python/meshc/_text)
 file(GLOB staged ${module}/*)
 foreach(path ${staged})
   if(IS_SYMLINK ${path})
@@ -24,3 +24,4 @@ foreach(path ${module_files} ${PROJECT_BINARY_DIR}/meshc ${PROJECT_BINARY_DIR}/l
   get_filename_component(name ${path} NAME)
   file(CREATE_LINK ${path} ${module}/${name} SYMBOLIC)
 endforeach()
+configure_file(cmake/meshc-text.in meshc-text COPYONLY)

@@ -46,15 +46,16 @@ static void write_model(Text *t, const struct Counts *c, const Gauges *now) {
     const char *model = model_label(t->arena, now->model);
     const struct {
         const char *name, *type, *help;
-        int value;
+        int64_t value;
     } rows[] = {
         {"meshc_ready", "gauge", "Whether inference requests are being taken.", now->ready},
         {"meshc_queued_requests", "gauge", "Inference requests waiting or running.", now->queued},
         {"meshc_restarts_total", "counter", "Times the ranks were started again.", now->restarts},
+        {"meshc_merged_requests_total", "counter", "Requests that shared a batch.", now->merged},
     };
     for (int i = 0; i < COUNT_OF(rows); i++) {
         declare(t, rows[i].name, rows[i].type, rows[i].help);
-        text_printf(t, "%s{%s} %d\n", rows[i].name, model, rows[i].value);
+        text_printf(t, "%s{%s} %" PRId64 "\n", rows[i].name, model, rows[i].value);
     }
     const char *name = declare(t, "meshc_inference_seconds", "histogram",
                                "From a whole request to its outputs, for those that succeeded.");

@@ -32,6 +32,7 @@ typedef struct {
     const char *model; /* NULL without one. */
     bool ready;
     int queued, restarts;
+    int64_t merged;
 } Gauges;
 
 void metrics_write(Metrics *m, const Gauges *now, Text *out);

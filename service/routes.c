@@ -81,7 +81,8 @@ static Status metrics(Service *s, Exchange *x) {
                   &(Gauges){.model = s->options.settings.name,
                             .ready = is_up,
                             .queued = s->queued,
-                            .restarts = s->restarts},
+                            .restarts = s->restarts,
+                            .merged = s->pool ? pool_merged_requests(s->pool) : 0},
                   &text);
     exchange_add_header(x, "Content-Type", "text/plain; version=0.0.4; charset=utf-8");
     exchange_add_text(x, text.data);

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Installs the Debian package, the wheel and the git URL outside the checkout, runs a model on two
-# ranks from each, and removes them again. Needs root or sudo.
+# ranks from each, embeds text with the last two, and removes them again.
+# Needs root or sudo.
 #
 # Usage: tests/packages.sh BUILD
 # The package is packed from BUILD. pip builds anew; with ccache as CMAKE_C_COMPILER_LAUNCHER, here
@@ -81,7 +82,9 @@ try_package() {
 
 # try_pip ENVIRONMENT REQUIREMENT
 try_pip() {
-    "$1/bin/pip" install -q --no-compile "$2"
+    "$1/bin/pip" install -q --no-compile "meshc[text] @ $2"
+    printf 'one\ntwo\n' >texts.txt
+    expect '2 vectors of 384' "$1/bin/meshc" embed Xenova/all-MiniLM-L6-v2 texts.txt -o vectors.npy
     try_program "$1/bin/meshc"
     expect '[30.] True' "$1/bin/python" -c '
 import meshc, pathlib
@@ -99,7 +102,7 @@ export TMPDIR=$work/pip-temporary CCACHE_BASEDIR=$work SKBUILD_BUILD_DIR=build-p
 
 step "The wheel"
 from-wheel/bin/pip wheel -q --no-deps -w wheels ./source
-try_pip from-wheel "$(echo wheels/meshc-*.whl)"
+try_pip from-wheel "file://$(echo "$work"/wheels/meshc-*.whl)"
 step "The git URL"
 PIP_NO_CACHE_DIR=1 try_pip from-git "git+file://$work/source"
 step "All three run"

@@ -41,6 +41,7 @@ struct Ticket {
 struct WorkerPool {
     PoolOptions options;
     pid_t owner;
+    _Atomic int64_t n_merged;
 
     pthread_mutex_t sending; /* Taken before `lock`. Keeps `socket` open, and frames whole. */
     pthread_mutex_t lock;    /* For all down to `message`. */
@@ -139,6 +140,7 @@ static bool deliver(WorkerPool *c) {
         c->ready = frame;
         c->state = POOL_UP;
     } else {
+        c->n_merged += frame.header.kind == FRAME_MERGED_REPLY;
         end_ticket(c, find_ticket(c, frame.header.tag), frame);
     }
     pthread_mutex_unlock(&c->lock);
@@ -489,3 +491,5 @@ Fault ticket_fault(const Ticket *t) {
     if (t->reply.header.kind == FRAME_RANKS_LOST) return FAULT_RANKS_LOST;
     return t->reply.header.kind == FRAME_INTERNAL_ERROR ? FAULT_OF_RANKS : FAULT_OF_REQUEST;
 }
+
+int64_t pool_merged_requests(const WorkerPool *c) { return c->n_merged; }

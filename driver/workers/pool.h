@@ -85,3 +85,6 @@ typedef enum {
 } Fault;
 
 Fault ticket_fault(const Ticket *t);
+
+/* How many requests have run in one batch with others. */
+int64_t pool_merged_requests(const WorkerPool *c);

@@ -25,6 +25,7 @@ typedef enum {
     FRAME_NOTICE,
     FRAME_STREAM, /* Bytes ahead of the reply. They are the whole body, and may be none. */
     FRAME_REPLY,
+    FRAME_MERGED_REPLY,   /* To a request that ran in one batch with others. */
     FRAME_INTERNAL_ERROR, /* The reply to a request that failed by no fault of its own. */
     FRAME_RANKS_LOST,     /* Never sent: the pool makes up this reply. */
 } FrameKind;

@@ -8,5 +8,6 @@
 Status worker_connect(Arena *a, int *out);
 
 /* On rank 0. Tells the pool that the ranks are up, and runs its requests until it shuts the socket.
- */
-Status worker_serve(Ctx *cx, Session *s, int socket, const Signature *signature);
+ * If `merged` is the session's model, and not NULL, waiting requests may run as one batch. */
+Status worker_serve(Ctx *cx, Session *s, int socket, const Signature *signature,
+                    const Model *merged);

@@ -21,7 +21,8 @@ enum {
     MAX_KEYS = 1 << 12,
     MAX_NAME_BYTES = 256, /* Also what is kept of a longer text. */
     MAX_KEPT_NUMBERS = 1 << 10,
-    MAX_KEPT_VALUES = 1 << 20,
+    MAX_KEPT_VALUES = 1 << 22,
+    MAX_TEXT_BYTES = 1 << 20,
     MAX_MARKER_BYTES = 24,
     MAX_GGUF_RANK = 4,
     BUFFER_BYTES = 64 << 10,
@@ -52,9 +53,10 @@ typedef struct {
     Arena *arena;
     Weights *weights;
     int64_t bytes_left, values_left; /* Under the limits. */
+    bool keeps_all;                  /* Of the metadata. */
     DataFile *file;
     int64_t at;
-    char *buffer;
+    char *text, *buffer;
     int64_t buffer_start, buffer_end;
 } Reader;
 
@@ -90,19 +92,20 @@ static Status take(Reader *r, int bytes, void *to) {
 static Status take_string(Reader *r, uint64_t most, char *to, uint64_t *length) {
     TRY(TAKE(r, *length));
     uint64_t kept = *length < most ? *length : most;
-    TRY(take(r, (int)kept, to));
+    for (uint64_t at = 0; at < kept; at += BUFFER_BYTES)
+        TRY(take(r, (int)min_i64((int64_t)(kept - at), BUFFER_BYTES), to + at));
     return skip(r, *length - kept, 1);
 }
 
 static Status take_text(Reader *r, bool is_name, const char **out) {
-    char bytes[MAX_NAME_BYTES];
+    const uint64_t most = r->keeps_all && !is_name ? MAX_TEXT_BYTES : MAX_NAME_BYTES;
     uint64_t length = 0;
-    TRY(take_string(r, sizeof bytes, bytes, &length));
-    if (is_name && length > sizeof bytes)
-        return REFUSE_FILE(r, "is damaged, or has a name longer than the limit of %d bytes",
-                           MAX_NAME_BYTES);
+    TRY(take_string(r, most, r->text, &length));
+    if ((is_name || r->keeps_all) && length > most)
+        return REFUSE_FILE(r, "is damaged, or has a %s longer than the limit of %" PRIu64 " bytes",
+                           is_name ? "name" : "text", most);
     Text text = {.arena = r->arena};
-    text_put_as_utf8(&text, bytes, length < sizeof bytes ? length : sizeof bytes);
+    text_put_as_utf8(&text, r->text, length < most ? length : most);
     *out = text_string(&text);
     return STATUS_OK;
 }
@@ -128,6 +131,13 @@ static Status read_number(Reader *r, DType dtype, json_t *container, const char 
     return put(r, container, key, is_int ? json_integer((json_int_t)value) : json_real(value));
 }
 
+static Status read_value(Reader *r, uint32_t type, json_t *container, const char *key) {
+    if (type != VALUE_STRING) return read_number(r, value_types[type], container, key);
+    const char *text = NULL;
+    TRY(take_text(r, false, &text));
+    return put(r, container, key, json_string_nocheck(text));
+}
+
 static Status read_strings(Reader *r, uint64_t count, json_t *markers) {
     for (uint64_t id = 0; id < count; id++) {
         char text[MAX_MARKER_BYTES + 1] = {0};
@@ -151,32 +161,30 @@ static Status read_list(Reader *r, json_t *metadata, const char *key) {
     TRY(TAKE(r, type));
     TRY(TAKE(r, count));
     TRY(check_value_type(r, key, type));
-    if (type == VALUE_STRING && same_text(key, GGUF_VOCABULARY)) {
+    if (!r->keeps_all && type == VALUE_STRING && same_text(key, GGUF_VOCABULARY)) {
         TRY(put(r, metadata, key, json_object()));
         return read_strings(r, count, json_object_get(metadata, key));
     }
-    if (type == VALUE_STRING || count > MAX_KEPT_NUMBERS) {
+    if (!r->keeps_all && (type == VALUE_STRING || count > MAX_KEPT_NUMBERS)) {
         TRY(put(r, metadata, key, json_sprintf("a list of %" PRIu64 " values", count)));
         return type == VALUE_STRING ? read_strings(r, count, NULL)
                                     : skip(r, count, dtype_size(value_types[type]));
     }
     TRY(put(r, metadata, key, json_array()));
     for (uint64_t i = 0; i < count; i++)
-        TRY(read_number(r, value_types[type], json_object_get(metadata, key), NULL));
+        TRY(read_value(r, type, json_object_get(metadata, key), NULL));
     return STATUS_OK;
 }
 
 static Status read_key(Reader *r, json_t *metadata) {
-    const char *key = NULL, *text = NULL;
+    const char *key = NULL;
     uint32_t type = 0;
     TRY(take_text(r, true, &key));
     TRY(TAKE(r, type));
     if (json_object_get(metadata, key)) return REFUSE_FILE(r, "repeats the setting \"%s\"", key);
     if (type == VALUE_LIST) return read_list(r, metadata, key);
     TRY(check_value_type(r, key, type));
-    if (type != VALUE_STRING) return read_number(r, value_types[type], metadata, key);
-    TRY(take_text(r, false, &text));
-    return put(r, metadata, key, json_string_nocheck(text));
+    return read_value(r, type, metadata, key);
 }
 
 /* ---- Tensors */
@@ -311,14 +319,27 @@ static Status read_rest_of_set(Reader *r, DataFile *first, SetMember set) {
                   set.tensors, r->weights->all.n);
 }
 
+static Reader reader_new(Weights *weights, bool keeps_all) {
+    Arena *a = weights->arena;
+    return (Reader){.cx = a->cx,
+                    .arena = a,
+                    .weights = weights,
+                    .bytes_left = MAX_HEADER_BYTES,
+                    .values_left = MAX_KEPT_VALUES,
+                    .keeps_all = keeps_all,
+                    .text = NEW_ARRAY(a, char, keeps_all ? MAX_TEXT_BYTES : MAX_NAME_BYTES),
+                    .buffer = NEW_ARRAY(a, char, BUFFER_BYTES)};
+}
+
 Status gguf_read(DataFile *first, Weights *weights, json_t **metadata) {
-    Reader r = {.cx = weights->arena->cx,
-                .arena = weights->arena,
-                .weights = weights,
-                .bytes_left = MAX_HEADER_BYTES,
-                .values_left = MAX_KEPT_VALUES,
-                .buffer = NEW_ARRAY(weights->arena, char, BUFFER_BYTES)};
+    Reader r = reader_new(weights, false);
     SetMember set;
     TRY(read_member(&r, first, metadata, &set));
     return set.count > 1 ? read_rest_of_set(&r, first, set) : STATUS_OK;
+}
+
+Status gguf_read_whole_metadata(Arena *a, DataFile *first, json_t **metadata) {
+    Weights weights = {.arena = a};
+    Reader r = reader_new(&weights, true);
+    return read_file(&r, first, metadata);
 }

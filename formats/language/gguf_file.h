@@ -11,4 +11,7 @@
  * the vocabulary is an object, from the texts of its short <bracketed> tokens to their ids. */
 Status gguf_read(DataFile *first, Weights *weights, json_t **metadata);
 
+/* With every list and text in full, as a tokenizer needs them. */
+Status gguf_read_whole_metadata(Arena *a, DataFile *first, json_t **metadata);
+
 #define GGUF_VOCABULARY "tokenizer.ggml.tokens"

@@ -5,7 +5,7 @@ with meshc.InferenceSession("model.onnx", ranks=4) as session:
 """
 
 from ._errors import Error, NoticeWarning, RanksLostError, RefusedError, RunError, UsageError
-from ._generator import Counters, Generator, Stream, Token
+from ._generator import Counters, Stream, Token
 from ._library import version as _version
 from ._options import (
     ExecutionMode,
@@ -20,6 +20,8 @@ from ._options import (
 )
 from ._session import InferenceSession
 from ._tensors import NodeArg
+from ._text.generator import Generator
+from ._text.reply import TextStream
 
 __version__: str = _version()
 
@@ -39,6 +41,7 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "Stream",
+    "TextStream",
     "Token",
     "UsageError",
     "get_all_providers",

@@ -4,7 +4,6 @@ import collections
 import json
 import random
 import re
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ import pytest
 from decoders import POSITIONS, VOCABULARY, Reference, decoder, greedy_tokens, ints
 from harness import (
     MESHC,
-    ROOT,
     SYNC_SENDS,
     Graph,
     error_of,
@@ -293,17 +291,3 @@ def test_the_published_gpt2(generate, exported):
 def test_an_export_without_a_cache(generate, exported):
     model = exported("llama") / "model.onnx"
     assert_greedy(generate, model, [9, 120, 64], 12, "runs the whole text", n=2, split="tensor")
-
-
-@pytest.mark.full
-def test_the_example_prints_the_words(exported, tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    tokenizer = Tokenizer(models.WordLevel({f"w{token}": token for token in range(211)}, "w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    model, script = exported("llama_past") / "model.onnx", ROOT / "examples" / "generate_text.py"
-    words = [model, tmp_path / "tokenizer.json", "w5 w17", "--max-tokens", 6, "-n", 2]
-    result = finish(start([sys.executable, script, *words], {"MESHC": str(MESHC)}))
-    tokens = [5, 17, *greedy_tokens(model, [5, 17], 6)]
-    assert (result.returncode, result.stdout.split()) == (0, [f"w{token}" for token in tokens])

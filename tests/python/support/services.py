@@ -117,7 +117,7 @@ class Service:
             if select.select([process.stdout], [], [], DEADLINE)[0]
             else ""
         )
-        found = re.search(r"http://(.+):(\d+)$", line)
+        found = re.search(r"http://(.+):(\d+)(/v1)?$", line)
         assert found, finish(process, 1).stderr
         self.greeting, self.address = line, (found[1], int(found[2]))
 

@@ -43,7 +43,6 @@ typedef enum {
     OP_PLAIN_SUM = 1 << 4,
     OP_PER_DEVICE = 1 << 5, /* Stands only in a manual region. */
     OP_ON_TILES = 1 << 6, /* Takes its operands, and gives its results, in the layouts they have. */
-    OP_IN_PLACE = 1 << 7, /* Also writes to inputs, even where its results' tiles are empty. */
     OP_MAY_OMIT = 1 << 8, /* Variadic, yet some inputs are optional; the op checks which. */
     OP_OPAQUE = 1 << 9,   /* Its result is constant, but the compiler must not look at it. */
     OP_MOVES = 1 << 10,   /* Copies elements unchanged, unless its `reduction` says otherwise. */

@@ -69,36 +69,3 @@ void sketch_op(Sketch *s, const Node *n) {
     sketch_bytes(s, counts, sizeof counts);
     for (int i = 0; i < n->n_attrs; i++) sketch_attr(s, &n->attrs[i]);
 }
-
-void sketch_definition(Sketch *s, const Value *v) {
-    size_t *serial = COPY_ARRAY(s->arena, size_t, &s->serials.n, 1);
-    *map_slot(s->arena, &s->serials, &v->id, sizeof v->id) = serial;
-    sketch_type(s, &v->type);
-}
-
-/* Adds a value's number, or else its type. */
-static void sketch_use(Sketch *s, const Value *v) {
-    const size_t *serial = v ? map_get(&s->serials, &v->id, sizeof v->id) : NULL;
-    sketch_word(s, serial ? *serial + 2 : v != NULL);
-    if (v && !serial) sketch_type(s, &v->type);
-}
-
-void sketch_node(Sketch *s, const Node *n) {
-    sketch_op(s, n);
-    for (int i = 0; i < n->n_in; i++) sketch_use(s, n->in[i]);
-    for (int r = 0; r < n->n_regions; r++) {
-        const Region *region = n->regions[r];
-        for (int i = 0; i < region->args.n; i++) sketch_definition(s, region->args.at[i]);
-        EACH_NODE(inner, region) sketch_node(s, inner);
-        for (int i = 0; i < region->results.n; i++) sketch_use(s, region->results.at[i]);
-    }
-    for (int i = 0; i < n->n_out; i++) sketch_definition(s, n->out[i]);
-}
-
-bool sketch_extends(const Sketch *s, const Sketch *a, const Sketch *b, int64_t steps) {
-    if (s->words.n != a->words.n || b->words.n != a->words.n) return false;
-    for (int i = 0; i < s->words.n; i++)
-        if (s->words.at[i] != a->words.at[i] + (uint64_t)steps * (b->words.at[i] - a->words.at[i]))
-            return false;
-    return true;
-}

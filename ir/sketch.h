@@ -1,5 +1,5 @@
 /* A sketch is the structure of some part of a graph, as a list of numbers or as their hash. So two
- * parts can be compared or merged, and from two lists a third can be extrapolated. Sketches are
+ * parts can be compared or merged. Sketches are
  * comparable between modules, but only within one process. */
 #pragma once
 
@@ -10,7 +10,6 @@ typedef struct {
     Arena *arena;
     struct XXH3_state_s *hash; /* If set, it takes the numbers, and `words` stays empty. */
     VEC(uint64_t) words;
-    Map serials; /* Value id to its place among the values that have been defined. */
 } Sketch;
 
 void sketch_word(Sketch *s, uint64_t word);
@@ -22,12 +21,3 @@ void sketch_tensor(Sketch *s, const Tensor *tensor);
 
 /* What a node does, without its operands, results and regions. */
 void sketch_op(Sketch *s, const Node *n);
-
-/* Adds a value's type, and numbers it. */
-void sketch_definition(Sketch *s, const Value *v);
-
-/* All of a node, with its regions. */
-void sketch_node(Sketch *s, const Node *n);
-
-/* Whether each word of `s` is that of `a`, and `steps` times what `b` has more. */
-bool sketch_extends(const Sketch *s, const Sketch *a, const Sketch *b, int64_t steps);

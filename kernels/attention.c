@@ -73,7 +73,6 @@ static HeadRows open_rows(const Plan *p, const View *v, const char *data, int64_
 static int count_operand(const Plan *p) { return p->result_operand - (p->a.rounding ? 3 : 1); }
 
 static int64_t count_keys(const Plan *p, const Work *w, int64_t head) {
-    if (p->a.new_keys) return *(const int64_t *)w->data[p->result_operand - 1] + p->a.new_keys;
     if (!p->a.block) return p->keys;
     const int64_t *counts = w->data[count_operand(p)];
     return max_i64(0, min_i64(counts[head_offset(p, &p->a.block->count, head)], p->keys));

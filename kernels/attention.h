@@ -30,11 +30,9 @@ typedef struct {
     const Job *adjust;
     bool zero_nan;  /* A row whose weights are NaN, as when all is masked, gets zeros for them. */
     DType rounding; /* If not 0, the 16-bit float type to which the weights are rounded. */
-    /* If not 0, the last input is an i64, and only that many keys and this many more count. */
-    int64_t new_keys;
     const AttentionBlock *block; /* If not NULL, the keys are only some of all. */
 } Attention;
 
-/* Operands: q, k, v, then the mask or the formula's inputs after the first, then the count of
- * keys if there is one, then a block's top and total if it has them, then the results. */
+/* Operands: q, k, v, then the mask or the formula's inputs after the first, then a block's
+ * count, then its top and total if it has them, then the results. */
 Job attention_job(Arena *a, const Target *target, const Attention *attention, int n_inputs);

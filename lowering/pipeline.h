@@ -14,8 +14,7 @@ typedef struct Lowering {
     /* Optional: called after each pass, once its result is verified. */
     void (*after_pass)(void *user, const char *pass, const Module *m, double milliseconds);
     void *user;
-    bool verify_each;     /* Else only the last result is verified. */
-    Cloner *typed_values; /* Optional: bind-shapes notes in it what each value becomes. */
+    bool verify_each; /* Else only the last result is verified. */
 
     int next_pass;  /* The first row of the pipeline that has not had its turn. */
     bool unchanged; /* Set by a pass that found nothing to do, to skip its row's `then`. */

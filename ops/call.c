@@ -68,7 +68,7 @@ void call_copy(Call *c, const Operand *from, const Operand *to) {
 
 Status call_prepare(Call *c) {
     const Node *n = c->node;
-    bool empty = !(n->op->flags & OP_IN_PLACE);
+    bool empty = true;
     for (int i = 0; i < n->n_out; i++) empty &= type_elements(&c->out[i]->view.type) == 0;
     if (empty) return STATUS_OK;
     for (int i = 0; i < n->n_in; i++) {

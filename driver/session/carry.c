@@ -1,7 +1,6 @@
 #include "driver/session/carry.h"
 
 #include "driver/inputs.h"
-#include "lowering/state/growth.h"
 
 enum { MAX_MISSES = 3 };
 
@@ -57,6 +56,7 @@ Status carry_prepare(Carry *c, const Model *m, const State *state, const NamedTe
     Arena *a = c->arenas[c->turn ^= 1];
     arena_reset(a);
     c->inputs = c->others = (NamedTensors){0};
+    c->growing = (StringVec){0};
     c->starts = NEW_ARRAY(a, StateStart, c->pairs.n);
     c->restarts = false;
     for (int i = 0; i < all.n; i++) {
@@ -73,6 +73,7 @@ Status carry_prepare(Carry *c, const Model *m, const State *state, const NamedTe
                 (StateStart){.kind = START_AS_GIVEN, .type = *type, .data = fresh->tensor.data};
         if (!type) c->starts[i].kind = START_AS_ZEROS;
         if (type) PUSH(a, &c->inputs, (NamedTensor){name, {*type}});
+        if (!fresh && type && state_has_grown(state, i)) PUSH(a, &c->growing, name);
         c->restarts |= c->starts[i].kind != START_AS_KEPT;
     }
     Type step = c->others.n ? c->others.at[0].tensor.type : (Type){0};
@@ -81,9 +82,9 @@ Status carry_prepare(Carry *c, const Model *m, const State *state, const NamedTe
     return c->restarts ? start_empty(c, a, m) : STATUS_OK;
 }
 
-bool carry_wants_growth(Carry *c, const State *state) {
+bool carry_wants_pages(Carry *c, const State *state) {
     int64_t length = c->restarts ? 0 : state_grown_to(state);
-    if (length < max_i64(SHORTEST_GROWING_PAST, c->retry_at)) return false;
+    if (length < max_i64(1, c->retry_at)) return false;
     if (++c->n_misses >= MAX_MISSES) c->retry_at = 2 * length;
     return true;
 }

@@ -1,5 +1,5 @@
 /* Rank 0's part in carrying state: it works out each run's inputs, how each carried tensor starts,
- * and whether to lower the model for a growing cache. */
+ * and whether to put its growing caches on pages. */
 #pragma once
 
 #include "driver/model/model.h"
@@ -14,9 +14,10 @@ typedef struct {
     NamedTensors inputs; /* All of them. The carried ones have a type but no data. */
     NamedTensors others; /* Those that are not carried. */
     StateStart *starts;  /* By pair. */
+    StringVec growing;   /* The carried inputs that the last run has made longer. */
     bool restarts;       /* Some start is not START_AS_KEPT. */
 
-    /* Lowering for growth costs more than plain lowering, and is wasted on a model that changes at
+    /* Tracing a decoder is wasted on a model that changes at
      * every length. So after a few misses in a row, it is not tried until the state has doubled. */
     Type step;        /* The type of the first other input. Another type starts the count anew. */
     int n_misses;     /* Runs in a row that no lowering suited. The caller zeroes it on a hit. */
@@ -29,5 +30,5 @@ Carry carry_new(Arena *a, const Model *m);
  * run. */
 Status carry_prepare(Carry *c, const Model *m, const State *state, const NamedTensors *given);
 
-/* For a run that no lowering suits: whether the new one should be for a growing state. */
-bool carry_wants_growth(Carry *c, const State *state);
+/* For a run that no lowering suits: whether the new one should be a carried decoder. */
+bool carry_wants_pages(Carry *c, const State *state);

@@ -5,7 +5,6 @@
 #include "driver/tune/tune.h"
 #include "ir/by_name.h"
 #include "lowering/graph.h"
-#include "lowering/state/growth.h"
 #include "lowering/state/paged.h"
 
 typedef struct {
@@ -14,10 +13,10 @@ typedef struct {
     bool is_loaded;
     int64_t last_used;
     NamedTensors shape_values; /* Copies of the inputs that decided shapes. */
-    /* If it serves a growing state, with the inputs that it takes for the next run: */
-    Growth *growth;
+    /* If it is a carried decoder, with its next run: */
+    PagedCarry *decoder;
     Arena *step;
-    NamedTensors step_inputs;
+    CarriedRun run;
     SerialisedModule serialised;
     LoadedProgram loaded;
 } Entry;
@@ -45,7 +44,8 @@ struct ProgramCache {
     /* Of the load under way: */
     Entry *fresh;
     const NamedTensors *inputs;
-    bool grows, overlaps, blames_host;
+    StringVec growing;
+    bool overlaps, blames_host;
 };
 
 /* The pool leaves room for the constants of further programs, and on a host for other processes. */
@@ -56,7 +56,7 @@ static void drop(ProgramCache *cache, Entry *entry) {
     arena_reset(&entry->kept);
     entry->is_loaded = false;
     entry->shape_values = (NamedTensors){0};
-    entry->growth = NULL;
+    entry->decoder = NULL;
     entry->serialised = (SerialisedModule){0};
     entry->loaded = (LoadedProgram){0};
     if (cache->latest == entry) cache->latest = NULL;
@@ -90,7 +90,7 @@ ProgramCache *program_cache_new(Arena *a, const World *w, const Model *model,
         cache->model.options = request;
         cache->kept.split = request->split;
         cache->memory.limit = memory_limit(request);
-        if (is_step_program(model->source))
+        if (is_step_program(model->source) || request->carry.n)
             cache->memory.page_share = request->memory_limit ? SHARE_OF_LIMIT : SHARE_OF_HOST;
     }
     add_entry(cache);
@@ -102,13 +102,14 @@ const Model *program_cache_model(const ProgramCache *cache) { return &cache->mod
 
 /* ---- Finding one */
 
-static Status derive_step_inputs(Entry *entry, const NamedTensors *inputs) {
+static bool decoder_suits(const ProgramCache *cache, Entry *entry, const NamedTensors *inputs) {
     arena_reset(entry->step);
-    return growth_inputs(entry->step, entry->growth, inputs, &entry->step_inputs);
+    return paged_carry_run(entry->step, entry->decoder, inputs, &entry->run) &&
+           (!cache->n_pages || entry->run.n_pages <= cache->n_pages);
 }
 
-static bool suits(Entry *entry, const NamedTensors *inputs) {
-    if (entry->is_loaded && entry->growth) return derive_step_inputs(entry, inputs) == STATUS_OK;
+static bool suits(const ProgramCache *cache, Entry *entry, const NamedTensors *inputs) {
+    if (entry->is_loaded && entry->decoder) return decoder_suits(cache, entry, inputs);
     const Module *lowered = entry->loaded.compiled.lowered;
     if (!entry->is_loaded || !inputs_fit(lowered, inputs)) return false;
     for (int i = 0; i < entry->shape_values.n; i++) {
@@ -119,12 +120,11 @@ static bool suits(Entry *entry, const NamedTensors *inputs) {
     return true;
 }
 
-int program_cache_find(const ProgramCache *cache, const NamedTensors *inputs) {
-    /* The latest first: another that suits may need the state copied to another capacity. */
-    for (int pass = 0; pass < 2; pass++)
+int program_cache_find(const ProgramCache *cache, const NamedTensors *inputs, bool continues) {
+    for (int pass = !continues; pass < 2; pass++)
         for (int i = 0; i < cache->n_entries; i++)
-            if ((cache->entries[i] == cache->latest) == (pass == 0) &&
-                suits(cache->entries[i], inputs))
+            if ((cache->entries[i]->decoder != NULL) == (pass == 0) &&
+                suits(cache, cache->entries[i], inputs))
                 return i;
     return -1;
 }
@@ -141,7 +141,7 @@ LoadedProgram *program_cache_use(ProgramCache *cache, int index, const NamedTens
     cache->latest = cache->entries[index];
     cache->latest->last_used = ++cache->clock;
     LoadedProgram *l = &cache->latest->loaded;
-    if (cache->latest->growth) inputs = &cache->latest->step_inputs;
+    if (cache->latest->decoder) inputs = &cache->latest->run.inputs;
     const ValueVec *args = &module_main(l->compiled.lowered)->body.args;
     for (int i = 0, next = 0; cache->world->rank == 0 && i < args->n; i++)
         l->arguments[i] = tensor_find_next(inputs, args->at[i]->name, &next)->tensor;
@@ -199,22 +199,20 @@ void program_cache_explain_slow_growth(ProgramCache *cache, const char *reason) 
                reason);
 }
 
-/* Leaves the entry without growth if the model does not allow it. */
-static Status try_growth(Ctx *cx, ProgramCache *cache, const char **refusal) {
+/* Leaves the entry without a decoder if the model, or this run, does not allow one. */
+static Status try_decoder(Ctx *cx, ProgramCache *cache, const char **refusal) {
     Entry *entry = cache->fresh;
     const Model *m = &cache->model;
-    Lowering l =
-        lowering_start(cx, m->source, m->options, model_shapes(&cx->arena, m, cache->inputs));
-    entry->step = arena_child(&cx->arena);
-    Status status = growth_new(&cx->arena, &l, &entry->growth);
-    if (status == STATUS_OK && !entry->growth) return STATUS_OK;
-    if (status == STATUS_OK) status = derive_step_inputs(entry, cache->inputs);
-    if (status == STATUS_OK) {
-        l = lowering_copy(&cx->arena, growth_lowering(entry->growth));
-        status = compile_typed(&l, &cache->kept, &entry->loaded.compiled);
-    }
+    Lowering l = lowering_start(cx, m->source, m->options, (Shapes){.inputs = *cache->inputs});
+    entry->step = arena_child(&entry->kept);
+    Status status = paged_carry_new(&entry->kept, &l, cache->growing, &entry->decoder);
+    if (status == STATUS_OK && !decoder_suits(cache, entry, cache->inputs))
+        status = REFUSE(cx, FILE_LOC(m->source->path),
+                        "pages take no token that sees no key, no other mask than of ones and "
+                        "zeros, and no more than the memory limit has room for");
+    if (status == STATUS_OK) status = compile_typed(&l, &cache->kept, &entry->loaded.compiled);
     if (status != STATUS_REFUSED) return status;
-    entry->growth = NULL;
+    entry->decoder = NULL;
     *refusal = arena_strdup(&cx->arena, cx->message);
     return STATUS_OK;
 }
@@ -245,8 +243,8 @@ static Status lower_and_pack(Ctx *cx, void *program_cache) {
     Compiled *compiled = &entry->loaded.compiled;
     TRY(inputs_require_all(&cx->arena, cache->model.source, cache->inputs));
     const char *refusal = NULL;
-    if (cache->grows) TRY(try_growth(cx, cache, &refusal));
-    if (!entry->growth) TRY(model_lower(cx, &cache->model, cache->inputs, &cache->kept, compiled));
+    if (cache->growing.n) TRY(try_decoder(cx, cache, &refusal));
+    if (!entry->decoder) TRY(model_lower(cx, &cache->model, cache->inputs, &cache->kept, compiled));
     if (refusal) program_cache_explain_slow_growth(cache, refusal);
     if (cache->options.tuning && !cache->checked_tuning)
         TRY(tune_note_unused(cx, cache->options.tuning, compiled->lowered));
@@ -254,13 +252,13 @@ static Status lower_and_pack(Ctx *cx, void *program_cache) {
     remember_shape_values(&entry->kept, cache->inputs, entry);
     if (cache->world->size == 1) return STATUS_OK;
     TRY(module_serialise(&entry->kept, cache->world, compiled->lowered, &entry->serialised));
-    if (!entry->growth) free_passes_work(entry);
+    free_passes_work(entry);
     return STATUS_OK;
 }
 
-Status program_cache_compile(ProgramCache *cache, const NamedTensors *inputs, bool grows) {
+Status program_cache_compile(ProgramCache *cache, const NamedTensors *inputs, StringVec growing) {
     cache->inputs = inputs;
-    cache->grows = grows;
+    cache->growing = growing;
     drop(cache, cache->fresh);
     Status status = inside(cache, lower_and_pack, false);
     cache->blames_host = status == STATUS_FAILED;
@@ -270,6 +268,8 @@ Status program_cache_compile(ProgramCache *cache, const NamedTensors *inputs, bo
     cache->kept.split = chosen->split;
     return STATUS_OK;
 }
+
+bool program_cache_made_decoder(const ProgramCache *cache) { return cache->fresh->decoder; }
 
 static Status broadcast_module(Ctx *cx, void *program_cache) {
     ProgramCache *cache = program_cache;
@@ -297,6 +297,11 @@ static Status bind_own_part(Ctx *cx, void *program_cache) {
         TRY(module_deserialise(cx, cache->world, cache->fresh->serialised, &l->compiled.lowered));
     if (cache->world->rank == 0) make_room_for_results(&cx->arena, l);
     l->tiles = tile_arguments(&cx->arena, l->compiled.lowered);
+    const Module *lowered = l->compiled.lowered;
+    for (int f = 0; f < lowered->funcs.n; f++)
+        EACH_NODE(n, &lowered->funcs.at[f]->body)
+            if (node_is(n, &op_paged_attention)) PUSH(&cx->arena, &l->paged, n);
+    if (cache->fresh->decoder) l->carried_run = &cache->fresh->run;
     int64_t n_arguments = module_main(l->compiled.lowered)->body.args.n;
     for (int i = 0; i < l->tiles.n; i++)
         n_arguments = max_i64(n_arguments, l->tiles.at[i].index + 1);
@@ -318,7 +323,7 @@ static Status count_slots(Ctx *cx, const ProgramCache *cache, LoadedProgram *l) 
     const Module *lowered = l->compiled.lowered;
     bool overlaps = cache->overlaps && lowered->assignment.n > 1;
     /* Steps keep their order on each rank, so only different stages can work on different ones. */
-    if (count_stages(lowered) == 1 && cache->memory.page_share != 0) overlaps = false;
+    if (count_stages(lowered) == 1 && l->paged.n) overlaps = false;
     int wanted = overlaps ? (int)min_i64(count_stages(lowered) + 1, MAX_RUN_SLOTS) : 1;
     /* The extra slot gains little, so it is left out unless all fit into half of the limit. */
     bool is_ample = executor_slots_that_fit(l->executor, wanted, limit / 2) == wanted;
@@ -345,7 +350,7 @@ static Status load_own_part(Ctx *cx, void *program_cache) {
     ProgramCache *cache = program_cache;
     LoadedProgram *l = &cache->fresh->loaded;
     TRY(executor_load(l->executor, &l->n_slots));
-    if (cache->memory.page_share == 0) return STATUS_OK;
+    if (!l->paged.n) return STATUS_OK;
     return executor_attach_pages(l->executor, cache->memory.limit ? cache->memory.limit : INT64_MAX,
                                  cache->memory.page_share, &cache->n_pages);
 }
@@ -363,8 +368,7 @@ static Status load_fresh(ProgramCache *cache) {
     TRY(status);
     status = world_agree(cx, cache->world, inside(cache, load_own_part, false));
     LoadedProgram *l = &cache->fresh->loaded;
-    if (status == STATUS_OK && cache->memory.page_share != 0)
-        TRY(world_least(cx, cache->world, &cache->n_pages));
+    if (status == STATUS_OK && l->paged.n) TRY(world_least(cx, cache->world, &cache->n_pages));
     if (status == STATUS_OK) return world_least(cx, cache->world, &l->n_slots);
     if (world_is_lost(cache->world)) return status;
     int data_is_sound = !executor_met_data_error(l->executor);

@@ -4,6 +4,7 @@
 
 #include "driver/model/model.h"
 #include "launcher/run/executor.h"
+#include "lowering/decoder/carried.h"
 
 /* Beyond this many, the one that has gone unused for longest is dropped. */
 enum { MAX_CACHED_PROGRAMS = 32 };
@@ -13,6 +14,9 @@ typedef struct {
     Executor *executor;
     int n_slots;
     TileArguments tiles;
+    NodeVec paged; /* Its attentions on pages. */
+    /* On rank 0, if it is a carried decoder: the run that it was last found or compiled for. */
+    const CarriedRun *carried_run;
     Tensor *arguments; /* Those of the lowered @main, then the tiles of resident outputs. */
     Tensor *results;   /* On rank 0, in the order of the lowered @main. */
     NamedTensors outputs;
@@ -24,12 +28,16 @@ typedef struct ProgramCache ProgramCache;
 ProgramCache *program_cache_new(Arena *a, const World *w, const Model *model,
                                 const ExecutorOptions *options);
 
-/* On rank 0: the index of a program that suits the inputs, or -1. */
-int program_cache_find(const ProgramCache *cache, const NamedTensors *inputs);
+/* On rank 0: the index of a program that suits the inputs, or -1. If the run `continues` all
+ * state, that is rather a carried decoder. */
+int program_cache_find(const ProgramCache *cache, const NamedTensors *inputs, bool continues);
 
-/* On rank 0: lowers for the inputs. The first lowering fixes the split and the stages. If the state
- * `grows`, it also serves the runs that follow, or else a notice says why not. */
-Status program_cache_compile(ProgramCache *cache, const NamedTensors *inputs, bool grows);
+/* On rank 0: lowers for the inputs. The first lowering fixes the split and the stages. If any state
+ * is `growing`, it is a carried decoder, or else a notice says why not. */
+Status program_cache_compile(ProgramCache *cache, const NamedTensors *inputs, StringVec growing);
+
+/* On rank 0: whether that has just made a carried decoder. */
+bool program_cache_made_decoder(const ProgramCache *cache);
 
 /* Gives that notice, unless it has been given. */
 void program_cache_explain_slow_growth(ProgramCache *cache, const char *reason);

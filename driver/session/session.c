@@ -33,6 +33,7 @@ struct Session {
     Request request;
     bool has_request;   /* Some of its runs have no command yet. */
     bool has_compiled;  /* For that request. */
+    bool avoids_pages;  /* For that request, whose carried decoder the ranks had no room for. */
     bool forgets_state; /* With the next command. */
     Carry carry;        /* Once a request has been prepared. */
 };
@@ -57,9 +58,11 @@ static Status prepare_run(Session *s, const RankCommand *c) {
     const NamedTensors *inputs = c->carries ? &s->carry.inputs : &s->request.inputs;
     LoadedProgram *p = program_cache_use(s->programs, c->program, inputs);
     if (c->carries && !s->state) TRY(state_open(s->lasting, s->world, s->carry.pairs, &s->state));
-    if (c->carries)
-        TRY(state_arrange(s->state, p->compiled.lowered, p->tiles, c->restarts, s->carry.starts,
-                          p->arguments));
+    const StateRun run = {.restarts = c->restarts,
+                          .relinks = c->relinks,
+                          .starts = s->carry.starts,
+                          .paged = p->carried_run};
+    if (c->carries) TRY(state_arrange(s->state, p, run));
     return c->calls ? s->leader.on_call(s->cx, s->leader.user, c->call) : STATUS_OK;
 }
 
@@ -139,27 +142,36 @@ static Status choose_program(Ctx *cx, void *session) {
         inputs = &s->carry.inputs;
         c->restarts = s->carry.restarts;
     }
-    c->program = program_cache_find(s->programs, inputs);
+    c->program = program_cache_find(s->programs, inputs, c->carries && !c->restarts);
     if (c->program >= 0) s->carry.n_misses = 0;
     if (c->program >= 0 || is_running(s)) return STATUS_OK;
     s->has_compiled = true;
-    bool grows = s->state && carry_wants_growth(&s->carry, s->state);
-    TRY(program_cache_compile(s->programs, inputs, grows));
+    bool pages = s->state && !s->avoids_pages && carry_wants_pages(&s->carry, s->state);
+    TRY(program_cache_compile(s->programs, inputs, pages ? s->carry.growing : (StringVec){0}));
     if (s->carry.retry_at)
         program_cache_explain_slow_growth(s->programs, "the program changes from length to length");
     return STATUS_OK;
 }
 
-static Status find_or_load(Session *s) {
+static Status find_or_load(Session *s, bool avoids_pages) {
     const double began = clock_ms();
     s->has_compiled = false;
+    s->avoids_pages = avoids_pages;
     TRY(ctx_guard(s->cx, choose_program, s));
     if (!s->has_compiled) return STATUS_OK;
     RankCommand load = {COMMAND_LOAD, .overlaps = s->leader.overlaps && !s->command.carries};
     TRY(send_command(s, &load));
+    const bool is_decoder = program_cache_made_decoder(s->programs);
     Status status = program_cache_load(s->programs, load.overlaps, &s->command.program);
     s->loading_ms += clock_ms() - began;
-    return status;
+    if (!is_decoder || (status != STATUS_OK && status != STATUS_REFUSED)) return status;
+    /* Only the load tells how many pages there are. */
+    if (status == STATUS_OK &&
+        program_cache_at(s->programs, s->command.program)->carried_run->n_pages <= session_pages(s))
+        return STATUS_OK;
+    program_cache_explain_slow_growth(
+        s->programs, status == STATUS_OK ? "its cache outgrows the pool of pages" : s->cx->message);
+    return find_or_load(s, true);
 }
 
 /* One command serves all of a request's runs, unless each takes the state of the one before, and
@@ -168,7 +180,7 @@ static Status dispatch_request(Session *s) {
     if (!s->has_request || (s->state && is_running(s))) return STATUS_OK;
     Request *r = &s->request;
     RankCommand *c = &s->command;
-    Status status = find_or_load(s);
+    Status status = find_or_load(s, false);
     if (status != STATUS_OK) {
         bool is_internal = s->has_compiled && program_cache_blames_host(s->programs);
         s->has_request = false;
@@ -178,6 +190,8 @@ static Status dispatch_request(Session *s) {
     if (c->program < 0) return STATUS_OK;
     c->slot = scheduler_free_slot(&s->scheduler, program_cache_at(s->programs, c->program));
     if (c->slot < 0) return STATUS_OK;
+    const CarriedRun *paged = program_cache_at(s->programs, c->program)->carried_run;
+    c->relinks = paged && state_needs_links(s->state, paged);
     c->runs = c->carries ? min_i64(r->runs, 1) : r->runs;
     c->records = r->records && c->runs == r->runs;
     c->calls = r->call != NULL;

@@ -1,19 +1,23 @@
 #include "driver/session/state.h"
 
-#include "launcher/run/distributed.h"
+#include "driver/session/cache_pages.h"
+
+enum { CACHE_BATCH = 0, CACHE_LENGTH = 2 }; /* Axes. */
 
 typedef struct {
     CarryPair names;
-    DistTensor kept;  /* What the last successful run left. */
+    DistTensor kept;  /* What the last successful run left. Just its type, if it `is_paged`. */
     DistTensor fresh; /* What the next run reads instead, unless its start is START_AS_KEPT. */
     /* What the next run writes. After a run it holds what that run read, which must stay for now,
      * since the run's outputs may point into it. */
     DistTensor next;
+    bool has_grown, is_paged;
+    CachePages pages; /* Once it has been paged. */
 
     /* Of the next run: */
     StateStart start;
     bool is_written;
-    int64_t added; /* The rows that it adds in place. */
+    int64_t added; /* The rows that it adds to the pages. */
 } Entry;
 
 struct State {
@@ -23,6 +27,8 @@ struct State {
     Map by_input, by_output;
     Map meshes; /* By name, over ranks. All of a session's lowerings have the same. */
     int64_t grown_to;
+    VEC(uint32_t)
+    hidden; /* On rank 0: what the ranks were last told of each page, in the last run. */
 };
 
 void state_forget(State *s) {
@@ -30,8 +36,10 @@ void state_forget(State *s) {
         dist_free(&e->kept);
         dist_free(&e->fresh);
         dist_free(&e->next);
+        e->is_paged = false;
     }
     s->grown_to = 0;
+    s->hidden.n = 0;
 }
 
 static void close_state(void *state) { state_forget(state); }
@@ -45,7 +53,7 @@ Status state_open(Arena *a, const World *w, CarryPairs pairs, State **out) {
     TRY(world_share_texts(a, w, &names));
     if (names.n % 2) return world_refuse_damaged(a->cx, w, "list of the state");
     State *s = NEW(a, State);
-    *s = (State){a, arena_child(a)};
+    *s = (State){.arena = a, .scratch = arena_child(a)};
     TRY(router_open(a, w, &s->router));
     for (int i = 0; i < names.n; i += 2)
         PUSH(a, &s->entries, (Entry){.names = {names.at[i], names.at[i + 1]}});
@@ -65,9 +73,11 @@ const Type *state_type(const State *s, int index) {
 
 int64_t state_grown_to(const State *s) { return s->grown_to; }
 
+bool state_has_grown(const State *s, int index) { return s->entries.at[index].has_grown; }
+
 /* As dist_like, but each mesh is made only once, so that layouts can be compared. */
 static Status describe(State *s, const Module *lowered, const Value *v, DistTensor *out) {
-    *out = (DistTensor){.type = v->type, .capacity = v->type, .layout = *v->layout};
+    *out = (DistTensor){.type = v->type, .layout = *v->layout};
     out->layout.mesh = map_get_name(&s->meshes, v->layout->mesh->name);
     if (out->layout.mesh) return STATUS_OK;
     TRY(dist_like(s->arena, lowered, v, out));
@@ -76,8 +86,8 @@ static Status describe(State *s, const Module *lowered, const Value *v, DistTens
 }
 
 static bool lies_as(const DistTensor *t, const DistTensor *wanted) {
-    return same_type(&t->capacity, &wanted->capacity) &&
-           layout_equal(&t->layout, &wanted->layout, &t->capacity);
+    return same_type(&t->type, &wanted->type) &&
+           layout_equal(&t->layout, &wanted->layout, &t->type);
 }
 
 static void swap(DistTensor *a, DistTensor *b) {
@@ -96,44 +106,126 @@ static Status allocate(const State *s, const DistTensor *wanted, bool zeroed, Di
     return status;
 }
 
-/* The program's type for an input is the capacity that it needs. */
-static Status arrange_input(State *s, Entry *e, DistTensor *wanted, Tensor *argument) {
-    bool is_kept = e->start.kind == START_AS_KEPT;
-    wanted->type = is_kept ? e->kept.type : e->start.type;
-    if (!is_kept || !lies_as(&e->kept, wanted)) {
-        TRY(allocate(s, wanted, e->start.kind == START_AS_ZEROS, &e->fresh));
-        if (e->start.kind == START_AS_GIVEN) TRY(dist_write(&s->router, &e->fresh, e->start.data));
-        if (is_kept) {
-            TRY(dist_redistribute(&s->router, &e->kept, &e->fresh));
-            swap(&e->kept, &e->fresh);
-            dist_free(&e->fresh);
-        }
-    }
-    argument->data = is_kept ? e->kept.data : e->fresh.data;
+/* Collective. Copies what is kept, unless it lies as wanted already. */
+static Status move_kept(State *s, Entry *e, const DistTensor *wanted) {
+    if (lies_as(&e->kept, wanted)) return STATUS_OK;
+    TRY(allocate(s, wanted, false, &e->fresh));
+    TRY(dist_redistribute(&s->router, &e->kept, &e->fresh));
+    swap(&e->kept, &e->fresh);
+    dist_free(&e->fresh);
     return STATUS_OK;
+}
+
+/* ---- Caches in pages */
+
+static Status leave_pages(State *s, Entry *e) {
+    if (!e->is_paged) return STATUS_OK;
+    DistTensor wanted = {.type = e->kept.type, .layout = e->pages.layout}, dense = {0};
+    const char *name = arena_printf(s->scratch, "sources in %s", wanted.layout.mesh->name);
+    for (int d = 0; d < wanted.layout.mesh->n_dims; d++)
+        name = arena_printf(s->scratch, "%s %d", name, wanted.layout.splits[d].kind);
+    Mesh **sources = (Mesh **)map_slot_name(s->arena, &s->meshes, name);
+    if (!*sources) TRY(cache_pages_sources(s->arena, &e->pages, name, sources));
+    wanted.layout.mesh = *sources;
+    TRY(allocate(s, &wanted, false, &dense));
+    e->kept = dense;
+    cache_pages_read(&e->pages, &e->kept, s->router.world->rank);
+    e->is_paged = false;
+    return STATUS_OK;
+}
+
+static Entry *cache_of(const State *s, const Node *attention, bool is_values) {
+    const Attr *names = node_attr(attention, "carries");
+    return names && names->n == 2 ? map_get_name(&s->by_input, names->strings[is_values]) : NULL;
+}
+
+static Status write_pages(State *s, const LoadedProgram *program, const Node *attention,
+                          bool is_values) {
+    const int rank = s->router.world->rank;
+    Entry *e = cache_of(s, attention, is_values);
+    DistTensor operand;
+    TRY(describe(s, program->compiled.lowered, attention->in[1], &operand));
+    e->pages = cache_pages_find(s->scratch, attention, is_values, operand.layout.mesh,
+                                program->executor, rank);
+    TRY(move_kept(s, e, &(DistTensor){.type = e->kept.type, .layout = e->pages.layout}));
+    cache_pages_write(&e->pages, &e->kept, rank);
+    return STATUS_OK;
+}
+
+bool state_needs_links(const State *s, const CarriedRun *run) {
+    const size_t bytes = (size_t)run->n_full * sizeof *run->hidden;
+    return bytes && (s->hidden.n < run->n_full || memcmp(s->hidden.at, run->hidden, bytes) != 0);
+}
+
+/* A run links the pages that it writes, so only the full ones matter. */
+static Status link_pages(State *s, const Type *cache, const CarriedRun *run) {
+    const int64_t batch = cache->dims[CACHE_BATCH];
+    const int64_t n_full = cache->dims[CACHE_LENGTH] / PAGE_TOKENS * batch;
+    uint32_t *hidden = run ? run->hidden : NEW_ARRAY(s->scratch, uint32_t, n_full);
+    TRY(world_share(s->arena->cx, s->router.world, hidden, (size_t)n_full * sizeof *hidden));
+    for (const Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++)
+        if (e->is_paged) cache_pages_link(&e->pages, batch, hidden, n_full);
+    return STATUS_OK;
+}
+
+static Status arrange_pages(State *s, const LoadedProgram *program, StateRun run) {
+    const Type *cache = NULL;
+    for (int i = 0; i < 2 * program->paged.n; i++) {
+        const Node *attention = program->paged.at[i / 2];
+        Entry *e = cache_of(s, attention, i % 2);
+        if (!e) return world_refuse_damaged(s->arena->cx, s->router.world, "list of the state");
+        cache = &e->kept.type;
+        e->added = attention->in[1]->type.dims[1] / cache->dims[CACHE_BATCH];
+        if (!e->is_paged) TRY(write_pages(s, program, attention, i % 2));
+    }
+    for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
+        if (!e->added || e->is_paged) continue;
+        const Type type = e->kept.type;
+        dist_free(&e->kept);
+        e->kept.type = type;
+        e->is_paged = true;
+    }
+    for (int64_t i = 0; run.paged && i < run.paged->n_pages; i++)
+        PUSH(s->arena, &s->hidden, run.paged->hidden[i]);
+    return cache && run.relinks ? link_pages(s, cache, run.paged) : STATUS_OK;
+}
+
+/* ---- Runs */
+
+static Status arrange_input(State *s, Entry *e, const DistTensor *wanted, Tensor *argument) {
+    if (e->start.kind == START_AS_KEPT) {
+        TRY(leave_pages(s, e));
+        TRY(move_kept(s, e, wanted));
+        argument->data = e->kept.data;
+        return STATUS_OK;
+    }
+    TRY(allocate(s, wanted, e->start.kind == START_AS_ZEROS, &e->fresh));
+    argument->data = e->fresh.data;
+    if (e->start.kind == START_AS_ZEROS) return STATUS_OK;
+    return dist_write(&s->router, &e->fresh, e->start.data);
 }
 
 static Status arrange_output(State *s, Entry *e, const DistTensor *wanted, Tensor *argument) {
     if (!lies_as(&e->next, wanted)) TRY(allocate(s, wanted, false, &e->next));
-    e->next.type = wanted->type;
     e->is_written = true;
     argument->data = e->next.data;
     return STATUS_OK;
 }
 
-Status state_arrange(State *s, const Module *lowered, TileArguments tiles, bool restarts,
-                     const StateStart *starts, Tensor *arguments) {
+Status state_arrange(State *s, LoadedProgram *program, StateRun run) {
+    const Module *lowered = program->compiled.lowered;
+    const TileArguments tiles = program->tiles;
     const World *w = s->router.world;
     arena_reset(s->scratch);
-    StateStart *shared = restarts ? NEW_ARRAY(s->scratch, StateStart, s->entries.n) : NULL;
+    StateStart *shared = run.restarts ? NEW_ARRAY(s->scratch, StateStart, s->entries.n) : NULL;
     for (int i = 0; shared && w->rank == 0 && i < s->entries.n; i++) {
-        shared[i] = starts[i];
+        shared[i] = run.starts[i];
         shared[i].data = NULL; /* No address crosses ranks. */
     }
     if (shared) TRY(world_share(s->arena->cx, w, shared, (size_t)s->entries.n * sizeof *shared));
     for (int i = 0; i < s->entries.n; i++) {
         Entry *e = &s->entries.at[i];
-        e->start = shared ? (w->rank == 0 ? starts : shared)[i] : (StateStart){START_AS_KEPT};
+        e->start = shared ? (w->rank == 0 ? run.starts : shared)[i] : (StateStart){START_AS_KEPT};
         if ((unsigned)e->start.type.rank > MAX_RANK)
             return world_refuse_damaged(s->arena->cx, w, "list of the state");
         dist_free(&e->fresh);
@@ -146,14 +238,15 @@ Status state_arrange(State *s, const Module *lowered, TileArguments tiles, bool 
         if (!e) continue;
         DistTensor wanted;
         TRY(describe(s, lowered, tile->value, &wanted));
-        Tensor *argument = &arguments[tile->index];
+        Tensor *argument = &program->arguments[tile->index];
         TRY(tile->is_output ? arrange_output(s, e, &wanted, argument)
                             : arrange_input(s, e, &wanted, argument));
-        e->added += tile->added;
     }
+    s->hidden.n = 0;
+    if (program->paged.n) TRY(arrange_pages(s, program, run));
     for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
         if (!e->is_written) dist_free(&e->next);
-        if (e->start.must_change && !e->added && !(e->is_written && type_elements(&e->next.type)))
+        if (e->start.must_change && !(e->is_written && type_elements(&e->next.type)))
             return REFUSE(s->arena->cx, FILE_LOC(lowered->path),
                           "the model adds nothing to the carried input \"%s\", so it cannot start "
                           "%s; give it in the first run, or give it and do not carry it",
@@ -165,20 +258,22 @@ Status state_arrange(State *s, const Module *lowered, TileArguments tiles, bool 
 void state_advance(State *s) {
     s->grown_to = 0;
     for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
-        if (e->start.kind != START_AS_KEPT) swap(&e->kept, &e->fresh);
+        if (e->start.kind != START_AS_KEPT) swap(&e->kept, &e->fresh), e->is_paged = false;
         dist_free(&e->fresh);
         Type before = e->kept.type, *after = &e->kept.type;
-        if (e->is_written) swap(&e->kept, &e->next);
-        if (e->added) after->dims[after->rank - 2] += e->added;
+        if (e->is_written) swap(&e->kept, &e->next), e->is_paged = false;
+        after->dims[CACHE_LENGTH] += e->added;
+        e->has_grown = false;
         for (int d = 0; before.rank == after->rank && d < after->rank; d++)
-            if (after->dims[d] > before.dims[d]) s->grown_to = after->dims[d];
+            if (after->dims[d] > before.dims[d]) s->grown_to = after->dims[d], e->has_grown = true;
     }
 }
 
 Status state_gather(State *s, Arena *a, NamedTensors *out) {
     const World *w = s->router.world;
     *out = (NamedTensors){0};
-    for (const Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
+    for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
+        TRY(leave_pages(s, e));
         if (!e->kept.layout.mesh) continue;
         NamedTensor whole = {e->names.output};
         Status status =

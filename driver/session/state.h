@@ -1,9 +1,9 @@
-/* The state that a session carries from run to run: one distributed tensor for each CarryPair.
+/* The state that a session carries from run to run: one distributed tensor for each CarryPair. A
+ * cache lies in pages instead while the runs are those of a carried decoder.
  * Every rank makes the same calls in the same order. */
 #pragma once
 
-#include "launcher/comm/world.h"
-#include "lowering/state/resident.h"
+#include "driver/session/program_cache.h"
 
 typedef struct State State;
 
@@ -16,6 +16,12 @@ const Type *state_type(const State *s, int index);
 /* The length that some axis grew to in the last run; 0 if none did. */
 int64_t state_grown_to(const State *s);
 
+bool state_has_grown(const State *s, int index);
+
+/* On rank 0, before a run of a carried decoder: whether the ranks' pages lack any of its chains or
+ * hidden slots. */
+bool state_needs_links(const State *s, const CarriedRun *run);
+
 /* How one tensor enters a run. */
 typedef struct {
     enum { START_AS_KEPT, START_AS_ZEROS, START_AS_GIVEN } kind;
@@ -24,11 +30,16 @@ typedef struct {
     const void *data; /* If given, on rank 0. */
 } StateStart;
 
-/* Collective. Lays the state out for a run of `lowered`, and points that run's `arguments` at it.
- * If the run `restarts` any of it, rank 0 gives one start for each pair. A tensor is copied only if
- * the program wants another layout or capacity than it has. */
-Status state_arrange(State *s, const Module *lowered, TileArguments tiles, bool restarts,
-                     const StateStart *starts, Tensor *arguments);
+typedef struct {
+    bool restarts, relinks;
+    /* On rank 0: */
+    const StateStart *starts; /* One for each pair, if it restarts. */
+    const CarriedRun *paged;  /* If the program is a carried decoder. */
+} StateRun;
+
+/* Collective. Lays the state out for a run of the program, and points its arguments at it. A tensor
+ * is copied only if the program wants it to lie otherwise than it does. */
+Status state_arrange(State *s, LoadedProgram *program, StateRun run);
 
 /* Call this once that run has succeeded. Until then, the state is what it was before the run. */
 void state_advance(State *s);

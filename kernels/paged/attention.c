@@ -120,6 +120,21 @@ Job page_write_job(Arena *a, const PagedAttention *op) {
                  .scratch_bytes = (size_t)round_up(p.depth, COLUMN_UNIT) * sizeof(float)};
 }
 
+void page_copy_rows(const PagedAttention *op, const PageShare *share, PageRows rows, void *dense) {
+    const Plan p = plan_of(op);
+    const int64_t bytes = p.element_bytes, size = rows.are_values ? p.width : p.depth;
+    const int64_t together = rows.are_values ? size : 1;
+    char *head = head_in_page(&p, share, rows.page, rows.head);
+    for (int64_t slot = 0; slot < rows.count; slot++)
+        for (int64_t i = 0; i < size; i += together) {
+            const int64_t at = rows.are_values ? p.depth * PAGE_TOKENS + slot * p.padded_width
+                                               : i * PAGE_TOKENS + slot;
+            char *paged = head + at * bytes, *own = (char *)dense + (slot * size + i) * bytes;
+            memcpy(rows.go_to_page ? paged : own, rows.go_to_page ? own : paged,
+                   (size_t)(together * bytes));
+        }
+}
+
 /* ---- Attending */
 
 typedef struct {

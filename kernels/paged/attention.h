@@ -23,6 +23,16 @@ int64_t page_share_bytes(const PagedAttention *p);
 /* Operands: k, v, the places, then the PageShare. It checks the places. */
 Job page_write_job(Arena *a, const PagedAttention *p);
 
+/* The keys or values of one head in a page's first slots. */
+typedef struct {
+    int64_t page, head, count;
+    bool are_values;
+    bool go_to_page;
+} PageRows;
+
+/* Copies them to or from `dense`, which is [count, size] in the cache's element type. */
+void page_copy_rows(const PagedAttention *p, const PageShare *share, PageRows rows, void *dense);
+
 /* Into how many parts to cut a token's keys, so that a few tokens keep all threads busy. */
 int key_parts(const Target *target, const PagedAttention *p);
 

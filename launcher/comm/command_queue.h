@@ -21,7 +21,7 @@ typedef struct {
     bool has_failed;    /* Of the end: rank 0 has a status and a message to share. */
 
     /* Of a run: */
-    bool carries, restarts, records, calls;
+    bool carries, restarts, relinks, records, calls;
     int program, slot;
     int64_t runs;
     _Alignas(8) char call[MAX_CALL_BYTES];

@@ -11,20 +11,19 @@ Status dist_like(Arena *a, const Module *lowered, const Value *v, DistTensor *ou
     Mesh *of_ranks = NULL;
     TRY(mesh_new(a, NO_LOC, mesh->name, mesh->dims, mesh->n_dims, ranks, mesh->n_devices,
                  &of_ranks));
-    *out = (DistTensor){.type = v->type, .capacity = v->type, .layout = *v->layout};
+    *out = (DistTensor){.type = v->type, .layout = *v->layout};
     out->layout.mesh = of_ranks;
     return STATUS_OK;
 }
 
-static Type tile_of(const Layout *layout, const Type *type, int rank) {
-    int position = mesh_position(layout->mesh, rank);
-    return position < 0 ? (Type){type->dtype, 1} : layout_tile(layout, type, position).type;
+Type dist_tile(const DistTensor *t, int rank) {
+    int position = mesh_position(t->layout.mesh, rank);
+    return position < 0 ? (Type){t->type.dtype, 1}
+                        : layout_tile(&t->layout, &t->type, position).type;
 }
 
-Type dist_tile(const DistTensor *t, int rank) { return tile_of(&t->layout, &t->type, rank); }
-
 Status dist_allocate(Ctx *cx, const World *w, bool zeroed, DistTensor *t) {
-    Type tile = tile_of(&t->layout, &t->capacity, w->rank);
+    Type tile = dist_tile(t, w->rank);
     t->memory.cx = cx;
     t->data = arena_try_bulk(&t->memory, (size_t)type_bytes(&tile));
     if (t->data && zeroed) memset(t->data, 0, (size_t)type_bytes(&tile));
@@ -60,10 +59,8 @@ typedef struct {
 } Transfer;
 
 static View own_view(const DistTensor *t, int rank) {
-    Type dense = tile_of(&t->layout, &t->capacity, rank);
-    View view = view_dense(&dense);
-    view.type = dist_tile(t, rank);
-    return view;
+    Type tile = dist_tile(t, rank);
+    return view_dense(&tile);
 }
 
 /* What stays on the rank is copied at once. */
@@ -126,7 +123,7 @@ Status dist_redistribute(const Router *r, const DistTensor *from, const DistTens
 static DistTensor on_rank_0(const Type *type, void *data) {
     static const int zero = 0;
     static const Mesh mesh = {.n_devices = 1, .devices = &zero, .positions = &zero};
-    return (DistTensor){.type = *type, .capacity = *type, .layout.mesh = &mesh, .data = data};
+    return (DistTensor){.type = *type, .layout.mesh = &mesh, .data = data};
 }
 
 Status dist_read(const Router *r, const DistTensor *t, void *whole) {

@@ -6,7 +6,6 @@
 
 typedef struct {
     Type type;
-    Type capacity; /* Each tile lies at the start of a dense tile of this type, and can grow. */
     Layout layout; /* The devices of its mesh are ranks. */
     void *data;
     Arena memory; /* Holds `data`, unless that is borrowed. */
@@ -18,7 +17,7 @@ Status dist_like(Arena *a, const Module *lowered, const Value *v, DistTensor *ou
 /* Has no elements on a rank outside the mesh. */
 Type dist_tile(const DistTensor *t, int rank);
 
-/* Not collective. Gives this rank's tile its capacity, uninitialised unless `zeroed`. */
+/* Not collective. Gives this rank's tile its memory, uninitialised unless `zeroed`. */
 Status dist_allocate(Ctx *cx, const World *w, bool zeroed, DistTensor *t);
 
 /* Frees a DistTensor and zeroes it. It suits arena_defer. */
@@ -34,7 +33,7 @@ typedef struct {
 /* All that follows is collective, and the ranks agree on the status. */
 Status router_open(Arena *a, const World *w, Router *out);
 
-/* Copies between any two layouts and capacities. The types are the same. */
+/* Copies between any two layouts. The types are the same. */
 Status dist_redistribute(const Router *r, const DistTensor *from, const DistTensor *to);
 
 /* `whole` is dense, and only rank 0 has it. */

@@ -171,6 +171,10 @@ Status executor_attach_pages(Executor *e, int64_t limit, double share, int *n_pa
     return STATUS_OK;
 }
 
+PageShare *executor_page_share(const Executor *e, const char *name) {
+    return page_pool_find(e->workspace->pages, name);
+}
+
 bool executor_met_data_error(const Executor *e) { return weight_refs_met_data_error(e->weights); }
 
 void executor_start(Executor *e, int slot, const Tensor *inputs, bool alone, Record *record) {

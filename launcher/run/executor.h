@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bind/program.h"
+#include "kernels/paged/pages.h"
 #include "launcher/run/record.h"
 
 typedef struct {
@@ -62,6 +63,9 @@ typedef enum {
 
 RunState executor_advance(Executor *e, int slot);
 void executor_exchange(Executor *e, int slot); /* Only as far as it gets without a kernel. */
+
+/* After that: the share of that name, which lasts as long as the workspace; NULL if none. */
+PageShare *executor_page_share(const Executor *e, const char *name);
 
 /* Until this holds, no later run may be advanced, since it may read what this one writes. */
 bool executor_is_past_pages(const Executor *e, int slot);

@@ -73,6 +73,11 @@ Status page_pool_new(Arena *a, const RankProgram *program, int64_t bytes, PagePo
 
 int page_pool_size(const PagePool *pool) { return pool->n_pages; }
 
+PageShare *page_pool_find(const PagePool *pool, const char *name) {
+    Entry *entry = map_get_name(&pool->entries, name);
+    return entry ? &entry->share : NULL;
+}
+
 PageShare *page_pool_share(const PagePool *pool, const Buffer *buffer) {
     Entry *entry = map_get_name(&pool->entries, buffer->share);
     return entry && entry->bytes == buffer->bytes ? &entry->share : NULL;

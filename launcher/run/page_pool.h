@@ -19,5 +19,8 @@ Status page_pool_new(Arena *a, const RankProgram *program, int64_t bytes, PagePo
 /* MAX_PAGES if the rank has no share. */
 int page_pool_size(const PagePool *pool);
 
+/* NULL unless the pool's first program had a buffer of that name. */
+PageShare *page_pool_find(const PagePool *pool, const char *name);
+
 /* NULL unless the pool's first program had a buffer of that name and size. */
 PageShare *page_pool_share(const PagePool *pool, const Buffer *buffer);

@@ -187,8 +187,7 @@ static Status rebuild_main(Ctx *cx, void *binder) {
                  .module = l->module,
                  .region = &entry->body,
                  .origin = origin_new(l->module, entry->loc),
-                 .evaluator = evaluator_new(l->module),
-                 .scope = l->typed_values};
+                 .evaluator = evaluator_new(l->module)};
     Value **args = NEW_ARRAY(&cx->scratch, Value *, source.args.n);
     for (int i = 0; i < source.args.n; i++)
         TRY(build_argument(binder, &b, source.args.at[i], &args[i]));

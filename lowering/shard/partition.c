@@ -159,11 +159,6 @@ static void deliver(Partitioner *p, Node *n, int index, Layout made) {
     if (!layout_has_partial(&made)) PUSH(p->scratch, versions, own);
 }
 
-/* Its one user adds to it in place, and so must not get a copy. */
-static bool is_cache(const Value *v) {
-    return v && node_is(v->def, &op_tile_input) && node_attr(v->def, "added");
-}
-
 /* Whether a transfer makes whole, within one mesh, what was split. */
 static bool gathers(const Node *transfer) {
     const Layout *from = transfer->in[0]->layout, *to = transfer->out[0]->layout;
@@ -209,7 +204,6 @@ static void partition_op(Partitioner *p, Node *n) {
         if (is_block_product(n) && i == PRODUCT_PARTS && n->in[0] && n->in[i] &&
             is_floating(p, n->in[i]) && is_read_in_ranges(n->in[i]))
             cover_depth(p->module->arena, n, n->in[0]->layout, &needed);
-        if (is_cache(n->in[i])) n->in[i]->layout = layout_keep(p->module, needed);
         if (n->in[i]) n->in[i] = require(p, n->in[i], &needed);
     }
     note_gathers(p, n);

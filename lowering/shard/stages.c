@@ -45,9 +45,10 @@ static Profile profile(const Lowering *l, const bool *constants, NodeVec nodes) 
     for (int i = 0; i < nodes.n; i++) {
         p.seconds[i + 1] = p.seconds[i] + op_seconds(op_cost(&model, constants, nodes.at[i]), 1);
         p.weights[i + 1] = p.weights[i];
-        /* Its pages must stay where they are, just as a weight must. */
-        p.large[i + 1] =
-            p.large[i] + node_is(nodes.at[i], &op_paged_attention) * LARGE_WEIGHT_BYTES;
+        /* Attention's pages or carried cache must stay where they are, just as a weight must. */
+        bool keeps_cache = node_is(nodes.at[i], &op_paged_attention) ||
+                           (l->options->carry.n && node_is(nodes.at[i], &op_attention));
+        p.large[i + 1] = p.large[i] + keeps_cache * LARGE_WEIGHT_BYTES;
         node_dependencies(scratch, nodes.at[i], &uses);
         for (int k = 0; k < uses.n; k++) {
             last_use[uses.at[k]->id] = i;
@@ -97,15 +98,6 @@ static void keep_weights_in_place(const Profile *p, double bytes, int *lowest, i
     while (p->large[*highest] != p->large[*lowest]) --*highest;
 }
 
-/* Kept cuts hold only weights in place, and attention has none. To keep its cache on one stage, it
- * always joins the product before it. */
-static int keep_cache_in_place(NodeVec nodes, int cut, int highest) {
-    int next = cut;
-    while (next < highest && !nodes.at[next]->op->flops) next++;
-    const Node *n = next < highest ? nodes.at[next] : NULL;
-    return node_is(n, &op_attention) || node_is(n, &op_cached_attention) ? next + 1 : cut;
-}
-
 /* Returns the most weight bytes that a device gets. */
 static double cut_by(Lowering *l, const Profile *p, const double *load, NodeVec nodes,
                      MeshVec meshes, Cuts kept) {
@@ -119,7 +111,6 @@ static double cut_by(Lowering *l, const Profile *p, const double *load, NodeVec 
         if (stages_after && kept.n == l->placement.cuts.n)
             keep_weights_in_place(p, (double)kept.at[s], &lowest, &highest);
         int end = stages_after ? choose_cut(p, load, start, lowest, highest, share) : p->n;
-        if (l->options->carry.n) end = keep_cache_in_place(nodes, end, highest);
         if (stages_after) l->placement.cuts.at[s] = (int64_t)p->large[end];
         heaviest = fmax(heaviest, (p->weights[end] - p->weights[start]) / devices);
         for (; start < end; start++) nodes.at[start]->mesh = meshes.at[s];

@@ -57,11 +57,6 @@ static Status make_tile_input(Rewriter *r, Value **arg) {
     Value *tile = add_value(m, r->start, &op_tile_input, NO_VALUES,
                             ATTRS(STRING_ATTR("name", old->name), INT_ATTR("argument", old->index)),
                             &old->type, layout_keep(m, layout));
-    const Node *user = first_user(r, old);
-    if (node_is(user, &op_cached_attention)) {
-        const Type *rows = &user->in[user->n_in - 1]->type;
-        node_set_attr(m->arena, tile->def, INT_ATTR("added", rows->dims[rows->rank - 2]));
-    }
     *arg = value_new(m, old->index);
     **arg = (Value){.type = old->type,
                     .layout = old->layout,

@@ -146,7 +146,6 @@ TileArguments tile_arguments(Arena *a, const Module *lowered) {
                      (TileArgument){.name = node_string(n, "name", ""),
                                     .is_output = n->n_in > 0,
                                     .value = n->out[0],
-                                    .index = (int)node_int(n, "argument", 0),
-                                    .added = node_int(n, "added", 0)});
+                                    .index = (int)node_int(n, "argument", 0)});
     return all;
 }

@@ -55,11 +55,10 @@ typedef struct {
     bool is_output;
     const Value *value; /* Has the whole type, and the layout. */
     int index;          /* An input's is its place in @main, and the outputs' come after those. */
-    int64_t added;      /* The rows, along its last axis but one, that a run appends in place. */
 } TileArgument;
 
 typedef VEC(TileArgument) TileArguments;
 
 /* Those of a lowered program. An input whose values are not needed has none. Neither has an output
- * that is state which a run leaves as it is, or appends to in place. */
+ * that is state which a run leaves as it is. */
 TileArguments tile_arguments(Arena *a, const Module *lowered);

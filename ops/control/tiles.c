@@ -24,7 +24,7 @@ static Status prepare_output(Call *c) {
 }
 
 /* See TileArgument in lowering/state/resident.h. */
-#define TILE_ARGUMENT .attrs = "name:s! argument:i! added:i"
+#define TILE_ARGUMENT .attrs = "name:s! argument:i!"
 
 DEFINE_OP(tile_input, TILE_ARGUMENT, .flags = OP_LOWERED | OP_EFFECT | OP_ON_TILES,
           .infer = infer_input, .prepare = prepare_input);

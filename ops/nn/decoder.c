@@ -8,9 +8,12 @@
  * 0. `cache` is the element type in which pages would hold the keys and values.
  *
  * paged_attention(q, k, v, places) {..., layer} is the same for a batch of 1 whose tokens belong to
- * any sequences. It keeps their keys and values in the rank's pool, under its `layer`.
+ * any sequences. It keeps their keys and values in the rank's pool, under its `layer`. In a carried
+ * decoder, it `carries` the names of the two inputs that they stand for.
  *
  * wanted_rows(x[1, tokens, n], rows, places) is x[0, rows]. The pass of that name replaces it. */
+#include "ops/nn/decoder.h"
+
 #include <math.h>
 
 #include "kernels/paged/attention.h"
@@ -97,6 +100,11 @@ static double flops_paged(const Node *n) {
            (double)(type_elements(&n->in[QUERY]->type) + type_elements(&n->out[0]->type));
 }
 
+const char *page_share_name(Arena *a, const Node *attention, int64_t first_head) {
+    return arena_printf(a, "layer %" PRId64 " from head %" PRId64, node_int(attention, "layer", 0),
+                        first_head);
+}
+
 static Status prepare_paged(Call *c) {
     const Node *n = c->node;
     PagedAttention a = {0};
@@ -107,8 +115,7 @@ static Status prepare_paged(Call *c) {
         if (c->in[i]->view.strides[COLUMNS] != 1) c->in[i] = call_dense(c, c->in[i]);
         *views[i] = view_axes(&c->in[i]->view, TOKENS, N_AXES);
     }
-    const char *name = arena_printf(c->arena, "layer %" PRId64 " from head %" PRId64,
-                                    node_int(n, "layer", 0), c->in[KEY]->origin[HEADS]);
+    const char *name = page_share_name(c->arena, n, c->in[KEY]->origin[HEADS]);
     const Operand *pages = call_pages(c, name, page_share_bytes(&a));
     call_job(c, page_write_job(c->arena, &a), OPERANDS(c->in[KEY], c->in[VALUE], c->in[PLACES]),
              OPERANDS(pages));
@@ -141,7 +148,7 @@ static Status infer_wanted_rows(Ctx *cx, const Node *n, Type *out) {
 DEFINE_OP(positions, .min_in = 1, .max_in = 1, .flags = OP_READS_SHAPE, .expand = expand_positions);
 DEFINE_OP(causal_attention, .min_in = 3, .max_in = 3, .attrs = ATTENTION_ATTRS,
           .expand = expand_causal_attention);
-DEFINE_OP(paged_attention, .min_in = 4, .max_in = 4, .attrs = ATTENTION_ATTRS " layer:i!",
+DEFINE_OP(paged_attention, .min_in = 4, .max_in = 4, .attrs = ATTENTION_ATTRS " layer:i! carries:S",
           .flags = OP_LOWERED | OP_OPAQUE, .infer = infer_paged, .factors = factors_paged,
           .flops = flops_paged, .prepare = prepare_paged,
           .strided = 1U << QUERY | 1U << KEY | 1U << VALUE);

@@ -10,43 +10,23 @@
  * v is that of q, or 1; the last of them, the heads, may also be any divisor of it, which groups
  * the query heads.
  *
- * cached_attention(q, k, v, extra..., past, new_k, new_v) {..., coded} is the same for a k and v
- * of which only the first `past` rows are filled. It writes new_k and new_v after those, in place,
- * and attends to them all. `coded` has the element type of each extra input that comes as runs
- * (kernels/cache.h), and 0 for the others, which have one column.
- *
  * block_attention(q, k, v, extra..., count) is the same for one block of the keys, of which the
  * first `count` are no padding. It gives the weighted values, the largest score and the sum of the
  * weights (kernels/attention.h). With `rounding`, those last two over all blocks are two more
  * inputs. */
 #include "kernels/attention.h"
-#include "kernels/cache.h"
 #include "ops/factors.h"
 #include "ops/math/elementwise.h"
 #include "ops/nn/split_attention.h"
 #include "ops/registry.h"
 
 enum { FIRST_EXTRA = 3 };
-enum { PAST, NEW_KEYS, NEW_VALUES, N_CACHE_INPUTS }; /* After the extra ones. */
 
-static bool is_cached(const Node *n) { return n->op->flags & OP_IN_PLACE; }
 static bool is_block(const Node *n) { return node_is(n, &op_block_attention); }
 
 static int extras_end(const Node *n) {
     if (is_block(n)) return n->n_in - (node_int(n, "rounding", 0) ? 3 : 1);
-    return n->n_in - (is_cached(n) ? N_CACHE_INPUTS : 0);
-}
-
-static bool is_coded(const Node *n, int input) {
-    return is_cached(n) && node_ints(n, "coded").at[input - FIRST_EXTRA];
-}
-
-/* The type that an extra input, or a tile of it, has once it is decoded. */
-static Type extra_type(const Node *n, int input, Type type) {
-    if (!is_coded(n, input)) return type;
-    type.dtype = (DType)node_ints(n, "coded").at[input - FIRST_EXTRA];
-    type.dims[type.rank - 1] = n->in[1]->type.dims[n->in[1]->type.rank - 2];
-    return type;
+    return n->n_in;
 }
 
 static Type scores_type(const Type *q, const Type *k) {
@@ -70,8 +50,7 @@ static bool shapes_fit(const Type *q, const Type *k, const Type *v) {
 /* Returns the term of the new scores, or -1 if the node is ill-formed. */
 static int scores_formula(const Node *n, Formula *f) {
     formula_input(f, DTYPE_F32);
-    for (int i = FIRST_EXTRA; i < extras_end(n); i++)
-        formula_input(f, extra_type(n, i, n->in[i]->type).dtype);
+    for (int i = FIRST_EXTRA; i < extras_end(n); i++) formula_input(f, n->in[i]->type.dtype);
     const Attr *steps = node_attr(n, "steps");
     int result = steps ? formula_apply_steps(f, steps)
                        : formula_apply(f, "Add", (const int[]){0, 1}, f->n_inputs);
@@ -97,8 +76,7 @@ static Status infer(Ctx *cx, const Node *n, Type *out) {
     Type scores = scores_type(q, k);
     TRY(make_type(cx, n, DTYPE_F32, DIMS_OF(&scores), out));
     for (int i = FIRST_EXTRA; i < extras_end(n); i++) {
-        Type extra = n->in[i] ? extra_type(n, i, n->in[i]->type) : UNKNOWN_TYPE;
-        if (!n->in[i] || !broadcasts_to(&extra, &scores))
+        if (!n->in[i] || !broadcasts_to(&n->in[i]->type, &scores))
             return REFUSE_NODE(cx, n, "input %d does not broadcast to the scores, %s", i,
                                type_text(a, &scores));
     }
@@ -106,36 +84,6 @@ static Status infer(Ctx *cx, const Node *n, Type *out) {
         return REFUSE_NODE(cx, n, "it takes one f32 mask, or steps that suit its further inputs");
     out->dims[q->rank - 1] = v->dims[q->rank - 1];
     return STATUS_OK;
-}
-
-static bool can_append(const Type *rows, const Type *cache, int64_t count) {
-    Type expected = *cache;
-    expected.dims[cache->rank - 2] = count;
-    return count > 0 && count <= cache->dims[cache->rank - 2] && same_type(rows, &expected);
-}
-
-static bool extra_is_sound(const Type *t, int64_t coded) {
-    int64_t columns = t->rank ? t->dims[t->rank - 1] : 1;
-    if (!coded) return columns == 1;
-    return dtype_is_valid(coded) && t->dtype == DTYPE_I64 && columns % WORDS_PER_RUN == 0;
-}
-
-static Status infer_cached(Ctx *cx, const Node *n, Type *out) {
-    Ints coded = node_ints(n, "coded");
-    bool sound = coded.n == extras_end(n) - FIRST_EXTRA;
-    for (int i = 0; sound && i < n->n_in; i++) sound = n->in[i] != NULL;
-    for (int i = 0; sound && i < coded.n; i++)
-        sound = extra_is_sound(&n->in[FIRST_EXTRA + i]->type, coded.at[i]);
-    if (!sound) return REFUSE_NODE(cx, n, "its extra inputs are not as `coded` says");
-    TRY(infer(cx, n, out));
-    Value *const *in = n->in + extras_end(n);
-    int rows = out->rank - 2;
-    int64_t count = in[NEW_KEYS]->type.dims[rows];
-    if (same_type(&in[PAST]->type, &(Type){DTYPE_I64}) &&
-        can_append(&in[NEW_KEYS]->type, &n->in[1]->type, count) &&
-        can_append(&in[NEW_VALUES]->type, &n->in[2]->type, count))
-        return STATUS_OK;
-    return REFUSE_NODE(cx, n, "its new keys and values do not fit its cache");
 }
 
 /* One for each query, or with `by_query` false one for each head. */
@@ -170,7 +118,7 @@ static void add_factor(const Node *n, Factors *f, int axis, int64_t size, bool i
     for (int i = 0; i < n->n_in; i++) {
         const Type *in = &n->in[i]->type;
         int own = axis - (q->rank - in->rank);
-        bool like_keys = i == 1 || i == 2 || (is_cached(n) && i > extras_end(n));
+        bool like_keys = i == 1 || i == 2;
         if (like_keys ? in_keys : own >= 0 && in->dims[own] == q->dims[axis])
             factor_input(f, i, own, factor);
     }
@@ -240,7 +188,6 @@ static Status prepare(Call *c) {
         if (v->type.dtype != DTYPE_F32 && v->strides[v->type.rank - 1] != 1)
             c->in[i] = call_converted(c, c->in[i], DTYPE_F32);
     }
-    int n_read = is_cached(n) ? extras_end(n) + 1 : n->n_in;
     Attention a = {c->in[0]->view,
                    c->in[1]->view,
                    c->in[2]->view,
@@ -248,7 +195,6 @@ static Status prepare(Call *c) {
                    (float)node_float(n, "scale", 1),
                    .zero_nan = node_int(n, "zero_nan", 0),
                    .rounding = (DType)node_int(n, "rounding", 0)};
-    if (is_cached(n)) a.new_keys = n->in[n->n_in - 1]->type.dims[a.k.type.rank - 2];
     AttentionBlock block;
     if (is_block(n)) block = block_of(c), a.block = &block;
     Type scores = scores_type(&a.q.type, &a.k.type);
@@ -262,34 +208,9 @@ static Status prepare(Call *c) {
         adjust = adjusting_job(c, &scores);
         a.adjust = &adjust;
     }
-    call_job(c, attention_job(c->arena, c->target, &a, n_read), (Operands){c->in, n_read},
+    call_job(c, attention_job(c->arena, c->target, &a, n->n_in), (Operands){c->in, n->n_in},
              (Operands){(const Operand *const *)c->out, n->n_out});
     return STATUS_OK;
-}
-
-static void decode_extra(Call *c, int input) {
-    const Operand *runs = call_dense(c, c->in[input]);
-    const Type *coded = &runs->view.type, type = extra_type(c->node, input, *coded);
-    c->in[input] = call_temporary(c, &type);
-    call_job(c, runs_decode_job(c->arena, coded->dims[coded->rank - 1] / WORDS_PER_RUN, &type),
-             OPERANDS(runs), OPERANDS(c->in[input]));
-}
-
-static Status prepare_cached(Call *c) {
-    const Node *n = c->node;
-    const Operand *const *in = c->in + extras_end(n);
-    for (int i = 1; i < FIRST_EXTRA; i++) {
-        if (!node_is(n->in[i]->def, &op_tile_input))
-            return REFUSE_NODE(c->cx, n, "its cache is not where it runs");
-        const Operand *rows = in[i == 1 ? NEW_KEYS : NEW_VALUES];
-        if (type_elements(&rows->view.type))
-            call_job(c, append_job(c->arena, &rows->view, &c->in[i]->view),
-                     OPERANDS(rows, in[PAST]), OPERANDS(c->in[i]));
-    }
-    if (type_elements(&c->out[0]->view.type) == 0) return STATUS_OK;
-    for (int i = FIRST_EXTRA; i < extras_end(n); i++)
-        if (is_coded(n, i)) decode_extra(c, i);
-    return prepare(c);
 }
 
 enum { MOST_INPUTS = FIRST_EXTRA + MAX_FORMULA_INPUTS - 1 };
@@ -302,8 +223,3 @@ DEFINE_OP(block_attention, .min_in = FIRST_EXTRA + 1, .max_in = MOST_INPUTS + 3,
           .attrs = "scale:f steps:S zero_nan:i rounding:i", .flags = OP_LOWERED,
           .infer = infer_block, .factors = factors, .flops = flops, .prepare = prepare,
           .strided = ALL_STRIDED);
-DEFINE_OP(cached_attention, .min_in = FIRST_EXTRA + N_CACHE_INPUTS,
-          .max_in = MOST_INPUTS + N_CACHE_INPUTS,
-          .attrs = "scale:f steps:S zero_nan:i rounding:i coded:I",
-          .flags = OP_LOWERED | OP_EFFECT | OP_IN_PLACE, .infer = infer_cached, .factors = factors,
-          .flops = flops, .prepare = prepare_cached, .strided = ALL_STRIDED);

@@ -59,7 +59,6 @@ STYLES = {
     "merged": {"cache": "merged", "positions": "shape"},
     "single tokens": {"cache": "single"},
     "window": {"window": 9},
-    "alibi": {"alibi": True},
     "changes at a length": {"rescale_after": 15},
 }
 
@@ -79,7 +78,7 @@ def test_one_lowering_serves_many_lengths(generate, style):
         ("one key head", 2, "tensor"),
         ("two masks", 3, "tensor"),
         ("merged", 2, "pipeline"),
-        ("alibi", 2, "data"),
+        ("changes at a length", 2, "data"),
     ],
 )
 def test_splits(generate, style, n, split):
@@ -87,20 +86,22 @@ def test_splits(generate, style, n, split):
 
 
 @pytest.mark.parametrize("options", [{"threads": 2}, {"n": 2, "split": "tensor"}])
-def test_the_cache_outgrows_its_room(generate, options):
+def test_a_prompt_of_many_pages(generate, options):
     prompt = [token % VOCABULARY for token in range(250)]
     assert_greedy(generate, decoder(positions="shape"), prompt, 12, **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"n": 2, "split": "tensor"}])
 def test_a_cache_that_is_cut_short_is_right(generate, options):
-    assert_greedy(generate, decoder(trim=12), [7], **options)
+    assert_greedy(generate, decoder(trim=12), [7], notice=SLOW, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"n": 3, "split": "pipeline"}])
-def test_other_uses_of_the_length_are_slow_but_right(generate, options):
-    model = decoder(soften_after=12)
-    assert_greedy(generate, model, count=20, notice=SLOW, **options)
+@pytest.mark.parametrize(
+    ("style", "options"),
+    [({"alibi": True}, {}), ({"soften_after": 12}, {"n": 3, "split": "pipeline"})],
+)
+def test_other_uses_of_the_length_are_slow_but_right(generate, style, options):
+    assert_greedy(generate, decoder(**style), count=20, notice=SLOW, **options)
 
 
 def test_a_model_without_a_cache(generate):

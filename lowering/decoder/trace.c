@@ -1,0 +1,480 @@
+#include "lowering/decoder/trace.h"
+
+#include "ops/compose.h"
+#include "ops/evaluate.h"
+
+void trace_refuse(const Tracer *t, const char *reason) {
+    Loc loc = t->node ? node_loc(t->node) : FILE_LOC(t->builder.module->path);
+    ctx_escape(t->cx, REFUSE(t->cx, loc, "%s", reason));
+}
+
+/* ---- Lengths */
+
+static void assume(Tracer *t, Affine form) { PUSH(t->arena, &t->lengths.known, form); }
+
+void limit_length(Tracer *t, int64_t longest) {
+    if (longest >= t->longest) return;
+    t->longest = longest;
+    Affine length = t->present_past ? t->past : affine_add(t->past, 1, t->added);
+    assume(t, affine_plus(affine_negated(length), longest));
+}
+
+static bool is_of_present_past(const Tracer *t, Affine form) {
+    form.of[VAR_PAST] = 0;
+    return t->present_past && affine_is_constant(form);
+}
+
+static bool holds_at_present(const Tracer *t, Affine form) {
+    Affine value = affine_add(affine_constant(form.constant), form.of[VAR_PAST],
+                              affine_constant(t->present_past));
+    trace_require(t, !value.is_unknown, FOLLOWS_LENGTH);
+    return value.constant >= 0;
+}
+
+/* To the pasts at which the form is at least 0, as it is at present. */
+static void narrow_past(Tracer *t, Affine form) {
+    const int64_t slope = form.of[VAR_PAST];
+    if (slope < 0) limit_length(t, form.constant / -slope);
+    if (slope <= 0 || form.constant >= 0) return;
+    t->shortest_past = max_i64(t->shortest_past, (-form.constant - 1) / slope + 1);
+    assume(t, form);
+}
+
+bool decide(Tracer *t, Affine form) {
+    if (affine_is_constant(form)) return form.constant >= 0;
+    if (always_holds(&t->lengths, form)) return true;
+    if (always_holds(&t->lengths, affine_opposite(form))) return false;
+    trace_require(t, is_of_present_past(t, form), "does something else at some lengths");
+    bool holds = holds_at_present(t, form);
+    narrow_past(t, holds ? form : affine_opposite(form));
+    return holds;
+}
+
+int64_t typed_length(const Tracer *t, Affine form) {
+    if (affine_is_constant(form)) return form.constant;
+    const int64_t times = form.of[VAR_TOKENS];
+    form.of[VAR_TOKENS] = 0;
+    trace_require(t, affine_is(form, 0) && times == (int32_t)times, FOLLOWS_LENGTH);
+    return times * MANY_TOKENS;
+}
+
+static Type typed_shape(const Tracer *t, DType dtype, const Extent *e) {
+    Type type = {.dtype = dtype, .rank = e->rank};
+    for (int axis = 0; axis < e->rank; axis++) type.dims[axis] = typed_length(t, e->dims[axis]);
+    return type;
+}
+
+Extent extent_of(Tracer *t, const Traced *x) {
+    if (x->extent) return *x->extent;
+    trace_require(t, x->kind == TRACED_PLAIN, "needs sizes of a cache that are not declared");
+    const Type *type = &x->value->type;
+    trace_require(t, type->rank <= MAX_FIELD_RANK, "has too many axes to follow");
+    Extent e = {.rank = type->rank};
+    for (int axis = 0; axis < e.rank; axis++) {
+        bool counts_tokens = !t->present_past && type->dims[axis] % MANY_TOKENS == 0;
+        if (counts_tokens) e.dims[axis].of[VAR_TOKENS] = type->dims[axis] / MANY_TOKENS;
+        if (!counts_tokens) e.dims[axis].constant = type->dims[axis];
+    }
+    return e;
+}
+
+int axis_of(const Tracer *t, Affine axis, int rank) {
+    trace_require(t, affine_is_constant(axis) && axis.constant >= -rank && axis.constant < rank,
+                  "has no such axis");
+    return (int)(axis.constant < 0 ? axis.constant + rank : axis.constant);
+}
+
+/* ---- Between fields and values */
+
+Traced *traced_plain(Tracer *t, Value *value) {
+    Traced x = {.kind = TRACED_PLAIN, .dtype = value->type.dtype, .value = value};
+    return COPY_ARRAY(t->arena, Traced, &x, 1);
+}
+
+static const Piece *piece_at_present(Tracer *t, const Field *scalar) {
+    for (int i = 0; i < scalar->pieces.n; i++) {
+        const Inequalities where = scalar->pieces.at[i].where;
+        bool holds = true;
+        for (int k = 0; holds && k < where.n; k++)
+            holds = is_of_present_past(t, where.at[k]) && holds_at_present(t, where.at[k]);
+        for (int k = 0; holds && k < where.n; k++) narrow_past(t, where.at[k]);
+        if (holds) return &scalar->pieces.at[i];
+    }
+    return NULL;
+}
+
+/* Returns their number; -1 unless there are few, and each is one piece. */
+static int list_elements(Tracer *t, const Field *f, bool may_narrow, Piece *out) {
+    const Extent *e = &f->extent;
+    const Affine count = extent_product(e, 0, e->rank);
+    if (!affine_is_constant(count) || count.constant > MAX_LISTED_ELEMENTS) return -1;
+    for (int i = 0; i < count.constant; i++) {
+        Affine indices[MAX_FIELD_RANK] = {0};
+        for (int64_t axis = e->rank - 1, rest = i; axis >= 0; rest /= e->dims[axis--].constant)
+            indices[axis].constant = rest % e->dims[axis].constant;
+        const Field *scalar = field_from(&t->lengths, &(Extent){0}, f, indices);
+        const Piece *piece = field_single(scalar);
+        if (!piece && scalar && may_narrow) piece = piece_at_present(t, scalar);
+        if (!piece) return -1;
+        out[i] = (Piece){.value = piece->value, .number = piece->number};
+    }
+    return (int)count.constant;
+}
+
+/* NULL unless it is small, and the same at all lengths. */
+static Value *build_constant(Tracer *t, const Field *f, bool may_narrow) {
+    for (int axis = 0; axis < f->extent.rank; axis++)
+        if (!affine_is_constant(f->extent.dims[axis])) return NULL;
+    Piece elements[MAX_LISTED_ELEMENTS];
+    int count = list_elements(t, f, may_narrow, elements);
+    for (int i = 0; i < count; i++)
+        if (!affine_is_constant(elements[i].value)) return NULL;
+    if (count < 0) return NULL;
+    Tensor constant = {.type = typed_shape(t, f->dtype, &f->extent),
+                       .data = NEW_ARRAY(t->builder.module->arena, int64_t, count + 1)};
+    for (int i = 0; i < count; i++) {
+        element_set_int(f->dtype, constant.data, i, elements[i].value.constant);
+        if (dtype_is_float(f->dtype))
+            element_set_double(f->dtype, constant.data, i, elements[i].number);
+    }
+    return build_tensor(&t->builder, &constant);
+}
+
+Traced *traced_field(Tracer *t, const Field *field) {
+    if (!field) return NULL;
+    Value *constant = build_constant(t, field, false);
+    if (constant) return traced_plain(t, constant);
+    Traced x = {
+        .kind = TRACED_FIELD, .dtype = field->dtype, .extent = &field->extent, .field = field};
+    return COPY_ARRAY(t->arena, Traced, &x, 1);
+}
+
+const Field *field_behind(Tracer *t, const Traced *x) {
+    if (x->kind != TRACED_PLAIN) return x->field;
+    const Tensor *constant = build_peek(&t->builder, x->value);
+    return constant ? field_of_tensor(&t->lengths, constant) : NULL;
+}
+
+/* Takes `times` the variable out of the form, and adds as many of `term` to the sum. */
+static void move_term(Tracer *t, Affine *form, Affine variable, int64_t times, Value *term,
+                      Value **sum) {
+    Builder *b = &t->builder;
+    if (!times) return;
+    *form = affine_add(*form, -times, variable);
+    if (times != 1) term = build2(b, &op_Mul, term, build_int_scalar(b, DTYPE_I64, times));
+    *sum = *sum ? build2(b, &op_Add, *sum, term) : term;
+}
+
+/* Where tokens are many, an index along them means something only as part of a position. */
+static Value *build_form(Tracer *t, const Extent *e, Affine form) {
+    Builder *b = &t->builder;
+    Value *sum = NULL;
+    if (t->present_past) move_term(t, &form, t->past, form.of[VAR_PAST], t->past_length, &sum);
+    for (int axis = 0; axis < e->rank; axis++) {
+        const Affine index = extent_index(e, axis);
+        const int64_t times = form.of[VAR_INDEX + e->rank - 1 - axis];
+        if (affine_is_constant(e->dims[axis])) {
+            Value *iota = build_iota(b, DTYPE_I64, e->dims[axis].constant, axis, e->rank);
+            move_term(t, &form, index, times, iota, &sum);
+        } else if (affine_equal(e->dims[axis], affine_variable(VAR_TOKENS))) {
+            Value *positions = build_along(b, t->positions, axis, e->rank);
+            if (affine_is(t->added, 1))
+                move_term(t, &form, t->past, form.of[VAR_PAST], positions, &sum);
+            else
+                move_term(t, &form, affine_add(t->past, 1, index), times, positions, &sum);
+        }
+    }
+    trace_require(t, affine_is_constant(form), FOLLOWS_LENGTH);
+    Value *rest = build_int_scalar(b, DTYPE_I64, form.constant);
+    return !sum ? rest : form.constant ? build2(b, &op_Add, sum, rest) : sum;
+}
+
+Value *value_of(Tracer *t, Traced *x) {
+    trace_require(t, x->kind <= TRACED_FIELD, FOLLOWS_LENGTH);
+    if (!x->value) x->value = build_constant(t, x->field, true);
+    if (x->value) return x->value;
+    const Type type = typed_shape(t, x->dtype, x->extent);
+    Piece only[MAX_LISTED_ELEMENTS];
+    const Piece *piece = field_single(x->field);
+    if (!piece && list_elements(t, x->field, true, only) == 1) piece = only;
+    trace_require(t, piece != NULL, FOLLOWS_LENGTH);
+    Builder *b = &t->builder;
+    Value *narrow = dtype_is_float(x->dtype)
+                        ? build_scalar(b, x->dtype, piece->number)
+                        : build_cast(b, build_form(t, x->extent, piece->value), x->dtype);
+    return x->value = build_expand(b, narrow, DIMS_OF(&type));
+}
+
+Traced *operand_at(const Tracer *t, int index) {
+    const Value *v = node_input(t->node, index);
+    trace_require(t, !v || t->traced[v->id], "takes the weights or scores of another attention");
+    return v ? t->traced[v->id] : NULL;
+}
+
+Sizes sizes_of(Tracer *t, const char *attr, int input) {
+    const Ints stated = attr ? node_ints(t->node, attr) : NO_DIMS;
+    const Traced *x = operand_at(t, input);
+    Sizes sizes;
+    sizes.n = stated.at ? stated.n : -1;
+    trace_require(t, sizes.n <= MAX_LISTED_ELEMENTS, "has too many axes to follow");
+    for (int i = 0; i < sizes.n; i++) sizes.at[i] = affine_constant(stated.at[i]);
+    if (!x) return sizes;
+    const Field *f = dtype_is_float(x->dtype) ? NULL : field_behind(t, x);
+    Piece elements[MAX_LISTED_ELEMENTS];
+    sizes.n = f ? list_elements(t, f, true, elements) : -1;
+    trace_require(t, sizes.n >= 0, "has sizes that do not follow from the lengths");
+    for (int i = 0; i < sizes.n; i++) sizes.at[i] = elements[i].value;
+    return sizes;
+}
+
+/* ---- Ordinary ops */
+
+/* Such an operand may count tokens. */
+static bool takes_sizes(const Node *n, int input) {
+    return input == 1 && NODE_IS_ANY(n, &op_Reshape, &op_Expand, &op_Tile);
+}
+
+static Value *build_sizes(Tracer *t, int input) {
+    const Sizes sizes = sizes_of(t, NULL, input);
+    int64_t typed[MAX_LISTED_ELEMENTS];
+    for (int i = 0; i < sizes.n; i++) typed[i] = typed_length(t, sizes.at[i]);
+    return build_ints(&t->builder, typed, sizes.n);
+}
+
+void trace_bind(Tracer *t, const Value *source, Traced *traced) {
+    Cache *started = t->presents ? t->presents[source->id] : NULL;
+    if (started && traced && traced->kind == TRACED_PLAIN)
+        traced = cache_append(t, started, traced->dtype, traced->value);
+    t->traced[source->id] = traced;
+}
+
+/* Builds the node on the values that the builder's scope has for its operands. */
+static void build_alone(Tracer *t) {
+    Node alone = *t->node;
+    alone.next = NULL;
+    build_inline(&t->builder, &(Region){.first = &alone, .last = &alone}, NO_VALUES, NULL);
+}
+
+static void trace_plain(Tracer *t) {
+    const Node *n = t->node;
+    Cloner *scope = t->builder.scope;
+    ValueVec uses = {0};
+    if (n->n_regions) node_dependencies(t->arena, n, &uses);
+    for (int i = 0; i < uses.n; i++) {
+        trace_require(t, t->traced[uses.at[i]->id] != NULL, FOLLOWS_LENGTH);
+        cloner_map(scope, uses.at[i], value_of(t, t->traced[uses.at[i]->id]));
+    }
+    for (int i = 0; i < n->n_in; i++) {
+        Traced *x = operand_at(t, i);
+        bool sizes = x && x->kind == TRACED_FIELD && takes_sizes(n, i);
+        if (x) cloner_map(scope, n->in[i], sizes ? build_sizes(t, i) : value_of(t, x));
+    }
+    build_alone(t);
+    for (int i = 0; i < n->n_out; i++)
+        trace_bind(t, n->out[i], traced_plain(t, cloner_get(scope, n->out[i])));
+}
+
+static Traced *trace_shape(Tracer *t) {
+    const Extent e = extent_of(t, operand_at(t, 0));
+    if (node_is(t->node, &op_Size))
+        return traced_field(t, field_of(&t->lengths, DTYPE_I64, &(Extent){0},
+                                        (Piece){.value = extent_product(&e, 0, e.rank)}));
+    int64_t ends[] = {node_int(t->node, "start", 0), node_int(t->node, "end", e.rank)};
+    for (int i = 0; i < COUNT_OF(ends); i++)
+        ends[i] = ends[i] < 0 ? max_i64(0, ends[i] + e.rank) : min_i64(ends[i], e.rank);
+    Piece dims[MAX_FIELD_RANK];
+    for (int64_t i = ends[0]; i < ends[1]; i++) dims[i - ends[0]] = (Piece){.value = e.dims[i]};
+    const Extent list = {.rank = 1, .dims = {affine_constant(max_i64(0, ends[1] - ends[0]))}};
+    return traced_field(t, field_of_list(&t->lengths, DTYPE_I64, &list, dims));
+}
+
+/* Looking a row up in the first rows of a table is looking it up in the table. */
+static Traced *trace_prefix(Tracer *t) {
+    const Node *n = t->node;
+    Builder *b = &t->builder;
+    Traced *x = COPY_ARRAY(t->arena, Traced, operand_at(t, 0), 1);
+    trace_require(t, x->kind == TRACED_PREFIX, FOLLOWS_LENGTH);
+    Extent *e = COPY_ARRAY(t->arena, Extent, x->extent, 1);
+    if (node_is(n, &op_Gather)) {
+        const int axis = axis_of(t, affine_constant(node_int(n, "axis", 0)), e->rank);
+        trace_require(t, !affine_is_constant(e->dims[axis]), FOLLOWS_LENGTH);
+        Traced *rows = operand_at(t, 1);
+        Value *index = value_of(t, rows);
+        if (t->present_past) {
+            Value *length = build_cast(b, build_form(t, &(Extent){0}, e->dims[axis]), rows->dtype);
+            index = build_where(b, build_with(b, &op_Less, index, 0),
+                                build2(b, &op_Add, index, length), index);
+        } else {
+            const Field *zero = field_of(&t->lengths, rows->dtype, &(Extent){0}, (Piece){0});
+            const Field *is_negative = apply_to_fields(t, &op_Less, rows->field, zero);
+            trace_require(t, field_is(&t->lengths, is_negative, affine_constant(0)),
+                          FOLLOWS_LENGTH);
+        }
+        return traced_plain(t, build_gather(b, x->value, index, axis));
+    }
+    trace_require(t, NODE_IS_ANY(n, &op_Cast, &op_Squeeze, &op_Unsqueeze), FOLLOWS_LENGTH);
+    reshaped_extent(t, x->extent, e);
+    cloner_map(b->scope, n->in[0], x->value);
+    if (node_input(n, 1)) cloner_map(b->scope, n->in[1], value_of(t, operand_at(t, 1)));
+    build_alone(t);
+    x->value = cloner_get(b->scope, n->out[0]);
+    x->dtype = x->value->type.dtype;
+    x->extent = e;
+    return x;
+}
+
+/* ---- The walk */
+
+static void trace_region(Tracer *t, const Region *r);
+
+static bool is_branching(const Node *n) { return n->op->syntax == SYNTAX_IF || node_is(n, &op_If); }
+
+static bool trace_taken_branch(Tracer *t) {
+    const Node *n = t->node;
+    if (!is_branching(n) || !field_behind(t, operand_at(t, 0))) return false;
+    const Sizes condition = sizes_of(t, NULL, 0);
+    trace_require(t, condition.n == 1, "its condition must be one bool");
+    const Region *taken = n->regions[!condition.at[0].constant];
+    trace_require(t, taken->results.n == n->n_out, "its branch yields too few or too many values");
+    trace_region(t, taken);
+    for (int i = 0; i < n->n_out; i++)
+        trace_bind(t, n->out[i], t->traced[taken->results.at[i]->id]);
+    return true;
+}
+
+static bool changes_nothing(const Node *n) {
+    return n->n_in == 1 && NODE_IS_ANY(n, &op_Identity, &op_Concat, &op_Dropout);
+}
+
+static void trace_node(Tracer *t) {
+    const Node *n = t->node;
+    TracedKind kind = TRACED_PLAIN;
+    for (int i = 0; i < n->n_in; i++)
+        if (n->in[i] && operand_at(t, i)->kind > kind) kind = operand_at(t, i)->kind;
+    if (trace_taken_branch(t)) return;
+    Traced **out = NEW_ARRAY(t->arena, Traced *, n->n_out + 1);
+    if (NODE_IS_ANY(n, &op_Shape, &op_Size))
+        out[0] = trace_shape(t);
+    else if (kind != TRACED_PLAIN && changes_nothing(n))
+        out[0] = operand_at(t, 0);
+    else if (kind >= TRACED_PAST && !trace_attention_op(t, out))
+        out[0] = trace_on_cache(t);
+    else if (kind == TRACED_PREFIX)
+        out[0] = trace_prefix(t);
+    else if (kind == TRACED_FIELD && n->n_out == 1)
+        out[0] = trace_on_fields(t);
+    if (!out[0]) trace_plain(t);
+    for (int i = 0; out[0] && i < n->n_out; i++) trace_bind(t, n->out[i], out[i]);
+}
+
+static void trace_region(Tracer *t, const Region *r) {
+    EACH_NODE(n, r) {
+        t->node = n;
+        t->builder.origin = t->folder.origin = n->origin;
+        t->builder.mesh = n->mesh;
+        if (node_is(n, &op_CastLike)) {
+            Node *cast = COPY_ARRAY(t->arena, Node, n, 1);
+            const Attr to = INT_ATTR("to", operand_at(t, 1)->dtype);
+            cast->op = &op_Cast;
+            cast->attrs = COPY_ARRAY(t->arena, Attr, &to, 1);
+            cast->n_in = cast->n_attrs = 1;
+            t->node = cast;
+        }
+        trace_node(t);
+    }
+    t->builder.mesh = NULL;
+}
+
+Tracer *tracer_new(Module *sorted, Affine batch, Affine added, Affine past, Region **source) {
+    Arena *a = &sorted->cx->scratch;
+    Func *entry = module_main(sorted);
+    Tracer *t = NEW(a, Tracer);
+    *t = (Tracer){.cx = sorted->cx,
+                  .arena = a,
+                  .traced = NEW_ARRAY(a, Traced *, sorted->n_values),
+                  .lengths = {.arena = a},
+                  .batch = batch,
+                  .added = added,
+                  .past = past,
+                  .longest = INT64_MAX};
+    *source = COPY_ARRAY(a, Region, &entry->body, 1);
+    EACH_NODE(n, *source) n->parent = *source;
+    for (int i = 0; i < entry->body.args.n; i++) entry->body.args.at[i]->region = *source;
+    entry->body = (Region){0};
+    const Cloner scope = {.module = sorted, .arena = a};
+    t->folder = (Builder){.cx = t->cx,
+                          .module = sorted,
+                          .region = NEW(a, Region),
+                          .origin = origin_new(sorted, entry->loc),
+                          .evaluator = evaluator_new(sorted)};
+    t->builder = t->folder;
+    t->builder.region = &entry->body;
+    t->builder.scope = COPY_ARRAY(a, Cloner, &scope, 1);
+    assume(t, affine_plus(affine_variable(VAR_TOKENS), -1));
+    if (affine_is(past, 0)) t->presents = NEW_ARRAY(a, Cache *, sorted->n_values);
+    return t;
+}
+
+Traced *trace_past(Tracer *t, CarryPair names, DType dtype, const Extent *extent) {
+    CacheView *view = NEW(t->arena, CacheView);
+    view->cache = COPY_ARRAY(t->arena, Cache, &(Cache){.names = names}, 1);
+    PUSH(t->arena, &t->caches, view->cache);
+    Traced x = {.kind = TRACED_PAST,
+                .dtype = dtype,
+                .extent = extent ? COPY_ARRAY(t->arena, Extent, extent, 1) : NULL,
+                .view = view};
+    return COPY_ARRAY(t->arena, Traced, &x, 1);
+}
+
+static Cache *cache_leaving_as(const Tracer *t, const char *output) {
+    for (int i = 0; i < t->caches.n; i++)
+        if (same_text(t->caches.at[i]->names.output, output)) return t->caches.at[i];
+    return NULL;
+}
+
+static void mark_present(Tracer *t, const Value *v, Cache *cache) {
+    while (v->def && node_is(v->def, &op_Identity)) v = v->def->in[0];
+    t->presents[v->id] = cache;
+    for (int r = 0; v->def && is_branching(v->def) && r < v->def->n_regions; r++) {
+        const ValueVec results = v->def->regions[r]->results;
+        if (v->index < results.n && results.at[v->index]->def &&
+            results.at[v->index]->def->parent == v->def->regions[r])
+            mark_present(t, results.at[v->index], cache);
+    }
+}
+
+static bool is_whole_cache(Tracer *t, const Traced *x, Cache *cache) {
+    if (!x || x->kind != TRACED_CACHE || x->view->cache != cache || x->view->scale != 1)
+        return false;
+    const Traced *whole = cache_append(t, cache, x->dtype, cache->fresh);
+    bool same = extent_equal(x->extent, whole->extent) && x->view->n_parts == whole->view->n_parts;
+    for (int i = 0; same && i < x->view->n_parts; i++)
+        same = x->view->parts[i].role == whole->view->parts[i].role;
+    return same && cache->is_attended;
+}
+
+ValueVec trace_main(Tracer *t, const Region *source) {
+    Module *m = t->builder.module;
+    StringVec *names = &module_main(m)->result_names;
+    if (!affine_is(t->past, 0)) assume(t, affine_plus(t->past, -t->shortest_past));
+    limit_length(t, MANY_TOKENS);
+    for (int i = 0; t->presents && i < names->n; i++)
+        if (cache_leaving_as(t, names->at[i]))
+            mark_present(t, source->results.at[i], cache_leaving_as(t, names->at[i]));
+    trace_region(t, source);
+    ValueVec results = {0};
+    for (int i = 0; i < source->results.n; i++) {
+        Traced *x = t->traced[source->results.at[i]->id];
+        Cache *cache = cache_leaving_as(t, names->at[i]);
+        t->node = source->results.at[i]->def;
+        trace_require(t, !cache || is_whole_cache(t, x, cache),
+                      "gives state that grows, but is no cache of attention with its new rows");
+        if (cache) continue;
+        trace_require(t, x != NULL, FOLLOWS_LENGTH);
+        names->at[results.n] = names->at[i];
+        PUSH(m->arena, &results, value_of(t, x));
+    }
+    names->n = results.n;
+    t->node = NULL;
+    return results;
+}

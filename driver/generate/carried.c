@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "driver/inputs.h"
+#include "lowering/decoder/decoder.h"
 #include "lowering/graph.h"
 #include "lowering/state/paged.h"
 
@@ -11,8 +12,8 @@
 
 typedef enum { IDS, MASK, POSITIONS, CACHE_POSITIONS, USE_CACHE, N_MADE_INPUTS } MadeInput;
 
-static const char *const made_names[] = {"input_ids", "attention_mask", "position_ids",
-                                         "cache_position", "use_cache_branch"};
+static const char *const made_names[] = {IDS_INPUT, MASK_INPUT, POSITIONS_INPUT,
+                                         CACHE_POSITIONS_INPUT, BRANCH_INPUT};
 
 struct CarriedDecoder {
     Arena *step;
@@ -58,25 +59,12 @@ static Value *add_last_position(Module *m, Value *logits) {
     return last;
 }
 
-/* Keeps the cache, and the output "logits" or else the first other one. */
 static Status trim_outputs(Module *m, CarryPairs cache) {
-    Func *entry = module_main(m);
-    StringVec *names = &entry->result_names;
-    int logits = -1, n_kept = 0;
-    for (int i = 0; i < names->n; i++)
-        if (!carried_output(cache, names->at[i]) &&
-            (logits < 0 || same_text(names->at[i], "logits")))
-            logits = i;
-    if (logits < 0) return REFUSE(m->cx, FILE_LOC(m->path), "has no output for the logits");
-    Value **results = entry->body.results.at;
-    results[logits] = add_last_position(m, results[logits]);
+    int logits = 0;
+    TRY(keep_logits(m, cache, &logits));
+    Value **result = &main_body(m)->results.at[logits];
+    *result = add_last_position(m, *result);
     append_sampling(m, logits);
-    for (int i = 0; i < names->n; i++) {
-        if (i != logits && !carried_output(cache, names->at[i])) continue;
-        results[n_kept] = results[i];
-        names->at[n_kept++] = names->at[i];
-    }
-    names->n = entry->body.results.n = n_kept;
     return STATUS_OK;
 }
 
@@ -95,9 +83,10 @@ Status find_canonical_decoder(Arena *a, Model *model, const NamedTensors *given,
     TRY(model_set_request(a, model, request));
     const CarryPairs cache = model->options->resident.carried;
     TRY(check_inputs(a->cx, model->source, cache, given));
-    *out = is_canonical_decoder(model->source) ? model->source : NULL;
-    if (!*out) ctx_fail(a->cx, STATUS_REFUSED, FILE_LOC(model->source->path), "carries its cache");
-    return STATUS_OK;
+    *out = model->source;
+    if (is_canonical_decoder(model->source)) return STATUS_OK;
+    Status status = make_canonical_decoder(a, model->source, cache, given, out);
+    return status == STATUS_REFUSED ? STATUS_OK : status;
 }
 
 Status carried_adapt(Arena *a, Model *model, const NamedTensors *given, CarriedDecoder **out) {

@@ -3,6 +3,7 @@
 #include "ir/by_name.h"
 #include "lowering/decoder/trace.h"
 #include "lowering/passes.h"
+#include "ops/evaluate.h"
 
 #define PLACES_INPUT "meshc.places"
 #define PAST_INPUT "meshc.past"
@@ -19,8 +20,8 @@ typedef enum {
 typedef struct {
     const char *name;
     Role role;
-    Type type; /* At the traced run. */
-    bool is_on;
+    Type type;         /* At the traced run. */
+    const void *fixed; /* Its elements, if it is a switch or they have decided a shape. */
 } Input;
 
 struct PagedCarry {
@@ -108,14 +109,15 @@ static Traced *trace_input(Tracer *t, const Value *arg, const NamedTensor *given
     const Rewrite *r = t->user;
     const Type *type = &given->tensor.type;
     Input input = {.name = arg->name, .role = role_of(r, given), .type = *type};
-    if (input.role == ROLE_SWITCH) input.is_on = tensor_int(&given->tensor, 0);
     PUSH(r->arena, &r->decoder->inputs, input);
     trace_require(t, type_fits(type, &arg->type), "has an input of another type than it declares");
     if (input.role == ROLE_SWITCH)
-        return traced_plain(t, build_full(&t->builder, DTYPE_BOOL, DIMS_OF(type), input.is_on));
+        return traced_plain(t, build_full(&t->builder, DTYPE_BOOL, DIMS_OF(type),
+                                          tensor_double(&given->tensor, 0)));
     if (input.role == ROLE_PLAIN) {
         Value *own = region_add_arg(t->builder.module, t->builder.region, type, arg->name);
         own->layout = arg->layout;
+        if (given->tensor.data) evaluator_offer_input(t->builder.evaluator, own, &given->tensor);
         return traced_plain(t, own);
     }
     Extent e = {.rank = type->rank};
@@ -150,6 +152,15 @@ static Status measure_caches(Ctx *cx, const Rewrite *r) {
     return STATUS_OK;
 }
 
+static void fix_inputs(const Rewrite *r, StringVec shape_inputs) {
+    for (int i = 0; i < r->decoder->inputs.n; i++) {
+        Input *input = &r->decoder->inputs.at[i];
+        if (input->role != ROLE_SWITCH && !is_among(shape_inputs, input->name)) continue;
+        const Tensor *given = &named_tensor_find(&r->lowering->shapes.inputs, input->name)->tensor;
+        input->fixed = COPY_ARRAY(r->arena, char, given->data, type_bytes(&given->type));
+    }
+}
+
 static void trace_run(Rewrite *r) {
     Lowering *l = r->lowering;
     Module *m = l->module;
@@ -173,6 +184,7 @@ static void trace_run(Rewrite *r) {
     }
     const ValueVec results = trace_main(t, source);
     main_body(m)->results = results;
+    fix_inputs(r, evaluator_inputs_used(t->builder.evaluator));
     d->shortest_past = t->shortest_past;
     d->longest_past = t->longest;
     d->is_padded = t->is_padded;
@@ -236,7 +248,9 @@ static bool read_input(Arena *a, const PagedCarry *d, const Input *input, const 
     if (!same_type(&given->type, &expected) || (input->role > ROLE_CACHE && !given->data))
         return false;
     if (input->role == ROLE_MASK) return read_mask(d, given, past, out);
-    if (input->role == ROLE_SWITCH) return tensor_int(given, 0) == input->is_on;
+    if (input->fixed &&
+        (!given->data || memcmp(given->data, input->fixed, (size_t)type_bytes(&expected)) != 0))
+        return false;
     for (int64_t i = 0; input->role == ROLE_POSITIONS && i < expected.dims[0]; i++)
         if (tensor_int(given, i) != past + i) return false;
     if (input->role == ROLE_PLAIN) PUSH(a, &out->inputs, (NamedTensor){input->name, *given});

@@ -29,8 +29,7 @@ static const Value *find_input(const Module *m, const char *name) {
     return NULL;
 }
 
-/* Keeps the cache, and the output "logits" or else the first other one. */
-static Status keep_logits(Module *m, CarryPairs cache) {
+Status keep_logits(Module *m, CarryPairs cache, int *index) {
     Func *entry = module_main(m);
     StringVec *names = &entry->result_names;
     int logits = -1, n_kept = 0;
@@ -41,6 +40,7 @@ static Status keep_logits(Module *m, CarryPairs cache) {
     if (logits < 0) return REFUSE(m->cx, FILE_LOC(m->path), "has no output for the logits");
     for (int i = 0; i < names->n; i++) {
         if (i != logits && !carried_output(cache, names->at[i])) continue;
+        if (i == logits) *index = n_kept;
         entry->body.results.at[n_kept] = entry->body.results.at[i];
         names->at[n_kept++] = names->at[i];
     }
@@ -145,7 +145,7 @@ static Status rewrite(Ctx *cx, void *argument) {
     Rewrite *r = argument;
     Lowering l = lowering_start(cx, module_clone(r->arena, r->source), &NO_OPTIONS, (Shapes){0});
     TRY(lower_to(&l, FORM_SORTED));
-    TRY(keep_logits(l.module, r->cache));
+    TRY(keep_logits(l.module, r->cache, &(int){0}));
     TRY(pass_dce(&l));
     trace_decoder(r, l.module);
     r->out = l.module;
@@ -204,6 +204,7 @@ static Status rewrite_and_check(Rewrite *r) {
 Status make_canonical_decoder(Arena *a, const Module *source, CarryPairs cache,
                               const NamedTensors *given, Module **out) {
     const Value *ids = find_input(source, IDS_INPUT);
+    *out = NULL;
     if (!ids || !cache.n || source->meshes.n)
         return REFUSE(
             a->cx, FILE_LOC(source->path),
@@ -212,6 +213,6 @@ Status make_canonical_decoder(Arena *a, const Module *source, CarryPairs cache,
     Status status = rewrite_and_check(&r);
     r.by_rows = ids->type.rank == 2 && ids->type.dims[1] == 1;
     if (status == STATUS_REFUSED && r.by_rows) status = rewrite_and_check(&r);
-    *out = status == STATUS_OK ? r.out : NULL;
+    if (status == STATUS_OK) *out = r.out;
     return status;
 }

@@ -4,6 +4,17 @@
 
 #include "lowering/state/resident.h"
 
+/* The inputs of Hugging Face's exports. */
+#define IDS_INPUT "input_ids"
+#define MASK_INPUT "attention_mask"
+#define POSITIONS_INPUT "position_ids"
+#define CACHE_POSITIONS_INPUT "cache_position"
+#define BRANCH_INPUT "use_cache_branch"
+
+/* Leaves @main with the outputs of its cache, and "logits" or else the first other one, whose index
+ * it sets. */
+Status keep_logits(Module *m, CarryPairs cache, int *index);
+
 /* Gives a new source module in `a`. Refuses, with the reason, unless it is proved to give the
  * logits that `source` gives when it is fed a sequence in any pieces, with a mask of ones,
  * positions from 0 and its `cache` carried. `given` are further inputs, which become constants.

@@ -6,17 +6,10 @@
  * are known to be causal attention. Every other op is built as it is. */
 #pragma once
 
+#include "lowering/decoder/decoder.h"
 #include "lowering/decoder/field.h"
 #include "lowering/graph.h"
-#include "lowering/state/resident.h"
 #include "ops/shape.h"
-
-/* The inputs of Hugging Face's exports. */
-#define IDS_INPUT "input_ids"
-#define MASK_INPUT "attention_mask"
-#define POSITIONS_INPUT "position_ids"
-#define CACHE_POSITIONS_INPUT "cache_position"
-#define BRANCH_INPUT "use_cache_branch"
 
 /* The unknown number of tokens is typed as this prime, so a length that is a multiple of it counts
  * tokens. It is also the longest sequence for which anything is proved. */

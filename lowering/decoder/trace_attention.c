@@ -348,7 +348,7 @@ static Traced *on_past(Tracer *t) {
     const Node *n = t->node;
     const int64_t axis = node_int(n, "axis", 0);
     trace_require(t,
-                  node_is(n, &op_Concat) && n->n_in == 2 &&
+                  node_is(n, &op_Concat) && n->n_in == 2 && operand_at(t, 0)->kind == TRACED_PAST &&
                       (axis == CACHE_LENGTH || axis == CACHE_LENGTH - CACHE_RANK),
                   NOT_ATTENTION);
     return past_append(t, operand_at(t, 0), value_of(t, operand_at(t, 1)));

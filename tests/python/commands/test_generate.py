@@ -159,13 +159,16 @@ def bytes_sent(generate, tmp_path, model, length, count, split):
 
 
 @pytest.mark.skipif(launcher_is_hydra(), reason="MPICH does not count the bytes that it sends")
-@pytest.mark.parametrize("split", ["tensor", "pipeline"])
-def test_bytes_per_token_do_not_grow_with_the_context(generate, tmp_path, split):
-    """The first token is the prompt's. So a cache that moved after it would count as well."""
-    model = decoder(heads=8, kv_heads=8, layers=3)
+@pytest.mark.parametrize(
+    ("split", "quirk", "first"),
+    [("tensor", "", 2), ("pipeline", "", 2), ("tensor", "positions restart", 1)],
+)
+def test_bytes_per_token_do_not_grow_with_the_context(generate, tmp_path, split, quirk, first):
+    """The first token is the prompt's. So a carried cache that moved after it would count too."""
+    model = decoder(heads=8, kv_heads=8, layers=3, quirk=quirk)
     short, long = (
-        bytes_sent(generate, tmp_path, model, length, 41, split)
-        - bytes_sent(generate, tmp_path, model, length, 1, split)
+        bytes_sent(generate, tmp_path, model, length, first + 40, split)
+        - bytes_sent(generate, tmp_path, model, length, first, split)
         for length in (4, 400)
     )
     assert short > 40 * VOCABULARY
@@ -239,7 +242,7 @@ def test_a_text_that_outgrows_the_model_keeps_its_tokens(generate):
     model, prompt = decoder(layers=1), [1] * (POSITIONS - 3)
     result = generate(model, prompt, 10, status=3, n=2)
     assert tokens_of(result) == greedy_tokens(model, prompt, 4)
-    assert re.search(f"Gather.*{POSITIONS}", error_of(result))
+    assert f"{POSITIONS} positions" in error_of(result)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +254,7 @@ def test_a_text_that_outgrows_the_model_keeps_its_tokens(generate):
         ("1.5", {}, 1, "prompt.txt:1:1"),
         ("9" * 30, {}, 1, "expected token ids"),
         ("[[1], [2]]", {}, 1, "give one prompt"),
-        ("97", {}, 3, "97"),
+        ("97", {}, 1, "97"),
         ("1", {"top_p": 1.5}, 2, "at most 1"),
         ("1", {"end_token": "x"}, 2, "--end-token x"),
         ("1", {"max_tokens": None}, 2, "missing --max-tokens"),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from harness import Graph
 
@@ -16,20 +16,26 @@ class Style:
     layers: int = 2
     heads: int = 4
     kv_heads: int = 4
-    positions: str = "input"  # Or from the past's "shape", or a "sum" over the mask.
-    masking: str = "add"  # Or "where".
+    positions: str = "input"  # Or from the past's "shape", a "sum" over the mask, or a "slice".
+    masking: str = "add"  # Or "where", or see `Body.mask` for those of older exports.
+    attention: str = "ops"  # Or see `Body.attend`.
     padded: bool = True  # It takes an attention_mask.
     cache: str = "past"  # Or "none", "merged" with use_cache_branch, or "single" tokens.
     dtype: type = np.float32
     window: int = 0  # The mask hides keys that lie further back.
+    softcap: float = 0
     alibi: bool = False  # The mask differs for every key.
     trim: int = 0  # The cache keeps only so many.
     rescale_after: int = 0  # Beyond this length, an If scales the queries.
     soften_after: int = 0  # Beyond this length, the scores are scaled.
+    quirk: str = ""  # Something that no canonical decoder does; `Body` has them by name.
 
 
 def ints(*values):
     return np.array(values, np.int64)
+
+
+ZERO, ONE, END = np.int64(0), np.int64(1), ints(1 << 40)
 
 
 class Body:
@@ -37,11 +43,16 @@ class Body:
 
     def __init__(self, g, style, has_past):
         self.g, self.style, self.has_past = g, style, has_past
+        self.element = helper.np_dtype_to_tensor_dtype(np.dtype(style.dtype))
+        self.lowest = self.number(
+            -4 if style.quirk == "weak mask" else np.finfo(style.dtype).min / 2
+        )
         self.length = self.size("input_ids", 1)
-        self.past = self.size("past_key_values.0.key", 2) if has_past else g.weight(np.int64(0))
+        self.past = self.size("past_key_values.0.key", 2) if has_past else g.weight(ZERO)
         self.total = g.Add(self.past, self.length)
-        self.queries = g.Range(self.past, self.total, np.int64(1))
-        x = g.Add(g.Gather("tokens", "input_ids"), g.Gather("places", self.positions()))
+        self.queries = g.Range(self.past, self.total, ONE)
+        self.keys = g.Range(ZERO, self.total, ONE)
+        x = self.mixed(g.Add(g.Gather("tokens", "input_ids"), self.places()))
         self.present = []
         for layer in range(style.layers):
             x = g.Add(x, g.MatMul(self.attend(layer, self.normalised(x)), f"out{layer}"))
@@ -55,37 +66,72 @@ class Body:
     def size(self, value, axis):
         return self.g.Gather(self.g.Shape(value), np.int64(axis))
 
+    def listed(self, *sizes):
+        parts = [self.g.Unsqueeze(s, ints(0)) if isinstance(s, str) else ints(s) for s in sizes]
+        return self.g.Concat(*parts, axis=0)
+
     def normalised(self, x):
         return self.g.LayerNormalization(x, np.ones(self.style.heads * DEPTH, self.style.dtype))
 
     def positions(self):
-        g = self.g
-        if self.style.positions == "input":
-            return "position_ids"
-        if self.style.positions == "shape":
-            return self.queries
-        counts = g.Sub(g.CumSum("attention_mask", np.int64(1)), np.int64(1))
-        return g.Slice(counts, g.Unsqueeze(g.Neg(self.length), ints(0)), ints(1 << 40), ints(1))
-
-    def by_heads(self, x, weight, heads):
-        parted = self.g.Reshape(self.g.MatMul(x, weight), ints(0, 0, heads, DEPTH))
-        return self.g.Transpose(parted, perm=[0, 2, 1, 3])
-
-    def with_past(self, layer, part, new):
         g, style = self.g, self.style
-        past = f"past_key_values.{layer}.{part}"
-        both = kept = g.Concat(past, new, axis=2) if self.has_past else new
+        if style.quirk == "positions restart":
+            return g.Range(ZERO, self.length, ONE)
+        if style.quirk == "positions from the end":
+            return g.Sub(self.total, self.queries)
+        if style.positions in ("input", "prefix"):
+            return "position_ids"
+        if style.positions == "shape":
+            return self.queries
+        counts = g.Sub(g.CumSum("attention_mask", ONE), ONE)
+        return g.Slice(counts, self.listed(g.Neg(self.length)), END, ints(1))
+
+    def places(self):
+        g, table = self.g, "places"
+        if self.style.positions == "slice":
+            return g.Slice(table, self.listed(self.past), self.listed(self.total))
+        if self.style.positions == "prefix":
+            table = g.Cast(g.Slice(table, ints(0), self.listed(self.total)), to=self.element)
+        return g.Gather(table, self.positions())
+
+    def mixed(self, x):
+        g, quirk = self.g, self.style.quirk
+        if quirk == "mean of the tokens":
+            return g.Sub(x, g.Mul(g.ReduceMean(x, ints(1)), self.number(0.5)))
+        if quirk == "tokens reversed":
+            return g.Add(x, g.Slice(x, ints(-1), -END, ints(1), ints(-1)))
+        if quirk == "tokens regrouped":
+            columns = g.Reshape(x, self.listed(0, -1, self.length))
+            return g.Transpose(columns, perm=[0, 2, 1])
+        if quirk == "scaled by the tokens":
+            return g.Add(x, g.Mul(g.Tanh(x), g.Cast(self.length, to=self.element)))
+        if quirk == "dynamic range":
+            return g.DequantizeLinear(*g.DynamicQuantizeLinear(x, results=3))
+        return g.Neg(x) if quirk == "branches differ" and not self.has_past else x
+
+    def by_heads(self, x, heads):
+        return self.g.Transpose(self.g.Reshape(x, ints(0, 0, heads, DEPTH)), perm=[0, 2, 1, 3])
+
+    def joined_heads(self, x):
+        return self.g.Reshape(self.g.Transpose(x, perm=[0, 2, 1, 3]), ints(0, 0, -1))
+
+    def with_past(self, past, new):
+        g, style = self.g, self.style
+        new = self.by_heads(new, style.kv_heads)
+        parts = (new, past) if style.quirk == "newest first" else (past, new)
+        both = g.Concat(*parts, axis=2) if self.has_past else new
         if style.trim:
-            both = kept = g.Slice(both, ints(-style.trim), ints(1 << 40), ints(2))
-        self.present.append(kept)
+            both = g.Slice(both, ints(-style.trim), END, ints(2))
+        decays = style.quirk == "cache decays"
+        self.present.append(g.Mul(both, self.number(0.5)) if decays else both)
         if style.kv_heads == style.heads:
             return both
-        batch, keys = (g.Unsqueeze(self.size(both, axis), ints(0)) for axis in (0, 2))
-        groups = ints(style.kv_heads, style.heads // style.kv_heads)
-        repeated = g.Expand(
-            g.Unsqueeze(both, ints(2)), g.Concat(batch, groups, keys, ints(DEPTH), axis=0)
-        )
-        return g.Reshape(repeated, g.Concat(batch, ints(style.heads), keys, ints(DEPTH), axis=0))
+        batch, keys = self.size(both, 0), self.size(both, 2)
+        axis, groups = 2, [style.kv_heads, style.heads // style.kv_heads]
+        if style.quirk == "heads in turn":
+            axis, groups = 1, groups[::-1]
+        copies = g.Expand(g.Unsqueeze(both, ints(axis)), self.listed(batch, *groups, keys, DEPTH))
+        return g.Reshape(copies, self.listed(batch, style.heads, keys, DEPTH))
 
     def rescaled(self, q):
         g = self.g
@@ -95,38 +141,144 @@ class Body:
         beyond = g.Greater(self.total, np.int64(self.style.rescale_after))
         return g.Mul(q, g.If(beyond, then_branch=factors[0], else_branch=factors[1]))
 
-    def masked(self, scores, n_keys):
+    def behind(self):
+        return self.g.Sub(self.g.Unsqueeze(self.queries, ints(1)), self.keys)
+
+    def seen(self):
+        g, style, behind = self.g, self.style, self.behind()
+        if style.masking == "table":
+            table = np.tril(np.ones((1, 1, POSITIONS // 2, POSITIONS // 2), bool))
+            ends = self.listed(self.total, self.total)
+            return g.Slice(table, self.listed(self.past, 0), ends, ints(2, 3))
+        if style.quirk == "mask ignores the past":
+            behind = g.Sub(behind, self.past)
+        ahead = {"sees the next token": 1, "sees all": 1 << 30}.get(style.quirk, 0)
+        seen = g.GreaterOrEqual(behind, np.int64(-ahead))
+        if style.window:
+            near = g.Less(behind, np.int64(style.window))
+            if style.quirk == "first key stays":
+                near = g.Or(near, g.Equal(self.keys, ZERO))
+            seen = g.And(seen, near)
+        gaps = {"gap": (behind, 2), "gap far away": (behind, 100_000), "key 4": (self.keys, 4)}
+        if style.quirk in gaps:
+            seen = g.And(seen, g.Not(g.Equal(gaps[style.quirk][0], np.int64(gaps[style.quirk][1]))))
+        return seen
+
+    def real(self):
+        g = self.g
+        if not self.style.padded:
+            return np.array([True])
+        if self.style.masking != "flat":
+            return g.Cast(g.Unsqueeze("attention_mask", ints(1, 2)), to=TensorProto.BOOL)
+        rows = g.Unsqueeze(g.Range(ZERO, self.size("input_ids", 0), ONE), ints(1, 2, 3))
+        flat = g.Cast(g.Reshape("attention_mask", ints(-1)), to=TensorProto.BOOL)
+        return g.Gather(flat, g.Add(g.Mul(rows, self.total), self.keys))
+
+    def filled(self, value, *sizes):
+        fill = numpy_helper.from_array(self.number([value]))
+        return self.g.ConstantOfShape(self.listed(*sizes), value=fill)
+
+    def assigned(self, whole, update):
+        """As PyTorch exports `whole[:, :, :, :] = update`."""
+        g = self.g
+        ranges = [g.Range(ZERO, self.size(whole, axis), ONE) for axis in range(4)]
+        grids = [g.Reshape(r, ints(-1, *[1] * (3 - axis))) for axis, r in enumerate(ranges)]
+        indices = [g.Unsqueeze(g.Expand(grid, g.Shape(whole)), ints(-1)) for grid in grids]
+        return g.ScatterND(whole, g.Concat(*indices, axis=-1), update)
+
+    def mask(self):
+        """To be added. "joined" is that of transformers up to 4.37, and "scatter" of 4.38 on."""
+        g, masking, zero = self.g, self.style.masking, self.number(0)
+        if masking == "joined":
+            own = g.Range(ZERO, self.length, ONE)
+            seen = g.Less(own, g.Reshape(g.Add(own, ONE), self.listed(self.length, 1)))
+            square = g.Where(seen, zero, self.filled(self.lowest, self.length, self.length))
+            causal = g.Concat(self.filled(0, self.length, self.past), square, axis=-1)
+            real = g.Cast(self.real(), to=self.element)
+            return g.Add(causal, g.Mul(g.Sub(self.number(1), real), self.lowest))
+        if masking == "scatter":
+            upper = g.Trilu(self.filled(self.lowest, self.length, self.total), ONE)
+            ahead = g.Greater(self.keys, g.Reshape(self.queries, ints(-1, 1)))
+            causal = g.Mul(upper, g.Cast(ahead, to=self.element))
+            causal = g.Expand(causal, self.listed(self.size("input_ids", 0), 1, 1, 1))
+            padding = g.Equal(g.Add(causal, g.Cast(self.real(), to=self.element)), zero)
+            return self.assigned(causal, g.Where(padding, self.lowest, causal))
+        return g.Where(g.And(self.seen(), self.real()), zero, self.lowest)
+
+    def masked(self, scores):
         g, style = self.g, self.style
-        element = helper.np_dtype_to_tensor_dtype(np.dtype(style.dtype))
+        if style.softcap:
+            cap = self.number(style.softcap)
+            scores = g.Mul(g.Tanh(g.Div(scores, cap)), cap)
         if style.soften_after:
-            excess = g.Max(g.Sub(self.total, np.int64(style.soften_after)), np.int64(1))
-            scores = g.Div(scores, g.Sqrt(g.Cast(excess, to=element)))
+            excess = g.Max(g.Sub(self.total, np.int64(style.soften_after)), ONE)
+            scores = g.Div(scores, g.Sqrt(g.Cast(excess, to=self.element)))
         if style.trim:
             return scores
-        keys = g.Range(np.int64(0), n_keys, np.int64(1))
-        behind = g.Sub(g.Unsqueeze(self.queries, ints(1)), keys)
-        seen = g.GreaterOrEqual(behind, np.int64(0))
-        if style.window:
-            seen = g.And(seen, g.Less(behind, np.int64(style.window)))
         if style.alibi:
-            scores = g.Sub(scores, g.Mul(g.Cast(behind, to=element), self.number(0.1)))
-        padding = g.Unsqueeze("attention_mask", ints(1, 2)) if style.padded else ints(1)
-        real = g.Cast(padding, to=TensorProto.BOOL)
-        lowest = self.number(np.finfo(style.dtype).min / 2)
-        if style.masking == "where":
-            return g.Add(g.Where(seen, scores, lowest), g.Where(real, self.number(0), lowest))
-        return g.Add(scores, g.Where(g.And(seen, real), self.number(0), lowest))
+            scores = g.Sub(scores, g.Mul(g.Cast(self.behind(), to=self.element), self.number(0.1)))
+        if style.masking not in ("where", "table"):
+            return g.Add(scores, self.mask())
+        padding = g.Where(self.real(), self.number(0), self.lowest)
+        return g.Add(g.Where(self.seen(), scores, self.lowest), padding)
+
+    def attend_by_ops(self, q, k, v):
+        """With "merged heads", the batch and the heads are one axis but for the mask."""
+        g, style = self.g, self.style
+        merges = style.attention == "merged heads"
+        if merges:
+            rows = [self.length, self.total, self.total]
+            q, k, v = (
+                g.Reshape(x, self.listed(-1, n, DEPTH))
+                for x, n in zip((q, k, v), rows, strict=True)
+            )
+        k = g.Transpose(k, perm=[0, 2, 1] if merges else [0, 1, 3, 2])
+        scores = g.Mul(g.MatMul(q, k), self.number(DEPTH**-0.5))
+        if merges:
+            scores = g.Reshape(scores, self.listed(-1, style.heads, self.length, self.total))
+        weights = g.Softmax(
+            self.masked(scores), axis=-2 if style.quirk == "softmax of columns" else -1
+        )
+        if not merges:
+            return g.MatMul(weights, v)
+        mixed = g.MatMul(g.Reshape(weights, self.listed(-1, self.length, self.total)), v)
+        return g.Reshape(mixed, self.listed(-1, style.heads, self.length, DEPTH))
+
+    def attend_in_one_op(self, q, k, v, past):
+        g, style = self.g, self.style
+        if style.attention == "MultiHeadAttention":
+            padding = g.Cast("attention_mask", to=TensorProto.INT32)
+            options = {"num_heads": style.heads, "unidirectional": 1, "domain": "com.microsoft"}
+            return g.MultiHeadAttention(q, k, v, None, padding, None, *past, results=3, **options)
+        options = {"kv_num_heads": style.kv_heads, "softcap": float(style.softcap), "results": 3}
+        if style.attention == "Attention":
+            shape = self.listed(self.size("input_ids", 0), 1, self.length, self.total)
+            mask = g.Expand(self.real(), shape)
+            return g.Attention(
+                q, k, v, mask, *past, q_num_heads=style.heads, is_causal=1, **options
+            )
+        last = g.Sub(g.ReduceSum("attention_mask", ints(1), keepdims=0), ONE)
+        lengths = [g.Cast(n, to=TensorProto.INT32) for n in (last, self.size("attention_mask", 1))]
+        options |= {"num_heads": style.heads, "local_window_size": style.window or -1}
+        options["smooth_softmax"] = int(style.quirk == "sink")
+        return g.GroupQueryAttention(q, k, v, *past, *lengths, domain="com.microsoft", **options)
 
     def attend(self, layer, x):
+        """The style names an op that takes the past, or "Attention after Concat", or plain ops."""
         g, style = self.g, self.style
-        q = self.rescaled(self.by_heads(x, f"query{layer}", style.heads))
-        k, v = (
-            self.with_past(layer, part, self.by_heads(x, f"{part}{layer}", style.kv_heads))
-            for part in ("key", "value")
-        )
-        scores = g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), self.number(DEPTH**-0.5))
-        mixed = g.MatMul(g.Softmax(self.masked(scores, self.size(k, 2)), axis=-1), v)
-        return g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), ints(0, 0, -1))
+        q, k, v = (g.MatMul(x, f"{part}{layer}") for part in ("query", "key", "value"))
+        past = [f"past_key_values.{layer}.{part}" for part in ("key", "value")]
+        if style.attention.endswith("Attention"):
+            y, *present = self.attend_in_one_op(q, k, v, past)
+            self.present += present
+            return y
+        q = self.rescaled(self.by_heads(q, style.heads))
+        k, v = self.with_past(past[0], k), self.with_past(past[1], v)
+        if style.attention != "Attention after Concat":
+            return self.joined_heads(self.attend_by_ops(q, k, v))
+        if style.quirk == "mask ignores the past":
+            return self.joined_heads(g.Attention(q, k, v, is_causal=1))
+        return self.joined_heads(g.Attention(q, k, v, self.mask()))
 
 
 class Branch(Graph):
@@ -163,13 +315,13 @@ def add_weights(g, style):
 
 def decoder(**choices):
     style = Style(**choices)
-    g = Graph(opset=18)
+    g = Graph(opset=23 if style.attention.startswith("Attention") else 18)
     add_weights(g, style)
     row = ["batch", 1 if style.cache == "single" else "length"]
     g.input(ints(), "input_ids", row)
     if style.padded:
         g.input(ints(), "attention_mask", ["batch", "total"])
-    if style.positions == "input":
+    if style.positions in ("input", "prefix"):
         g.input(ints(), "position_ids", row)
     parts = [f"{layer}.{part}" for layer in range(style.layers) for part in ("key", "value")]
     for part in parts if style.cache != "none" else []:

@@ -1,6 +1,7 @@
 #include "kernels/formula.h"
 
 #include "base/text.h"
+#include "kernels/integer/integer_kernel.h"
 
 static int add_term(Formula *f, Term term) {
     PUSH(f->arena, &f->terms, term);
@@ -31,6 +32,20 @@ static int apply_where(Formula *f, const int *args) {
                               .args = {args[0], args[1], args[2]}});
 }
 
+/* Of a value, an f32 scale and a zero point, which has the type of the bytes. */
+static int apply_quantisation(Formula *f, const int *args, bool to_bytes) {
+    const IntegerKernel *kernel = integer_kernel();
+    DType bytes = dtype_of(f, args[2]);
+    if ((bytes != DTYPE_U8 && bytes != DTYPE_I8) || dtype_of(f, args[1]) != DTYPE_F32 ||
+        dtype_of(f, args[0]) != (to_bytes ? DTYPE_F32 : bytes))
+        return -1;
+    const Loop *loops = to_bytes ? kernel->quantise : kernel->dequantise;
+    return add_term(f, (Term){.dtype = to_bytes ? bytes : DTYPE_F32,
+                              .loop = loops[bytes == DTYPE_I8],
+                              .arity = 3,
+                              .args = {args[0], args[1], args[2]}});
+}
+
 static Arithmetic arithmetic_of(const char *function) {
     if (same_text(function, "Add")) return ARITHMETIC_ADD;
     if (same_text(function, "Sub")) return ARITHMETIC_SUB;
@@ -41,6 +56,8 @@ int formula_apply(Formula *f, const char *function, const int *args, int n_args)
     const Function *found = function_find(function);
     if (!found) {
         if (same_text(function, "Where")) return n_args == 3 ? apply_where(f, args) : -1;
+        if (same_text(function, "to_bytes") || same_text(function, "from_bytes"))
+            return n_args == 3 ? apply_quantisation(f, args, same_text(function, "to_bytes")) : -1;
         DType to = dtype_from_name(function);
         return to != DTYPE_UNKNOWN && n_args == 1 ? formula_convert(f, args[0], to) : -1;
     }

@@ -35,8 +35,9 @@ int formula_input(Formula *f, DType dtype);
 
 int formula_convert(Formula *f, int term, DType to);
 
-/* Applies a function of kernels/simd/loops.h, "Where", or the name of a type to convert to. Returns
- * -1 if there is no such function of that many arguments of those types. */
+/* Applies a function of kernels/simd/loops.h, "Where", "to_bytes", "from_bytes", or the name of a
+ * type to convert to. Returns -1 if there is no such function of that many arguments of those
+ * types. */
 int formula_apply(Formula *f, const char *function, const int *args, int n_args);
 
 /* Operands: the inputs, then the result. The inputs broadcast to the shape of `out`, which may

@@ -16,8 +16,6 @@ enum { BLOCK_ROWS = 192, PACKING_BLOCK_ROWS = 768, BLOCKS_PER_THREAD = 6 };
 /* Of a row of B that is read in place. The hardware fetches ahead only within such stretches. */
 enum { SHORTEST_STRETCH_BYTES = 2048, FAIR_STRETCH_BYTES = 8192 };
 
-static bool parts_can_grow(Parts p) { return p.count < ceil_div(p.size, p.unit); }
-
 typedef struct {
     const GemmKernel *kernel;
     GemmSchedule schedule;
@@ -29,8 +27,7 @@ typedef struct {
     size_t table_offset; /* Where in scratch the table of A's rows lies. */
 } GemmPlan;
 
-/* The offsets of `count` elements of `v` from number `first` on. */
-static void list_offsets(const View *v, int64_t first, int64_t count, int64_t *offsets) {
+void list_offsets(const View *v, int64_t first, int64_t count, int64_t *offsets) {
     int last = v->type.rank - 1;
     for (int64_t done = 0; done < count;) {
         int64_t offset = view_offset_of(v, v->type.rank, first + done);

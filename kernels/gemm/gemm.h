@@ -22,6 +22,11 @@ static inline Parts parts_of(int64_t size, int64_t unit, int64_t limit) {
                    .count = ceil_div(ceil_div(size, unit), max_i64(1, limit / unit))};
 }
 
+static inline bool parts_can_grow(Parts p) { return p.count < ceil_div(p.size, p.unit); }
+
+/* The offsets of `count` elements of `v` from number `first` on. */
+void list_offsets(const View *v, int64_t first, int64_t count, int64_t *offsets);
+
 static inline GemmFormat gemm_format_of(DType t) {
     if (t == DTYPE_F64) return GEMM_F64;
     return t == DTYPE_F16 ? GEMM_F16 : t == DTYPE_BF16 ? GEMM_BF16 : GEMM_F32;

@@ -1,6 +1,7 @@
 #include "kernels/image/pool.h"
 
 #include <math.h>
+#include <string.h>
 
 typedef struct {
     Pool pool;
@@ -43,9 +44,12 @@ static void taps_next(Taps *t) {
     }
 }
 
-static void start_floats(PoolKind kind, float *to, int64_t n) {
-    float start = kind == POOL_MAX ? -INFINITY : 0;
-    for (int64_t i = 0; i < n; i++) to[i] = start;
+static void start_values(const Pool *p, void *to, int64_t n) {
+    float start = p->kind == POOL_MAX ? -INFINITY : 0;
+    if (p->dtype != DTYPE_F32)
+        memset(to, p->dtype == DTYPE_I8 ? INT8_MIN : 0, (size_t)n);
+    else
+        for (int64_t i = 0; i < n; i++) ((float *)to)[i] = start;
 }
 
 static inline void merge_strided(PoolKind kind, float *restrict to, const float *restrict from,
@@ -60,30 +64,44 @@ static inline void merge_strided(PoolKind kind, float *restrict to, const float 
     }
 }
 
-/* The usual strides are spelt out so that the compiler vectorises them. */
-static void merge_floats(PoolKind kind, float *to, const float *from, int64_t n, int64_t stride) {
-    if (stride == 1)
-        merge_strided(kind, to, from, n, 1);
-    else if (stride == 2)
-        merge_strided(kind, to, from, n, 2);
-    else
-        merge_strided(kind, to, from, n, stride);
+/* With their sign bits flipped, signed bytes compare as unsigned ones. */
+static inline void merge_bytes(uint8_t flip, uint8_t *restrict to, const uint8_t *restrict from,
+                               int64_t n, int64_t stride) {
+    for (int64_t i = 0; i < n; i++) {
+        uint8_t next = from[i * stride] ^ flip, best = to[i] ^ flip;
+        to[i] = (next > best ? next : best) ^ flip;
+    }
 }
 
-static void pool_along_row(const Pool *p, const WindowAxis *a, const float *row, float *out) {
-    start_floats(p->kind, out, a->out * p->inner);
+/* The usual strides are spelt out so that the compiler vectorises them. */
+static void merge_values(const Pool *p, void *to, const void *from, int64_t n, int64_t stride) {
+    const uint8_t flip = p->dtype == DTYPE_I8 ? 0x80 : 0;
+    if (p->dtype != DTYPE_F32 && stride == 1)
+        merge_bytes(flip, to, from, n, 1);
+    else if (p->dtype != DTYPE_F32)
+        merge_bytes(flip, to, from, n, stride);
+    else if (stride == 1)
+        merge_strided(p->kind, to, from, n, 1);
+    else if (stride == 2)
+        merge_strided(p->kind, to, from, n, 2);
+    else
+        merge_strided(p->kind, to, from, n, stride);
+}
+
+static void pool_along_row(const Pool *p, const WindowAxis *a, const char *row, char *out) {
+    const int64_t pixel = p->inner * dtype_size(p->dtype);
+    start_values(p, out, a->out * p->inner);
     for (int64_t k = 0; k < a->kernel; k++) {
         int64_t start = k * a->dilation - a->before;
         IndexRange windows = range_inside(start, a->stride, a->out, a->in);
         if (windows.count == 0) continue;
-        const float *from = row + (start + windows.first * a->stride) * p->inner;
-        float *to = out + windows.first * p->inner;
+        const char *from = row + (start + windows.first * a->stride) * pixel;
+        char *to = out + windows.first * pixel;
         if (p->inner == 1)
-            merge_floats(p->kind, to, from, windows.count, a->stride);
+            merge_values(p, to, from, windows.count, a->stride);
         else
             for (int64_t o = 0; o < windows.count; o++)
-                merge_floats(p->kind, to + o * p->inner, from + o * a->stride * p->inner, p->inner,
-                             1);
+                merge_values(p, to + o * pixel, from + o * a->stride * pixel, p->inner, 1);
     }
 }
 
@@ -92,16 +110,16 @@ static bool run_separably(const void *params, const Work *work) {
     const PoolJob *job = params;
     const Pool *p = &job->pool;
     const WindowAxis *last = &p->window.axes[p->window.rank - 1];
-    int64_t width = last->in * p->inner;
-    float *merged = work->scratch, *out = work->data[1];
+    const int64_t width = last->in * p->inner, pixel = p->inner * dtype_size(p->dtype);
+    char *merged = work->scratch, *out = work->data[1];
     for (int64_t r = block_begin(job->rows, work); r < block_end(job->rows, work); r++) {
-        const float *plane =
-            (const float *)work->data[0] + r / job->rows_per_plane * job->plane_size * p->inner;
-        start_floats(p->kind, merged, width);
+        const char *plane =
+            (const char *)work->data[0] + r / job->rows_per_plane * job->plane_size * pixel;
+        start_values(p, merged, width);
         Taps t;
         for (taps_start(&t, &p->window, p->window.rank - 1, r); t.left; taps_next(&t))
-            merge_floats(p->kind, merged, plane + t.offset * width, width, 1);
-        pool_along_row(p, last, merged, out + r * last->out * p->inner);
+            merge_values(p, merged, plane + t.offset * last->in * pixel, width, 1);
+        pool_along_row(p, last, merged, out + r * last->out * pixel);
     }
     return true;
 }
@@ -201,6 +219,6 @@ Job pool_job(Arena *a, const Pool *pool) {
     if (pool->kind == POOL_ARGMAX)
         return job_in_blocks(run_argmax, job, rows,
                              (size_t)(last->out * pool->inner) * sizeof(double));
-    if (pool->dtype != DTYPE_F32) return job_in_blocks(run_by_window, job, rows, 0);
-    return job_in_blocks(run_separably, job, rows, (size_t)width * sizeof(float));
+    if (pool->dtype == DTYPE_F64) return job_in_blocks(run_by_window, job, rows, 0);
+    return job_in_blocks(run_separably, job, rows, (size_t)(width + 1) * sizeof(float));
 }

@@ -13,7 +13,7 @@ typedef enum {
 /* The image is [planes, spatial axes, inner], so that channels may come first or last. */
 typedef struct {
     PoolKind kind;
-    DType dtype; /* f32 or f64. */
+    DType dtype; /* f32 or f64; for POOL_MAX also u8 or i8. */
     Window window;
     int64_t planes, inner;
     /* For POOL_ARGMAX: the image is the tile at `origin` of planes whose lengths are `whole`. */

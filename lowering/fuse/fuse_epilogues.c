@@ -1,13 +1,16 @@
 /* fuse-epilogues: a MatMul or conv takes over the scale, bias, residual and activation that follow
  * it, so that its result is finished while still in registers (ops/math/product.h). It runs on a
- * partitioned graph, and so applies under every split that leaves no partial sum between them. */
+ * partitioned graph, and so applies under every split that leaves no partial sum between them.
+ * A product of bytes also takes an integer bias and the Cast before those, and to_bytes after. */
 #include <math.h>
 
+#include "kernels/integer/integer_gemm.h"
 #include "lowering/graph.h"
 #include "lowering/passes.h"
 #include "ops/math/elementwise.h"
 #include "ops/math/product.h"
 #include "ops/quant/block_product.h"
+#include "ops/quant/bytes.h"
 
 /* The parts of an epilogue, in the order in which they are applied. */
 typedef enum {
@@ -17,7 +20,8 @@ typedef enum {
     PART_RESIDUAL,
     PART_CLAMP,
     PART_FUNCTION,
-    PART_GATE
+    PART_GATE,
+    PART_BYTES
 } Part;
 
 typedef struct {
@@ -33,10 +37,21 @@ typedef struct {
     Node *product;
     Value *result; /* Of the last op that it covers. */
     Part reached;
-    Value *operands[GEMM_C];
+    Value *operands[INTEGER_C];
     double low, high;
     const char *function;
 } Fusion;
+
+static bool convolves(const Node *product) {
+    return NODE_IS_ANY(product, &op_conv, &op_integer_conv);
+}
+
+static const OpDef *fused_op(const Node *product) {
+    if (is_block_product(product)) return &op_fused_quant_matmul;
+    if (is_integer_product(product))
+        return convolves(product) ? &op_fused_integer_conv : &op_fused_integer_matmul;
+    return convolves(product) ? &op_fused_conv : &op_fused_matmul;
+}
 
 static Site site_of(const Node *n) {
     return (Site){.region = n->parent, .before = (Node *)n, .origin = n->origin, .fork = n->fork};
@@ -53,14 +68,16 @@ static Node *sole_user(const Fuser *f, const Node *product, const Value *v) {
 }
 
 static bool suits_channels(const Fusion *u, const Value *operand, const Type *result) {
-    if (node_is(u->product, &op_conv)) return is_per_channel(&operand->type, result, 1);
+    if (convolves(u->product)) return is_per_channel(&operand->type, result, 1);
     const Type *product = &u->product->out[0]->type;
     return result->dims[result->rank - 1] == product->dims[product->rank - 1] &&
            is_per_channel(&operand->type, result, result->rank - 1);
 }
 
-/* A batch normalisation may follow a bias. The bias is then scaled and shifted once, at load. */
+/* A batch normalisation may follow a bias. The bias is then scaled and shifted once, at load.
+ * That changes last bits, which a later quantisation would magnify. */
 static bool fold_into_bias(const Fuser *f, Fusion *u, const Node *n, Value *operand) {
+    if (is_integer_product(u->product)) return false;
     Value *bias = u->operands[GEMM_BIAS];
     bool constant = bias->id >= f->n_old_values || f->constants[bias->id];
     if (!constant || !f->constants[operand->id] || !same_tiles(bias, operand)) return false;
@@ -121,11 +138,31 @@ static bool take_clamp(Fusion *u, double low, double high) {
     return true;
 }
 
+static bool take_on_sums(Fusion *u, const Node *n, const Value *sums) {
+    if (node_is(n, &op_Cast)) return n->out[0]->type.dtype == DTYPE_F32;
+    if (!node_is(n, &op_Add) || u->operands[INTEGER_OFFSET]) return false;
+    Value *other = n->in[n->in[0] == sums];
+    if (suits_channels(u, other, &n->out[0]->type)) u->operands[INTEGER_OFFSET] = other;
+    return u->operands[INTEGER_OFFSET] != NULL;
+}
+
+static bool take_to_bytes(Fusion *u, const Node *n, const Value *v) {
+    if (!is_integer_product(u->product) || n->in[0] != v || !is_single(n->in[1]) ||
+        !is_single(n->in[2]))
+        return false;
+    u->operands[INTEGER_C_SCALE] = n->in[1];
+    u->operands[INTEGER_C_ZERO] = n->in[2];
+    u->reached = PART_BYTES;
+    return true;
+}
+
 /* Adds `n`, an op that reads `v`, to the fusion if it is one of the parts that can still come. */
 static bool take(const Fuser *f, Fusion *u, const Node *n, const Value *v) {
     const char *function = elementwise_function(n);
-    if (!function || !same_tiles(v, n->out[0]) || v->type.dtype != n->out[0]->type.dtype)
-        return false;
+    if (!function || !same_tiles(v, n->out[0]) || u->reached == PART_BYTES) return false;
+    if (v->type.dtype == DTYPE_I32) return take_on_sums(u, n, v);
+    if (node_is(n, &op_to_bytes)) return take_to_bytes(u, n, v);
+    if (v->type.dtype != n->out[0]->type.dtype) return false;
     if (node_is(n, &op_Mul) && take_gate(u, n, n->in[n->in[0] == v])) return true;
     if (u->reached >= PART_FUNCTION) return false;
     if (node_is(n, &op_Relu)) return take_clamp(u, 0, INFINITY);
@@ -145,20 +182,18 @@ static bool take(const Fuser *f, Fusion *u, const Node *n, const Value *v) {
 /* The fused op stands where the last op that it covers stood, after all that it reads. */
 static void replace(Fuser *f, const Fusion *u) {
     Module *m = f->module;
-    Values in = {u->operands, GEMM_C};
-    const OpDef *op = node_is(u->product, &op_conv) ? &op_fused_conv : &op_fused_matmul;
+    Values in = {u->operands, INTEGER_C};
     Value *with_parts[N_PRODUCT_INPUTS] = {
         [PRODUCT_BIAS] = u->operands[GEMM_BIAS], [PRODUCT_RESIDUAL] = u->operands[GEMM_RESIDUAL]};
     if (is_block_product(u->product)) {
         for (int i = 0; i < u->product->n_in; i++) with_parts[i] = u->product->in[i];
         in = (Values){with_parts, N_PRODUCT_INPUTS};
-        op = &op_fused_quant_matmul;
     }
     while (!in.at[in.n - 1]) in.n--;
     Site site = site_of(u->result->def);
     site.origin = u->product->origin;
-    Value *fused =
-        add_value(m, site, op, in, node_attrs(u->product), &u->result->type, u->result->layout);
+    Value *fused = add_value(m, site, fused_op(u->product), in, node_attrs(u->product),
+                             &u->result->type, u->result->layout);
     fused->def->microbatch = u->product->microbatch;
     if (u->low != -INFINITY) node_set_attr(m->arena, fused->def, FLOAT_ATTR("low", u->low));
     if (u->high != INFINITY) node_set_attr(m->arena, fused->def, FLOAT_ATTR("high", u->high));
@@ -177,11 +212,12 @@ static void fuse(Fuser *f, Node *product) {
                 .operands = {product->in[0], product->in[1]},
                 .low = -INFINITY,
                 .high = INFINITY};
+    for (int i = 0; is_integer_product(product) && i < 2; i++)
+        u.operands[INTEGER_A_ZERO + i] = node_input(product, 2 + i);
     Value *v = product->out[0];
     for (Node *n; (n = sole_user(f, product, v)); v = n->out[0]) {
         /* Exporters flatten the rows for a Gemm, and restore them before the rest. */
-        if (node_is(n, &op_reshape) && !node_is(product, &op_conv) && n->out[0]->type.rank > 0)
-            continue;
+        if (node_is(n, &op_reshape) && !convolves(product) && n->out[0]->type.rank > 0) continue;
         if (!take(f, &u, n, v)) break;
         u.result = n->out[0];
     }
@@ -194,8 +230,9 @@ static bool is_fusible_product(const Fuser *f, const Node *n) {
     if (is_block_product(n) && node_input(n, PRODUCT_CHOSEN)) return false;
     const Value *v = n->out[0];
     DType dtype = n->in[0]->type.dtype;
-    return !node_is(n, &op_GroupedMatMul) && (dtype == DTYPE_F32 || dtype == DTYPE_F64) &&
-           v->layout && !layout_has_partial(v->layout) && !f->constants[v->id];
+    return !node_is(n, &op_GroupedMatMul) &&
+           (dtype == DTYPE_F32 || dtype == DTYPE_F64 || is_integer_product(n)) && v->layout &&
+           !layout_has_partial(v->layout) && !f->constants[v->id];
 }
 
 Status pass_fuse_epilogues(Lowering *l) {

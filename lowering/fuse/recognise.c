@@ -1,5 +1,5 @@
-/* recognise: finds GELU, SiLU, layer and RMS normalisation and attention where exporters have spelt
- * them out, and puts one op in their place. Leaves the bypassed nodes for dce.
+/* recognise: finds GELU, SiLU, layer and RMS normalisation, 8-bit products and attention where
+ * exporters have spelt them out, and puts one op in their place. Leaves the bypassed nodes for dce.
  *
  * Nodes are visited in order, so a pattern sees what the ones before it have made. */
 #include "lowering/fuse/recognise.h"
@@ -226,9 +226,9 @@ static void replace_root(Matcher *m, Value *replacement) {
 }
 
 Status pass_recognise(Lowering *l) {
-    static Value *(*const patterns[])(Matcher *) = {recognise_activation, recognise_norm,
+    static Value *(*const patterns[])(Matcher *) = {recognise_activation,   recognise_norm,
                                                     recognise_norm_weights, recognise_rows,
-                                                    recognise_attention};
+                                                    recognise_integer,      recognise_attention};
     /* Attention, the last, stays spelt out for gradients, which need its probabilities. */
     int n_patterns = COUNT_OF(patterns) - (l->module->wrt.n > 0);
     Module *module = l->module;

@@ -28,4 +28,5 @@ Value *match_scaled(const Node *n, double *factor);
 /* A pattern builds and returns what replaces the root's result, or builds nothing and returns
  * NULL. */
 Value *recognise_attention(Matcher *m);
+Value *recognise_integer(Matcher *m);
 Value *recognise_rows(Matcher *m);

@@ -3,6 +3,7 @@
 #include "ops/control/counted.h"
 #include "ops/control/manual.h"
 #include "ops/quant/block_product.h"
+#include "ops/quant/bytes.h"
 
 #include <math.h>
 
@@ -101,6 +102,7 @@ OpCost op_cost(const CostModel *model, const bool *constants, const Node *n) {
         return (OpCost){(read + fmin(weights, written) + written) / bandwidth, START_SECONDS};
     /* `gflops` is for f32. A vector holds half as many doubles. */
     double gflops = model->costs.gflops / (n->out[0]->type.dtype == DTYPE_F64 ? 2 : 1);
+    if (is_integer_product(n)) gflops *= INT8_SPEED;
     if (is_block_product(n)) gflops *= rounds_activations(n) ? INT8_SPEED : UNPACKING_SPEED;
     weights *= share_chosen(n);
     double arithmetic = n->op->flops(n) * share / (gflops * 1e9);

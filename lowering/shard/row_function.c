@@ -313,7 +313,9 @@ static void visit_control(Walk *w, Sketch *sketch, int index, const Node *n) {
 
 static bool finds_quantisation_range(const Node *n) {
     const char *written = n->origin->loc.op;
-    return node_is(n, &op_reduce) && written && same_text(written, op_DynamicQuantizeLinear.name);
+    return node_is(n, &op_reduce) && written &&
+           (same_text(written, op_DynamicQuantizeLinear.name) ||
+            same_text(written, op_ms_DynamicQuantizeMatMul.name));
 }
 
 static void visit_op(Walk *w, Sketch *sketch, int index) {

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "ops/grad/grad.h"
+#include "ops/quant/bytes.h"
 
 /* One use of a rule. All values are in the working type. */
 typedef struct {
@@ -90,6 +91,8 @@ static Value *mod_slope(const Point *p) {
     RULE(Clip, clip_gradient(p))                                                                   \
     RULE(Cos, of(p, &op_Neg, mul(p, dy, of(p, &op_Sin, x))))                                       \
     RULE(Cosh, mul(p, dy, of(p, &op_Sinh, x)))                                                     \
+    RULE(from_bytes,                                                                               \
+         mul(p, dy, build_from_bytes(p->b, p->n->in[0], build_like(p->b, x, 1), p->n->in[2])))     \
     RULE(Div, p->input ? of(p, &op_Neg, mul(p, dy, over(p, y, x))) : over(p, dy, p->other))        \
     RULE(Erf, mul(p, times(p, dy, M_2_SQRTPI), of(p, &op_Exp, of(p, &op_Neg, square(p, x)))))      \
     RULE(Exp, mul(p, dy, y))                                                                       \

@@ -6,17 +6,15 @@
  * a stencil instead, which keeps rows adjacent.
  *
  * The core op `conv(x, w)` has no bias, and takes its number of groups from its inputs' shapes. */
+#include "ops/image/conv.h"
+
 #include "kernels/image/border.h"
 #include "kernels/image/stencil.h"
 #include "kernels/image/winograd.h"
 #include "ops/factors.h"
 #include "ops/grad/grad.h"
-#include "ops/image/window.h"
 #include "ops/math/elementwise.h"
-#include "ops/math/product.h"
 #include "ops/registry.h"
-
-#define CONV_ATTRS "dilations:I direct:i pads:I strides:I"
 
 /* Without input channels the result is zeros, however they are grouped. */
 static int64_t count_groups(const Type *x, const Type *w) {
@@ -34,7 +32,7 @@ static Status padded_type(Ctx *cx, const Node *n, const Window *w, const Type *x
     return make_type(cx, n, x->dtype, (Ints){dims, x->rank}, out);
 }
 
-static Status infer_conv(Ctx *cx, const Node *n, Type *out) {
+Status conv_result(Ctx *cx, const Node *n, Type *out) {
     const Type *x = &n->in[0]->type, *w = &n->in[1]->type;
     TRY(check_rank(cx, n, 0, 3, MAX_RANK - 1));
     TRY(check_rank(cx, n, 1, x->rank, x->rank));
@@ -46,7 +44,11 @@ static Status infer_conv(Ctx *cx, const Node *n, Type *out) {
     Type padded;
     TRY(read_window(cx, n, &window));
     TRY(padded_type(cx, n, &window, x, &padded));
-    TRY(window_result(cx, n, &window, x->dtype, x->dims[0], w->dims[0], out));
+    return window_result(cx, n, &window, x->dtype, x->dims[0], w->dims[0], out);
+}
+
+static Status infer_conv(Ctx *cx, const Node *n, Type *out) {
+    TRY(conv_result(cx, n, out));
     return check_epilogue(cx, n, out, 1);
 }
 
@@ -103,8 +105,7 @@ static const Operand *padded_image(Call *c, const Window *w, const Type *type) {
     return padded;
 }
 
-/* [outputs, inputs, taps...] as panels of [groups, taps..., inputs, outputs of a group]. */
-static const Operand *packed_weights(Call *c, int64_t groups) {
+const Operand *call_grouped_weights(Call *c, int64_t groups) {
     const View *w = &c->in[1]->view;
     int rank = w->type.rank;
     View view = view_move_axis(w, 1, rank - 1);
@@ -113,10 +114,10 @@ static const Operand *packed_weights(Call *c, int64_t groups) {
     view.type.dims[rank] = w->type.dims[0] / groups;
     view.strides[rank] = w->strides[0];
     view.strides[0] *= view.type.dims[rank];
-    return call_packed(c, call_view(c, c->in[1], &view), 1);
+    return call_view(c, c->in[1], &view);
 }
 
-static void convolve_directly(Call *c, const Window *window, const Operand *image) {
+Product product_of_windows(const Call *c, const Window *window, const Operand *image) {
     const Type *x = &c->in[0]->view.type, *w = &c->in[1]->view.type;
     const int last = x->rank - 1;
     Product p = {{.a_rows = view_axes(&image->view, 0, last),
@@ -142,15 +143,20 @@ static void convolve_directly(Call *c, const Window *window, const Operand *imag
     g->batch = (Type){.dtype = DTYPE_F32, .rank = 1, .dims = {groups}};
     g->batch_strides[GEMM_A][0] = w->dims[1] * image->view.strides[last];
     g->batch_strides[GEMM_C][0] = g->n;
-    product_use_packed(&p, packed_weights(c, groups));
+    return p;
+}
+
+static void convolve_directly(Call *c, const Window *window, const Operand *image) {
+    Product p = product_of_windows(c, window, image);
+    product_use_packed(&p, call_packed(c, call_grouped_weights(c, p.gemm.batch.dims[0]), 1));
     product_add_epilogue(c, &p, 1);
-    product_call(c, &p, gemm_job(c->arena, c->target, g, NULL));
+    product_call(c, &p, gemm_job(c->arena, c->target, &p.gemm, NULL));
 }
 
 static void convolve_by_winograd(Call *c, const Window *window) {
     const Type *w = &c->in[1]->view.type;
     const Operand *image = channels_last(c, true);
-    const Operand *weights = packed_weights(c, 1);
+    const Operand *weights = call_packed(c, call_grouped_weights(c, 1), 1);
     if (w->dtype == DTYPE_F32) {
         Type type;
         Job transform = winograd_weights_job(c->arena, w->dims[1], w->dims[0], &type);
@@ -187,17 +193,21 @@ static bool convolve_as_stencil(Call *c, const Window *window) {
     return true;
 }
 
+Status conv_on_tiles(const Call *c, Window *window, Type *padded) {
+    TRY(read_window(c->cx, c->node, window));
+    window_on_tiles(c, c->in[1], window);
+    return padded_type(c->cx, c->node, window, &c->in[0]->view.type, padded);
+}
+
 static Status prepare_conv(Call *c) {
     const Type *x = &c->in[0]->view.type, *w = &c->in[1]->view.type;
     Window window;
     Type padded;
-    TRY(read_window(c->cx, c->node, &window));
-    window_on_tiles(c, c->in[1], &window);
-    TRY(padded_type(c->cx, c->node, &window, x, &padded));
+    TRY(conv_on_tiles(c, &window, &padded));
     if (convolve_as_stencil(c, &window)) return STATUS_OK;
     operand_lay_out_last(c->out[0], 1);
     if (x->dtype == DTYPE_F32 && c->in[1]->storage->constant && count_groups(x, w) == 1 &&
-        !node_int(c->node, "direct", 0) && winograd_suits(&window, w->dims[1], w->dims[0]))
+        winograd_suits(&window, w->dims[1], w->dims[0]))
         convolve_by_winograd(c, &window);
     else
         convolve_directly(c, &window, padded_image(c, &window, &padded));

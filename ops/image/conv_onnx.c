@@ -6,20 +6,23 @@
 /* A transposed convolution's weights have two axes for each, and three more. */
 enum { MAX_SPATIAL_AXES = 4 };
 
-Value *build_conv(Builder *b, const ConvShape *shape, Value *x, Value *w, bool direct) {
-    int rank = shape->window.rank;
-    int64_t strides[MAX_RANK], dilations[MAX_RANK], pads[2 * MAX_RANK];
+Attrs conv_attrs(Arena *a, const Window *w) {
+    const int rank = w->rank;
+    int64_t *strides = NEW_ARRAY(a, int64_t, rank), *dilations = NEW_ARRAY(a, int64_t, rank);
+    int64_t *pads = NEW_ARRAY(a, int64_t, 2 * rank);
     for (int i = 0; i < rank; i++) {
-        const WindowAxis *a = &shape->window.axes[i];
-        strides[i] = a->stride;
-        dilations[i] = a->dilation;
-        pads[i] = a->before;
-        pads[rank + i] = a->after;
+        strides[i] = w->axes[i].stride;
+        dilations[i] = w->axes[i].dilation;
+        pads[i] = w->axes[i].before;
+        pads[rank + i] = w->axes[i].after;
     }
     const Attr attrs[] = {INTS_ATTR("dilations", dilations, rank),
-                          INTS_ATTR("pads", pads, 2 * rank), INTS_ATTR("strides", strides, rank),
-                          INT_ATTR("direct", 1)};
-    return build(b, &op_conv, VALUES(x, w), (Attrs){attrs, COUNT_OF(attrs) - !direct});
+                          INTS_ATTR("pads", pads, 2 * rank), INTS_ATTR("strides", strides, rank)};
+    return (Attrs){COPY_ARRAY(a, Attr, attrs, COUNT_OF(attrs)), COUNT_OF(attrs)};
+}
+
+static Value *build_conv(Builder *b, const ConvShape *shape, Value *x, Value *w) {
+    return build(b, &op_conv, VALUES(x, w), conv_attrs(&b->cx->scratch, &shape->window));
 }
 
 static Status check_operands(Ctx *cx, const Node *n) {
@@ -47,7 +50,7 @@ static Status expand_conv(Builder *b, const Node *n, Value **out) {
     TRY(check_operands(b->cx, n));
     TRY(conv_shape(b->cx, n, 0, 1, &shape));
     Value *x = build_widened(b, n->in[0]), *w = build_widened(b, n->in[1]);
-    return finish_conv(b, n, build_conv(b, &shape, x, w, false), out);
+    return finish_conv(b, n, build_conv(b, &shape, x, w), out);
 }
 
 /* A transposed convolution adds input i times tap t to position i * stride + t * dilation, of
@@ -191,7 +194,7 @@ static Status build_chosen_phases(Builder *b, const Transposed *t, Value *w, Val
     w = build_phase_weights(b, w, t->groups);
     TRY(window_result(b->cx, t->node, &shape.window, w->type.dtype, apart[0], w->type.dims[0],
                       &shape.result));
-    Value *y = build_reshape(b, build_conv(b, &shape, t->x, w, false), (Ints){apart, 2 + 2 * rank});
+    Value *y = build_reshape(b, build_conv(b, &shape, t->x, w), (Ints){apart, 2 + 2 * rank});
     for (int i = 0; i < rank; i++)
         y = build_slice(b, y, 2 + rank + i, skipped[i], t->axes[i].count);
     *out = build_transpose(b, y, (Ints){perm, 2 + 2 * rank});

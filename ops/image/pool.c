@@ -1,11 +1,12 @@
-/* Pooling. MaxPool, sum_pool and argmax_pool are core ops on f32 and f64; the rest is built on
- * them and on reductions. */
+/* Pooling. MaxPool, sum_pool and argmax_pool are core ops on f32 and f64, and MaxPool also on
+ * bytes; the rest is built on them and on reductions. */
 #include "kernels/image/pool.h"
 #include "ops/call.h"
 #include "ops/compose.h"
 #include "ops/factors.h"
 #include "ops/grad/grad.h"
 #include "ops/image/window.h"
+#include "ops/quant/bytes.h"
 #include "ops/registry.h"
 
 #define POOL_ATTRS WINDOW_ATTRS "ceil_mode:i kernel_shape:I! "
@@ -26,7 +27,8 @@ static Status infer_pool(Ctx *cx, const Node *n, Type *out) {
     const Type *x = &n->in[0]->type;
     Window w;
     REQUIRE(cx, n, n->n_out == 1, "has one result once shapes are bound");
-    TRY(check_dtype(cx, n, 0, DTYPE_BIT(DTYPE_F32) | DTYPE_BIT(DTYPE_F64)));
+    DTypeSet bytes = pool_kind(n) == POOL_MAX ? BYTE_TYPES : 0;
+    TRY(check_dtype(cx, n, 0, DTYPE_BIT(DTYPE_F32) | DTYPE_BIT(DTYPE_F64) | bytes));
     TRY(pool_window(cx, n, &w));
     DType dtype = pool_kind(n) == POOL_ARGMAX ? DTYPE_I64 : x->dtype;
     return window_result(cx, n, &w, dtype, x->dims[0], x->dims[1], out);
@@ -105,8 +107,8 @@ static Value *build_max_indices(Builder *b, const Node *n, Value *x) {
 
 static Status expand_max_pool(Builder *b, const Node *n, Value **out) {
     DType dtype = n->in[0]->type.dtype;
-    TRY(check_dtype(b->cx, n, 0, FLOAT_TYPES | DTYPE_BIT(DTYPE_I8) | DTYPE_BIT(DTYPE_U8)));
-    if (n->n_out == 1 && dtype == working_dtype(dtype)) return STATUS_OK;
+    TRY(check_dtype(b->cx, n, 0, FLOAT_TYPES | BYTE_TYPES));
+    if (n->n_out == 1 && !dtype_is_half(dtype)) return STATUS_OK;
     Value *x = build_working_input(b, n, 0), *y = build_pool(b, n, &op_MaxPool, x);
     /* A window that holds only padding gives the type's lowest value. */
     out[0] = dtype_is_int(dtype) ? build_round_to(b, y, dtype) : build_cast(b, y, dtype);

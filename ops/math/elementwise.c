@@ -332,6 +332,8 @@ DEFINE_OP(Tan, UNARY);
 DEFINE_OP(Tanh, UNARY);
 DEFINE_OP(Where, .since = 9, CORE(3, 3));
 DEFINE_OP(Xor, BINARY);
+DEFINE_OP(to_bytes, CORE(3, 3)); /* This and the next: ops/quant/bytes.h. */
+DEFINE_OP(from_bytes, CORE(3, 3));
 DEFINE_OP(elementwise, .min_in = 1, .max_in = MAX_FORMULA_INPUTS, .attrs = "steps:S!",
           .flags = OP_ELEMENTWISE | OP_LOWERED, .infer = infer, .factors = factors_elementwise,
           .prepare = prepare, .strided = ALL_STRIDED);

@@ -1,9 +1,10 @@
 /* Matrix products. */
+#include "ops/math/matmul.h"
+
 #include "kernels/gemm/matmul_plain.h"
 #include "ops/factors.h"
 #include "ops/grad/grad.h"
 #include "ops/math/elementwise.h"
-#include "ops/math/product.h"
 #include "ops/registry.h"
 #include "ops/shape.h"
 
@@ -19,9 +20,7 @@ static bool is_mixed(const Node *n) {
     return (a == DTYPE_F32 && dtype_is_half(b)) || (b == DTYPE_F32 && dtype_is_half(a));
 }
 
-static Status infer_matmul(Ctx *cx, const Node *n, Type *out) {
-    TRY(check_dtype(cx, n, 0, NUMBER_TYPES));
-    if (!is_mixed(n)) TRY(check_same_dtype(cx, n, 1, 0));
+Status matmul_shape(Ctx *cx, const Node *n, Type *out) {
     TRY(check_rank(cx, n, 0, 1, MAX_RANK));
     TRY(check_rank(cx, n, 1, 1, MAX_RANK));
     const Type *a = &n->in[0]->type, *b = &n->in[1]->type;
@@ -32,9 +31,16 @@ static Status infer_matmul(Ctx *cx, const Node *n, Type *out) {
             type_text(&cx->scratch, a), type_text(&cx->scratch, b), a_depth, b_depth);
     Type a_batch = batch_of(a), b_batch = batch_of(b);
     TRY(broadcast_types(cx, n, &a_batch, &b_batch, out));
-    if (is_mixed(n)) out->dtype = DTYPE_F32;
     if (a->rank > 1) out->dims[out->rank++] = a->dims[a->rank - 2];
     if (b->rank > 1) out->dims[out->rank++] = b->dims[b->rank - 1];
+    return STATUS_OK;
+}
+
+static Status infer_matmul(Ctx *cx, const Node *n, Type *out) {
+    TRY(check_dtype(cx, n, 0, NUMBER_TYPES));
+    if (!is_mixed(n)) TRY(check_same_dtype(cx, n, 1, 0));
+    TRY(matmul_shape(cx, n, out));
+    if (is_mixed(n)) out->dtype = DTYPE_F32;
     return STATUS_OK;
 }
 
@@ -97,15 +103,16 @@ static View over_batch(const View *v, const View *other) {
     return view_broadcast(v, &shape);
 }
 
-/* Each distinct matrix once. Only the first `n_batch_axes` of the batch may tell them apart. */
-static const Operand *packed_matrices(Call *c, const Operand *b, int n_batch_axes) {
+const Operand *call_distinct_matrices(Call *c, const Product *p, int *n_batch_axes) {
+    const Operand *b = p->operands[GEMM_B];
+    *n_batch_axes = (int)max_i64(0, b->view.type.rank - 1 - p->gemm.a_rows.type.rank);
     View distinct = b->view;
     for (int axis = 0; axis < distinct.type.rank - 2; axis++)
         if (distinct.strides[axis] == 0) distinct.type.dims[axis] = 1;
-    return call_packed(c, call_view(c, b, &distinct), n_batch_axes);
+    return call_view(c, b, &distinct);
 }
 
-static void multiply(Call *c, const Operand *a, const Operand *b, bool packs) {
+Product product_of_matrices(const Operand *a, const Operand *b) {
     View left = over_batch(&a->view, &b->view), right = over_batch(&b->view, &a->view);
     int last = left.type.rank - 1;
     Type product = left.type;
@@ -123,10 +130,16 @@ static void multiply(Call *c, const Operand *a, const Operand *b, bool packs) {
     memcpy(p.gemm.batch_strides[GEMM_A], left.strides, sizeof left.strides);
     memcpy(p.gemm.batch_strides[GEMM_B], right.strides, sizeof right.strides);
     memcpy(p.gemm.batch_strides[GEMM_C], result.strides, sizeof result.strides);
-    int folded = last - 1 - n_batch;
-    if (packs)
-        product_use_packed(&p,
-                           packed_matrices(c, b, (int)max_i64(0, b->view.type.rank - 2 - folded)));
+    return p;
+}
+
+static void multiply(Call *c, const Operand *a, const Operand *b, bool packs) {
+    Product p = product_of_matrices(a, b);
+    if (packs) {
+        int n_batch_axes;
+        const Operand *distinct = call_distinct_matrices(c, &p, &n_batch_axes);
+        product_use_packed(&p, call_packed(c, distinct, n_batch_axes));
+    }
     product_add_epilogue(c, &p, c->out[0]->view.type.rank - 1);
     product_call(c, &p, gemm_job(c->arena, c->target, &p.gemm, NULL));
 }
@@ -190,17 +203,23 @@ static Status prepare_matmul(Call *c) {
     return STATUS_OK;
 }
 
-/* The declared result is any reshape of the product; its channels are the last axis. */
+Status check_reshaped_product(Ctx *cx, const Node *n, const Type *product, bool per_channel,
+                              const Type *declared) {
+    TRY(check_rank(cx, n, 1, 2, MAX_RANK));
+    if (!type_is_static(declared) || !type_is_static(product) ||
+        declared->dtype != product->dtype || declared->rank == 0 ||
+        type_elements(declared) != type_elements(product) ||
+        (per_channel && declared->dims[declared->rank - 1] != product->dims[product->rank - 1]))
+        return REFUSE_NODE(cx, n, "its result must be declared as a reshape of %s",
+                           type_text(&cx->scratch, product));
+    return STATUS_OK;
+}
+
 static Status infer_fused_matmul(Ctx *cx, const Node *n, Type *out) {
     Type product;
     TRY(infer_matmul(cx, n, &product));
-    TRY(check_rank(cx, n, 1, 2, MAX_RANK));
     bool per_channel = node_input(n, GEMM_SCALE) || node_input(n, GEMM_BIAS);
-    if (!type_is_static(out) || !type_is_static(&product) || out->dtype != product.dtype ||
-        out->rank == 0 || type_elements(out) != type_elements(&product) ||
-        (per_channel && out->dims[out->rank - 1] != product.dims[product.rank - 1]))
-        return REFUSE_NODE(cx, n, "its result must be declared as a reshape of %s",
-                           type_text(&cx->scratch, &product));
+    TRY(check_reshaped_product(cx, n, &product, per_channel, out));
     return check_epilogue(cx, n, out, out->rank - 1);
 }
 

@@ -31,6 +31,10 @@ Status check_epilogue(Ctx *cx, const Node *n, const Type *result, int channel_ax
         TRY(check_dtype(cx, n, i,
                         f64 ? DTYPE_BIT(DTYPE_F64)
                             : DTYPE_BIT(DTYPE_F32) | (i == GEMM_B ? halves : 0)));
+    return check_epilogue_shapes(cx, n, result, channel_axis);
+}
+
+Status check_epilogue_shapes(Ctx *cx, const Node *n, const Type *result, int channel_axis) {
     for (int i = GEMM_SCALE; i <= GEMM_RESIDUAL; i++) {
         const Value *v = node_input(n, i);
         if (!v) continue;
@@ -72,10 +76,11 @@ const Operand *call_per_channel(Call *c, int input, int64_t n_channels) {
 Activation call_activation(const Call *c) {
     const Node *n = c->node;
     const char *name = node_string(n, "activation", NULL);
+    DType dtype = n->out[0]->type.dtype == DTYPE_F64 ? DTYPE_F64 : DTYPE_F32;
     return (Activation){.clamp = node_attr(n, "low") || node_attr(n, "high"),
                         .low = node_float(n, "low", -INFINITY),
                         .high = node_float(n, "high", INFINITY),
-                        .function = name ? activation_loop(name, n->out[0]->type.dtype) : NULL};
+                        .function = name ? activation_loop(name, dtype) : NULL};
 }
 
 void product_add_epilogue(Call *c, Product *p, int channel_axis) {

@@ -21,6 +21,9 @@ bool is_per_channel(const Type *t, const Type *result, int axis);
 Status check_epilogue(Ctx *cx, const Node *n, const Type *result, int channel_axis);
 Status check_activation(Ctx *cx, const Node *n, DType dtype);
 
+/* The part of that which does not look at the element types of the inputs. */
+Status check_epilogue_shapes(Ctx *cx, const Node *n, const Type *result, int channel_axis);
+
 /* The operands of a product, and its description for the kernel. */
 typedef struct {
     Gemm gemm;

@@ -1,84 +1,22 @@
-/* Exact products of 8-bit integers.
- *
- * They run on the f32 kernels. Every partial sum is an integer, and so exact in any order,
- * for as long as it stays within 2^24: deeper products are cut into pieces that add up in i32.
- * What would take too many pieces runs in f64. */
+/* The products of 8-bit tensors, of ONNX and of ONNX Runtime, in terms of ops/quant/bytes.h. */
+#include "ops/contrib/attention.h"
 #include "ops/image/conv.h"
-#include "ops/quant/quantize.h"
-#include "ops/registry.h"
+#include "ops/quant/bytes.h"
 
-enum { EXACT_IN_F32 = 1 << 24, MAX_PIECES = 256 };
+enum { ONLY_ONE = -1 }; /* As the axis of a scale or zero point. */
 
-/* Integers held as floats: two matrices, or with `conv` an image and its weights. */
+/* Which inputs are the scale and the zero point of a tensor; NO_INPUT if the op has none. */
 typedef struct {
-    Value *x, *y;
-    const ConvShape *conv;
-} Pair;
+    int scale, zero;
+} Parameters;
 
-/* The axis of `y` that is summed over, and can be cut. */
-static int depth_axis(const Pair *f) {
-    if (f->conv) return 1;
-    return f->y->type.rank > 1 ? f->y->type.rank - 2 : 0;
-}
-
-static Value *build_piece(Builder *b, const Pair *f, int64_t start, int64_t length) {
-    int64_t depth = f->y->type.dims[depth_axis(f)];
-    Value *x = f->x, *y = build_slice(b, f->y, depth_axis(f), start, length);
-    if (!f->conv)
-        return build2(b, &op_MatMul, build_slice(b, x, x->type.rank - 1, start, length), y);
-    if (length < depth) {
-        Value *groups = build_regroup(b, x, 1, 2, INTS(f->conv->groups, depth));
-        x = build_merge_axes(b, build_slice(b, groups, 2, start, length), 1, 3);
-    }
-    return build_conv(b, f->conv, x, y, true);
-}
-
-/* As i32. No product of two elements is larger than `largest`. */
-static Value *build_exact_product(Builder *b, Pair f, int64_t largest) {
-    const Type *y = &f.y->type;
-    int64_t depth = y->dims[depth_axis(&f)], taps = f.conv ? dims_product(y->dims, 2, y->rank) : 1;
-    int64_t per_piece = EXACT_IN_F32 / largest / taps;
-    if (per_piece == 0 || depth > MAX_PIECES * per_piece) {
-        f.x = build_cast(b, f.x, DTYPE_F64);
-        f.y = build_cast(b, f.y, DTYPE_F64);
-        return build_cast(b, build_cast(b, build_piece(b, &f, 0, depth), DTYPE_I64), DTYPE_I32);
-    }
-    int64_t pieces = max_i64(1, ceil_div(depth, per_piece));
-    Value *sum = NULL;
-    for (int64_t i = 0; i < pieces; i++) {
-        int64_t start = depth * i / pieces;
-        Value *piece = build_piece(b, &f, start, depth * (i + 1) / pieces - start);
-        sum = build_either(b, &op_Add, sum, build_cast(b, piece, DTYPE_I32));
-    }
-    return sum;
-}
-
-/* Which inputs are one factor of a product, its zero point, and its scale if it has one. */
-typedef struct {
-    int data, zero, scale;
-} Quantized;
-
-/* How far the factor's values can lie from its zero point. */
-static int64_t largest_step(Builder *b, const Node *n, Quantized q) {
-    int64_t lowest = n->in[q.data]->type.dtype == DTYPE_I8 ? INT8_MIN : 0;
-    if (!node_input(n, q.zero)) return lowest ? -lowest : UINT8_MAX;
-    const Tensor *zeros = build_peek(b, n->in[q.zero]);
-    if (!zeros) return UINT8_MAX;
-    int64_t largest = 1;
-    for (int64_t i = 0; i < type_elements(&zeros->type); i++) {
-        int64_t below = tensor_int(zeros, i) - lowest;
-        largest = max_i64(largest, max_i64(below, UINT8_MAX - below));
-    }
-    return largest;
-}
-
-/* A scale or zero point as f32: one for the whole of `data`, or one per entry of `axis`. It must
- * be the same all along `summed`, the axis that the product sums over. */
-static Status factor_parameter(Builder *b, const Node *n, int input, const Type *data, int axis,
-                               int summed, Value **out) {
+/* One for the whole of `data`, or one per entry of `axis`. It must be the same all along `summed`,
+ * the axis that the product sums over. */
+static Status read_parameter(Builder *b, const Node *n, int input, const Type *data, int axis,
+                             int summed, Value **out) {
     *out = node_input(n, input);
     if (!*out) return STATUS_OK;
-    *out = build_cast(b, *out, DTYPE_F32);
+    if (dtype_is_float((*out)->type.dtype)) *out = build_cast(b, *out, DTYPE_F32);
     if (is_single(*out)) {
         *out = build_single(b, *out);
         return STATUS_OK;
@@ -92,90 +30,176 @@ static Status factor_parameter(Builder *b, const Node *n, int input, const Type 
     return STATUS_OK;
 }
 
-/* A factor less its zero point, and its scale; `axis` is negative if there may only be one. */
-typedef struct {
-    Value *steps, *scale;
-} Centred;
-
-static Status centre(Builder *b, const Node *n, Quantized q, int axis, int summed, Centred *out) {
-    Value *data = n->in[q.data], *zero;
-    TRY(check_dtype(b->cx, n, q.data, BYTE_TYPES));
-    TRY(check_same_dtype(b->cx, n, q.data, q.zero));
-    TRY(factor_parameter(b, n, q.zero, &data->type, axis, summed, &zero));
-    *out = (Centred){build_either(b, &op_Sub, build_cast(b, data, DTYPE_F32), zero)};
-    if (!q.scale) return STATUS_OK;
-    TRY(check_dtype(b->cx, n, q.scale, FLOAT_TYPES));
-    return factor_parameter(b, n, q.scale, &data->type, axis, summed, &out->scale);
+/* `codes` is input `input`, perhaps transposed. */
+static Status read_factor(Builder *b, const Node *n, int input, Value *codes, Parameters p,
+                          int axis, int summed, Quantised *out) {
+    TRY(check_dtype(b->cx, n, input, BYTE_TYPES));
+    TRY(check_same_dtype(b->cx, n, input, p.zero));
+    TRY(check_dtype(b->cx, n, p.scale, FLOAT_TYPES));
+    out->codes = codes;
+    TRY(read_parameter(b, n, p.zero, &codes->type, axis, summed, &out->zero));
+    return read_parameter(b, n, p.scale, &codes->type, axis, summed, &out->scale);
 }
 
-/* An i32 product, and what one step of it is worth if its factors have scales. */
-typedef struct {
-    Value *sums, *scale;
-} ScaledSums;
+static Status read_left(Builder *b, const Node *n, Value *codes, Parameters p, Quantised *out) {
+    TRY(check_rank(b->cx, n, 0, 1, MAX_RANK));
+    return read_factor(b, n, 0, codes, p, codes->type.rank - 2, codes->type.rank - 1, out);
+}
 
-static Status multiply_matrices(Builder *b, const Node *n, Quantized qx, Quantized qy,
+static Status read_right(Builder *b, const Node *n, int input, Value *codes, Parameters p,
+                         Quantised *out) {
+    const int rank = codes->type.rank;
+    TRY(check_rank(b->cx, n, input, 1, MAX_RANK));
+    return read_factor(b, n, input, codes, p, rank > 1 ? rank - 1 : ONLY_ONE, rank - 2, out);
+}
+
+/* Of input 0 and input `right`. */
+static Status multiply_matrices(Builder *b, const Node *n, Parameters px, int right, Parameters py,
                                 ScaledSums *out) {
-    const Type *xt = &n->in[qx.data]->type, *yt = &n->in[qy.data]->type;
-    TRY(check_rank(b->cx, n, qx.data, 1, MAX_RANK));
-    TRY(check_rank(b->cx, n, qy.data, 1, MAX_RANK));
-    REQUIRE(b->cx, n, xt->dims[xt->rank - 1] == yt->dims[yt->rank > 1 ? yt->rank - 2 : 0],
-            "the inner sizes of %s and %s differ", type_text(&b->cx->scratch, xt),
-            type_text(&b->cx->scratch, yt));
-    Centred x, y;
-    TRY(centre(b, n, qx, xt->rank - 2, xt->rank - 1, &x));
-    TRY(centre(b, n, qy, yt->rank > 1 ? yt->rank - 1 : -1, yt->rank - 2, &y));
-    int64_t largest = largest_step(b, n, qx) * largest_step(b, n, qy);
-    out->sums = build_exact_product(b, (Pair){x.steps, y.steps}, largest);
-    out->scale = build_either(b, &op_Mul, x.scale, y.scale);
-    /* A vector's axis is not in the result. */
-    if (out->scale && out->scale->type.rank > 0 && (xt->rank == 1 || yt->rank == 1))
-        out->scale = build_squeeze(b, out->scale, xt->rank == 1 ? yt->rank - 2 : xt->rank - 1);
+    Quantised x, y;
+    TRY(read_left(b, n, n->in[0], px, &x));
+    TRY(read_right(b, n, right, n->in[right], py, &y));
+    *out = build_integer_matmul(b, x, y);
     return STATUS_OK;
 }
 
-static Status convolve(Builder *b, const Node *n, Quantized qx, Quantized qw, ScaledSums *out) {
+static Status convolve(Builder *b, const Node *n, Parameters px, int weights, Parameters pw,
+                       ScaledSums *out) {
     ConvShape shape;
-    Centred x, w;
-    TRY(conv_shape(b->cx, n, qx.data, qw.data, &shape));
-    TRY(check_rank(b->cx, n, qw.zero, 0, 1));
-    if (qw.scale) TRY(check_rank(b->cx, n, qw.scale, 0, 1));
-    TRY(centre(b, n, qx, -1, 1, &x));
-    TRY(centre(b, n, qw, 0, 1, &w));
-    int64_t largest = largest_step(b, n, qx) * largest_step(b, n, qw);
-    out->sums = build_exact_product(b, (Pair){.x = x.steps, .y = w.steps, .conv = &shape}, largest);
-    out->scale = build_either(b, &op_Mul, x.scale, w.scale);
-    if (out->scale) out->scale = build_along(b, out->scale, 1, shape.result.rank);
+    Quantised x, w;
+    TRY(conv_shape(b->cx, n, 0, weights, &shape));
+    TRY(check_rank(b->cx, n, pw.zero, 0, 1));
+    TRY(check_rank(b->cx, n, pw.scale, 0, 1));
+    TRY(read_factor(b, n, 0, n->in[0], px, ONLY_ONE, 1, &x));
+    TRY(read_factor(b, n, weights, n->in[weights], pw, 0, 1, &w));
+    *out = build_integer_conv(b, x, w, conv_attrs(&b->cx->scratch, &shape.window));
     return STATUS_OK;
 }
+
+/* Without a zero point the result stays f32. */
+static Status requantise(Builder *b, const Node *n, ScaledSums product, Parameters p, Value **out) {
+    Value *scale, *zero;
+    TRY(check_dtype(b->cx, n, p.scale, FLOAT_TYPES));
+    TRY(check_dtype(b->cx, n, p.zero, BYTE_TYPES));
+    TRY(read_parameter(b, n, p.scale, &product.sums->type, ONLY_ONE, 0, &scale));
+    TRY(read_parameter(b, n, p.zero, &product.sums->type, ONLY_ONE, 0, &zero));
+    product.scale = build_either(b, &op_Div, product.scale, scale);
+    *out = build_scaled_sums(b, product);
+    if (zero) *out = build_to_bytes(b, *out, build_like(b, *out, 1), zero, zero->type.dtype);
+    return STATUS_OK;
+}
+
+/* ---- ONNX */
 
 static Status expand_integer_product(Builder *b, const Node *n, Value **out) {
     ScaledSums product;
-    TRY((node_is(n, &op_ConvInteger) ? convolve : multiply_matrices)(b, n, (Quantized){0, 2},
-                                                                     (Quantized){1, 3}, &product));
+    TRY((node_is(n, &op_ConvInteger) ? convolve : multiply_matrices)(
+        b, n, (Parameters){.scale = NO_INPUT, .zero = 2}, 1,
+        (Parameters){.scale = NO_INPUT, .zero = 3}, &product));
     out[0] = product.sums;
     return STATUS_OK;
 }
 
 static Status expand_qlinear_product(Builder *b, const Node *n, Value **out) {
-    enum { SCALE = 6, ZERO, BIAS };
+    enum { BIAS = 8 };
     ScaledSums product;
     TRY((node_is(n, &op_QLinearConv) ? convolve : multiply_matrices)(
-        b, n, (Quantized){.data = 0, .zero = 2, .scale = 1},
-        (Quantized){.data = 3, .zero = 5, .scale = 4}, &product));
-    Value *sums = product.sums, *scale, *zero;
+        b, n, (Parameters){.scale = 1, .zero = 2}, 3, (Parameters){.scale = 4, .zero = 5},
+        &product));
     if (node_input(n, BIAS)) {
+        const Type *sums = &product.sums->type;
         TRY(check_dtype(b->cx, n, BIAS, DTYPE_BIT(DTYPE_I32)));
-        TRY(check_dims(b->cx, n, BIAS, INTS(sums->type.dims[1])));
-        sums = build2(b, &op_Add, sums, build_along(b, n->in[BIAS], 1, sums->type.rank));
+        TRY(check_dims(b->cx, n, BIAS, INTS(sums->dims[1])));
+        product.sums = build2(b, &op_Add, product.sums, build_along(b, n->in[BIAS], 1, sums->rank));
     }
-    TRY(check_dtype(b->cx, n, SCALE, FLOAT_TYPES));
-    TRY(check_dtype(b->cx, n, ZERO, BYTE_TYPES));
-    TRY(factor_parameter(b, n, SCALE, &sums->type, -1, 0, &scale));
-    TRY(factor_parameter(b, n, ZERO, &sums->type, -1, 0, &zero));
-    Value *ratio = build2(b, &op_Div, product.scale, scale);
-    Value *steps = build2(b, &op_Mul, build_cast(b, sums, DTYPE_F32), ratio);
-    out[0] = build_quantized(b, steps, zero, n->in[ZERO]->type.dtype);
+    return requantise(b, n, product, (Parameters){.scale = 6, .zero = 7}, out);
+}
+
+/* ---- ONNX Runtime */
+
+static Status expand_qgemm(Builder *b, const Node *n, Value **out) {
+    enum { RIGHT = 3, BIAS = 6 };
+    Value *sides[] = {n->in[0], n->in[RIGHT]}, *bias = node_input(n, BIAS);
+    for (int i = 0; i < 2; i++) {
+        TRY(check_rank(b->cx, n, i * RIGHT, 2, 2));
+        if (node_int(n, i ? "transB" : "transA", 0))
+            sides[i] = build_transpose(b, sides[i], INTS(1, 0));
+    }
+    Quantised x, y;
+    TRY(read_factor(b, n, 0, sides[0], (Parameters){.scale = 1, .zero = 2}, ONLY_ONE, 1, &x));
+    TRY(read_right(b, n, RIGHT, sides[1], (Parameters){.scale = 4, .zero = 5}, &y));
+    x.scale = build_with(b, &op_Mul, x.scale, node_float(n, "alpha", 1));
+    ScaledSums product = build_integer_matmul(b, x, y);
+    TRY(check_dtype(b->cx, n, BIAS, DTYPE_BIT(DTYPE_I32)));
+    REQUIRE(b->cx, n, !bias || broadcasts_to(&bias->type, &product.sums->type),
+            "C is %s, which does not broadcast to the product, %s",
+            type_text(&b->cx->scratch, &bias->type),
+            type_text(&b->cx->scratch, &product.sums->type));
+    product.sums = build_either(b, &op_Add, product.sums, bias);
+    return requantise(b, n, product, (Parameters){.scale = 7, .zero = 8}, out);
+}
+
+/* The result has the element type of the input `scale`. */
+static Status add_float_bias(Builder *b, const Node *n, ScaledSums product, int scale, int bias,
+                             Value **out) {
+    const Type *sums = &product.sums->type;
+    TRY(check_same_dtype(b->cx, n, scale, bias));
+    TRY(check_dims(b->cx, n, bias, INTS(sums->rank ? sums->dims[sums->rank - 1] : 1)));
+    Value *y = build_scaled_sums(b, product);
+    if (node_input(n, bias)) y = build2(b, &op_Add, y, build_cast(b, n->in[bias], DTYPE_F32));
+    *out = build_cast(b, y, n->in[scale]->type.dtype);
     return STATUS_OK;
+}
+
+static Status expand_integer_to_float(Builder *b, const Node *n, Value **out) {
+    ScaledSums product;
+    TRY(multiply_matrices(b, n, (Parameters){.scale = 2, .zero = 4}, 1,
+                          (Parameters){.scale = 3, .zero = 5}, &product));
+    return add_float_bias(b, n, product, 2, 6, out);
+}
+
+static Status expand_dynamic_product(Builder *b, const Node *n, Value **out) {
+    Value *found[3];
+    Quantised y;
+    TRY(check_rank(b->cx, n, 0, 1, MAX_RANK));
+    TRY(read_right(b, n, 1, n->in[1], (Parameters){.scale = 2, .zero = 3}, &y));
+    build_many(b, &op_DynamicQuantizeLinear, VALUES(n->in[0]), NO_ATTRS, NULL, 3, found);
+    const Quantised x = {.codes = found[0], .scale = found[1], .zero = found[2]};
+    return add_float_bias(b, n, build_integer_matmul(b, x, y), 2, 4, out);
+}
+
+static Value *build_columns(Builder *b, Value *v, int64_t first, int64_t count) {
+    return v && v->type.rank ? build_slice(b, v, v->type.rank - 1, first, count) : v;
+}
+
+/* Queries, keys and values get a product each, so that it splits by heads. */
+static Status expand_qattention(Builder *b, const Node *n, Value **out) {
+    enum { INPUT, WEIGHTS, BIAS, SCALE, WEIGHTS_SCALE, MASK, ZERO, WEIGHTS_ZERO, PAST };
+    Quantised x, w;
+    TRY(check_rank(b->cx, n, INPUT, 3, 3));
+    TRY(check_dims(b->cx, n, WEIGHTS, INTS(n->in[INPUT]->type.dims[2], ANY_LENGTH)));
+    TRY(check_floats(b->cx, n, INTS(BIAS, SCALE, WEIGHTS_SCALE)));
+    const int64_t columns = n->in[WEIGHTS]->type.dims[1], width = columns / 3;
+    TRY(check_dims(b->cx, n, BIAS, INTS(columns)));
+    REQUIRE(b->cx, n, columns % 3 == 0,
+            "the weights have %" PRId64 " columns, which are not three equal parts", columns);
+    TRY(read_factor(b, n, INPUT, n->in[INPUT], (Parameters){.scale = SCALE, .zero = ZERO}, ONLY_ONE,
+                    2, &x));
+    TRY(read_right(b, n, WEIGHTS, n->in[WEIGHTS],
+                   (Parameters){.scale = WEIGHTS_SCALE, .zero = WEIGHTS_ZERO}, &w));
+    Value *parts[3], *bias = build_cast(b, n->in[BIAS], DTYPE_F32);
+    for (int i = 0; i < 3; i++) {
+        Quantised part;
+        part.codes = build_columns(b, w.codes, i * width, width);
+        part.scale = build_columns(b, w.scale, i * width, width);
+        part.zero = build_columns(b, w.zero, i * width, width);
+        Value *y = build_scaled_sums(b, build_integer_matmul(b, x, part));
+        y = build2(b, &op_Add, y, build_columns(b, bias, i * width, width));
+        parts[i] = build_cast(b, y, n->in[BIAS]->type.dtype);
+    }
+    const Projected projected = {
+        .q = parts[0], .k = parts[1], .v = parts[2], .mask = MASK, .past = PAST, .bias = NO_INPUT};
+    return expand_projected_attention(b, n, projected, out);
 }
 
 DEFINE_OP(MatMulInteger, .since = 10, .min_in = 2, .max_in = 4, .expand = expand_integer_product);
@@ -186,3 +210,13 @@ DEFINE_OP(QLinearMatMul, .since = 10, .min_in = 8, .max_in = 8,
           .expand = expand_qlinear_product);
 DEFINE_OP(QLinearConv, .since = 10, .min_in = 8, .max_in = 9, .attrs = ONNX_CONV_ATTRS,
           .expand = expand_qlinear_product);
+DEFINE_CONTRIB_OP(QGemm, .min_in = 6, .max_in = 9, .attrs = "alpha:f transA:i transB:i",
+                  .expand = expand_qgemm);
+DEFINE_CONTRIB_OP(MatMulIntegerToFloat, .min_in = 4, .max_in = 7,
+                  .expand = expand_integer_to_float);
+DEFINE_CONTRIB_OP(DynamicQuantizeMatMul, .min_in = 3, .max_in = 5,
+                  .expand = expand_dynamic_product);
+DEFINE_CONTRIB_OP(QAttention, .min_in = 5, .max_in = 9, .max_out = 2,
+                  .attrs = "do_rotary:i mask_filter_value:f num_heads:i! "
+                           "past_present_share_buffer:i scale:f unidirectional:i",
+                  .expand = expand_qattention);

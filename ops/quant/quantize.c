@@ -79,6 +79,11 @@ static Status expand_quantize(Builder *b, const Node *n, Value **out) {
     TRY(chosen_dtype(cx, n, "precision", FLOAT_TYPES, scale_dtype(n), &precision));
     Value *scale, *zero;
     TRY(spread_parameter(b, n, 1, precision, &scale));
+    if (precision == DTYPE_F32 && (BYTE_TYPES & DTYPE_BIT(to))) {
+        TRY(spread_parameter(b, n, 2, to, &zero));
+        out[0] = build_to_bytes(b, build_cast(b, n->in[0], DTYPE_F32), scale, zero, to);
+        return STATUS_OK;
+    }
     TRY(spread_parameter(b, n, 2, working_dtype(precision), &zero));
     Value *(*const convert)(Builder *, Value *, DType) =
         node_int(n, "precision", 0) ? build_rounded : build_cast;
@@ -99,10 +104,15 @@ static Status expand_dequantize(Builder *b, const Node *n, Value **out) {
     TRY(chosen_dtype(b->cx, n, "output_dtype", FLOAT_TYPES, scale_dtype(n), &to));
     Value *scale, *zero;
     TRY(spread_parameter(b, n, 1, working_dtype(to), &scale));
-    TRY(spread_parameter(b, n, 2, working_dtype(to), &zero));
+    const bool from_bytes = has_bytes(n->in[0]) && to != DTYPE_F64;
+    TRY(spread_parameter(b, n, 2, from_bytes ? n->in[0]->type.dtype : working_dtype(to), &zero));
     Value *weight = to == DTYPE_F64 ? NULL : build_linear_weight(b, n);
     if (weight) {
         out[0] = build_cast(b, weight, to);
+        return STATUS_OK;
+    }
+    if (from_bytes) {
+        out[0] = build_rounded(b, build_from_bytes(b, n->in[0], scale, zero), to);
         return STATUS_OK;
     }
     Value *steps = build_either(b, &op_Sub,
@@ -120,8 +130,7 @@ static Status expand_dynamic_quantize(Builder *b, const Node *n, Value **out) {
     Value *scale = build_with(b, &op_Div, build2(b, &op_Sub, high, low), UINT8_MAX);
     scale = build_overwrite(b, scale, build2(b, &op_Equal, high, low), 1);
     Value *zero = build_round_to(b, build1(b, &op_Neg, build2(b, &op_Div, low, scale)), DTYPE_U8);
-    Value *steps = build2(b, &op_Div, x, scale);
-    out[0] = build_quantized(b, steps, build_cast(b, zero, DTYPE_F32), DTYPE_U8);
+    out[0] = build_to_bytes(b, x, scale, zero, DTYPE_U8);
     if (n->n_out > 1) out[1] = scale;
     if (n->n_out > 2) out[2] = zero;
     return STATUS_OK;

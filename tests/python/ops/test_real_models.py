@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import assert_close, meshc, reference, run
+from harness import assert_close, meshc, on_model, reference, run
 
 pytestmark = pytest.mark.full
 
@@ -120,3 +120,5 @@ def test_quantised_minilm(minilm, sentences):
     expected = cost(reference(model, sentences))
     for n, split in MINILM_RUNS:
         assert cost(run(model, sentences, n=n, split=split)) == pytest.approx(expected, rel=0.15)
+    for n, split in (2, "tensor"), (3, "data"):
+        on_model("check", model, sentences, n=n, split=split)

@@ -170,7 +170,7 @@ def random_blocks(rng: np.random.Generator, count: int, format_: Format, spread:
     halves, place = blocks.view(np.float16), -1 if format_ == Format.Q6_K else 0
 
     def set_scales(rows: Any, scale: float) -> None:
-        signs = np.float16([1, 1 if format_ == Format.Q4_K else -1])
+        signs = np.array([1, 1 if format_ == Format.Q4_K else -1], np.float16)
         rows[:, place] = (signs * scale)[rng.integers(0, 2, len(rows), np.uint8)]
         if format_ == Format.Q4_K:
             rows[:, 1] = 7.5 * scale

@@ -112,12 +112,14 @@ static void add_chunks(Batcher *b, TokenStep *step) {
 
 /* ---- Steps */
 
-/* One step for each stage keeps a pipeline full, and more would only make them smaller. But a
- * further chunk covers the time that its predecessors spend on the links. */
+/* A step that decodes for each stage keeps a pipeline full, and more would only make them smaller.
+ * But a further chunk covers the time that its predecessors spend on the links. */
 static Status fill_step(Batcher *b, TokenStep *step) {
     SequenceVec chosen = {0};
-    const bool has_pages =
-        b->n_in_flight >= b->n_stages || choose_decoding(b, step->arena, &chosen);
+    int n_decoding = 0;
+    for (int i = 0; i < COUNT_OF(b->steps); i++) n_decoding += b->steps[i].decodes;
+    const bool has_pages = n_decoding >= b->n_stages || choose_decoding(b, step->arena, &chosen);
+    step->decodes = chosen.n > 0;
     if (b->draft) TRY(add_guesses(b, chosen));
     for (int i = 0; i < chosen.n; i++)
         add_span(b, step, chosen.at[i], chosen.at[i]->tokens.n + chosen.at[i]->n_guesses);

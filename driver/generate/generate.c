@@ -68,6 +68,11 @@ Status generator_new(Arena *a, const GeneratorOptions *options, Model *model,
     TRY(find_canonical_decoder(a, model, given, &canonical));
     g->all = (Sequences){.arena = a, .language = (canonical ? canonical : model->source)->language};
     if (!canonical) return adapt_unpaged(g, model, given);
+    if (canonical == model->source && given->n)
+        return FAIL(a->cx, STATUS_USAGE, NO_LOC, "the model takes only token ids; leave \"%s\" out",
+                    given->at[0].name);
+    if (model->options->dims.n)
+        ctx_notice(a->cx, "--dim has no effect, since each step has sizes of its own");
     if (options->draft) TRY(draft_open(a, options->draft, model, &g->batcher.draft));
     expect(g, expected, model->options);
     TRY(decoder_adapt(a, canonical, model));

@@ -19,6 +19,7 @@ typedef struct {
     Arena *arena; /* For this step alone. */
     VEC(Span) spans;
     StepSize size; /* Without padding. */
+    bool decodes;  /* It has more than chunks of prompts. */
 } TokenStep;
 
 void step_add(TokenStep *step, Span span);

@@ -9,6 +9,7 @@ import pytest
 
 from decoders import decoder, greedy_tokens
 from harness import SYNC_SENDS, error_of, launcher_is_hydra, meshc, save_model
+from hosts import Hosts
 from language_models import random_model, softmax
 
 MODEL = random_model()
@@ -225,6 +226,26 @@ def test_neighbours_splits_and_drafts_change_no_token(generate, tmp_path, subtes
             assert_nearly_all_equal(*([each["ids"] for each in run] for run in (first, answers)))
 
 
+@pytest.mark.parametrize("options", [{}, {"n": 2, "split": "pipeline"}])
+def test_long_prompts_hold_no_sequence_up(generate, options):
+    lines = [{"ids": [1], "max_tokens": 4}] + [{"ids": [token] * 500} for token in range(6)]
+    result = generate(lines, max_tokens=1, **options)
+    assert [json.loads(line)["index"] for line in result.stdout.splitlines()].index(0) <= 3
+
+
+def test_a_plan_on_hosts(folder, tmp_path):
+    plan, path = tmp_path / "model.plan", tmp_path / "prompts.jsonl"
+    meshc("compile", folder, o=plan, n=2, split="pipeline", dim=["batch=1", "seq=3"])
+    lines = random_lines(random.Random(1), 6)
+    path.write_text("\n".join(map(json.dumps, lines)))
+    with Hosts(2) as hosts:
+        options = {"n": 2, "hostfile": hosts.env["HOSTS_FILE"], "draft": folder}
+        result = hosts.meshc("generate", plan, prompts=path, **options)
+    assert "has no effect" not in result.stderr
+    for line, answer in zip(lines, answers_of(result), strict=True):
+        assert_logprobs(line["ids"], answer)
+
+
 def test_a_common_prefix_is_computed_once(generate):
     stem = [token * 7 % VOCABULARY for token in range(400)]
     prompts = [[*stem, 1], [*stem, 2], stem[:64], stem[:70], [1, *stem[1:]]]
@@ -264,6 +285,31 @@ def test_a_nan_fails_only_its_sequence(generate, tmp_path):
     assert "prompts.jsonl:1: after 40 tokens, the logits have a NaN" in answers[0]["error"]
     assert [answer["ids"] for answer in answers] == [[], MODEL.greedy(PROMPT, 4)] * 2
     assert "2 of 4 prompts failed" in error_of(result)
+
+
+# The token after position p is p % 3, and a position above 39 fails its step.
+SHORT_TABLE = f"""
+func @main(%input_ids: i64[batch,seq]) {{
+  %table = Constant() {{value = f32[40,1,3] {np.eye(3)[np.arange(40) % 3].ravel().tolist()}}}
+  %at = positions(%input_ids)
+  %x = Gather(%table, %at)
+  %y = causal_attention(%x, %x, %x) {{window = 1}}
+  %shape = Constant() {{value = i64[3] [0, 0, 3]}}
+  %logits = Reshape(%y, %shape)
+  return %logits
+}}
+"""
+
+
+@pytest.mark.parametrize("options", [{}, {"n": 2, "split": "tensor"}])
+def test_prompts_go_on_after_a_step_has_failed(generate, tmp_path, options):
+    lines = [{"ids": [0] * length} for length in (39, 33, 50, 33)]
+    model = save_model(SHORT_TABLE, tmp_path)
+    result = generate(lines, model, max_tokens=3, cache_tokens=64, json=True, status=3, **options)
+    answers = answers_of(result)
+    assert [answer["ids"] for answer in answers] == [[2, 0], [2, 0, 1], [], [2, 0, 1]]
+    assert ["Gather" in answer.get("error", "") for answer in answers] == [True, False, True, False]
+    assert answers[1]["cached_tokens"] == answers[3]["cached_tokens"] == 0
 
 
 # ---- The file

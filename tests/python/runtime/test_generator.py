@@ -112,6 +112,24 @@ def test_refusals_come_at_once_and_leave_nothing(meshc, generator):
     assert (counters.running, counters.waiting, counters.pages_in_use) == (0, 0, 0)
 
 
+def test_options_that_cannot_act(meshc, folder):
+    with pytest.raises(meshc.UsageError, match="--output is no option of a Generator"):
+        meshc.Generator(folder, options=["--output", "logits"])
+    with pytest.raises(meshc.UsageError, match="options of a Generator"):
+        meshc.InferenceSession(folder, options=["--draft", "lookup"])
+
+
+def test_the_memory_limit_bounds_the_context(meshc, folder):
+    with meshc.Generator(folder, threads=1, options=["--memory-limit", "8M"]) as small:
+        page_bytes = 32 * 2 * 2 * 2 * 16 * 2  # Keys and values, by layers, heads and elements.
+        assert 1 << 20 < small.counters().pages * page_bytes < 8 << 20
+        with pytest.raises(meshc.RefusedError, match="raise --memory-limit"):
+            small.stream([1], max_tokens=small.context_length)
+        settings = {"top_k": 100, "logprobs": 20, "repetition_penalty": 1.1, "max_tokens": 3}
+        for tokens in small.generate([range(20)] * 64, **settings)[::20]:
+            assert_logprobs(range(20), tokens)
+
+
 def test_closing_or_dropping_a_stream_cancels_it(generator):
     closed, dropped = generator.stream([1]), generator.stream([2])
     next(closed), next(dropped)

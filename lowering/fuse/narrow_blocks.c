@@ -6,6 +6,7 @@
 
 #include "lowering/graph.h"
 #include "ops/quant/block_product.h"
+#include "ops/quant/codes.h"
 
 typedef struct {
     Value *parts[N_PARTS];
@@ -127,11 +128,34 @@ static bool repeat(const Narrower *w, Builder *b, const Node *n, Weight *weight)
 
 /* ---- Products and lookups */
 
+/* An 8-bit weight that no integer product has taken, since the other operand is a float. It is one
+ * block along any axis that its scale and zero point are the same along. */
+static bool weight_in_bytes(const Narrower *w, Builder *b, const Value *v, int axis, Weight *out) {
+    const Node *n = v->def;
+    if (!node_is(n, &op_from_bytes) || v->id >= w->n_known || !w->constants[v->id] || v->layout ||
+        !same_shape(&n->in[0]->type, &v->type) || type_elements(&v->type) == 0)
+        return false;
+    Type rows = v->type;
+    rows.dims[axis] = 1;
+    if (!broadcasts_to(&n->in[1]->type, &rows) || !broadcasts_to(&n->in[2]->type, &rows))
+        return false;
+    const int64_t depth = v->type.dims[axis];
+    *out = (Weight){.format = {.codes = n->in[0]->type.dtype, .block = depth, .depth = depth},
+                    .activations = "f32",
+                    .axis = axis};
+    for (int i = 0; i < N_PARTS; i++) {
+        Value *part = build_code_bytes(b, n->in[i]);
+        if (i != PART_CODES) part = build_expand(b, part, DIMS_OF(&rows));
+        out->parts[i] = build_move_axis(b, part, axis, rows.rank - 1);
+    }
+    return true;
+}
+
 /* The weight that `v` is, with its blocks along `axis`; false if there is none. Under a single
  * scale they can lie along any. */
 static bool weight_along(const Narrower *w, Builder *b, const Value *v, int axis, Weight *out) {
     const Weight *weight = weight_of(w, v);
-    if (!weight) return false;
+    if (!weight) return weight_in_bytes(w, b, v, axis, out);
     *out = *weight;
     if (weight->axis == axis) return true;
     for (int i = PART_SCALES; i < N_PARTS; i++)
@@ -176,6 +200,7 @@ static Value *build_lookup(const Narrower *w, Builder *b, const Node *n) {
     Weight weight;
     if (table->type.rank == 2 && axis == 0 && weight_along(w, b, table, 1, &weight))
         return build_reader(w, b, &op_quant_gather, n->in[1], &weight, NULL);
+    if (!weight_of(w, table)) return NULL;
     weight = *weight_of(w, table);
     if (axis == weight.axis || !weight.in_model) return NULL;
     for (int i = 0; i < N_PARTS; i++)
@@ -194,7 +219,7 @@ static bool is_float_product(const Node *n) {
 static Value *build_replacement(const Narrower *w, Builder *b, const Node *n) {
     if (is_float_product(n)) return build_product(w, b, n);
     if (is_widening(n) && n->in[0]->id < w->n_known) return w->unrounded[n->in[0]->id];
-    if (!node_is(n, &op_Gather) || !weight_of(w, n->in[0])) return NULL;
+    if (!node_is(n, &op_Gather)) return NULL;
     Value *rows = build_lookup(w, b, n);
     if (!rows || rows->type.dtype == n->out[0]->type.dtype) return rows;
     w->unrounded[n->out[0]->id] = rows;
@@ -211,7 +236,7 @@ static void mark_for_quantising(Narrower *w, const Node *product) {
     if (!w->constants[v->id] || v->type.rank != (node_input(product, 2) ? 3 : 2)) return;
     for (; node_is(v->def, &op_Transpose) || is_widening(v->def); v = v->def->in[0])
         if (node_is(v->def, &op_Transpose)) axis = (int)node_ints(v->def, "perm").at[axis];
-    w->to_quantise[v->id] = 1 + axis;
+    if (!node_is(v->def, &op_from_bytes)) w->to_quantise[v->id] = 1 + axis;
 }
 
 static bool quantise(const Narrower *w, Node *n, Value *v, Weight *out) {
@@ -307,6 +332,7 @@ static void visit(Narrower *w, Node *n) {
     if (replacement) {
         if (result->layout) replacement->layout = result->layout;
         value_replace(result, replacement);
+        w->lowering->unchanged = false;
         return;
     }
     bool widens = constant && node_is(n, &op_dequantise);

@@ -49,13 +49,6 @@ static bool is_weight(const Value *v) {
     return value_constant(v);
 }
 
-static Value *build_bytes(Builder *b, Value *x) {
-    x = value_codes(x);
-    return x->type.dtype == DTYPE_I8
-               ? build(b, &op_BitCast, VALUES(x), ATTRS(INT_ATTR("to", DTYPE_U8)))
-               : x;
-}
-
 /* `parts` have the same rank or none, and their blocks lie along `axis`. */
 static Value *build_along_axis(Builder *b, Value *const parts[N_PARTS], int axis, int64_t block) {
     const Type *shape = &parts[PART_CODES]->type;
@@ -69,7 +62,7 @@ static Value *build_along_axis(Builder *b, Value *const parts[N_PARTS], int axis
         if (!part) continue;
         if (part->type.dtype == DTYPE_F8E8M0) /* bf16 has the same exponents. */
             part = build_rounded(b, build_decoded(b, part), DTYPE_BF16);
-        part = build_bytes(b, part);
+        part = build_code_bytes(b, part);
         if (i != PART_CODES && part->type.rank) part = build_expand(b, part, DIMS_OF(&blocks));
         moved[i] = part->type.rank ? build_move_axis(b, part, axis, last) : part;
     }

@@ -46,6 +46,13 @@ float *code_values(Arena *a, DType coded) {
 
 Value *value_codes(Value *v) { return v && node_is(v->def, &op_coded) ? v->def->in[0] : v; }
 
+Value *build_code_bytes(Builder *b, Value *x) {
+    x = value_codes(x);
+    return x->type.dtype == DTYPE_I8
+               ? build(b, &op_BitCast, VALUES(x), ATTRS(INT_ATTR("to", DTYPE_U8)))
+               : x;
+}
+
 static Value *build_coded(Builder *b, Value *codes, DType to) {
     return build(b, &op_coded, VALUES(build_cast(b, codes, DTYPE_U8)), ATTRS(INT_ATTR("to", to)));
 }

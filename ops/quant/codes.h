@@ -24,6 +24,9 @@ float *code_values(Arena *a, DType coded);
 /* The u8 codes of a value of a coded type; any other value itself. */
 Value *value_codes(Value *v);
 
+/* The same, but i8 too is seen as u8. */
+Value *build_code_bytes(Builder *b, Value *x);
+
 /* Splits each byte of the last axis into its codes, from the low bits up. */
 Value *build_unpacked(Builder *b, Value *bytes, int bits);
 

@@ -403,8 +403,7 @@ def test_weights_behind_dequantize_linear(rng):
             ((21, 96), (21, 6), 1, 16),
             ((96, 21), (1, 21), 0, 128),
         ]
-        if dtype not in (np.int8, np.uint8):
-            cases += [((96, 21), (21,), 1, 0), ((21, 96), (21,), 0, 0), ((96, 22), (), 1, 0)]
+        cases += [((96, 21), (21,), 1, 0), ((21, 96), (21,), 0, 0), ((96, 22), (), 1, 0)]
         for shape, scales, axis, block in cases:
             zeros = None if dtype in SMALL_FLOATS else random_codes(rng, dtype, scales)
             operands = random_codes(rng, dtype, shape), floats(rng, *scales), zeros
@@ -415,6 +414,9 @@ def test_weights_behind_dequantize_linear(rng):
     w = g.DequantizeLinear(codes, powers, axis=0, block_size=32, output_dtype=TensorProto.FLOAT)
     g.output(g.MatMul(given, w))
     assert lowered(g).count("quant_matmul(") == len(g.outputs)
+    table = g.DequantizeLinear(random_codes(rng, np.int8, (21, 96)), floats(rng, 21), axis=0)
+    g.output(g.Gather(table, g.input(np.array([20, 3]))))
+    assert "quant_gather(" in lowered(g)
     for options in {}, {"n": 3, "split": "tensor"}:
         assert_near(run(g.model(), g.feeds, **options), by_evaluator(g))
 

@@ -11,10 +11,8 @@ static void print_verdicts(Arena *a, const Check *c, const Compiled *compiled) {
     for (int i = 0; i < c->verdicts.n; i++) {
         const Verdict *v = &c->verdicts.at[i];
         printf("  %s: %s ", printable(a, v->name), type_text(a, &v->type));
-        if (v->is_rounding)
-            printf("matches with f32 activations; rounding them to 8 bits makes it differ by up to "
-                   "%.3g\n",
-                   v->largest);
+        if (v->rounding)
+            printf("%s makes it differ by up to %.3g\n", v->rounding, v->largest);
         else if (v->difference)
             printf("differs: %s\n", v->difference);
         else

@@ -65,6 +65,7 @@ typedef struct {
     Resident resident;
     const char *quantize;    /* The block format for products' float weights; NULL for none. */
     const char *activations; /* "int8" or "f32"; NULL leaves that to each quantised weight. */
+    double nudge;            /* See lowering/fuse/nudge_rounding.c. */
     DimBindings dims;
     bool guess_dims; /* Give unbound dimensions a size, with a notice, instead of refusing. */
 } LowerOptions;

@@ -15,6 +15,7 @@ Status pass_recognise(Lowering *l);
 Status pass_analyse_communication(Lowering *l);
 Status pass_wanted_rows(Lowering *l);
 Status pass_narrow_weights(Lowering *l);
+Status pass_nudge_rounding(Lowering *l);
 Status pass_make_meshes(Lowering *l);
 Status pass_place(Lowering *l);
 Status pass_propagate(Lowering *l);

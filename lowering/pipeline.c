@@ -22,6 +22,7 @@ const Pass pipeline[] = {
     {"dce",                 pass_dce,                 FORM_TYPED,     FORM_TYPED,     "remove ops whose results are not used"},
     {"wanted-rows",         pass_wanted_rows,         FORM_TYPED,     FORM_TYPED,     "run the end of a step program on the wanted tokens alone",
      .then = {pass_dce}},
+    {"nudge-rounding",      pass_nudge_rounding,      FORM_TYPED,     FORM_TYPED,     "for `meshc check`: make values near a tie between two bytes round one way"},
     {"narrow-weights",      pass_narrow_weights,      FORM_TYPED,     FORM_TYPED,     "let products and lookups read 16-bit and quantised weights as they are stored",
      .then = {pass_dce}},
     {"make-meshes",         pass_make_meshes,         FORM_TYPED,     FORM_TYPED,     "make the meshes of --split, and give every rank a device",

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/names.h"
+#include "driver/check/nudged.h"
 #include "driver/outputs.h"
 #include "formats/sniff.h"
 #include "formats/tensors/tensor_file.h"
@@ -14,6 +15,7 @@ typedef struct {
     Model everything; /* The same model and split, with every value as an output. */
     Session *session; /* Of `everything`. */
     NamedTensors outputs, of_one_rank;
+    bool may_be_ties; /* The model rounds to bytes, and no op has been found at fault. */
 } Checking;
 
 /* Of a program whose products round their activations: the same check with f32 ones. */
@@ -28,7 +30,10 @@ static void judge(Arena *a, Check *c, const NamedTensor *actual, const Tensor *e
     Difference d = compare_tensors(&actual->tensor, expected, c->tolerance);
     Verdict verdict = {
         .name = arena_strdup(a, actual->name), .type = actual->tensor.type, .largest = d.largest};
-    if (differs(d)) verdict.difference = difference_text(a, &actual->tensor, expected, d);
+    if (differs(d)) {
+        verdict.difference = difference_text(a, &actual->tensor, expected, d);
+        verdict.rms = d.other_shape ? INFINITY : rms_distance(&actual->tensor, expected);
+    }
     PUSH(a, &c->verdicts, verdict);
 }
 
@@ -173,13 +178,14 @@ static Status name_first_op(Ctx *cx, void *checking) {
         [CAUSE_UNKNOWN] =
             "The cause lies inside or before this op, where values have no names of their own.",
     };
-    const Checking *k = checking;
+    Checking *k = checking;
     const Check *c = k->check;
     NamedTensors values;
     TRY(session_run(k->session, c->inputs, &values));
     Diagnosis d;
     TRY(diagnose(cx, c->model, c->options, c->inputs, &values, c->tolerance, &d));
     if (!d.value) return STATUS_OK;
+    if (d.cause == CAUSE_FAULT) k->may_be_ties = false;
     return FAIL(cx, STATUS_DIFFERS, d.loc,
                 "the first op that differs from one rank, in \"%s\": %s\n%s", d.value, d.difference,
                 causes[d.cause]);
@@ -250,9 +256,21 @@ static Status judge_rounding(Ctx *cx, void *recheck) {
                         alone ? "One rank errs far less, so it is a sharding fault in meshc. "
                                 "Please report it."
                               : "These activations do not suit 8 bits.");
-        v->is_rounding = true;
+        v->rounding = "matches with f32 activations; rounding them to 8 bits";
     }
     return STATUS_OK;
+}
+
+/* Keeps the context's message unless ties explain the difference. */
+static Status judge_ties(Ctx *cx, void *checking) {
+    const Checking *k = checking;
+    if (k->check->world->rank != 0) return STATUS_OK;
+    char found[MESSAGE_BYTES];
+    memcpy(found, cx->message, sizeof found);
+    bool explained = false;
+    if (k->may_be_ties && judge_by_nudged_runs(cx, k->check, &explained) == STATUS_OK && explained)
+        return STATUS_OK;
+    return FAIL(cx, STATUS_DIFFERS, NO_LOC, "%s", found);
 }
 
 Status check_outputs(Ctx *cx, Check *c, Session *s) {
@@ -261,7 +279,11 @@ Status check_outputs(Ctx *cx, Check *c, Session *s) {
     if (status != STATUS_DIFFERS) return status;
     bool rounds = c->world->rank == 0 && rounds_to_int8(s);
     TRY(world_share(cx, c->world, &rounds, sizeof rounds));
-    if (!rounds) return explain_difference(cx, &k);
+    if (!rounds) {
+        k.may_be_ties = c->world->rank == 0 && quantises_to_bytes(session_compiled(s)->lowered);
+        status = explain_difference(cx, &k);
+        return status == STATUS_DIFFERS ? world_together(cx, c->world, judge_ties, &k) : status;
+    }
     Recheck *r = COPY_ARRAY(&cx->arena, Recheck, &(Recheck){.rounded = &k}, 1);
     TRY(world_together(cx, c->world, start_recheck, r));
     status = session_lead(r->exact.checked, &(Leader){compare_outputs, .user = &r->exact});

@@ -8,7 +8,8 @@ typedef struct {
     Type type;
     double largest;         /* Absolute difference. */
     const char *difference; /* NULL within the tolerance. */
-    bool is_rounding;       /* The difference comes from rounding activations to 8 bits. */
+    double rms;             /* Of the difference, if there is one. */
+    const char *rounding;   /* If rounding activations to 8 bits explains it: words for that. */
 } Verdict;
 
 typedef VEC(Verdict) Verdicts;

@@ -231,6 +231,24 @@ def test_the_gradient_of_a_scale(rng):
     np.testing.assert_array_equal(gradient, (q.astype(int) - zeros).sum(0))
 
 
+def test_check_tells_ties_from_faults(rng, tmp_path):
+    g = Graph(21)
+    x = np.float32(0.1) * rng.integers(-99, 99, (20, 30)).astype(np.float32)
+    x[::2, 0] += np.float32(0.05)
+    step, w = (np.float32(0.1), np.int8(0)), floats(rng, 30, 8)
+    y = g.output(g.MatMul(g.DequantizeLinear(g.QuantizeLinear(g.input(x), *step), *step), w))
+
+    def verdict(steps, status):
+        np.savez(tmp_path / "y.npz", **{y: np.float32(0.1) * steps @ w})
+        return on_model(
+            "check", g.model(), g.feeds, expect=tmp_path / "y.npz", status=status
+        ).stdout
+
+    steps = x / np.float32(0.1)
+    assert "matches but for ties" in verdict(np.floor(steps + np.float32(0.6)), 0)
+    assert "differs" in verdict(np.round(steps) + (np.arange(30) < 5), 4)
+
+
 @pytest.mark.full
 def test_resnet_18(tmp_path):
     paths = eight_bit_models.resnets(tmp_path, width=16, side=96)

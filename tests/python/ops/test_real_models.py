@@ -120,5 +120,5 @@ def test_quantised_minilm(minilm, sentences):
     expected = cost(reference(model, sentences))
     for n, split in MINILM_RUNS:
         assert cost(run(model, sentences, n=n, split=split)) == pytest.approx(expected, rel=0.15)
-    for n, split in (2, "tensor"), (3, "data"):
+    for n, split in (2, "tensor"), (3, "spatial"):
         on_model("check", model, sentences, n=n, split=split)

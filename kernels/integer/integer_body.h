@@ -50,7 +50,7 @@ INLINE void multiply_sized(const IntegerTile *t, const int m, const int vectors,
     const int8_t *b = t->b, *prefetch = t->prefetch;
     for (const Stretch *s = t->stretches; s < t->stretches + t->n_stretches; s++) {
         const char *a = t->a + s->offset, *end = a + s->steps * STEP_BYTES;
-        do {
+        for (; a != end; a += STEP_BYTES) {
             Weights weights[VECTORS];
 #pragma GCC unroll 8
             for (int v = 0; v < vectors; v++, b += LANES * GROUP) weights[v] = load_weights(b);
@@ -66,7 +66,7 @@ INLINE void multiply_sized(const IntegerTile *t, const int m, const int vectors,
                     sums[i][v] = dot(sums[i][v], codes, weights[v]);
                 }
             }
-        } while ((a += STEP_BYTES) < end);
+        }
     }
     int32_t *out = t->sums;
 #pragma GCC unroll 8
@@ -99,8 +99,15 @@ INLINE void multiply_vectors(const IntegerTile *t, const bool depthwise) {
         multiply_rows(t, 1, depthwise);
 }
 
+/* Among the other sizes, the usual one would run short of registers. */
+static __attribute__((noinline)) void multiply_whole(const IntegerTile *t) {
+    multiply_sized(t, INTEGER_MR, VECTORS, false);
+}
+
 static void multiply(const IntegerTile *t) {
-    if (t->depthwise)
+    if (!t->depthwise && t->m == INTEGER_MR && t->vectors == VECTORS)
+        multiply_whole(t);
+    else if (t->depthwise)
         multiply_vectors(t, true);
     else
         multiply_vectors(t, false);

@@ -1,11 +1,18 @@
 """Which ONNX decoders go on pages, and that all of them give ONNX Runtime's tokens."""
 
 import json
+import operator
+import random
+import subprocess
+import sys
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 from decoders import POSITIONS, VOCABULARY, decoder, greedy_tokens
-from harness import error_of, meshc, save_model
+from harness import ROOT, error_of, meshc, save_model
 
 PROMPTS = [[5, 17, 3, 88, 41], [9], [token * 7 % VOCABULARY for token in range(29)]]
 SLOW = "each run is lowered anew"
@@ -39,7 +46,12 @@ CANONICAL = {
     "mask from a table": {"masking": "table", "positions": "slice"},
     "joined mask": {"masking": "joined", "positions": "prefix", "attention": "merged heads"},
     "assigned mask": {"masking": "scatter", "positions": "sum", "softcap": 1.5, "kv_heads": 1},
-    "no padding mask": {"padded": False, "positions": "shape", "masking": "where", "window": 1},
+    "no padding mask": {
+        "padded": False,
+        "positions": "cache_position",
+        "masking": "where",
+        "window": 1,
+    },
     "merged": {"cache": "merged", "positions": "shape", "kv_heads": 2},
     "single tokens": {"cache": "single", "quirk": "sees all"},
     "Attention": {"attention": "Attention", "kv_heads": 2, "softcap": 1.5},
@@ -96,6 +108,64 @@ def test_nor_one_that_changes_beyond_any_length_that_is_tried(generate):
     assert "(If)" in error_of(generate(model, status=1, **ON_PAGES))
 
 
+OPERATORS = {
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Xor": operator.xor,
+    "Less": operator.lt,
+    "GreaterOrEqual": operator.ge,
+    "Equal": operator.eq,
+    "Sub": operator.sub,
+}
+
+
+def random_condition(rng, depth):
+    """A tree of (op, operand, operand), whose leaves are numbers, "query" and "key"."""
+    if depth:
+        return rng.choice(["And", "Or", "Xor"]), *(random_condition(rng, depth - 1) for _ in "ab")
+    compared = rng.choice([("Sub", "query", "key")] * 6 + ["key", "query"])
+    return rng.choice(["Less", "Less", "GreaterOrEqual", "Equal"]), compared, rng.randint(-1, 6)
+
+
+def evaluate(tree, apply, **leaves):
+    if isinstance(tree, tuple):
+        return apply(tree[0], *(evaluate(part, apply, **leaves) for part in tree[1:]))
+    return leaves.get(tree, tree)
+
+
+def test_random_masks_are_rewritten_just_if_they_are_causal(generate):
+    rng, wanted = random.Random(0), {True: 4, False: 8}
+    query, key = np.ogrid[:40, :40]
+    windows = [(key <= query) & (query - key < width) for width in range(1, 41)]
+    while any(wanted.values()):
+        causal = "And", ("GreaterOrEqual", "query", "key"), random_condition(rng, 2)
+        tree = "Or", ("Equal", "query", "key"), causal
+        mask = evaluate(tree, lambda op, a, b: OPERATORS[op](a, b), query=query, key=key)
+        is_causal = any((mask == window).all() for window in windows)
+        if not wanted[is_causal]:
+            continue
+        wanted[is_causal] -= 1
+        model = decoder(
+            layers=1,
+            sees=lambda g, query, key, tree=tree: evaluate(tree, g.op, query=query, key=key),
+        )
+        if is_causal:
+            assert_greedy(generate, model, **ON_PAGES)
+        else:
+            assert NOT_CAUSAL in error_of(generate(model, status=1, **ON_PAGES)), tree
+
+
+def test_further_inputs_become_constants(generate, tmp_path):
+    model = decoder()
+    expected = greedy_tokens(model, PROMPTS[0], 12)
+    head = next(weight for weight in model.graph.initializer if weight.name == "head")
+    np.save(tmp_path / "head.npy", onnx.numpy_helper.to_array(head))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("head", head.data_type, head.dims))
+    model.graph.initializer.remove(head)
+    result = generate(model, PROMPTS[:1], input=f"head={tmp_path / 'head.npy'}", **ON_PAGES)
+    assert json.loads(result.stdout)["ids"] == expected
+
+
 @pytest.mark.parametrize(
     ("style", "longest"),
     [({}, POSITIONS), ({"positions": "slice"}, POSITIONS), ({"masking": "table"}, POSITIONS // 2)],
@@ -110,3 +180,39 @@ def test_the_tables_set_the_context_length(generate, style, longest):
 @pytest.mark.parametrize("name", ["gpt2_past", "llama_past"])
 def test_exports_are_rewritten(generate, exported, name, exporter):
     assert_greedy(generate, exported(name, exporter) / "model.onnx", **ON_PAGES)
+
+
+@pytest.fixture(scope="module")
+def smol_lm():
+    folder = ROOT / ".cache" / "models" / "smollm2-genai-int4"
+    if not (folder / "genai_config.json").exists():
+        options = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", "int4", "-e", "cpu"]
+        options += [
+            "-o",
+            folder,
+            "-c",
+            folder.with_name("genai"),
+            "--extra_options",
+            "hf_token=false",
+        ]
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+        subprocess.run([*builder, *options], check=True, timeout=600)
+    return folder / "model.onnx"
+
+
+@pytest.mark.full
+def test_a_model_of_the_genai_builder(generate, smol_lm):
+    """With activations of 8 bits, near ties go either way, in ONNX Runtime too."""
+    model, prompt, count = onnx.load(smol_lm), [504, 3575, 282, 4649, 314], 32
+    for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 1
+    exact = onnxruntime.InferenceSession(model.SerializeToString())
+    past = {x.name: np.zeros((1, 3, 0, 64), "f") for x in exact.get_inputs() if "past" in x.name}
+    for n, activations, slack in (1, "int8", 0.5), (2, "f32", 0), (3, "f32", 0):
+        result = generate(smol_lm, [prompt], count, n=n, activations=activations, **ON_PAGES)
+        tokens = json.loads(result.stdout)["ids"]
+        ids = np.array([prompt + tokens[:-1]])
+        feeds = past | {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        logits = exact.run(["logits"], feeds)[0][0, -count:]
+        assert (logits.max(axis=1) - logits[range(count), tokens]).max() <= slack

@@ -27,11 +27,15 @@ CACHE = {"present.*": "past_key_values.*"}
 
 @pytest.fixture
 def take_steps(tmp_path):
-    def take(model, steps, **options):
+    def take(model, steps, slow=None, **options):
+        """`slow`, if given, is the reason that a notice must give, or "" for no notice."""
         path = tmp_path / "steps.pickle"
         path.write_bytes(pickle.dumps((model.SerializeToString(), options, steps)))
         result = finish(start(python(ROOT / "tests" / "api" / "run_steps.py", path)))
         assert result.returncode == 0, result.stderr
+        if slow is not None:
+            assert ("lowered anew" in result.stderr) == bool(slow), result.stderr
+            assert slow in result.stderr
         return pickle.loads(path.read_bytes())
 
     return take
@@ -72,6 +76,8 @@ class Conversation:
             "input_ids": self.rng.integers(VOCABULARY, size=(batch, length)),
             "attention_mask": np.hstack([self.mask, seen.astype(np.int64)]),
             "position_ids": np.tile(np.arange(past, past + length), (batch, 1)),
+            "cache_position": np.arange(past, past + length),
+            "use_cache_branch": np.array([past > 0]),
         }
         return {name: value for name, value in feed.items() if name in self.names} | self.given
 
@@ -82,7 +88,7 @@ class Conversation:
             self.steps.append(feed)
             self.expected.append({"logits": outputs.pop("logits")})
             self.cache = dict(zip(self.cache, outputs.values(), strict=True))
-            self.mask, self.given = feed["attention_mask"], {}
+            self.mask, self.given = feed["attention_mask"].copy(), {}
 
     def fail(self, message, **changes):
         feed = self.feed(1)
@@ -106,7 +112,9 @@ class Conversation:
         (2, "data", {"positions": "sum"}),
         (3, "tensor", {"kv_heads": 2, "positions": "shape"}),
         (3, "tensor", {"heads": 2, "kv_heads": 1}),
-        (4, "pipeline=2,data=2", {"masking": "where"}),
+        (4, "pipeline=2,data=2", {"masking": "flat", "positions": "prefix"}),
+        (1, "auto", {"masking": "scatter", "positions": "slice"}),
+        (1, "auto", {"attention": "Attention", "kv_heads": 2}),
     ],
 )
 def test_batches_of_conversations(take_steps, rng, ranks, split, style):
@@ -115,17 +123,86 @@ def test_batches_of_conversations(take_steps, rng, ranks, split, style):
     c.say(6, hidden=0.3)
     c.say(1, times=4)
     c.fail("Gather", input_ids=lambda ids: ids + VOCABULARY)
-    c.fail("broadcast", attention_mask=lambda mask: mask[:, 2:])
-    c.say(1, times=14, hidden=0.5)  # The mask gets ever more runs.
+    too_short = "out of range" if style.get("masking") == "flat" else "broadcast"
+    c.fail(too_short, attention_mask=lambda mask: mask[:, 2:])
+    c.say(1, times=14, hidden=0.5)  # New tokens are padding too.
     c.say(5, times=2)
     c.say(1, times=2)
-    c.say(110, times=3)  # Beyond the first capacity.
+    c.say(110, times=3)  # Several pages at once.
     c.say(1, times=2)
     c.begin(batch=2, past=9)
     c.say(1, times=3)
     c.begin(batch=3)
     c.say(1, times=5)
-    c.check(take_steps(c.model, c.steps, carry=CACHE, ranks=ranks, split=split))
+    slow = "CumSum" if style.get("positions") == "sum" else ""
+    c.check(take_steps(c.model, c.steps, slow, carry=CACHE, ranks=ranks, split=split))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "split", "style"),
+    [(3, "tensor", {"heads": 2, "kv_heads": 1}), (4, "pipeline=2,tensor=2", {"kv_heads": 2})],
+)
+def test_a_cache_leaves_its_pages_and_comes_back(take_steps, rng, ranks, split, style):
+    c = Conversation(decoder(**style), rng)
+    c.begin(batch=2)
+    c.say(70)
+    c.say(1, times=2)
+    c.mask[0, 3:40] = 0  # In pages that are full.
+    c.say(1, times=2)
+    c.mask[:] = 1
+    c.say(1)
+    c.mask[1, 5] = 2  # Pages take only ones and zeros.
+    c.say(1)
+    c.mask[1, 5] = 0
+    c.say(1, times=2)
+    c.given = {name: past[:, :, :-1] for name, past in c.cache.items()}
+    c.fail("Gather", input_ids=lambda ids: ids + VOCABULARY, attention_mask=lambda m: m[:, 1:])
+    c.given = {}
+    c.say(1, times=2)
+    c.check(take_steps(c.model, c.steps, "ones and zeros", carry=CACHE, ranks=ranks, split=split))
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        {"attention": "GroupQueryAttention", "kv_heads": 2},
+        {"cache": "merged", "positions": "cache_position", "rescale_after": 33},
+    ],
+)
+def test_conversations_without_padding(take_steps, rng, style):
+    c = Conversation(decoder(**style), rng)
+    for _ in range(2):
+        c.begin(batch=2)
+        c.say(29)
+        c.say(1, times=7)
+    c.check(take_steps(c.model, c.steps, "", carry=CACHE))
+
+
+def test_a_token_that_sees_no_key(take_steps, rng):
+    """Its result is whatever the model's own mask makes of it."""
+    c = Conversation(decoder(window=2), rng)
+    c.begin(batch=2)
+    c.say(3)
+    c.say(1)
+    c.say(1, times=3, hidden=1)
+    c.say(1, times=2)
+    c.check(take_steps(c.model, c.steps, "sees no key", carry=CACHE))
+
+
+def test_a_mask_that_hides_the_keys_of_another_row(take_steps, rng):
+    c = Conversation(decoder(quirk="padding of the next row"), rng)
+    c.begin(batch=2)
+    c.say(9, hidden=0.4)
+    c.say(1, times=3)
+    c.check(take_steps(c.model, c.steps, "just the keys that are padding", carry=CACHE))
+
+
+def test_a_cache_that_outgrows_the_pool(take_steps, rng):
+    """The pages of 40 short rows take more memory than the rows themselves."""
+    c = Conversation(decoder(), rng)
+    c.begin(batch=40)
+    c.say(1, times=4)
+    c.check(take_steps(c.model, c.steps, "pool", carry=CACHE, options=["--memory-limit", "900K"]))
 
 
 @pytest.mark.parametrize("options", [{}, {"n": 4, "split": "tensor=2,data=2"}])
@@ -141,6 +218,19 @@ def test_a_data_set_in_pieces_of_one_text(rng, tmp_path, options):
     expected = reference(model, {"input_ids": ids} | empty_cache(model, 3))
     expected["logits"] = np.vstack(np.hsplit(expected["logits"], 10))
     assert_close(load_outputs(tmp_path), expected, atol=1e-4)
+    assert "lowered anew" not in result.stderr
+
+
+def test_a_16_bit_cache_comes_out_of_its_pages(rng, tmp_path):
+    ids = rng.integers(VOCABULARY, size=(1, 40))
+    style = {"positions": "shape", "padded": False, "layers": 1}
+    pieces, carry = {"input_ids": ids.reshape(4, 10)}, "present.*=past_key_values.*"
+    model = decoder(dtype=np.float16, **style)
+    result = on_model("run", model, pieces, carry=carry, batch_size=1, output_dir=tmp_path)
+    expected = reference(decoder(**style), {"input_ids": ids} | empty_cache(model, 1))
+    expected["logits"] = expected["logits"].reshape(4, 10, -1)
+    halved = {name: np.float16(value) for name, value in expected.items()}
+    assert_close(load_outputs(tmp_path), halved, atol=0.03)
     assert "lowered anew" not in result.stderr
 
 

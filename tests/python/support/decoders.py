@@ -1,5 +1,6 @@
 """Small hand-built decoders in the style of Hugging Face's exports, and ONNX Runtime's tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,12 +17,13 @@ class Style:
     layers: int = 2
     heads: int = 4
     kv_heads: int = 4
-    positions: str = "input"  # Or from the past's "shape", a "sum" over the mask, or a "slice".
+    positions: str = "input"  # Or see `Body.positions` and `Body.places`.
     masking: str = "add"  # Or "where", or see `Body.mask` for those of older exports.
     attention: str = "ops"  # Or see `Body.attend`.
     padded: bool = True  # It takes an attention_mask.
     cache: str = "past"  # Or "none", "merged" with use_cache_branch, or "single" tokens.
     dtype: type = np.float32
+    sees: Callable | None = None  # From a graph, queries and keys to the mask.
     window: int = 0  # The mask hides keys that lie further back.
     softcap: float = 0
     alibi: bool = False  # The mask differs for every key.
@@ -51,6 +53,8 @@ class Body:
         self.past = self.size("past_key_values.0.key", 2) if has_past else g.weight(ZERO)
         self.total = g.Add(self.past, self.length)
         self.queries = g.Range(self.past, self.total, ONE)
+        if style.positions == "cache_position":
+            self.queries = "cache_position"
         self.keys = g.Range(ZERO, self.total, ONE)
         x = self.mixed(g.Add(g.Gather("tokens", "input_ids"), self.places()))
         self.present = []
@@ -81,7 +85,7 @@ class Body:
             return g.Sub(self.total, self.queries)
         if style.positions in ("input", "prefix"):
             return "position_ids"
-        if style.positions == "shape":
+        if style.positions in ("shape", "cache_position"):
             return self.queries
         counts = g.Sub(g.CumSum("attention_mask", ONE), ONE)
         return g.Slice(counts, self.listed(g.Neg(self.length)), END, ints(1))
@@ -146,6 +150,8 @@ class Body:
 
     def seen(self):
         g, style, behind = self.g, self.style, self.behind()
+        if style.sees:
+            return style.sees(g, g.Unsqueeze(self.queries, ints(1)), self.keys)
         if style.masking == "table":
             table = np.tril(np.ones((1, 1, POSITIONS // 2, POSITIONS // 2), bool))
             ends = self.listed(self.total, self.total)
@@ -168,6 +174,9 @@ class Body:
         g = self.g
         if not self.style.padded:
             return np.array([True])
+        if self.style.quirk == "padding of the next row":
+            rows = g.Slice("attention_mask", ints(-1), -END, ints(0), ints(-1))
+            return g.Cast(g.Unsqueeze(rows, ints(1, 2)), to=TensorProto.BOOL)
         if self.style.masking != "flat":
             return g.Cast(g.Unsqueeze("attention_mask", ints(1, 2)), to=TensorProto.BOOL)
         rows = g.Unsqueeze(g.Range(ZERO, self.size("input_ids", 0), ONE), ints(1, 2, 3))
@@ -323,6 +332,8 @@ def decoder(**choices):
         g.input(ints(), "attention_mask", ["batch", "total"])
     if style.positions in ("input", "prefix"):
         g.input(ints(), "position_ids", row)
+    if style.positions == "cache_position":
+        g.input(ints(), "cache_position", row[1:])
     parts = [f"{layer}.{part}" for layer in range(style.layers) for part in ("key", "value")]
     for part in parts if style.cache != "none" else []:
         shape = ["batch", style.kv_heads, "past", DEPTH]
@@ -370,6 +381,7 @@ class Reference:
             "input_ids": ints(ids),
             "attention_mask": np.ones((1, total), np.int64),
             "position_ids": ints(range(self.cached, total)),
+            "cache_position": np.arange(self.cached, total),
             "use_cache_branch": np.array([self.cached > 0]),
         }
         logits, *present = self.session.run(None, {name: feeds[name] for name in self.inputs})

@@ -11,7 +11,7 @@ foreach(source ${unit_sources})
 endforeach()
 
 # A processor with AVX-512 would otherwise never run the loops that others use.
-foreach(name test_loops test_formula test_paged)
+foreach(name test_loops test_formula test_quant test_paged)
   add_test(NAME ${name}_avx2 COMMAND ${name})
   set_tests_properties(${name}_avx2 PROPERTIES TIMEOUT 300 ENVIRONMENT MESHC_ISA=avx2)
 endforeach()

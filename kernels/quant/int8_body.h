@@ -219,14 +219,11 @@ SPECIALISED void add_tile(Variant x, const QuantTile *t, const QuantLayout *l) {
     }
 }
 
-SPECIALISED Variant variant_of(const QuantLayout *l) {
-    /* Each quad adds two products to a sum of 16 bits. */
+/* Each quad adds two products to a sum of 16 bits. Three lengths of runs keep the loops few. */
+SPECIALISED int run_of(const QuantLayout *l) {
+    if (!PAIRED_DOTS) return QUANT_QUADS;
     const int most = INT16_MAX / (2 * INT8_MAX * l->highest_level);
-    return (Variant){.groups = l->groups,
-                     .offsets = l->coding.offset,
-                     .run = !PAIRED_DOTS || most >= QUANT_QUADS / l->groups ? QUANT_QUADS
-                            : most >= 2                                     ? 2
-                                                                            : 0};
+    return most >= QUANT_QUADS / l->groups ? QUANT_QUADS : most >= 2 ? 2 : 0;
 }
 
 SPECIALISED bool add_usual_row(const QuantTile *tile, QuantCoding usual) {
@@ -234,7 +231,7 @@ SPECIALISED bool add_usual_row(const QuantTile *tile, QuantCoding usual) {
     QuantLayout l = *t.layout;
     if (t.m != 1 || !assume_coding(&l, usual)) return false;
     t.m = 1;
-    add_tile(variant_of(&l), &t, &l);
+    add_tile((Variant){.groups = l.groups, .offsets = usual.offset, .run = run_of(&l)}, &t, &l);
     return true;
 }
 
@@ -258,10 +255,9 @@ OUT_OF_LINE bool multiply_usual_row(const QuantTile *t) {
 static void multiply_int8(const QuantTile *t) {
     clear_sums(t);
     if (multiply_usual_row(t)) return;
-    const int run = variant_of(t->layout).run;
-    if (!PAIRED_DOTS || run == QUANT_QUADS)
+    if (run_of(t->layout) == QUANT_QUADS)
         add_tile_in_runs(QUANT_QUADS, t);
-    else if (run == 2)
+    else if (run_of(t->layout) == 2)
         add_tile_in_runs(2, t);
     else
         add_tile_in_runs(0, t);

@@ -1,8 +1,8 @@
 /* How packed weights lie in memory. It is the same for every instruction set.
  *
- * A matrix is a run of panels of 16 rows, the last padded with zeros. Each row of a panel is a
- * lane: whatever is stored is stored for the 16 lanes side by side. A panel is a run of spans, and
- * a span is a header and then steps of 32 elements.
+ * A matrix is a run of panels of 16 rows, the last padded with scales of zero. Each row of a panel
+ * is a lane: whatever is stored is stored for the 16 lanes side by side. A panel is a run of spans,
+ * and a span is a header and then steps of 32 elements.
  *
  *   header   the factors, then the offsets if any. There are two of each where a span is one step
  *            whose two groups have their own.

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "kernels/quant/layout.h"
+#include "kernels/simd/specialise.h"
 
 typedef struct {
     QuantLayout layout;
@@ -10,44 +11,62 @@ typedef struct {
     QuantParts parts;
 } Packing;
 
+/* Four quads: of one lane, or the same quad of four lanes. */
 typedef uint32_t Quads __attribute__((vector_size(16)));
 
-/* One lane's plane of `width` bits, taken from bit `from` of its codes. */
-static inline __attribute__((always_inline)) void put_plane(const Quads halves[2], int from,
-                                                            int width, uint8_t *lines) {
+#if defined(__clang__)
+#define SHUFFLE(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
+#else
+#define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (Quads){__VA_ARGS__})
+#endif
+
+SPECIALISED void transpose(const uint8_t *from, ptrdiff_t apart, Quads to[4]) {
+    Quads x[4];
+    for (int i = 0; i < 4; i++) memcpy(&x[i], from + i * apart, sizeof(Quads));
+    const Quads low01 = SHUFFLE(x[0], x[1], 0, 4, 1, 5), high01 = SHUFFLE(x[0], x[1], 2, 6, 3, 7);
+    const Quads low23 = SHUFFLE(x[2], x[3], 0, 4, 1, 5), high23 = SHUFFLE(x[2], x[3], 2, 6, 3, 7);
+    to[0] = SHUFFLE(low01, low23, 0, 1, 4, 5);
+    to[1] = SHUFFLE(low01, low23, 2, 3, 6, 7);
+    to[2] = SHUFFLE(high01, high23, 0, 1, 4, 5);
+    to[3] = SHUFFLE(high01, high23, 2, 3, 6, 7);
+}
+
+/* A plane of `width` bits, taken from bit `from` of the codes. */
+SPECIALISED void put_plane(const Quads quads[QUANT_QUADS], int from, int width, uint8_t *lines) {
     const uint32_t mask = ((1U << width) - 1) * 0x01010101U;
-    const Quads four = (halves[0] >> from & mask) | (halves[1] >> from & mask) << 4;
-    uint32_t words[4] = {four[0], four[1], four[2], four[3]};
-    if (width <= 2) words[0] |= words[2] << 2, words[1] |= words[3] << 2;
-    if (width == 1) words[0] |= words[1] << 1;
-    for (ptrdiff_t i = 0; i < width; i++) memcpy(lines + i * QUANT_LINE, &words[i], 4);
-}
-
-static inline __attribute__((always_inline)) void put_planes(int bits, const uint8_t *codes,
-                                                             uint8_t *lines) {
-    const int low = quant_low_bits(bits);
-    Quads halves[2];
-    memcpy(halves, codes, sizeof halves);
-    put_plane(halves, 0, low, lines);
-    if (bits > low) put_plane(halves, low, bits - low, lines + (ptrdiff_t)low * QUANT_LINE);
-}
-
-/* A step's 32 codes. */
-static inline void put_codes(int bits, const uint8_t *codes, uint8_t *step, ptrdiff_t lane) {
-    uint8_t *lines = step + 4 * lane;
-    switch (bits) {
-    case 2: put_planes(2, codes, lines); break;
-    case 3: put_planes(3, codes, lines); break;
-    case 4: put_planes(4, codes, lines); break;
-    case 5: put_planes(5, codes, lines); break;
-    case 6: put_planes(6, codes, lines); break;
-    default:
-        for (ptrdiff_t q = 0; q < QUANT_QUADS; q++)
-            memcpy(lines + q * QUANT_LINE, codes + 4 * q, 4);
+    for (ptrdiff_t i = 0; i < width; i++) {
+        Quads line = {0};
+        for (int bit = 0; bit < 8; bit += width) line |= (quads[bit + i] >> from & mask) << bit;
+        memcpy(lines + i * QUANT_LINE, &line, sizeof line);
     }
 }
 
-/* `panel` counts through all matrices. Gives how many lanes have rows, and clears the others. */
+SPECIALISED void put_planes(int bits, const uint8_t *codes, ptrdiff_t apart, uint8_t *step) {
+    const int low = quant_low_bits(bits);
+    for (ptrdiff_t lane = 0; lane < QUANT_PANEL; lane += 4) {
+        Quads quads[QUANT_QUADS];
+        transpose(codes + lane * apart, apart, quads);
+        transpose(codes + lane * apart + sizeof(Quads), apart, quads + 4);
+        put_plane(quads, 0, low, step + 4 * lane);
+        if (bits > low)
+            put_plane(quads, low, bits - low, step + 4 * lane + (ptrdiff_t)low * QUANT_LINE);
+    }
+}
+
+/* A step's 32 codes for each lane, which lie `apart`. */
+static void put_codes(int bits, const uint8_t *codes, ptrdiff_t apart, uint8_t *step) {
+    switch (bits) {
+    case 2: put_planes(2, codes, apart, step); break;
+    case 3: put_planes(3, codes, apart, step); break;
+    case 4: put_planes(4, codes, apart, step); break;
+    case 5: put_planes(5, codes, apart, step); break;
+    case 6: put_planes(6, codes, apart, step); break;
+    default: put_planes(8, codes, apart, step);
+    }
+}
+
+/* `panel` counts through all matrices. Gives how many lanes have rows, and clears the others'
+ * scales. */
 static int64_t begin_panel(const QuantLayout *l, int64_t n, int64_t panel, uint8_t *to) {
     const int64_t lanes = min_i64(QUANT_PANEL, n - panel % l->panels * QUANT_PANEL);
     if (lanes < QUANT_PANEL) memset(to, 0, (size_t)l->panel_bytes);
@@ -73,11 +92,9 @@ static inline void put_header(const QuantLayout *l, const QuantBlock *block, uin
     if (l->coding.offset) memcpy(header + l->offsets_at + 2 * lane, &block->offset, 2);
 }
 
-/* Step `index` of the block. */
-static inline void put_step(const QuantLayout *l, const QuantBlock *block, int64_t index,
-                            uint8_t *step, int64_t lane) {
-    put_codes(l->coding.bits, block->codes + index * QUANT_STEP, step, lane);
-    if (!l->multiplier_bytes) return;
+/* Those of step `index` of the block. */
+static inline void put_multipliers(const QuantLayout *l, const QuantBlock *block, int64_t index,
+                                   uint8_t *step, int64_t lane) {
     uint8_t *to = step + (ptrdiff_t)l->coding.bits * QUANT_LINE + lane;
     for (int64_t g = index * l->groups; g < (index + 1) * l->groups; g++) {
         to[0] = block->multipliers[0][g];
@@ -100,13 +117,24 @@ static bool run_pack_blocks(const void *params, const Work *work) {
         for (int64_t s = 0; s < l.steps; s++, quant_advance(&l, &at)) {
             if (at.step == at.header + l.header_bytes) {
                 for (int64_t lane = 0; lane < lanes; lane++) {
-                    b.format->decode(from + lane * b.row_stride, &blocks[lane]);
+                    const uint8_t *block = from + lane * b.row_stride;
+                    /* The rows of a panel are more streams than the hardware follows. */
+                    for (int byte = 0; byte < b.format->bytes; byte += QUANT_LINE)
+                        __builtin_prefetch(
+                            (const void *)((uintptr_t)block +
+                                           (uintptr_t)(QUANT_PANEL * b.row_stride + byte)),
+                            0, 2);
+                    b.format->decode(block, &blocks[lane]);
                     put_header(&l, &blocks[lane], to + at.header, lane);
                 }
                 from += b.format->bytes;
             }
-            for (int64_t lane = 0; lane < lanes; lane++)
-                put_step(&l, &blocks[lane], l.span_steps - at.left, to + at.step, lane);
+            const int64_t index = l.span_steps - at.left;
+            put_codes(l.coding.bits,
+                      (const uint8_t *)blocks + offsetof(QuantBlock, codes) + index * QUANT_STEP,
+                      sizeof *blocks, to + at.step);
+            for (int64_t lane = 0; l.multiplier_bytes && lane < lanes; lane++)
+                put_multipliers(&l, &blocks[lane], index, to + at.step, lane);
         }
     }
     return true;
@@ -194,22 +222,23 @@ static bool run_pack_parts(const void *params, const Work *work) {
     const Packing *packing = params;
     const QuantLayout *l = &packing->layout;
     const QuantParts *p = &packing->parts;
+    uint8_t codes[QUANT_PANEL * QUANT_STEP] = {0};
     for (int64_t i = block_begin(packing->panels, work); i < block_end(packing->panels, work);
          i++) {
         uint8_t *to = (uint8_t *)work->data[3] + i * l->panel_bytes;
         const int64_t matrix = i / l->panels, first_row = i % l->panels * QUANT_PANEL;
         const int64_t lanes = begin_panel(l, p->n, i, to);
         QuantCursor at = quant_seek(l, 0);
-        for (int64_t s = 0; s < l->steps; s++, quant_advance(l, &at))
+        for (int64_t s = 0; s < l->steps; s++, quant_advance(l, &at)) {
             for (int64_t lane = 0; lane < lanes; lane++) {
                 if (at.step == at.header + l->header_bytes)
                     put_scales(packing, work, matrix, first_row + lane, s, to + at.header);
-                uint8_t codes[QUANT_STEP];
                 read_codes(p, work->data[0],
                            item_of(&p->codes, matrix, first_row + lane, s * QUANT_STEP),
-                           min_i64(QUANT_STEP, p->k - s * QUANT_STEP), codes);
-                put_codes(p->bits, codes, to + at.step, lane);
+                           min_i64(QUANT_STEP, p->k - s * QUANT_STEP), codes + lane * QUANT_STEP);
             }
+            put_codes(p->bits, codes, QUANT_STEP, to + at.step);
+        }
     }
     return true;
 }

@@ -46,6 +46,7 @@ from gguf_models import model_file
 SHORT_PROMPT, LONG_PROMPT, LONG_CONTEXT = 8, 512, 2048
 HOSTS = ["10.77.0.1", "10.77.0.2"]  # In the namespaces of tests/hosts.sh.
 RPC_PORT = 50052
+LEAST_SAVED = -16  # llama-perplexity raises a logit that lies further below the largest.
 
 Contenders = Mapping[str, Callable[[], Timing]]  # Each gives milliseconds for one token.
 RANDOM = np.random.default_rng(0)
@@ -276,14 +277,14 @@ def our_log_probabilities(b: Bench, folder: Path, activations: str, isa: str = "
     logits = np.load(folder / "logits.npy")
     logits = logits[:, logits.shape[1] // 2 : -1].astype(np.float64)
     logits -= logits.max(-1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    return np.maximum(logits, LEAST_SAVED) - np.log(np.exp(logits).sum(-1, keepdims=True))
 
 
 def divergence(b: Bench) -> None:
     """From f32 arithmetic on the same weights. With AMX, prompts are rounded otherwise than single
     tokens are, so meshc runs without it too."""
     with tempfile.TemporaryDirectory() as name:
-        ids, theirs = their_log_probabilities(b, Path(name), chunks=2)
+        ids, theirs = their_log_probabilities(b, Path(name), chunks=6)
         np.save(Path(name) / "ids.npy", ids)
         exact = our_log_probabilities(b, Path(name), "f32")
         ours = [our_log_probabilities(b, Path(name), "int8", isa) for isa in ("", "avx2")]

@@ -1,5 +1,7 @@
 /* Step programs on one rank, against attention as its formula has it. */
 #include <math.h>
+#include <stdio.h>
+#include <unistd.h>
 
 #include "tests/unit/unit.h"
 
@@ -32,7 +34,7 @@ static int draw(int bound) {
     return (int)random_below(&seed, bound);
 }
 
-static Decoder open_decoder(Ctx *cx, Shape s) {
+static Decoder open_decoder(Ctx *cx, Shape s, int64_t memory_limit) {
     static const World lone = {.size = 1};
     Arena *a = &cx->arena;
     const char *text = arena_printf(
@@ -58,7 +60,7 @@ static Decoder open_decoder(Ctx *cx, Shape s) {
         PUSH(a, &source->defaults, (NamedTensor){table->name, {table->type, d.tables[i]}});
     }
     LowerOptions *options = NEW(a, LowerOptions);
-    options->memory_limit = 64 << 20;
+    options->memory_limit = memory_limit;
     Model model = {.options = options};
     assert_ok(cx, make_step_program(a, source, &model.source));
     d.session = session_new(a, &lone, &model, &(ExecutorOptions){.threads = s.threads});
@@ -177,7 +179,7 @@ static void random_schedules_match_the_formula(void **state) {
         {100, 1, 4, 2, .threads = 1, .cache = DTYPE_F16},
     };
     for (int i = 0; i < COUNT_OF(shapes); i++) {
-        Decoder d = open_decoder(*state, shapes[i]);
+        Decoder d = open_decoder(*state, shapes[i], 64 << 20);
         poison_pages(&d);
         run_schedule(&d);
     }
@@ -185,7 +187,7 @@ static void random_schedules_match_the_formula(void **state) {
 
 static void a_place_outside_the_pool_fails_its_step_alone(void **state) {
     Ctx *cx = *state;
-    Decoder d = open_decoder(cx, (Shape){2, 1, 64, 64, .threads = 1, .cache = DTYPE_F16});
+    Decoder d = open_decoder(cx, (Shape){2, 1, 64, 64, .threads = 1, .cache = DTYPE_F16}, 64 << 20);
     Sequence s = {.pages = {3, 1}};
     Batch b = {.n_rows = 1};
     const float *logits = NULL;
@@ -206,8 +208,30 @@ static void a_place_outside_the_pool_fails_its_step_alone(void **state) {
     check_token(&d, s.ids, 40, 0, logits);
 }
 
+static long resident_bytes(void) {
+    char line[128];
+    FILE *file = fopen("/proc/self/statm", "r");
+    assert_non_null(fgets(line, sizeof line, file));
+    fclose(file);
+    return strtol(strchr(line, ' '), NULL, 10) * sysconf(_SC_PAGESIZE);
+}
+
+static void the_pool_takes_memory_only_as_it_fills(void **state) {
+    enum { PAGE_BYTES = 2 * 16 * 64 * PAGE_TOKENS * sizeof(float), WRITTEN = 256 };
+    Decoder d =
+        open_decoder(*state, (Shape){16, 16, 64, 64, .threads = 1, .cache = DTYPE_F32}, 1L << 30);
+    long before = resident_bytes();
+    for (int page = 0; page < WRITTEN; page++) {
+        Batch b = {.n_tokens = 1, .n_rows = 1, .places = {{.page = page}}};
+        assert_ok(d.cx, run_step(&d, &b, &(const float *){0}));
+    }
+    assert_in_range(session_pages(d.session) * PAGE_BYTES, 900L << 20, 1L << 30);
+    assert_in_range(resident_bytes() - before, WRITTEN * PAGE_BYTES / 4, 4 * WRITTEN * PAGE_BYTES);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {CONTEXT_TEST(random_schedules_match_the_formula),
+    const struct CMUnitTest tests[] = {CONTEXT_TEST(the_pool_takes_memory_only_as_it_fills),
+                                       CONTEXT_TEST(random_schedules_match_the_formula),
                                        CONTEXT_TEST(a_place_outside_the_pool_fails_its_step_alone)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

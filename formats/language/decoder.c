@@ -82,7 +82,8 @@ static Status check_weight(const Emitter *e, const char *name, const Weight *w, 
     Ctx *cx = e->module->cx;
     if (!w) return REFUSE(cx, FILE_LOC(e->d->path), "lacks the tensor \"%s\"", name);
     Loc loc = FILE_LOC(w->stored.file->path);
-    if (w->shape.rank != dims.n || memcmp(w->shape.dims, dims.at, (size_t)dims.n * sizeof *dims.at))
+    if (w->shape.rank != dims.n ||
+        memcmp(w->shape.dims, dims.at, (size_t)dims.n * sizeof *dims.at) != 0)
         return REFUSE(cx, loc, "the tensor \"%s\" has the shape %s, but the settings imply %s",
                       name, ints_text(&cx->scratch, DIMS_OF(&w->shape)),
                       ints_text(&cx->scratch, dims));
@@ -106,6 +107,8 @@ static Value *emit_tensor(Emitter *e, const char *name, Ints dims, bool stackabl
     const char *scope = e->scope;
     e->scope = name;
     Value *v = named(emit(e, &op_Constant, NO_VALUES, ATTRS(TENSOR_ATTR("value", stored))), name);
+    v->def->origin =
+        origin_new(e->module, (Loc){.file = e->module->path, .node = name, .op = "initializer"});
     if (w->format)
         v = emit(e, &op_DequantizePacked, VALUES(v),
                  ATTRS(STRING_ATTR("format", joined(e, "gguf:", w->format->name)),

@@ -68,7 +68,8 @@ static void read_arithmetic(const Describer *c) {
     d->switches = c->family->switches & ~FAMILY_ADJACENT_PAIRS;
     set_switch(d, FAMILY_TIED, setting_flag(s, "tie_word_embeddings", d->switches & FAMILY_TIED));
     check_activation(c);
-    d->epsilon = setting_positive(s, "rms_norm_eps", c->family->epsilon);
+    d->epsilon = setting_positive(
+        s, "rms_norm_eps", setting_is_null(s, "rms_norm_eps") ? REQUIRED : c->family->epsilon);
     double scaled_by = (double)d->head_size;
     if (c->family->windows == WINDOWS_PERIODIC) {
         scaled_by = setting_positive(s, "query_pre_attn_scalar", (double)c->family->head_size);
@@ -180,7 +181,9 @@ static const Rotary *read_rotary(const Describer *c, Settings *rope, double base
 /* Older files have `rope_scaling`, and bases of their own. Newer ones have `rope_parameters`. */
 static void read_rotaries(const Describer *c) {
     Settings *s = c->s;
-    const double base = setting_positive(s, "rope_theta", c->family->rope_base);
+    const double base = setting_is_null(s, "rope_theta")
+                            ? REQUIRED
+                            : setting_positive(s, "rope_theta", c->family->rope_base);
     Settings older = settings_inside(s, "rope_scaling");
     Settings newer = settings_inside(s, "rope_parameters");
     const Rotary *full = NULL, *sliding = NULL;

@@ -44,6 +44,7 @@ def edited(model, **settings):
         ("llama", {"hidden_act": "relu"}, '"hidden_act" is "relu"'),
         ("llama", {"hidden_size": "32"}, '"hidden_size" is "32", but must be a whole number'),
         ("llama", {"hidden_size": None}, '"hidden_size" is missing'),
+        ("llama", {"rope_theta": None}, 'rope_theta" is missing'),
         ("llama", {"num_hidden_layers": 10**9}, "from 1 to 1024"),
         ("llama", {"num_hidden_layers": 2}, 'lacks the tensor "model.layers.1.input_layernorm'),
         ("llama", {"num_key_value_heads": 3}, "4 heads cannot share 3"),

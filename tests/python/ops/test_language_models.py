@@ -181,6 +181,15 @@ def test_a_tensor_split_shares_the_experts_and_sums_twice_a_layer(tmp_path):
     assert all(t["bytes"] <= 5 * 4 * model.weights["model.norm.weight"].nbytes for t in sums)
 
 
+def test_weights_and_layers_have_the_files_names(tmp_path):
+    model = model_of("mixtral")
+    path, name = model.save_folder(tmp_path), "model.layers.0.self_attn.q_proj.weight"
+    outputs = run(path, {"input_ids": IDS}, output="model.layers.1", grad="*0.self_attn.q_*")
+    logits = model.linear("lm_head", model.norm("model.norm", outputs["model.layers.1"]))
+    np.testing.assert_allclose(logits, model.logits(IDS), atol=1e-4)
+    assert outputs[f"{name}.grad"].shape == model.weights[name].shape
+
+
 def test_check_compares_a_split_with_one_rank(tmp_path):
     folder = model_of("gemma3").save_folder(tmp_path)
     assert "logits" in on_model("check", folder, {"input_ids": IDS}, n=2, split="tensor").stdout

@@ -1,6 +1,6 @@
 """Resident memory of quantised models, over the bytes of their files, loading included.
 
-    python bench/resident.py MODEL.gguf... [--ranks 1,2] [--split tensor]
+    python bench/resident.py [MODEL.gguf...] [--ranks 1,2] [--split tensor]
 
 Each model computes the logits of one token. The figure is the sum of the ranks' high-water marks,
 less that of a program without weights on as many ranks.
@@ -13,7 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import MESHC, output_of, print_header, print_row
+from common import MESHC, ROOT, output_of, print_header, print_row
+from gguf_models import model_file
 
 # Stands between mpirun and a rank, and prints the rank's high-water mark in KiB.
 WATCHER = """
@@ -36,17 +37,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument(
+        "models", nargs="*", type=Path, help="default: 1.1B random weights in Q4_K_M"
+    )
     parser.add_argument("--ranks", default="1,2")
     parser.add_argument("--split", default="tensor")
     args = parser.parse_args()
+    models = args.models or [model_file(ROOT / ".cache" / "models", "random-1.1b", "Q4_K_M")]
     print_header(["Model", "Ranks", "File, MiB", "Resident, MiB", "Ratio"])
     with tempfile.TemporaryDirectory() as folder:
         empty = Path(folder) / "empty.meshir"
         empty.write_text(NO_WEIGHTS)
         for ranks in map(int, args.ranks.split(",")):
             idle = peak_bytes(empty, ranks, args.split)
-            for model in args.models:
+            for model in models:
                 size, held = model.stat().st_size, peak_bytes(model, ranks, args.split) - idle
                 print_row([model.stem, ranks, size >> 20, held >> 20, f"{held / size:.2f}"])
 

@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from harness import MESHC, Graph, reference
+from harness import Graph, reference
 from language_models import random_model
+from staged import import_staged
 
 # The staged meshc-text runs on the first Python of the PATH.
 os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
@@ -37,8 +38,7 @@ TEMPLATE = """\
 
 
 def staged(name="meshc"):
-    if str(MESHC.parent / "python") not in sys.path:
-        sys.path.insert(0, str(MESHC.parent / "python"))
+    import_staged()
     return importlib.import_module(name)
 
 

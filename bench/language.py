@@ -1,6 +1,6 @@
 """Times language models beside llama.cpp on the same cores and files, and prints tables.
 
-    python bench/language.py --llama BIN                  # every part, on the 1.1B model in Q4_0
+    python bench/language.py --llama BIN    # the quick parts, on the 1.1B model in Q4_0
     python bench/language.py decode prompt --llama BIN --models smollm2-360m --formats Q4_K_M,Q8_0
 
 BIN has llama-bench, llama-batched-bench, llama-perplexity, llama-quantize and ggml-rpc-server,
@@ -304,6 +304,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "divergence": divergence,
     "start": start,
 }
+QUICK_PARTS = ["decode", "batch", "ranks", "start"]
 
 
 def on_two_hosts(args: argparse.Namespace, part: str, name: str, format_: str) -> None:
@@ -318,7 +319,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("parts", nargs="*", default=QUICK_PARTS, help=f"of {', '.join(PARTS)}")
     parser.add_argument("--llama", type=Path, required=True, metavar="BIN")
     parser.add_argument("--models", default="random-1.1b", help="see gguf_models.py")
     parser.add_argument("--formats", default="Q4_0")
@@ -337,7 +338,7 @@ def main() -> int:
     for name, format_ in itertools.product(args.models.split(","), args.formats.split(",")):
         model = model_file(args.cache, name, format_, args.llama)
         bench = Bench(model, args.llama, args.tokens, args.rounds, args.cores, args.flash)
-        for part in args.parts or PARTS:
+        for part in args.parts:
             if part.startswith("hosts") and not is_on_hosts:
                 on_two_hosts(args, part, name, format_)
             else:

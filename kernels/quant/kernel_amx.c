@@ -25,8 +25,17 @@ static void prepare_bf16(const QuantLayout *l, const float *row, int64_t i, int6
  * so that what bf16 holds exactly stays as it is. */
 #define ROUNDING_FACTOR (1 + 0x1.7p-9F)
 
-/* For shuffles: each lane's own first byte, four times. */
-#define OWN_BYTES ((Ints){0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101)
+/* Replaces the bytes of `into` that `mask` names by bytes of the same lane of `from`. Each byte of
+ * `places` says by which. The constants are hidden, or clang would choose slower instructions. */
+static inline __m512i move_bytes(__m512i into, __mmask64 mask, __m512i from, uint32_t places) {
+    const Ints lanes = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+    Ints indices = lanes * 0x01010101 + places;
+#if defined(__clang__)
+    __asm__("" : "+v"(indices));
+    __asm__("" : "+k"(mask));
+#endif
+    return _mm512_mask_shuffle_epi8(into, mask, from, (__m512i)indices);
+}
 
 /* A level of 7 bits, put into the third byte of this float, is added to it. */
 #define NARROW_BASE 128.0F
@@ -43,10 +52,9 @@ SPECIALISED Scaling raised_scaling(bool wide, Scaling s) {
 }
 
 SPECIALISED __m512i scale_byte(bool wide, Ints quad, uint32_t byte, const Scaling *s) {
-    Vec x =
-        (Vec)_mm512_mask_shuffle_epi8((__m512i)vec_splat(wide ? 256 * NARROW_BASE : NARROW_BASE),
-                                      wide ? 0x2222222222222222 : 0x4444444444444444, (__m512i)quad,
-                                      (__m512i)(OWN_BYTES + byte * 0x01010101));
+    Vec x = (Vec)move_bytes((__m512i)vec_splat(wide ? 256 * NARROW_BASE : NARROW_BASE),
+                            wide ? 0x2222222222222222 : 0x4444444444444444, (__m512i)quad,
+                            byte * 0x01010101);
     if (wide) x -= s->zero;
     return (__m512i)vec_fma(x, s->scale, s->offset);
 }
@@ -64,8 +72,7 @@ SPECIALISED void expand_levels(bool wide, const QuantLayout *l, const uint8_t *p
         for (uint32_t byte = 0; byte < 4; byte += 2, to += QUANT_LINE) {
             const __m512i even = scale_byte(wide, quads[q], byte, &s),
                           odd = scale_byte(wide, quads[q], byte + 1, &s);
-            _mm512_store_si512(to, _mm512_mask_shuffle_epi8(odd, 0x3333333333333333, even,
-                                                            (__m512i)(OWN_BYTES + 0x0302)));
+            _mm512_store_si512(to, move_bytes(odd, 0x3333333333333333, even, 0x0302));
         }
     }
 }

@@ -49,26 +49,36 @@ INLINE Words quantised(Vec x, const Quantiser *q, const bool divides) {
     return rounded(steps) + (uint32_t)q->zero;
 }
 
-INLINE void quantise_rows_by(Quantiser q, const bool divides, int64_t m, int64_t n, const float *x,
-                             int64_t x_row, uint8_t *out, int64_t out_row) {
-    for (; m > 0; m--, x += m ? x_row : 0, out += m ? out_row : 0) {
-        int64_t j = 0;
-        for (; j + LANES <= n; j += LANES)
-            store_bytes(out + j, quantised(vec_load(x + j), &q, divides));
-        if (j < n) store_values(out + j, quantised(load_floats(x + j, n - j), &q, divides), n - j);
-    }
+INLINE bool must_divide(const Quantiser *q) { return !FUSED_MULTIPLY_ADD || q->reciprocal == 0; }
+
+INLINE void quantise_by(Quantiser q, const bool divides, int64_t n, const float *x, uint8_t *out) {
+    int64_t i = 0;
+#pragma GCC unroll 2
+    for (; i + LANES <= n; i += LANES)
+        store_bytes(out + i, quantised(vec_load(x + i), &q, divides));
+    if (i < n) store_values(out + i, quantised(load_floats(x + i, n - i), &q, divides), n - i);
 }
 
-static void quantise_rows(const Quantiser *q, int64_t m, int64_t n, const float *x, int64_t x_row,
-                          uint8_t *out, int64_t out_row) {
-    if (FUSED_MULTIPLY_ADD && q->reciprocal != 0)
-        quantise_rows_by(*q, false, m, n, x, x_row, out, out_row);
+static void quantise_all(const Quantiser *q, int64_t n, const float *x, uint8_t *out) {
+    if (must_divide(q))
+        quantise_by(*q, true, n, x, out);
     else
-        quantise_rows_by(*q, true, m, n, x, x_row, out, out_row);
+        quantise_by(*q, false, n, x, out);
 }
 
-static bool is_uniform(const void *array, int64_t n, size_t size) {
-    return n > 0 && memcmp(array, (const char *)array + size, (size_t)(n - 1) * size) == 0;
+/* Whether `n` elements of `size` bytes, enough to fill a vector, are all the same. */
+INLINE bool is_uniform(const void *array, int64_t n, int64_t size) {
+    const char *bytes = array;
+    const int64_t last = n * size - (int64_t)sizeof(Words);
+    if (last < 0) return false;
+    const Words first =
+        size == 1 ? (Words){0} + *(const uint8_t *)array * 0x01010101U : words_splat(array);
+    Words differences = words_load(bytes + last) ^ first;
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < last; i += sizeof(Words)) differences |= words_load(bytes + i) ^ first;
+    uint32_t any = 0;
+    for (int i = 0; i < LANES; i++) any |= differences[i];
+    return !any;
 }
 
 INLINE bool quantise(int64_t n, uint8_t *out, const void *const *in, bool is_signed) {
@@ -76,7 +86,7 @@ INLINE bool quantise(int64_t n, uint8_t *out, const void *const *in, bool is_sig
     const uint8_t *zeros = in[2];
     if (is_uniform(scales, n, sizeof *scales) && is_uniform(zeros, n, 1)) {
         Quantiser q = quantiser_of(*scales, is_signed ? DTYPE_I8 : DTYPE_U8, zeros);
-        quantise_rows(&q, 1, n, x, 0, out, 0);
+        quantise_all(&q, n, x, out);
         return true;
     }
     for (int64_t i = 0; i < n; i += LANES) {
@@ -99,6 +109,7 @@ INLINE bool dequantise(int64_t n, float *out, const void *const *in, bool is_sig
     const uint8_t *codes = in[0], *zeros = in[2];
     const float *scales = in[1];
     int64_t i = 0;
+#pragma GCC unroll 2
     for (; i + LANES <= n; i += LANES)
         dequantise_at(i, LANES, out, codes, scales, zeros, is_signed);
     if (i < n) dequantise_at(i, n - i, out, codes, scales, zeros, is_signed);
@@ -116,43 +127,66 @@ DEFINE_BYTE_LOOP(dequantise_signed, dequantise, true)
 
 /* ---- The epilogue */
 
-/* One vector's columns, from column `j`, of which `n` are in the result. */
-INLINE void finish_columns(const IntegerEpilogue *e, int j, int n, int width, bool in_place) {
+typedef enum { STORE_WORDS, STORE_BYTES, STORE_IN_PLACE } Store;
+
+/* One vector's columns, from column `j`, of which `n` are in the result. `has_rows` is false if
+ * the epilogue has neither row sums nor a residual. */
+INLINE void finish_columns(const IntegerEpilogue *e, int j, int n, int width, const Store store,
+                           const bool has_rows) {
     const Words offsets = words_load(e->offsets + j);
     const Vec scale = vec_load(e->scale + j), bias = vec_load(e->bias + j);
     const Vec low = vec_splat(e->low), high = vec_splat(e->high);
-    for (int i = 0; i < e->m; i++) {
-        Words sums = words_load(e->sums + i * width + j) + offsets;
-        if (e->b_zeros)
+    const Quantiser q = e->quantiser;
+    const bool to_floats = store != STORE_WORDS || e->dtype != DTYPE_I32, clamp = e->clamp;
+    const int64_t m = e->m, c_row = e->c_row;
+    int32_t *const all = e->sums + j;
+    void *const c = e->c;
+    for (int64_t i = 0; i < m; i++) {
+        Words sums = words_load(all + i * width) + offsets;
+        if (has_rows && e->b_zeros)
             sums -= words_load(e->b_zeros + j) *
                     words_load(e->row_sums + (e->depthwise ? j * INTEGER_MR : 0) + i * LANES);
-        if (e->dtype != DTYPE_I32) {
-            Vec x = floats_of(sums) * scale;
-            x += bias; /* A statement of its own, which no compiler may fuse with the one before. */
-            if (e->residual) x += load_floats(e->residual + i * e->c_row + j, n);
-            if (e->clamp) x = vec_min(high, vec_max(low, x));
-            sums = (Words)x;
-        }
-        if (in_place)
-            words_store(e->sums + i * width + j, sums);
+        Vec x = floats_of(sums) * scale;
+        x += bias; /* A statement of its own, which no compiler may fuse with the one before. */
+        if (has_rows && e->residual) x += load_floats(e->residual + i * c_row + j, n);
+        if (clamp) x = vec_min(high, vec_max(low, x));
+        if (store == STORE_BYTES)
+            store_values((uint8_t *)c + i * c_row + j, quantised(x, &q, false), n);
+        else if (store == STORE_WORDS)
+            store_words((uint32_t *)c + i * c_row + j, to_floats ? (Words)x : sums, n);
         else
-            store_words((uint32_t *)e->c + i * e->c_row + j, sums, n);
+            words_store(all + i * width, (Words)x);
     }
 }
 
-static void finish(const IntegerEpilogue *given) {
-    const IntegerEpilogue e = *given; /* No store can change a copy. */
-    const int width = (int)round_up(e.n, LANES);
-    const bool to_bytes = e.dtype == DTYPE_U8 || e.dtype == DTYPE_I8;
-    const bool in_place = to_bytes || e.function;
-    int j = 0;
-    for (; j + LANES <= e.n; j += LANES) finish_columns(&e, j, LANES, width, in_place);
-    if (j < e.n) finish_columns(&e, j, e.n - j, width, in_place);
-    float *values = (float *)e.sums;
-    if (e.function) loop_unary(e.function, e.m * width, values, values);
-    if (to_bytes) quantise_rows(&given->quantiser, e.m, e.n, values, width, e.c, e.c_row);
-    for (int i = 0; e.function && !to_bytes && i < e.m; i++)
-        for (j = 0; j < e.n; j += LANES)
-            store_words((float *)e.c + i * e.c_row + j, words_load(values + i * width + j),
-                        e.n - j);
+INLINE void finish_by(const IntegerEpilogue *e, int width, const Store store) {
+    const int whole = e->n / LANES * LANES;
+    if (e->b_zeros || e->residual)
+        for (int j = 0; j < whole; j += LANES) finish_columns(e, j, LANES, width, store, true);
+    else
+        for (int j = 0; j < whole; j += LANES) finish_columns(e, j, LANES, width, store, false);
+    if (whole < width) finish_columns(e, whole, e->n - whole, width, store, true);
+}
+
+/* A function, and a division, each take a further pass over the tile. */
+static void finish(const IntegerEpilogue *e) {
+    const int width = (int)round_up(e->n, LANES);
+    const bool to_bytes = e->dtype == DTYPE_U8 || e->dtype == DTYPE_I8;
+    if (!e->function && !to_bytes) {
+        finish_by(e, width, STORE_WORDS);
+        return;
+    }
+    if (!e->function && !must_divide(&e->quantiser)) {
+        finish_by(e, width, STORE_BYTES);
+        return;
+    }
+    finish_by(e, width, STORE_IN_PLACE);
+    float *values = (float *)e->sums;
+    if (e->function) loop_unary(e->function, e->m * width, values, values);
+    for (int i = 0, n = e->n; i < e->m; i++, values += width) {
+        char *row = (char *)e->c + i * e->c_row * (to_bytes ? 1 : sizeof *values);
+        if (to_bytes) quantise_all(&e->quantiser, n, values, (uint8_t *)row);
+        for (int j = 0; !to_bytes && j < n; j += LANES)
+            store_words((float *)row + j, words_load(values + j), n - j);
+    }
 }

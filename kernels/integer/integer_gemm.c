@@ -12,7 +12,7 @@
 #define FAIR_BLOCK_WORK 1.6e7
 #define MAX_BLOCK_WORK 2e8
 
-enum { BLOCK_ROWS = 34 * INTEGER_MR, BLOCKS_PER_THREAD = 4 };
+enum { FEWEST_ROWS = 5 * INTEGER_MR, BLOCK_ROWS = 34 * INTEGER_MR, BLOCKS_PER_THREAD = 4 };
 
 typedef struct {
     const Stretch *stretches;
@@ -223,10 +223,10 @@ static int64_t count_blocks(const Plan *p) {
     return p->matrices.count * p->rows.count * p->columns.count;
 }
 
-/* Each block of rows reads all of B again, and each block of columns all of A. */
-static bool add_blocks(Plan *p, int threads) {
-    bool wide = p->columns.size / p->columns.count >= p->rows.size / p->rows.count &&
-                ceil_div(p->columns.size, p->columns.unit) >= threads;
+/* The ops before and after are cut by rows, so blocks of rows keep more in their cores' caches.
+ * But each reads all of B, which takes enough rows to hide. */
+static bool add_blocks(Plan *p) {
+    const bool wide = p->rows.size / (p->rows.count + 1) < FEWEST_ROWS;
     Parts *order[] = {&p->matrices, wide ? &p->columns : &p->rows, wide ? &p->rows : &p->columns};
     for (int i = 0; i < COUNT_OF(order); i++) {
         if (!parts_can_grow(*order[i])) continue;
@@ -251,7 +251,7 @@ static void cut_blocks(Plan *p, int64_t m, int64_t n, int threads) {
     const int64_t plenty = threads * (int64_t)BLOCKS_PER_THREAD;
     const int64_t wanted = min_i64(plenty, threads * max_i64(1, (int64_t)(each / FAIR_BLOCK_WORK)));
     while (count_blocks(p) < wanted || (count_blocks(p) % threads && count_blocks(p) < 4 * plenty))
-        if (!add_blocks(p, threads)) break;
+        if (!add_blocks(p)) break;
 }
 
 static View in_bytes(View v, int64_t size) {

@@ -101,7 +101,8 @@ Job integer_stage_job(Arena *arena, const IntegerKernel *kernel, const View *a, 
                    .code_bytes = dtype_size(room->dtype)};
     memcpy(s->before, before, (size_t)padded->rank * sizeof *before);
     s->lines = blocks_of(dims_product(padded->dims, 0, s->n_outer),
-                         dims_product(padded->dims, s->n_outer, last + 1) / 4 + 1);
+                         dims_product(padded->dims, s->n_outer, last + 1) /
+                             (a->strides[last] == 1 ? 4 : 1));
     return job_in_blocks(run_stage, s, s->lines, 0);
 }
 

@@ -87,8 +87,14 @@ def test_convolutions_of_every_kind(rng):
     check(g, expected, [*SPLITS, SPATIAL, *others])
 
 
-def test_zero_points_of_each_matrix(rng):
+def test_zero_points_of_each_matrix_and_odd_shapes(rng):
     g, expected = Graph(10), {}
+    for m, k, n in (0, 4, 3), (3, 4, 0), (1, 1, 1), (2, 8, 2), (40, 8, 70):
+        x, y = codes(rng, np.uint8, m, k), codes(rng, np.int8, k, n)
+        for left in x, g.input(x), g.Transpose(g.input(x.T.copy())):
+            expected[g.output(g.MatMulInteger(left, y, np.uint8(9)))] = (x.astype("i") - 9) @ y
+    image, w = g.input(codes(rng, np.uint8, 2, 0, 5)), codes(rng, np.int8, 3, 0, 2)
+    expected[g.output(g.ConvInteger(image, w))] = np.zeros((2, 3, 4), np.int32)
     y, y_zero = codes(rng, np.int8, 3, 10, 7), codes(rng, np.int8, 3, 1, 7)
     for shape, zeros in [((3, 4, 10), (3, 4, 1)), ((2, 1, 4, 10), ()), ((10,), ())]:
         x, x_zero = codes(rng, np.uint8, *shape), codes(rng, np.uint8, *zeros)

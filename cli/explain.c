@@ -9,6 +9,7 @@
 #include "cli/report.h"
 #include "cli/start.h"
 #include "ir/text.h"
+#include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
 #include "lowering/names.h"
 
@@ -130,8 +131,21 @@ static void print_alternatives(Arena *a, const Compiled *compiled, const Explana
     }
 }
 
+static void print_cut(Arena *a, const Rest *rest) {
+    if (!rest) return;
+    const CutSummary cut = summarise_cut(rest);
+    printf("\nCut\n  at %s: %s decides a shape\n", printable(a, loc_text(a, rest->loc)),
+           rest->wanted);
+    printf("  %d value%s of %s in all pass through rank 0 to the %d op%s that follow%s\n",
+           cut.n_values, plural(cut.n_values), bytes_text(a, (double)cut.bytes), cut.n_ops,
+           plural(cut.n_ops), cut.n_ops == 1 ? "s" : "");
+    puts("  Those are lowered during the run, and may be cut again. All else here is about the "
+         "first part.");
+}
+
 static void print_text(Arena *a, const Compiled *compiled, const Explanation *e) {
     printf("%s: predicted %.4g ms\n", distribution_text(a, compiled), compiled->predicted_ms);
+    print_cut(a, compiled->rest);
     print_meshes(a, compiled->lowered, e);
     print_manual_regions(e);
     print_ranks(a, e);

@@ -1,6 +1,7 @@
 #include "cli/explain_json.h"
 
 #include "formats/json.h"
+#include "lowering/canonical/cut.h"
 
 const char *const analysis_keys[2] = {"has_communication", "has_custom_barrier"};
 
@@ -54,6 +55,13 @@ static json_t *with_manual_regions(Arena *a, const Explanation *e, json_t *repor
     return report;
 }
 
+static json_t *cut_json(Arena *a, const Rest *rest) {
+    const CutSummary cut = summarise_cut(rest);
+    return json_pack("{ss ss si sI si}", "at", json_safe(a, loc_text(a, rest->loc)), "waits_for",
+                     rest->wanted, "values", cut.n_values, "bytes", (json_int_t)cut.bytes,
+                     "ops_after", cut.n_ops);
+}
+
 json_t *explanation_json(Arena *a, const Compiled *compiled, const Explanation *e) {
     json_t *ranks = new_list(a), *transfers = new_list(a), *alternatives = new_list(a);
     for (int rank = 0; rank < e->ranks.n; rank++)
@@ -77,5 +85,6 @@ json_t *explanation_json(Arena *a, const Compiled *compiled, const Explanation *
         "microbatches", compiled->placement.microbatches, "predicted_ms", compiled->predicted_ms,
         "meshes", meshes_json(a, compiled->lowered, e), "ranks", ranks, "transfers", transfers,
         "alternatives", alternatives, "advice", e->advice ? json_safe(a, e->advice) : NULL);
+    if (compiled->rest) json_object_set_new(report, "cut", cut_json(a, compiled->rest));
     return with_manual_regions(a, e, report);
 }

@@ -149,7 +149,7 @@ static Status decode(Ctx *cx, Rank *r) {
 
 static Status read_options(Ctx *cx, const Args *args, Prompt *p) {
     *p = args->prompt;
-    p->seed = args->seed;
+    p->seed = args->lowering.seed;
     if (!args->prompt_ids && !args->prompts)
         return USAGE(cx,
                      "missing --prompt-ids FILE, the token ids to go on from, or --prompts FILE");

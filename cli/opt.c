@@ -3,6 +3,7 @@
 #include "bind/bind.h"
 #include "cli/start.h"
 #include "ir/text.h"
+#include "lowering/canonical/cut.h"
 #include "lowering/pipeline.h"
 
 static void print_module(const Module *m) {
@@ -61,6 +62,7 @@ static Status run(Ctx *cx, const Args *args) {
     TRY(check_options_apply(cx, args, model.source));
     Lowering l =
         lowering_start(cx, model.source, model.options, model_shapes(&cx->arena, &model, &inputs));
+    l.may_cut = may_be_cut(model.source, model.options);
     l.after_pass = after_pass;
     l.user = (void *)args;
     l.verify_each = true;

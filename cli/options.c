@@ -39,7 +39,6 @@ static const Option options[] = {
     OPTION("--per-batch", NULL, read_flag, per_batch,
            "run each batch by itself, though its rows are not independent"),
     OPTION("--epochs", "N", read_count, training.epochs, "passes over the data (default: 1)"),
-    OPTION("--seed", "N", read_seed, seed, "for all that is random (default: 0)"),
     OPTION("--train", "GLOB", read_each_text, training.train, "train only these weights"),
     OPTION("--freeze", "GLOB", read_each_text, training.freeze, "leave these weights as they are"),
     OPTION("--checkpoint", "DIR", read_text, training.checkpoint, "keep the latest state in DIR"),

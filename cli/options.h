@@ -24,7 +24,6 @@ typedef struct {
 
     int batch_size;
     RowRange rows;
-    int64_t seed;
     bool per_batch, resume, restart;
 
     const char *output_dir, *plan;
@@ -76,7 +75,7 @@ typedef struct {
 #define LOWERING_OPTIONS                                                                           \
     DISTRIBUTION_OPTIONS SELECTION_OPTIONS INPUT_OPTIONS QUANTISATION_OPTIONS "--then "
 #define JOB_OPTIONS                                                                                \
-    LOWERING_OPTIONS "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout "
+    LOWERING_OPTIONS "--seed --tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout "
 
 /* In the order of the help. */
 Options command_options(Arena *a, const Command *command);

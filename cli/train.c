@@ -72,7 +72,7 @@ static Status read_options(Ctx *cx, const Args *args, TrainOptions *o) {
     if (o->rate == 0) o->rate = DEFAULT_RATE;
     if (!o->epochs) o->epochs = 1;
     o->batch_size = args->batch_size;
-    o->seed = args->seed;
+    o->seed = args->lowering.seed;
     o->memory_limit = args->lowering.memory_limit;
     o->resume = args->resume;
     o->output = args->plan;

@@ -29,6 +29,10 @@ static void sweep(bool *live, Region *r) {
     }
 }
 
+void remove_dead_nodes(const Module *m, Region *r) {
+    sweep(NEW_ARRAY(&m->cx->scratch, bool, m->n_values), r);
+}
+
 Status pass_dce(Lowering *l) {
     module_resolve(l->module);
     bool *live = NEW_ARRAY(&l->cx->scratch, bool, l->module->n_values);

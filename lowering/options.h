@@ -66,6 +66,7 @@ typedef struct {
     const char *quantize;    /* The block format for products' float weights; NULL for none. */
     const char *activations; /* "int8" or "f32"; NULL leaves that to each quantised weight. */
     double nudge;            /* See lowering/fuse/nudge_rounding.c. */
+    int64_t seed;            /* Of random ops. It has no say in the lowering. */
     DimBindings dims;
     bool guess_dims; /* Give unbound dimensions a size, with a notice, instead of refusing. */
 } LowerOptions;

@@ -42,3 +42,6 @@ Status pass_lower_to_mpi(Lowering *l);
 Status pass_propagate_device_id(Lowering *l);
 Status pass_logical_to_physical(Lowering *l);
 Status pass_outline(Lowering *l);
+
+/* dce, for one region that need not be in a function. */
+void remove_dead_nodes(const Module *m, Region *r);

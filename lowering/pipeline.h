@@ -3,6 +3,8 @@
 
 #include "lowering/options.h"
 
+typedef struct Rest Rest; /* lowering/canonical/cut.h */
+
 /* One lowering of one module. */
 typedef struct Lowering {
     Ctx *cx;
@@ -16,11 +18,14 @@ typedef struct Lowering {
     void *user;
     bool verify_each; /* Else only the last result is verified. */
 
+    bool may_cut; /* The caller can run a model in parts. */
+
     int next_pass;  /* The first row of the pipeline that has not had its turn. */
     bool unchanged; /* Set by a pass that found nothing to do, to skip its row's `then`. */
 
     /* What the passes found. */
     StringVec shape_inputs; /* Inputs whose values decided a shape. */
+    Rest *rest;             /* If the graph was cut: what follows the module. */
     double predicted_ms;
 
     Value *first_output; /* The model's own, from select-outputs until select-gradients. */

@@ -1,9 +1,11 @@
 #include "ops/build.h"
 
 #include "ir/verify.h"
+#include "ops/defer.h"
 #include "ops/evaluate.h"
 #include "ops/half.h"
 #include "ops/quant/codes.h"
+#include "ops/tensor/sequences.h"
 
 /* Larger constant results are left to the ranks, which each compute their own tile at load. */
 enum { MAX_FOLDED_ELEMENTS = 256 };
@@ -82,6 +84,11 @@ static void add_core(Builder *b, Node *n, Value **out) {
 static void settle(Builder *b, Node *n, Value **out) {
     if (b->depth > MAX_BUILD_DEPTH) ESCAPE(b, "is nested too deeply");
     for (int i = 0; i < n->n_out; i++) out[i] = NULL;
+    if (b->defers) {
+        settle_or_defer(b, n, out, settle);
+        return;
+    }
+    must(b, check_sequence_operands(b->cx, n));
     if (n->op->expand) {
         evaluator_of(b);
         Builder inner = *b;
@@ -134,11 +141,17 @@ const Tensor *build_require(Builder *b, Value *v, const char *what) {
     v = value_unrounded(v);
     const Tensor *t = value_constant(v);
     if (t && t->data) return t;
-    if (evaluator_dependence(evaluator_of(b), v) == DEPENDS_ON_DATA)
+    const Dependence dependence = evaluator_dependence(evaluator_of(b), v);
+    if (b->deferral && dependence > DEPENDS_ON_INPUTS) {
+        b->deferral->is_blocked = true;
+        b->deferral->wanted = what;
+        ESCAPE(b, "%s decides a shape, but depends on computed data", what);
+    }
+    if (dependence == DEPENDS_ON_DATA)
         ESCAPE(b,
-               "%s decides a shape, but depends on computed data; shapes may depend only on "
-               "constants, other shapes, and inputs of at most %d elements",
-               what, MAX_SHAPE_INPUT_ELEMENTS);
+               "%s decides a shape, but depends on computed data, and the graph cannot be cut "
+               "here: not in a `while`, nor with gradients, carried state, tiles or a data set",
+               what);
     if (evaluate(b->evaluator, v, &t) != STATUS_OK)
         ESCAPE(b, "%s decides a shape: %s", what, b->cx->message);
     return t;
@@ -148,6 +161,13 @@ const Tensor *build_require(Builder *b, Value *v, const char *what) {
  * another op, so a layout then takes a transfer. */
 static Value *adopt(Builder *b, Value *v, const Value *declared, int first_new_id) {
     Arena *scratch = &b->cx->scratch;
+    if (value_is_deferred(b, v)) {
+        if (v->id < first_new_id) return v;
+        if (declared->type.dtype) v->type = declared->type;
+        if (declared->layout) v->layout = declared->layout;
+        if (declared->name) v->name = declared->name;
+        return v;
+    }
     if (!type_fits(&v->type, &declared->type))
         ESCAPE(b, "its result is %s, but is declared as %s", type_text(scratch, &v->type),
                type_text(scratch, &declared->type));
@@ -214,6 +234,7 @@ static Builder builder_inside(Builder *b, Region *r) {
     Builder inner = *b;
     inner.region = r;
     inner.before = NULL;
+    inner.defers = false;
     inner.depth++;
     return inner;
 }
@@ -221,10 +242,11 @@ static Builder builder_inside(Builder *b, Region *r) {
 Builder build_while(Builder *b, Value *condition, Values first) {
     Node *loop = new_node(b, &op_while, first, NO_ATTRS, first.n);
     for (int i = 0; i < first.n; i++)
-        loop->in[i] = build_widened(b, check_not_coded(b, first.at[i]));
+        loop->in[i] = build_widened(b, check_not_coded(b, check_not_sequence(b, first.at[i])));
     node_insert_operand(b->module, loop, 0, checked_condition(b, condition));
     node_insert(b->region, b->before, loop);
     Builder body = builder_inside(b, loop->regions[0]);
+    body.trips = COPY_ARRAY(&b->cx->scratch, Trips, &(Trips){.outer = b->trips}, 1);
     body.carried = NEW_ARRAY(&b->cx->scratch, Value *, first.n + 1);
     for (int i = 0; i < first.n; i++) {
         loop->out[i]->type = loop->in[1 + i]->type;
@@ -285,7 +307,7 @@ static Status build_branches(Ctx *cx, void *argument) {
         build_inline(&branch, job->sources[r], NO_VALUES, yielded);
         for (int i = 0; i < n->n_out; i++)
             PUSH(branch.module->arena, &n->regions[r]->results,
-                 check_not_coded(&branch, yielded[i]));
+                 check_not_coded(&branch, check_not_sequence(&branch, yielded[i])));
     }
     for (int i = 0; i < n->n_out; i++) {
         for (int r = 0; r < 2; r++) fill_absent(job, r, i);
@@ -330,8 +352,10 @@ void build_if(Builder *b, Value *condition, const Region *then, const Region *ot
         /* Exporters guard ops that suit only some shapes this way. A hand-written `if` has the
          * same types in both branches, or is wrong. */
         bool from_onnx = b->origin->loc.op && same_text(b->origin->loc.op, "If");
-        if (status != STATUS_REFUSED || !from_onnx ||
-            evaluator_dependence(b->evaluator, condition) == DEPENDS_ON_DATA)
+        bool can_be_known =
+            b->deferral || evaluator_dependence(b->evaluator, condition) != DEPENDS_ON_DATA;
+        if (status != STATUS_REFUSED || !can_be_known ||
+            !(from_onnx || (b->deferral && b->deferral->is_blocked)))
             ctx_escape(b->cx, status);
         known = build_require(b, condition, "the condition");
     }

@@ -10,6 +10,14 @@
 #include "ops/registry.h"
 
 typedef struct Evaluator Evaluator;
+typedef struct Deferral Deferral;     /* ops/defer.h */
+typedef struct Randomness Randomness; /* ops/tensor/random.h */
+
+/* A `while` that is being built. */
+typedef struct Trips {
+    Value *counter; /* Of its trips, if whoever opened it keeps one. */
+    const struct Trips *outer;
+} Trips;
 
 struct Builder {
     Ctx *cx;
@@ -26,6 +34,12 @@ struct Builder {
     Value **carried;      /* In the body of build_while: the values that the loop carries. */
     int depth;
     bool stores_state; /* The op being inlined gives what will be carried to the next run. */
+
+    Trips *trips;           /* The innermost loop; NULL outside any. */
+    Randomness *randomness; /* NULL where random ops are refused. */
+    Deferral *deferral;     /* NULL if the graph cannot be cut. */
+    bool defers;            /* An op that it builds may be put off. */
+    const Node *deferrable; /* The op being expanded, if that holds for it. */
 };
 
 /* Inserts before `n`, with its origin, mesh and fork. */
@@ -70,8 +84,8 @@ const Tensor *value_stored(const Value *v);
 const Tensor *build_peek(Builder *b, Value *v);
 
 /* The value of something that decides a shape, such as Reshape's second input. It may depend on
- * small inputs, which the lowering is then specific to. If it depends on anything else, the op
- * is refused; `what` names the operand in that message. */
+ * inputs, which the lowering is then specific to. If it takes a run to compute, the op is put off
+ * (ops/defer.h) or refused; `what` names the operand in messages. */
 const Tensor *build_require(Builder *b, Value *v, const char *what);
 
 enum { MAX_EVALUATED_BYTES = 64 << 20 };

@@ -30,8 +30,7 @@ static Fact *fact_of(Evaluator *e, const Value *v) {
 }
 
 void evaluator_offer_input(Evaluator *e, const Value *input, const Tensor *tensor) {
-    if (type_elements(&input->type) <= MAX_SHAPE_INPUT_ELEMENTS)
-        *fact_of(e, input) = (Fact){DEPENDS_ON_INPUTS, .offered = tensor};
+    *fact_of(e, input) = (Fact){tensor ? DEPENDS_ON_INPUTS : DEPENDS_ON_WORK, .offered = tensor};
 }
 
 StringVec evaluator_inputs_used(const Evaluator *e) { return e->inputs_used; }
@@ -53,6 +52,9 @@ Dependence evaluator_dependence(Evaluator *e, const Value *v) {
             if (!u->def->in[i]) continue;
             Dependence d = fact_of(e, u->def->in[i])->dependence;
             if (!d) PUSH(e->arena, &e->stack, u->def->in[i]);
+            if (d == DEPENDS_ON_INPUTS &&
+                type_elements(&u->def->in[i]->type) > type_elements(&u->type))
+                d = DEPENDS_ON_WORK;
             if (d > worst) worst = d;
         }
         if (e->stack.n > top) continue;

@@ -6,11 +6,12 @@
 /* What a value depends on. Each includes those before it. */
 typedef enum {
     DEPENDS_ON_CONSTANTS = 1,
-    DEPENDS_ON_INPUTS, /* Small ones, whose values may decide shapes. */
-    DEPENDS_ON_DATA,   /* Only a run can tell. */
+    /* Through ops that give no fewer elements than they take. So the inputs are no larger than the
+     * value, and a lowering may as well be specific to them. */
+    DEPENDS_ON_INPUTS,
+    DEPENDS_ON_WORK, /* Through other ops too, which are better left to the ranks. */
+    DEPENDS_ON_DATA, /* Only a run can tell. */
 } Dependence;
-
-enum { MAX_SHAPE_INPUT_ELEMENTS = 4096 };
 
 Evaluator *evaluator_new(Module *m);
 

@@ -2,6 +2,7 @@
 
 #include "bind/steps.h"
 #include "driver/model/oversize.h"
+#include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
 
 /* Up to here, every rank's memory is worked out. Beyond, that of each mesh's first device, whose
@@ -97,14 +98,36 @@ Status compile_typed(Lowering *l, const Placement *kept, Compiled *out) {
     *out = (Compiled){.lowered = done->module,
                       .placement = done->placement,
                       .shape_inputs = done->shape_inputs,
+                      .rest = done->rest,
                       .predicted_ms = done->predicted_ms,
                       .compared = compared};
     return check_communication(l->cx, done->module);
+}
+
+/* A part's rows need not be the batch's, nor independent. */
+static void leave_microbatches_open(Lowering *l) {
+    LowerOptions *open = COPY_ARRAY(&l->cx->arena, LowerOptions, l->options, 1);
+    open->microbatches = l->placement.microbatches = 0;
+    l->options = open;
+}
+
+Status compile_rest(Ctx *cx, const Rest *rest, const LowerOptions *options,
+                    const NamedTensors *inputs, const Placement *kept, Compiled *out) {
+    Lowering l = lowering_start(cx, module_clone(&cx->arena, rest->module), options,
+                                (Shapes){.inputs = *inputs});
+    l.may_cut = true;
+    leave_microbatches_open(&l);
+    TRY(lower_until(&l, STAGE_DISTRIBUTION));
+    return compile_typed(&l, kept, out);
 }
 
 Status compile(Ctx *cx, const Module *source, const LowerOptions *options, Shapes shapes,
                const Placement *kept, Compiled *out) {
     Lowering l;
     TRY(lower_checking_sizes(cx, source, options, shapes, &l));
+    if (l.rest && options->microbatches) {
+        ctx_notice(cx, "--microbatches is left to the compiler, since data decides shapes");
+        leave_microbatches_open(&l);
+    }
     return compile_typed(&l, kept, out);
 }

@@ -7,6 +7,7 @@ typedef struct {
     Module *lowered; /* Its assignment has one entry per rank. */
     Placement placement;
     StringVec shape_inputs; /* Inputs whose values decided a shape. */
+    Rest *rest;             /* If the graph is cut: what follows this part. */
     double predicted_ms;
     Candidates compared; /* To choose the split, if that was left to this compilation. */
 } Compiled;
@@ -19,6 +20,10 @@ MemoryMeter measure_ranks;
  * result lives in `cx`, and shares tensors with `source`. */
 Status compile(Ctx *cx, const Module *source, const LowerOptions *options, Shapes shapes,
                const Placement *kept, Compiled *out);
+
+/* The same for what follows a cut, which must outlive the result. */
+Status compile_rest(Ctx *cx, const Rest *rest, const LowerOptions *options,
+                    const NamedTensors *inputs, const Placement *kept, Compiled *out);
 
 /* The same from STAGE_DISTRIBUTION on. It may change `l` and its module. */
 Status compile_typed(Lowering *l, const Placement *kept, Compiled *out);

@@ -13,6 +13,7 @@
 #include "formats/sniff.h"
 #include "ir/append.h"
 #include "ir/by_name.h"
+#include "ops/tensor/random.h"
 
 static bool has_extension(const char *path, const char *extension) {
     const char *dot = strrchr(path, '.');
@@ -122,11 +123,14 @@ Shapes model_shapes(Arena *a, const Model *m, const NamedTensors *inputs) {
 
 bool inputs_fit(const Module *lowered, const NamedTensors *inputs) {
     const ValueVec *args = &module_main(lowered)->body.args;
+    int n_taken = 0;
     for (int i = 0, next = 0; i < args->n; i++) {
+        if (is_random_key(args->at[i])) continue;
+        n_taken++;
         const NamedTensor *input = tensor_find_next(inputs, args->at[i]->name, &next);
         if (!input || !same_type(&input->tensor.type, &args->at[i]->type)) return false;
     }
-    return args->n == inputs->n;
+    return n_taken == inputs->n;
 }
 
 Status model_lower(Ctx *cx, const Model *m, const NamedTensors *inputs, const Placement *kept,

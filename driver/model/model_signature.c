@@ -78,7 +78,7 @@ Status model_signature(Ctx *cx, const Model *m, const Compiled *compiled, Signat
                     .optional = optional});
     }
     TRY(declare_outputs(cx, m, sizes, &out->outputs));
-    if (compiled) complete_outputs(a, compiled, out);
+    if (compiled && !compiled->rest) complete_outputs(a, compiled, out);
     int n_given = 0;
     for (int i = 0; i < out->outputs.n; i++)
         if (!carried_output(state, out->outputs.at[i].name))

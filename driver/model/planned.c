@@ -222,5 +222,6 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     d.n_cuts = (size_t)compiled->placement.cuts.n;
     d.cuts = compiled->placement.cuts.at;
     describe_dims(a, m->source, compiled->lowered, &d);
-    return plan_write(a, path, d, m->source, compiled->shape_inputs.n ? NULL : compiled->lowered);
+    const bool depends_on_values = compiled->shape_inputs.n || compiled->rest;
+    return plan_write(a, path, d, m->source, depends_on_values ? NULL : compiled->lowered);
 }

@@ -4,14 +4,22 @@
 #include "driver/model/serialise.h"
 #include "driver/tune/tune.h"
 #include "ir/by_name.h"
+#include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
 #include "lowering/state/paged.h"
+#include "ops/tensor/random.h"
+
+/* A loop may be cut any number of times. Its later parts make room for each other, so that they do
+ * not drive out the programs that hold the model's weights. */
+enum { MAX_LASTING_PARTS = MAX_CACHED_PROGRAMS / 2 };
 
 typedef struct {
     Ctx own;    /* So that a lowering can be freed by itself. */
     Arena kept; /* Holds what is still needed when `own` is freed after the passes. */
     bool is_loaded;
     int64_t last_used;
+    const Rest *part; /* What it was lowered from; NULL for the model itself. */
+    bool is_fleeting;
     NamedTensors shape_values; /* Copies of the inputs that decided shapes. */
     /* If it is a carried decoder, with its next run: */
     PagedCarry *decoder;
@@ -27,11 +35,15 @@ struct ProgramCache {
     ExecutorOptions options;
     Model model;
     Placement kept; /* The split of the first lowering, and the first cuts. */
+    Cuts stages_of_parts[MAX_LASTING_PARTS]; /* The first cuts of the parts after the first. */
+    Rest *part;
+    int64_t n_parts_before;
     struct {
         int64_t limit;
         /* Of what the limit leaves, for the pool of pages; 0 if the model has no use for one. */
         double page_share;
-    } memory; /* Known to every rank from the first load on. */
+        bool is_fleeting; /* Of the load under way. */
+    } memory;             /* Known to every rank from the first load on. */
     int n_pages;
     Workspace *workspace;
     int64_t clock;
@@ -55,6 +67,7 @@ static void drop(ProgramCache *cache, Entry *entry) {
     ctx_destroy(&entry->own);
     arena_reset(&entry->kept);
     entry->is_loaded = false;
+    entry->part = NULL;
     entry->shape_values = (NamedTensors){0};
     entry->decoder = NULL;
     entry->serialised = (SerialisedModule){0};
@@ -102,6 +115,12 @@ const Model *program_cache_model(const ProgramCache *cache) { return &cache->mod
 
 /* ---- Finding one */
 
+void program_cache_select_part(ProgramCache *cache, Rest *rest, int64_t n_before) {
+    cache->part = rest;
+    cache->n_parts_before = n_before;
+    cache->memory.is_fleeting = n_before >= MAX_LASTING_PARTS;
+}
+
 static bool decoder_suits(const ProgramCache *cache, Entry *entry, const NamedTensors *inputs) {
     arena_reset(entry->step);
     return paged_carry_run(entry->step, entry->decoder, inputs, &entry->run) &&
@@ -124,7 +143,7 @@ int program_cache_find(const ProgramCache *cache, const NamedTensors *inputs, bo
     for (int pass = !continues; pass < 2; pass++)
         for (int i = 0; i < cache->n_entries; i++)
             if ((cache->entries[i]->decoder != NULL) == (pass == 0) &&
-                suits(cache, cache->entries[i], inputs))
+                same_rest(cache->entries[i]->part, cache->part) && suits(cache, cache->entries[i], inputs))
                 return i;
     return -1;
 }
@@ -144,8 +163,16 @@ LoadedProgram *program_cache_use(ProgramCache *cache, int index, const NamedTens
     if (cache->latest->decoder) inputs = &cache->latest->run.inputs;
     const ValueVec *args = &module_main(l->compiled.lowered)->body.args;
     for (int i = 0, next = 0; cache->world->rank == 0 && i < args->n; i++)
-        l->arguments[i] = tensor_find_next(inputs, args->at[i]->name, &next)->tensor;
+        if (is_random_key(args->at[i]))
+            l->random_key = &l->arguments[i];
+        else
+            l->arguments[i] = tensor_find_next(inputs, args->at[i]->name, &next)->tensor;
     return l;
+}
+
+void loaded_set_random_key(LoadedProgram *l, int slot, uint64_t key) {
+    l->keys[slot] = key;
+    if (l->random_key) *l->random_key = (Tensor){.type.dtype = DTYPE_I64, .data = &l->keys[slot]};
 }
 
 LoadedProgram *program_cache_latest(const ProgramCache *cache) {
@@ -237,14 +264,34 @@ static void free_passes_work(Entry *entry) {
     arena_reset(&entry->own.arena);
 }
 
+/* Where the pipeline's stages end in the selected part; NULL if that is not kept. */
+static Cuts *stages_of_part(ProgramCache *cache) {
+    if (cache->memory.is_fleeting) return NULL;
+    return cache->part ? &cache->stages_of_parts[cache->n_parts_before] : &cache->kept.cuts;
+}
+
+static Status lower_part(Ctx *cx, ProgramCache *cache) {
+    Entry *entry = cache->fresh;
+    rest_hold(&entry->kept, cache->part);
+    entry->part = cache->part;
+    const Cuts *stages = stages_of_part(cache);
+    const Placement kept = {.split = cache->kept.split, .cuts = stages ? *stages : (Cuts){0}};
+    return compile_rest(cx, cache->part, cache->model.options, cache->inputs, &kept,
+                        &entry->loaded.compiled);
+}
+
 static Status lower_and_pack(Ctx *cx, void *program_cache) {
     ProgramCache *cache = program_cache;
     Entry *entry = cache->fresh;
     Compiled *compiled = &entry->loaded.compiled;
-    TRY(inputs_require_all(&cx->arena, cache->model.source, cache->inputs));
+    if (!cache->part) TRY(inputs_require_all(&cx->arena, cache->model.source, cache->inputs));
     const char *refusal = NULL;
     if (cache->growing.n) TRY(try_decoder(cx, cache, &refusal));
-    if (!entry->decoder) TRY(model_lower(cx, &cache->model, cache->inputs, &cache->kept, compiled));
+    if (cache->part)
+        TRY(lower_part(cx, cache));
+    else if (!entry->decoder)
+        TRY(model_lower(cx, &cache->model, cache->inputs, &cache->kept, compiled));
+    if (compiled->rest) rest_hold(&entry->kept, compiled->rest);
     if (refusal) program_cache_explain_slow_growth(cache, refusal);
     if (cache->options.tuning && !cache->checked_tuning)
         TRY(tune_note_unused(cx, cache->options.tuning, compiled->lowered));
@@ -264,7 +311,8 @@ Status program_cache_compile(ProgramCache *cache, const NamedTensors *inputs, St
     cache->blames_host = status == STATUS_FAILED;
     TRY(status);
     const Placement *chosen = &cache->fresh->loaded.compiled.placement;
-    if (!cache->kept.cuts.n) cache->kept = copy_placement(cache->arena, *chosen);
+    Cuts *stages = stages_of_part(cache);
+    if (stages && !stages->n) *stages = copy_placement(cache->arena, *chosen).cuts;
     cache->kept.split = chosen->split;
     return STATUS_OK;
 }
@@ -381,13 +429,16 @@ int program_cache_pages(const ProgramCache *cache) { return cache->n_pages; }
 
 bool program_cache_blames_host(const ProgramCache *cache) { return cache->blames_host; }
 
+/* The program with the lowest goes first. */
+static int64_t worth(const ProgramCache *cache, const Entry *entry) {
+    if (!entry->is_loaded) return INT64_MIN;
+    return entry->last_used - (entry->is_fleeting && entry != cache->fresh ? cache->clock : 0);
+}
+
 static void choose_next_spare(ProgramCache *cache) {
     Entry *oldest = cache->entries[0];
-    for (int i = 1; i < cache->n_entries; i++) {
-        Entry *entry = cache->entries[i];
-        if (!entry->is_loaded || (oldest->is_loaded && entry->last_used < oldest->last_used))
-            oldest = entry;
-    }
+    for (int i = 1; i < cache->n_entries; i++)
+        if (worth(cache, cache->entries[i]) < worth(cache, oldest)) oldest = cache->entries[i];
     if (oldest->is_loaded && cache->n_entries <= MAX_CACHED_PROGRAMS)
         add_entry(cache);
     else
@@ -403,6 +454,7 @@ Status program_cache_load(ProgramCache *cache, bool overlaps, int *index) {
         return status;
     }
     fresh->is_loaded = true;
+    fresh->is_fleeting = cache->memory.is_fleeting;
     fresh->last_used = ++cache->clock;
     for (*index = 0; cache->entries[*index] != fresh;) ++*index;
     choose_next_spare(cache);

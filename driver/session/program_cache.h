@@ -20,6 +20,8 @@ typedef struct {
     Tensor *arguments; /* Those of the lowered @main, then the tiles of resident outputs. */
     Tensor *results;   /* On rank 0, in the order of the lowered @main. */
     NamedTensors outputs;
+    Tensor *random_key; /* On rank 0: that argument, if it has one. */
+    uint64_t keys[MAX_RUN_SLOTS];
 } LoadedProgram;
 
 typedef struct ProgramCache ProgramCache;
@@ -27,6 +29,10 @@ typedef struct ProgramCache ProgramCache;
 /* Not collective. Copies the model, which is NULL except on rank 0. It ends with `a`. */
 ProgramCache *program_cache_new(Arena *a, const World *w, const Model *model,
                                 const ExecutorOptions *options);
+
+/* On rank 0: the calls that follow are about `rest`, which comes after `n_before` parts. NULL is
+ * the model itself, or its first part. */
+void program_cache_select_part(ProgramCache *cache, Rest *rest, int64_t n_before);
 
 /* On rank 0: the index of a program that suits the inputs, or -1. If the run `continues` all
  * state, that is rather a carried decoder. */
@@ -66,6 +72,9 @@ LoadedProgram *program_cache_use(ProgramCache *cache, int index, const NamedTens
 
 /* The one that was last used; NULL if it is gone. */
 LoadedProgram *program_cache_latest(const ProgramCache *cache);
+
+/* On rank 0, before each run. */
+void loaded_set_random_key(LoadedProgram *l, int slot, uint64_t key);
 
 /* On rank 0, after a run has set the results. */
 const NamedTensors *loaded_outputs(LoadedProgram *l);

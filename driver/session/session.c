@@ -3,7 +3,9 @@
  * the order of runs on every rank. */
 #include "driver/session/session.h"
 
+#include "base/random.h"
 #include "driver/session/carry.h"
+#include "driver/session/parts.h"
 #include "driver/session/scheduler.h"
 #include "launcher/comm/backoff.h"
 #include "launcher/comm/command_queue.h"
@@ -36,11 +38,13 @@ struct Session {
     bool avoids_pages;  /* For that request, whose carried decoder the ranks had no room for. */
     bool forgets_state; /* With the next command. */
     Carry carry;        /* Once a request has been prepared. */
+    Parts parts;
+    uint64_t n_runs; /* That have begun; a model that is cut counts once for all its parts. */
 };
 
 Session *session_new(Arena *a, const World *w, const Model *model, const ExecutorOptions *options) {
     Session *s = NEW(a, Session);
-    *s = (Session){.cx = a->cx, .world = w, .lasting = a};
+    *s = (Session){.cx = a->cx, .world = w, .lasting = a, .parts.arena = arena_child(a)};
     s->programs = program_cache_new(a, w, w->rank == 0 ? model : NULL, options);
     return s;
 }
@@ -55,7 +59,8 @@ static void give_reply(Session *s, Reply reply) {
 /* ---- On every rank: executing commands */
 
 static Status prepare_run(Session *s, const RankCommand *c) {
-    const NamedTensors *inputs = c->carries ? &s->carry.inputs : &s->request.inputs;
+    const NamedTensors *inputs =
+        c->carries ? &s->carry.inputs : part_inputs(&s->parts, &s->request.inputs);
     LoadedProgram *p = program_cache_use(s->programs, c->program, inputs);
     if (c->carries && !s->state) TRY(state_open(s->lasting, s->world, s->carry.pairs, &s->state));
     const StateRun run = {.restarts = c->restarts,
@@ -66,6 +71,12 @@ static Status prepare_run(Session *s, const RankCommand *c) {
     return c->calls ? s->leader.on_call(s->cx, s->leader.user, c->call) : STATUS_OK;
 }
 
+static uint64_t next_random_key(Session *s) {
+    const uint64_t seed = (uint64_t)program_cache_model(s->programs)->options->seed;
+    if (!s->parts.rest) s->n_runs++;
+    return random_at(random_at(random_at(seed, 0), s->n_runs), (uint64_t)s->parts.n_done);
+}
+
 static void execute_run(Session *s, RankCommand *c) {
     Status status = s->command_state == COMMAND_IS_NEW ? prepare_run(s, c) : STATUS_OK;
     s->command_state = NO_COMMAND;
@@ -73,11 +84,14 @@ static void execute_run(Session *s, RankCommand *c) {
     if (s->is_recording) status = record_begin(s->lasting, s->world, &s->record);
     if (status != STATUS_OK || c->runs == 0) {
         s->has_request = false;
+        parts_rewind(&s->parts);
         give_reply(s, (Reply){.tag = s->request.tag,
                               .status = status,
                               .is_internal_error = status == STATUS_FAILED});
         return;
     }
+    if (s->world->rank == 0)
+        loaded_set_random_key(program_cache_latest(s->programs), c->slot, next_random_key(s));
     scheduler_start(&s->scheduler, program_cache_latest(s->programs), c->slot, s->request.tag,
                     s->is_recording ? &s->record : NULL);
     if (--c->runs) s->command_state = COMMAND_REPEATS;
@@ -101,6 +115,18 @@ static void execute_if_ready(Session *s) {
     if (c->kind == COMMAND_GATHER_STATE) state_gather(s->state, s->lasting, &(NamedTensors){0});
 }
 
+/* Returns whether the run goes on with another part. */
+static bool finish_part(Session *s, Rest *next, Reply *reply) {
+    if (reply->status == STATUS_OK && next) {
+        reply->status = parts_advance(&s->parts, next, &s->request.inputs, &reply->outputs);
+        if (reply->status == STATUS_OK) return true;
+        reply->is_internal_error = true;
+    }
+    parts_rewind(&s->parts);
+    s->has_request = reply->status == STATUS_OK && --s->request.runs > 0;
+    return false;
+}
+
 static void finish_run(Session *s, const ActiveRun *run) {
     LoadedProgram *p = run->program;
     Reply reply = {run->tag, executor_finish(p->executor, run->slot, p->results)};
@@ -115,6 +141,7 @@ static void finish_run(Session *s, const ActiveRun *run) {
             s->command_state = NO_COMMAND;
         if (s->state) s->has_request = false;
     }
+    if (s->parts.is_running && !is_running(s) && finish_part(s, p->compiled.rest, &reply)) return;
     give_reply(s, reply);
 }
 
@@ -133,7 +160,8 @@ static Status choose_program(Ctx *cx, void *session) {
     (void)cx;
     Session *s = session;
     const Model *model = program_cache_model(s->programs);
-    const NamedTensors *inputs = &s->request.inputs;
+    const NamedTensors *inputs = part_inputs(&s->parts, &s->request.inputs);
+    program_cache_select_part(s->programs, s->parts.rest, s->parts.n_done);
     RankCommand *c = &s->command;
     *c = (RankCommand){.kind = COMMAND_RUN, .carries = model->options->carry.n > 0};
     if (c->carries) {
@@ -175,15 +203,17 @@ static Status find_or_load(Session *s, bool avoids_pages) {
 }
 
 /* One command serves all of a request's runs, unless each takes the state of the one before, and
- * so may need another program. */
+ * so may need another program. A model that is cut takes a command for each part of each run. */
 static Status dispatch_request(Session *s) {
-    if (!s->has_request || (s->state && is_running(s))) return STATUS_OK;
+    if (!s->has_request || s->parts.is_running || (s->state && is_running(s))) return STATUS_OK;
     Request *r = &s->request;
     RankCommand *c = &s->command;
     Status status = find_or_load(s, false);
     if (status != STATUS_OK) {
         bool is_internal = s->has_compiled && program_cache_blames_host(s->programs);
+        if (s->parts.rest) status = STATUS_FAILED; /* The run has begun. */
         s->has_request = false;
+        parts_rewind(&s->parts);
         give_reply(s, (Reply){.tag = r->tag, .status = status, .is_internal_error = is_internal});
         return STATUS_OK;
     }
@@ -192,12 +222,14 @@ static Status dispatch_request(Session *s) {
     if (c->slot < 0) return STATUS_OK;
     const CarriedRun *paged = program_cache_at(s->programs, c->program)->carried_run;
     c->relinks = paged && state_needs_links(s->state, paged);
-    c->runs = c->carries ? min_i64(r->runs, 1) : r->runs;
-    c->records = r->records && c->runs == r->runs;
+    const bool is_cut = program_cache_at(s->programs, c->program)->compiled.rest;
+    s->parts.is_running = is_cut || s->parts.rest;
+    c->runs = c->carries || s->parts.is_running ? min_i64(r->runs, 1) : r->runs;
+    c->records = r->records && c->runs == r->runs && !is_cut;
     c->calls = r->call != NULL;
     if (r->call) memcpy(c->call, r->call, r->call_bytes);
     r->call = NULL;
-    r->runs -= c->runs;
+    if (!s->parts.is_running) r->runs -= c->runs;
     if (c->carries) r->inputs = s->carry.others;
     s->has_request = r->runs > 0;
     s->command_state = COMMAND_IS_NEW;
@@ -261,12 +293,14 @@ static Status follow(Session *s) {
 
 /* Lets the runs in flight end, without losing the context's message to theirs. */
 static Status drain(Session *s) {
-    s->has_request = false;
+    s->has_request = s->parts.is_running = false;
+    if (!is_running(s)) parts_rewind(&s->parts);
     if (session_is_idle(s)) return STATUS_OK;
     char message[MESSAGE_BYTES];
     memcpy(message, s->cx->message, MESSAGE_BYTES);
     for (const Reply *reply; !session_is_idle(s);) TRY(session_poll(s, &reply));
     memcpy(s->cx->message, message, MESSAGE_BYTES);
+    parts_rewind(&s->parts);
     return STATUS_OK;
 }
 

@@ -31,6 +31,9 @@ Status session_lead(Session *s, const Leader *leader);
 /* For shapes, or values that decide them, that the session has not met lately, it lowers the model
  * again under the same split; the weights stay where they are.
  *
+ * Where data decides a shape, a run is one of each part of the model, and no other overlaps with
+ * it. Loading concerns the first part, and a record the last.
+ *
  * With `carry` in the options, each run takes the state that the one before it has left, so they
  * run one at a time. A carried input that is given starts that state afresh. One that is left out
  * goes on from the last run that succeeded, or else starts empty or as zeros. */

@@ -95,12 +95,14 @@ static void survey_dtype(Survey *s, int64_t number, const char *noun, const char
     note(s, arena_printf(a, "element type %s", foreign_dtype_name(a, number)), noun, name);
 }
 
-static void survey_values(Survey *s, Onnx__ValueInfo *const *values, size_t n, const char *noun) {
+/* Sequences stay inside the model. */
+static void survey_values(Survey *s, Onnx__ValueInfo *const *values, size_t n, const char *noun,
+                          bool is_main) {
     for (size_t i = 0; i < n; i++) {
         const Onnx__Type *type = values[i]->type;
         const char *name = values[i]->name;
         if (!type) continue;
-        if (type->sequence) note(s, "sequence values", noun, name);
+        if (type->sequence && is_main) note(s, "sequence values", noun, name);
         if (type->map) note(s, "map values", noun, name);
         if (type->optional) note(s, "optional values", noun, name);
         if (type->opaque) note(s, "opaque values", noun, name);
@@ -132,9 +134,6 @@ static bool is_unchanged_since(const char *op, int64_t opset) {
 
 /* For ops that are left out by design, and for slips in a graph that was built by hand. */
 static const char *why_unsupported(const Importer *im, const char *op) {
-    if (strstr(op, "Random") || same_text(op, "Bernoulli") || same_text(op, "Multinomial"))
-        return ", whose result is random: pass its values in as an input";
-    if (strstr(op, "Sequence")) return ", which works on sequences of tensors";
     if (same_text(op, "Optional")) return ", which makes an optional value";
     if (strstr(op, "String") || strstr(op, "Regex")) return ", which works on strings";
     if (same_text(op, "ImageDecoder")) return ", whose result's shape depends on the data";
@@ -197,8 +196,9 @@ static void survey_node(Survey *s, const Onnx__Node *node) {
 
 static void survey_graph(Survey *s, const Onnx__Graph *graph) {
     for (size_t i = 0; i < graph->n_nodes; i++) survey_node(s, graph->nodes[i]);
-    survey_values(s, graph->inputs, graph->n_inputs, "input");
-    survey_values(s, graph->outputs, graph->n_outputs, "output");
+    const bool is_main = graph == s->im->model->graph;
+    survey_values(s, graph->inputs, graph->n_inputs, "input", is_main);
+    survey_values(s, graph->outputs, graph->n_outputs, "output", is_main);
     for (size_t i = 0; i < graph->n_initializers; i++)
         if (!dtype_is_coded(graph->initializers[i]->data_type))
             survey_dtype(s, graph->initializers[i]->data_type, "initializer",

@@ -1,16 +1,20 @@
 /* bind-shapes: gives the inputs static types, and builds @main anew from them.
  *
  * The builder does the work: it rewrites composite ops into core ones, infers types, and folds
- * shape arithmetic. What is left of the source's Shape, Gather and Concat chains is constants. */
+ * shape arithmetic. What is left of the source's Shape, Gather and Concat chains is constants.
+ * Where data decides a shape, @main ends there (cut.h). */
 #include <inttypes.h>
 
 #include "base/names.h"
 #include "ir/by_name.h"
+#include "lowering/canonical/cut.h"
 #include "lowering/canonical/guess.h"
 #include "lowering/graph.h"
 #include "lowering/passes.h"
 #include "ops/evaluate.h"
 #include "ops/quant/codes.h"
+#include "ops/tensor/random.h"
+#include "ops/tensor/sequences.h"
 
 typedef struct {
     Lowering *lowering;
@@ -136,6 +140,8 @@ static Value *build_switch(Lowering *l, Builder *b, const Value *arg, Tensor fla
 /* Sets what the body sees of one argument. */
 static Status build_argument(const Binder *binder, Builder *b, const Value *source, Value **out) {
     Lowering *l = binder->lowering;
+    if (is_random_key(source))
+        return REFUSE(l->cx, b->origin->loc, "an input cannot be named \"%s\"", source->name);
     const NamedTensor *fallback = default_for(binder, source);
     if (fallback) {
         *out = build_tensor(b, &fallback->tensor);
@@ -187,17 +193,22 @@ static Status rebuild_main(Ctx *cx, void *binder) {
                  .module = l->module,
                  .region = &entry->body,
                  .origin = origin_new(l->module, entry->loc),
-                 .evaluator = evaluator_new(l->module)};
+                 .evaluator = evaluator_new(l->module),
+                 .randomness = NEW(&cx->scratch, Randomness),
+                 .deferral = l->may_cut ? NEW(&cx->scratch, Deferral) : NULL};
     Value **args = NEW_ARRAY(&cx->scratch, Value *, source.args.n);
     for (int i = 0; i < source.args.n; i++)
         TRY(build_argument(binder, &b, source.args.at[i], &args[i]));
+    b.defers = l->may_cut;
     build_inline(&b, &source, (Values){args, source.args.n}, source.results.at);
+    b.defers = false;
     entry->body.results = source.results;
     for (int i = 0; i < source.results.n; i++)
-        source.results.at[i] = build_decoded(&b, source.results.at[i]);
+        if (!value_is_deferred(&b, source.results.at[i]))
+            source.results.at[i] = build_decoded(&b, check_not_sequence(&b, source.results.at[i]));
     StringVec used = evaluator_inputs_used(b.evaluator);
     for (int i = 0; i < used.n; i++) PUSH(l->module->arena, &l->shape_inputs, used.at[i]);
-    return STATUS_OK;
+    return b.deferral ? cut_graph(l, b.deferral) : STATUS_OK;
 }
 
 /* `declared` are copies of the arguments, from before they were bound. */

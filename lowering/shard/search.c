@@ -1,5 +1,6 @@
 #include "lowering/shard/search.h"
 
+#include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
 #include "lowering/shard/split_positions.h"
 #include "lowering/shard/split_propagation.h"
@@ -20,6 +21,7 @@ Status lower_until_split(Ctx *cx, const Module *source, const LowerOptions *opti
                       "is partly lowered, and such a program is only for `meshc opt`; give the "
                       "program that it came from");
     *out = lowering_start(cx, module_clone(&cx->arena, source), options, shapes);
+    out->may_cut = may_be_cut(source, options);
     return lower_until(out, STAGE_DISTRIBUTION);
 }
 

@@ -1,9 +1,10 @@
 #include "ops/control/loop.h"
 
+#include "ops/defer.h"
 #include "ops/half.h"
 #include "ops/tensor/computed_slice.h"
 
-enum { FEW_STEPS = 8, MAX_UNROLLED_STEPS = 1 << 14 };
+enum { FEW_STEPS = 8 }; /* So many cost less written out than as a loop. */
 
 /* Values never change, so a loop copies its whole stack to add a row. To keep that from costing
  * the square of the length, loops nest, and none adds to its stack more often than this. */
@@ -65,7 +66,7 @@ static void roll_turns(Builder *b, const Steps *s, Value *start, int64_t turns, 
     for (int k = 0; k <= n_results; k++) first[k] = k < n_state ? s->first.at[k] : zero;
     Builder body =
         build_while(b, build_scalar(b, DTYPE_BOOL, turns > 0), (Values){first, n_results + 1});
-    Value *turn = body.region->args.at[n_results];
+    Value *turn = body.trips->counter = body.region->args.at[n_results];
     Value *index = stride == 1 ? turn : build2(&body, &op_Mul, turn, build_index(&body, stride));
     if (start) index = build2(&body, &op_Add, start, index);
 
@@ -130,12 +131,9 @@ static void take_back(const Builder *b, const Node *kept) {
 }
 
 bool build_attempt(Builder *b, BuildSteps attempt, const Steps *steps, Value **results) {
-    const Node *kept = last_built(b);
-    Status status = ctx_guard(b->cx, run_attempt, &(Attempt){attempt, b, steps, results});
-    if (status == STATUS_OK) return true;
-    if (status != STATUS_REFUSED) ctx_escape(b->cx, status);
-    take_back(b, kept);
-    return false;
+    Status status = build_guarded(b, run_attempt, &(Attempt){attempt, b, steps, results});
+    if (status != STATUS_OK && status != STATUS_REFUSED) ctx_escape(b->cx, status);
+    return status == STATUS_OK;
 }
 
 bool build_loop_attempt(Builder *b, BuildSteps rolled, BuildSteps written_out, const Steps *steps,

@@ -3,6 +3,8 @@
 
 #include "ops/shape.h"
 
+enum { MAX_UNROLLED_STEPS = 1 << 14 };
+
 typedef struct {
     int64_t count;
     Values first; /* The state before the first step. */

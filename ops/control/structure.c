@@ -1,9 +1,9 @@
 /* The ops that give a program its structure. Passes and the binder give them their meaning. */
 #include "ops/build.h"
 #include "ops/call.h"
+#include "ops/defer.h"
 #include "ops/factors.h"
 #include "ops/grad/grad.h"
-#include "ops/registry.h"
 
 static Status refuse_extra_conditions(Builder *b, const Node *n, int n_conditions) {
     return n_conditions == 1 ? STATUS_OK : REFUSE_NODE(b->cx, n, "takes one condition");
@@ -11,7 +11,8 @@ static Status refuse_extra_conditions(Builder *b, const Node *n, int n_condition
 
 static Status expand_if(Builder *b, const Node *n, Value **out) {
     TRY(refuse_extra_conditions(b, n, n->n_in));
-    build_if(b, n->in[0], n->regions[0], n->regions[1], out);
+    Builder d = builder_deferring(b, n);
+    build_if(&d, n->in[0], n->regions[0], n->regions[1], out);
     return STATUS_OK;
 }
 

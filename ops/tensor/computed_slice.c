@@ -11,11 +11,12 @@ enum { STARTS = 1, ENDS };
 /* Of the ops that are followed back from one start or end. */
 enum { MAX_FOLLOWED = 1024 };
 
-bool slice_is_computed(Builder *b, const Node *slice) {
-    for (int i = STARTS; i <= ENDS; i++)
-        if (!node_input(slice, i)) return false;
-    return evaluator_dependence(b->evaluator, slice->in[STARTS]) == DEPENDS_ON_DATA ||
-           evaluator_dependence(b->evaluator, slice->in[ENDS]) == DEPENDS_ON_DATA;
+/* Outside loops and branches, a cut serves any bounds. */
+static bool bounds_are_open(Builder *b, const Node *slice) {
+    if (!node_input(slice, STARTS) || !node_input(slice, ENDS)) return false;
+    if (b->deferral && !b->region->owner) return false;
+    return evaluator_dependence(b->evaluator, slice->in[STARTS]) > DEPENDS_ON_INPUTS ||
+           evaluator_dependence(b->evaluator, slice->in[ENDS]) > DEPENDS_ON_INPUTS;
 }
 
 /* ---- The size
@@ -27,7 +28,7 @@ bool slice_is_computed(Builder *b, const Node *slice) {
 typedef struct {
     Builder *builder;
     uint64_t seed;
-    bool reads_inputs; /* Small inputs count as constants, and the lowering is specific to them. */
+    bool reads_inputs; /* Inputs count as constants, and the lowering is specific to them. */
     int budget;
 } Probe;
 
@@ -73,7 +74,7 @@ static uint64_t probe_concat(Probe *p, const Node *n, int64_t element) {
 
 static const Tensor *known_value(const Probe *p, Value *v) {
     Dependence dependence = evaluator_dependence(p->builder->evaluator, v);
-    return dependence == DEPENDS_ON_INPUTS && p->reads_inputs
+    return dependence == DEPENDS_ON_INPUTS && p->reads_inputs && type_elements(&v->type) <= MAX_RANK
                ? build_require(p->builder, v, "the size of the slice")
                : build_peek(p->builder, v);
 }
@@ -114,12 +115,16 @@ static bool find_bounds(Builder *b, const Node *slice, int entry, bool reads_inp
     return at[0][1] - at[0][0] == at[1][1] - at[1][0];
 }
 
-Status computed_slice_bounds(Builder *b, const Node *slice, int entry, SliceBounds *out) {
-    if (find_bounds(b, slice, entry, false, out) || find_bounds(b, slice, entry, true, out))
-        return STATUS_OK;
-    return REFUSE_NODE(b->cx, slice,
-                       "ends less starts decides a shape, but depends on computed data; where a "
-                       "start is computed, its end must be that start plus a constant");
+bool computed_slice_bounds(Builder *b, const Node *slice, SliceBounds *out) {
+    if (!bounds_are_open(b, slice)) return false;
+    const Type *starts = &slice->in[STARTS]->type, *ends = &slice->in[ENDS]->type;
+    if (!(INDEX_TYPES & DTYPE_BIT(starts->dtype)) || !same_type(starts, ends) || starts->rank > 1 ||
+        type_elements(starts) > MAX_RANK)
+        return false;
+    for (int i = 0; i < type_elements(starts); i++)
+        if (!find_bounds(b, slice, i, false, &out[i]) && !find_bounds(b, slice, i, true, &out[i]))
+            return false;
+    return true;
 }
 
 Status build_computed_slice(Builder *b, const Node *slice, int entry, int axis, int64_t span,
@@ -171,8 +176,7 @@ DEFINE_OP(slice_indices, .min_in = 2, .max_in = 2, .attrs = "step:i! whole:i!", 
 
 /* ---- In loops */
 
-/* Takes a carried value for a counter if its first value is one. Inputs that are small enough to
- * decide shapes pass too. */
+/* Takes a carried value for a counter if its first value is one. Inputs of integers pass too. */
 static bool follows_from_counters(const Value *v, int *budget, bool *counts) {
     if (--*budget < 0) return false;
     const Node *n = v->def, *loop = n ? NULL : v->region->owner;
@@ -181,7 +185,7 @@ static bool follows_from_counters(const Value *v, int *budget, bool *counts) {
         return node_is(loop, &op_while) &&
                follows_from_counters(loop->in[1 + v->index], budget, counts);
     }
-    if (!n) return type_elements(&v->type) <= MAX_SHAPE_INPUT_ELEMENTS;
+    if (!n) return dtype_is_int(v->type.dtype);
     for (int i = 0; i < n->n_in; i++)
         if (n->in[i] && !follows_from_counters(n->in[i], budget, counts)) return false;
     return n->op->prepare && !node_has(n, OP_EFFECT | OP_OPAQUE);

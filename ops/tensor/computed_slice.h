@@ -4,17 +4,15 @@
 
 #include "ops/shape.h"
 
-/* Whether only a run can tell the starts or the ends of this Slice. */
-bool slice_is_computed(Builder *b, const Node *slice);
-
 /* One entry of a Slice's starts and ends. */
 typedef struct {
     bool constant; /* Then `start` and `end` are set, else `span`: the end less the start. */
     int64_t start, end, span;
 } SliceBounds;
 
-/* Refuses an entry whose size depends on computed data. */
-Status computed_slice_bounds(Builder *b, const Node *slice, int entry, SliceBounds *out);
+/* Whether the Slice is one of those. If so, fills one of `out` for each entry of its starts.
+ * Otherwise its starts and ends decide a shape. */
+bool computed_slice_bounds(Builder *b, const Node *slice, SliceBounds *out);
 
 /* Cuts `*x` along `axis` at that entry of the starts and ends, which are `span` apart. */
 Status build_computed_slice(Builder *b, const Node *slice, int entry, int axis, int64_t span,

@@ -8,29 +8,6 @@ static Status expand_identity(Builder *b, const Node *n, Value **out) {
     return STATUS_OK;
 }
 
-static Status require_number(Builder *b, const Node *n, int input, const char *what, double *out) {
-    Value *v = node_input(n, input);
-    if (!v) return STATUS_OK;
-    TRY(check_scalar(b->cx, n, input));
-    *out = tensor_double(build_require(b, v, what), 0);
-    return STATUS_OK;
-}
-
-static Status expand_dropout(Builder *b, const Node *n, Value **out) {
-    Value *x = n->in[0];
-    double training = 0, ratio = 0.5;
-    TRY(require_number(b, n, 2, "training_mode", &training));
-    if (training != 0) TRY(require_number(b, n, 1, "ratio", &ratio));
-    if (training != 0 && ratio != 0)
-        return REFUSE_NODE(b->cx, n,
-                           "Dropout in training mode is random, which is not supported; export "
-                           "the model in evaluation mode");
-    out[0] = x;
-    if (n->n_out > 1)
-        out[1] = build_full(b, n->opset < 10 ? x->type.dtype : DTYPE_BOOL, DIMS_OF(&x->type), 1);
-    return STATUS_OK;
-}
-
 static Status expand_reshape(Builder *b, const Node *n, Value **out) {
     const Type *in = &n->in[0]->type;
     Ints shape;
@@ -169,8 +146,6 @@ static Status expand_space_to_depth(Builder *b, const Node *n, Value **out) {
 }
 
 DEFINE_OP(Identity, .min_in = 1, .max_in = 1, .expand = expand_identity, .flags = OP_MOVES);
-DEFINE_OP(Dropout, .min_in = 1, .max_in = 3, .max_out = 2, .attrs = "ratio:f seed:i",
-          .limits = "Training mode with a ratio of 0 only", .expand = expand_dropout);
 DEFINE_OP(Reshape, .min_in = 2, .max_in = 2, .attrs = "allowzero:i", .expand = expand_reshape,
           .flags = OP_MOVES);
 DEFINE_OP(Flatten, .min_in = 1, .max_in = 1, .attrs = "axis:i", .expand = expand_flatten,

@@ -1,40 +1,70 @@
-/* Ops whose results have as many elements as an operand's values say. Shapes are static, so that
- * operand must be known when the model is lowered: a constant, or a small input. */
-#include <stdlib.h>
+/* NonZero, Compress and Unique. */
+#include "ops/tensor/select.h"
 
-#include "kernels/sequence.h"
+#include "kernels/select.h"
+#include "ops/call.h"
 #include "ops/half.h"
-#include "ops/registry.h"
-#include "ops/shape.h"
 
-/* An i64 tensor to fill in, for build_tensor. */
-static Status new_ints(Builder *b, const Node *n, Ints dims, Tensor **out) {
-    Type type;
-    TRY(make_type(b->cx, n, DTYPE_I64, dims, &type));
-    *out = NEW(b->module->arena, Tensor);
-    return tensor_allocate(b->module->arena, node_loc(n), &type, *out);
-}
+/* ---- leading(list, count) */
 
-/* The indices of the elements that are not zero, as [rank, count]. */
-static Status build_non_zero(Builder *b, const Node *n, const Tensor *t, Value **out) {
-    const Type *shape = &t->type;
-    int64_t elements = type_elements(shape), count = 0;
-    for (int64_t i = 0; i < elements; i++) count += tensor_double(t, i) != 0;
-    Tensor *result;
-    TRY(new_ints(b, n, INTS(shape->rank, count), &result));
-    int64_t *column = result->data;
-    for (int64_t i = 0; i < elements; i++) {
-        if (tensor_double(t, i) == 0) continue;
-        for (int64_t axis = shape->rank - 1, rest = i; axis >= 0; rest /= shape->dims[axis--])
-            column[axis * count] = rest % shape->dims[axis];
-        if (shape->rank) column++;
-    }
-    *out = build_tensor(b, result);
+static Status expand_leading(Builder *b, const Node *n, Value **out) {
+    TRY(check_rank(b->cx, n, 0, 1, 1));
+    TRY(check_dtype(b->cx, n, 1, DTYPE_BIT(DTYPE_I64)));
+    TRY(check_scalar(b->cx, n, 1));
+    int64_t count = tensor_int(build_require(b, n->in[1], "the number of elements it finds"), 0);
+    out[0] = build_slice(b, n->in[0], 0, 0, count);
     return STATUS_OK;
 }
 
+Value *build_leading(Builder *b, Value *list, Value *count) {
+    return build2(b, &op_leading, list, count);
+}
+
+Value *build_unravelled(Builder *b, Value *flat, Ints dims, int axis) {
+    Value *x = build2(b, &op_Unsqueeze, flat, build_ints(b, INTS(axis).at, 1));
+    if (dims.n == 1) return x;
+    int64_t lengths[MAX_RANK], strides[MAX_RANK];
+    for (int i = 0; i < dims.n; i++) {
+        lengths[i] = max_i64(dims.at[i], 1);
+        strides[i] = max_i64(dims_product(dims.at, i + 1, dims.n), 1);
+    }
+    x = build2(b, &op_Div, x, build_along(b, build_ints(b, strides, dims.n), axis, 2));
+    return build2(b, &op_Mod, x, build_along(b, build_ints(b, lengths, dims.n), axis, 2));
+}
+
+/* ---- true_indices(list of bools) gives their indices, and the count */
+
+static Status check_two_results(Ctx *cx, const Node *n) {
+    REQUIRE(cx, n, n->n_out == 2, "gives a list and a count");
+    return STATUS_OK;
+}
+
+static Status infer_true_indices(Ctx *cx, const Node *n, Type *out) {
+    TRY(check_dtype(cx, n, 0, BOOL_TYPES));
+    TRY(check_rank(cx, n, 0, 1, 1));
+    TRY(check_two_results(cx, n));
+    out[0] = list_type(n->in[0]->type.dims[0]);
+    out[1] = (Type){.dtype = DTYPE_I64};
+    return STATUS_OK;
+}
+
+static Status prepare_true_indices(Call *c) {
+    call_job(c, true_indices_job(c->arena, c->in[0]->view.type.dims[0]), OPERANDS(c->in[0]),
+             OPERANDS(c->out[0], c->out[1]));
+    return STATUS_OK;
+}
+
+static Value *build_true_indices(Builder *b, Value *bools) {
+    Value *found[2];
+    build_many(b, &op_true_indices, VALUES(bools), NO_ATTRS, NULL, 2, found);
+    return build_leading(b, found[0], found[1]);
+}
+
 static Status expand_non_zero(Builder *b, const Node *n, Value **out) {
-    return build_non_zero(b, n, build_require(b, n->in[0], "the input of NonZero"), out);
+    Value *bools = build_cast(b, build_reshape(b, n->in[0], INTS(-1)), DTYPE_BOOL);
+    Builder d = builder_deferring(b, n);
+    out[0] = build_unravelled(&d, build_true_indices(&d, bools), DIMS_OF(&n->in[0]->type), 0);
+    return STATUS_OK;
 }
 
 /* Input 0 and the attribute "axis"; without that, input 0 flattened. */
@@ -43,84 +73,68 @@ static Status flat_or_axis(Builder *b, const Node *n, Value **x, int *axis) {
     return node_axis(b->cx, n, 0, (*x)->type.rank, axis);
 }
 
+static Value *build_picked(Builder *d, Value *x, Value *indices, int axis) {
+    return build(d, &op_Gather, VALUES(x, indices), ATTRS(INT_ATTR("axis", axis)));
+}
+
 static Status expand_compress(Builder *b, const Node *n, Value **out) {
-    Value *x, *kept;
+    Value *x;
     int axis;
     TRY(check_dtype(b->cx, n, 1, BOOL_TYPES));
     TRY(check_rank(b->cx, n, 1, 1, 1));
     TRY(flat_or_axis(b, n, &x, &axis));
-    TRY(build_non_zero(b, n, build_require(b, n->in[1], "the condition of Compress"), &kept));
-    out[0] = build_gather(b, x, build_squeeze(b, kept, 0), axis);
+    Builder d = builder_deferring(b, n);
+    out[0] = build_picked(&d, x, build_true_indices(&d, n->in[1]), axis);
     return STATUS_OK;
 }
 
-/* ---- Unique */
+/* ---- distinct(x) {axis, sorted} gives the results of unique_job */
 
-/* One index along the axis, with all that belongs to it. */
-typedef struct {
-    const Lines *lines;
-    const void *data;
-    int64_t index;
-} Item;
+enum { FIRSTS, GROUPS, SIZES, COUNT, N_DISTINCT_RESULTS };
 
-static int compare_contents(const Item *a, const Item *b) {
-    const Lines *l = a->lines;
-    for (int64_t i = 0; i < l->outer * l->inner; i++) {
-        int64_t start = i / l->inner * l->length * l->inner + i % l->inner;
-        uint64_t x = element_order(l->dtype, a->data, start + a->index * l->inner);
-        uint64_t y = element_order(l->dtype, a->data, start + b->index * l->inner);
-        if (x != y) return x < y ? -1 : 1;
-    }
-    return 0;
+static Status infer_distinct(Ctx *cx, const Node *n, Type *out) {
+    int axis;
+    TRY(core_axis(cx, n, n->in[0]->type.rank, &axis));
+    REQUIRE(cx, n, n->n_out == N_DISTINCT_RESULTS, "gives three lists and a count");
+    for (int i = FIRSTS; i <= SIZES; i++) out[i] = list_type(n->in[0]->type.dims[axis]);
+    out[COUNT] = (Type){.dtype = DTYPE_I64};
+    return STATUS_OK;
 }
 
-static int compare_items(const void *left, const void *right) {
-    const Item *a = left, *b = right;
-    int order = compare_contents(a, b);
-    return order ? order : (a->index > b->index) - (a->index < b->index);
+static Status prepare_distinct(Call *c) {
+    Lines lines = lines_of(&c->in[0]->view.type, (int)node_int(c->node, "axis", 0));
+    call_job(c, unique_job(c->arena, lines, node_int(c->node, "sorted", 1)), OPERANDS(c->in[0]),
+             OPERANDS(c->out[FIRSTS], c->out[GROUPS], c->out[SIZES], c->out[COUNT]));
+    return STATUS_OK;
 }
 
 static Status expand_unique(Builder *b, const Node *n, Value **out) {
-    Arena *scratch = &b->cx->scratch;
-    Value *x;
+    Value *x, *found[N_DISTINCT_RESULTS];
     int axis;
     TRY(flat_or_axis(b, n, &x, &axis));
-    Lines lines = lines_of(&build_widened(b, x)->type, axis);
-    if (lines.length > MAX_EVALUATED_BYTES)
-        return REFUSE_NODE(b->cx, n, "%s is too long for Unique", type_text(scratch, &x->type));
-    const void *data = build_require(b, build_widened(b, n->in[0]), "the input of Unique")->data;
-    Item *items = NEW_ARRAY(scratch, Item, lines.length + 1);
-    for (int64_t i = 0; i < lines.length; i++) items[i] = (Item){&lines, data, i};
-    qsort(items, (size_t)lines.length, sizeof *items, compare_items);
-
-    /* By index: the first index that has the same contents. */
-    int64_t *leader = NEW_ARRAY(scratch, int64_t, lines.length + 1);
-    for (int64_t i = 0; i < lines.length; i++) {
-        bool repeats = i > 0 && compare_contents(&items[i - 1], &items[i]) == 0;
-        leader[items[i].index] = repeats ? leader[items[i - 1].index] : items[i].index;
-    }
-    /* In either order, a leader comes before those that repeat it. */
-    int64_t *firsts = NEW_ARRAY(scratch, int64_t, lines.length + 1), count = 0;
-    int64_t *groups = NEW_ARRAY(scratch, int64_t, lines.length + 1);
-    int64_t *sizes = NEW_ARRAY(scratch, int64_t, lines.length + 1);
-    bool sorted = node_int(n, "sorted", 1);
-    for (int64_t k = 0; k < lines.length; k++) {
-        int64_t i = sorted ? items[k].index : k;
-        if (leader[i] == i) firsts[count] = i, groups[i] = count++;
-        groups[i] = groups[leader[i]];
-        sizes[groups[i]]++;
-    }
-    Value *indices = build_ints(b, firsts, count);
-    out[0] = build_gather(b, x, indices, axis);
-    if (n->n_out > 1) out[1] = indices;
-    if (n->n_out > 2) out[2] = build_ints(b, groups, lines.length);
-    if (n->n_out > 3) out[3] = build_ints(b, sizes, count);
+    build_many(b, &op_distinct, VALUES(build_widened(b, x)),
+               ATTRS(INT_ATTR("axis", axis), INT_ATTR("sorted", node_int(n, "sorted", 1))), NULL,
+               N_DISTINCT_RESULTS, found);
+    Builder d = builder_deferring(b, n);
+    Value *firsts = build_leading(&d, found[FIRSTS], found[COUNT]);
+    out[0] = build_picked(&d, x, firsts, axis);
+    if (n->n_out > 1) out[1] = firsts;
+    if (n->n_out > 2) out[2] = found[GROUPS];
+    if (n->n_out > 3) out[3] = build_leading(&d, found[SIZES], found[COUNT]);
     return STATUS_OK;
 }
 
-DEFINE_OP(NonZero, .since = 9, .min_in = 1, .max_in = 1, .limits = "The input decides a shape",
+#define LIMITS "The data decides a shape"
+
+DEFINE_OP(leading, .min_in = 2, .max_in = 2, .flags = OP_LOWERED, .expand = expand_leading);
+DEFINE_OP(true_indices, .min_in = 1, .max_in = 1, .max_out = 2, .flags = OP_LOWERED,
+          .infer = infer_true_indices, .prepare = prepare_true_indices);
+DEFINE_OP(distinct, .min_in = 1, .max_in = 1, .max_out = N_DISTINCT_RESULTS,
+          .attrs = "axis:i! sorted:i", .flags = OP_LOWERED, .infer = infer_distinct,
+          .prepare = prepare_distinct);
+DEFINE_OP(NonZero, .since = 9, .min_in = 1, .max_in = 1, .limits = LIMITS,
           .expand = expand_non_zero);
-DEFINE_OP(Compress, .since = 9, .min_in = 2, .max_in = 2, .attrs = "axis:i",
-          .limits = "The condition decides a shape", .expand = expand_compress);
+DEFINE_OP(Compress, .since = 9, .min_in = 2, .max_in = 2, .attrs = "axis:i", .limits = LIMITS,
+          .expand = expand_compress);
 DEFINE_OP(Unique, .since = 11, .min_in = 1, .max_in = 1, .max_out = 4, .attrs = "axis:i sorted:i",
-          .limits = "The input decides a shape", .expand = expand_unique);
+          .limits = LIMITS, .expand = expand_unique);

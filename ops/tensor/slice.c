@@ -32,22 +32,21 @@ static Value *build_range_of(Builder *b, Value *x, int axis, int64_t start, int6
 }
 
 /* Where they are computed, just their number: the lists are zeros. */
-static Status read_bounds(Builder *b, const Node *n, const char *name, int input, Ints *out) {
-    if (!slice_is_computed(b, n)) return require_ints(b, n, name, input, out);
-    TRY(check_given_once(b->cx, n, name, input));
-    TRY(check_dtype(b->cx, n, input, INDEX_TYPES));
-    TRY(check_rank(b->cx, n, input, 0, 1));
-    int64_t count = type_elements(&n->in[input]->type);
-    REQUIRE(b->cx, n, count <= MAX_RANK, "%s has more entries than there are axes", name);
-    *out = (Ints){NEW_ARRAY(&b->cx->scratch, int64_t, MAX_RANK), (int)count};
-    return STATUS_OK;
+static Status read_bounds(Builder *b, const Node *n, bool is_computed, const char *name, int input,
+                          Ints *out) {
+    if (!is_computed) return require_ints(b, n, name, input, out);
+    *out = (Ints){NEW_ARRAY(&b->cx->scratch, int64_t, MAX_RANK),
+                  (int)type_elements(&n->in[input]->type)};
+    return check_given_once(b->cx, n, name, input);
 }
 
 static Status expand_slice(Builder *b, const Node *n, Value **out) {
     Ints starts, ends, list, steps;
     Axes axes;
-    TRY(read_bounds(b, n, "starts", 1, &starts));
-    TRY(read_bounds(b, n, "ends", 2, &ends));
+    SliceBounds bounds[MAX_RANK];
+    const bool is_computed = computed_slice_bounds(b, n, bounds);
+    TRY(read_bounds(b, n, is_computed, "starts", 1, &starts));
+    TRY(read_bounds(b, n, is_computed, "ends", 2, &ends));
     TRY(require_ints(b, n, "axes", 3, &list));
     TRY(require_ints(b, n, "steps", 4, &steps));
     if (!starts.at || !ends.at) return REFUSE_NODE(b->cx, n, "starts and ends must be given");
@@ -55,13 +54,12 @@ static Status expand_slice(Builder *b, const Node *n, Value **out) {
     TRY(check_length(b->cx, n, "starts", starts, axes.n));
     TRY(check_length(b->cx, n, "ends", ends, axes.n));
     if (steps.at) TRY(check_length(b->cx, n, "steps", steps, axes.n));
-    SliceBounds bounds[MAX_RANK];
     Value *x = n->in[0];
     for (int i = 0; i < axes.n; i++) {
         int64_t step = steps.at ? steps.at[i] : 1;
         if (step == 0) return REFUSE_NODE(b->cx, n, "a step must not be 0");
-        bounds[i] = (SliceBounds){.constant = true, .start = starts.at[i], .end = ends.at[i]};
-        if (slice_is_computed(b, n)) TRY(computed_slice_bounds(b, n, i, &bounds[i]));
+        if (!is_computed)
+            bounds[i] = (SliceBounds){.constant = true, .start = starts.at[i], .end = ends.at[i]};
         if (bounds[i].constant)
             x = build_range_of(b, x, (int)axes.at[i], bounds[i].start, bounds[i].end, step);
     }
@@ -217,8 +215,7 @@ static Status expand_center_crop_pad(Builder *b, const Node *n, Value **out) {
 }
 
 DEFINE_OP(Slice, .min_in = 1, .max_in = 5, .attrs = "starts:I ends:I axes:I",
-          .limits = "ends less starts, axes and steps decide a shape", .expand = expand_slice,
-          .flags = OP_MOVES);
+          .limits = "Its other operands decide a shape", .expand = expand_slice, .flags = OP_MOVES);
 DEFINE_OP(Split, .min_in = 1, .max_in = 2, .max_out = VARIADIC,
           .attrs = "axis:i split:I num_outputs:i", .expand = expand_split);
 DEFINE_OP(Pad, .min_in = 1, .max_in = 4, .attrs = "mode:s pads:I value:f", .expand = expand_pad);

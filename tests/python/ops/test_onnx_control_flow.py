@@ -121,6 +121,8 @@ ON_DATA = "total = ReduceSum <keepdims = 0> (v) again = Less (total, total)"
         loop(f"again = Less (i, two) {STACKS}", "y, all"),
         loop(f"again = Less (i, two) {STACKS}", "y, all", limit='""'),
         loop(f"again = Identity (c) {GROWS}"),
+        loop(f"{ON_DATA} {STACKS}", "y, all"),
+        loop(f"{ON_DATA} {GROWS}"),
         loop(f"again = Less (i, two) {GROWS}", limit='""'),
     ],
 )
@@ -131,8 +133,6 @@ def test_loop_whose_shapes_follow_from_its_steps(rng, model):
 @pytest.mark.parametrize(
     ("model", "limit", "cause"),
     [
-        (loop(f"{ON_DATA} {STACKS}", "y, all"), 5, "depends on computed data"),
-        (loop(f"{ON_DATA} {GROWS}"), 5, "must keep its types"),
         (loop(f"again = Identity (c) {GROWS}"), 10**9, "must keep its types"),
         (loop("again = Identity (c) next = Sin (v)", limit='""'), 5, "never ends"),
         (loop("again = Identity (i) next = Sin (v)"), 5, "must be one bool"),

@@ -264,7 +264,7 @@ IMAGE = (1, 2, 4, 4)
         ("GridSample", [IMAGE, (1, 2, 2, 3)], {}, "must be f32[1,?,?,2]"),
         ("DeformConv", [IMAGE, (1, 2, 2, 2), (1, 4, 3, 3)], {}, "must be f32[1,8,3,3]"),
         ("RoiAlign", [IMAGE, (1, 4), ints(0)], {"sampling_ratio": 2**40}, "from 0 to 256"),
-        ("RandomNormalLike", [IMAGE], {}, "result is random"),
+        ("RandomNormalLike", [IMAGE], {"dtype": 6}, "gives floats"),
     ],
 )
 def test_refusals(op, inputs, attributes, words):

@@ -251,9 +251,9 @@ def test_an_index_out_of_range_fails_the_run(rng, op, indices, more):
         ("Gather", [ints(0)], {"axis": 2}, "axis 2 is out of range"),
         ("GatherND", [ints(0, 0, 0)], {}, "do not fit"),
         ("TopK", [ints(101)], {"results": 2}, "k is 101"),
-        ("Dropout", [np.float32(0.5), np.True_], {}, "evaluation mode"),
-        ("NonZero", [], {}, "depends on computed data"),
-        ("Unique", [], {}, "depends on computed data"),
+        ("Dropout", [np.float32(1), np.True_], {}, "ratio is 1"),
+        ("SequenceLength", [], {}, "must be a sequence"),
+        ("SequenceConstruct", [], {}, "cannot be an output"),
     ],
 )
 def test_bad_nodes_are_refused(op, operands, attributes, cause):

@@ -35,7 +35,7 @@ def kinds(model, **options):
 
 
 def computed(g, number):
-    """A scalar that only a run can tell, since its input is too long to decide a shape."""
+    """A scalar that the compiler leaves to the ranks."""
     return g.ArgMax(g.input((np.arange(5000) == number).astype(np.float32)), keepdims=0)
 
 
@@ -74,21 +74,23 @@ def test_random_slices_at_computed_starts(rng):
     assert_close(run(g.model(), g.feeds), expected)
 
 
+def test_a_slice_at_computed_bounds_is_clamped():
+    g = Graph()
+    for start in 1, 8, -2, 400:
+        starts = g.Add(computed(g, 0), ints(start))
+        for ends in g.Add(starts, ints(3)), g.Mul(starts, ints(2)):
+            g.output(g.Slice(g.input(np.arange(10.0)), starts, ends))
+    assert_matches_reference(g.model(), g.feeds)
+
+
 @pytest.mark.parametrize("start", [8, -2, 400])
-def test_a_slice_out_of_range_fails_the_run(start):
+def test_a_slice_out_of_range_fails_a_run_that_cannot_be_cut(start):
     g = Graph()
     starts = g.Add(computed(g, 0), ints(start))
-    g.output(g.Slice(g.input(np.zeros(10)), starts, g.Add(starts, ints(3)), name="window"))
-    message = refusal(g.model(), g.feeds, status=3)
+    g.output(g.Slice(g.input(np.zeros(10), "x"), starts, g.Add(starts, ints(3)), name="window"))
+    message = refusal(g.model(), g.feeds, grad="x", status=3)
     assert '"window"' in message
     assert f"from {start} to {start + 3} of an axis of length 10" in message
-
-
-def test_a_slice_of_computed_size_is_refused():
-    g = Graph()
-    starts = g.Add(computed(g, 1), ints(0))
-    g.output(g.Slice(g.input(np.zeros(10)), starts, g.Mul(starts, ints(2))))
-    assert "start plus a constant" in refusal(g.model(), g.feeds)
 
 
 @pytest.mark.parametrize("given", [False, True])

@@ -143,7 +143,8 @@ int program_cache_find(const ProgramCache *cache, const NamedTensors *inputs, bo
     for (int pass = !continues; pass < 2; pass++)
         for (int i = 0; i < cache->n_entries; i++)
             if ((cache->entries[i]->decoder != NULL) == (pass == 0) &&
-                same_rest(cache->entries[i]->part, cache->part) && suits(cache, cache->entries[i], inputs))
+                same_rest(cache->entries[i]->part, cache->part) &&
+                suits(cache, cache->entries[i], inputs))
                 return i;
     return -1;
 }

@@ -150,7 +150,7 @@ const Tensor *build_require(Builder *b, Value *v, const char *what) {
     if (dependence == DEPENDS_ON_DATA)
         ESCAPE(b,
                "%s decides a shape, but depends on computed data, and the graph cannot be cut "
-               "here: not in a `while`, nor with gradients, carried state, tiles or a data set",
+               "here: not in a `while`, nor with gradients, carried state, tiles or batches",
                what);
     if (evaluate(b->evaluator, v, &t) != STATUS_OK)
         ESCAPE(b, "%s decides a shape: %s", what, b->cx->message);

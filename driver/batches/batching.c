@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "driver/session/carry.h"
+#include "lowering/canonical/cut.h"
 #include "lowering/pipeline.h"
 #include "lowering/shard/row_function.h"
 
@@ -176,7 +177,7 @@ static void follow_rows(const Chooser *c, Module *typed, Doubtful doubtful, Prob
         NamedTensor output = {entry->result_names.at[i], {entry->body.results.at[i]->type}};
         if (!carried_output(c->out->carried, output.name)) PUSH(a, &p->outputs, output);
     }
-    p->uses = NEW_ARRAY(a, InputUse, c->inputs.n);
+    p->uses = NEW_ARRAY(a, InputUse, c->inputs.n + 1); /* With the key of random ops. */
     for (int i = 0; i < c->inputs.n; i++) p->uses[i] = use_of(&c->inputs.at[i], doubtful);
     if (!c->out->carried.n) p->function = row_function(typed, p->rows, p->uses);
     arena_reset(&c->cx->scratch);
@@ -211,6 +212,19 @@ static Status find_state(Chooser *c) {
     return STATUS_OK;
 }
 
+/* Where data decides a shape, the outputs' types are those for rows of zeros. Every batch is
+ * checked against them. */
+static Status type_for_zeros(Lowering *l) {
+    for (int i = 0; i < l->shapes.inputs.n; i++) {
+        Tensor *t = &l->shapes.inputs.at[i].tensor;
+        if (t->data) continue;
+        const Type type = t->type;
+        TRY(tensor_allocate(&l->cx->arena, NO_LOC, &type, t));
+        memset(t->data, 0, (size_t)type_bytes(&type));
+    }
+    return lower_until(l, STAGE_RECOGNITION);
+}
+
 /* Ops are not yet fused, since which of them are may depend on the number of rows. */
 static Status probe_module(const Chooser *c, Module *copy, int64_t rows, Doubtful doubtful,
                            Probe *out) {
@@ -220,8 +234,20 @@ static Status probe_module(const Chooser *c, Module *copy, int64_t rows, Doubtfu
     options.resident = (Resident){0}; /* State is followed like any other input. */
     Lowering l =
         lowering_start(c->cx, copy, &options, model_shapes(&c->cx->arena, c->model, &inputs));
+    TRY(lower_until(&l, STAGE_TYPING));
+    Lowering uncut = lowering_copy(&c->cx->arena, &l);
+    l.may_cut = may_be_cut(copy, c->model->options);
     TRY(lower_until(&l, STAGE_RECOGNITION));
-    follow_rows(c, copy, doubtful, out);
+    if (!l.rest) {
+        follow_rows(c, copy, doubtful, out);
+        return STATUS_OK;
+    }
+    TRY(type_for_zeros(&uncut));
+    follow_rows(c, uncut.module, doubtful, out);
+    const Origin *waiting = origin_new(copy, l.rest->loc);
+    out->function.dependence =
+        (RowDependence){.cause = "the batch's data decides a shape",
+                        .node = node_new(copy, &op_leading, waiting, NO_VALUES, NO_ATTRS, 0)};
     return STATUS_OK;
 }
 

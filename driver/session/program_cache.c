@@ -34,8 +34,9 @@ struct ProgramCache {
     const World *world;
     ExecutorOptions options;
     Model model;
-    Placement kept; /* The split of the first lowering, and the first cuts. */
-    Cuts stages_of_parts[MAX_LASTING_PARTS]; /* The first cuts of the parts after the first. */
+    /* For each part of the model, the split of its first lowering and its first stages. The last
+     * stands for all the parts from there on. */
+    Placement kept[MAX_LASTING_PARTS + 1];
     Rest *part;
     int64_t n_parts_before;
     struct {
@@ -101,7 +102,7 @@ ProgramCache *program_cache_new(Arena *a, const World *w, const Model *model,
         if (!model->plan.description) request->job_hosts = w->hosts;
         cache->model = *model;
         cache->model.options = request;
-        cache->kept.split = request->split;
+        for (int i = 0; i < COUNT_OF(cache->kept); i++) cache->kept[i].split = request->split;
         cache->memory.limit = memory_limit(request);
         if (is_step_program(model->source) || request->carry.n)
             cache->memory.page_share = request->memory_limit ? SHARE_OF_LIMIT : SHARE_OF_HOST;
@@ -227,6 +228,10 @@ void program_cache_explain_slow_growth(ProgramCache *cache, const char *reason) 
                reason);
 }
 
+static Placement *kept_placement(ProgramCache *cache) {
+    return &cache->kept[min_i64(cache->n_parts_before, MAX_LASTING_PARTS)];
+}
+
 /* Leaves the entry without a decoder if the model, or this run, does not allow one. */
 static Status try_decoder(Ctx *cx, ProgramCache *cache, const char **refusal) {
     Entry *entry = cache->fresh;
@@ -238,7 +243,8 @@ static Status try_decoder(Ctx *cx, ProgramCache *cache, const char **refusal) {
         status = REFUSE(cx, FILE_LOC(m->source->path),
                         "pages take no token that sees no key, no other mask than of ones and "
                         "zeros, and no more than the memory limit has room for");
-    if (status == STATUS_OK) status = compile_typed(&l, &cache->kept, &entry->loaded.compiled);
+    if (status == STATUS_OK)
+        status = compile_typed(&l, kept_placement(cache), &entry->loaded.compiled);
     if (status != STATUS_REFUSED) return status;
     entry->decoder = NULL;
     *refusal = arena_strdup(&cx->arena, cx->message);
@@ -265,19 +271,11 @@ static void free_passes_work(Entry *entry) {
     arena_reset(&entry->own.arena);
 }
 
-/* Where the pipeline's stages end in the selected part; NULL if that is not kept. */
-static Cuts *stages_of_part(ProgramCache *cache) {
-    if (cache->memory.is_fleeting) return NULL;
-    return cache->part ? &cache->stages_of_parts[cache->n_parts_before] : &cache->kept.cuts;
-}
-
 static Status lower_part(Ctx *cx, ProgramCache *cache) {
     Entry *entry = cache->fresh;
     rest_hold(&entry->kept, cache->part);
     entry->part = cache->part;
-    const Cuts *stages = stages_of_part(cache);
-    const Placement kept = {.split = cache->kept.split, .cuts = stages ? *stages : (Cuts){0}};
-    return compile_rest(cx, cache->part, cache->model.options, cache->inputs, &kept,
+    return compile_rest(cx, cache->part, cache->model.options, cache->inputs, kept_placement(cache),
                         &entry->loaded.compiled);
 }
 
@@ -291,7 +289,7 @@ static Status lower_and_pack(Ctx *cx, void *program_cache) {
     if (cache->part)
         TRY(lower_part(cx, cache));
     else if (!entry->decoder)
-        TRY(model_lower(cx, &cache->model, cache->inputs, &cache->kept, compiled));
+        TRY(model_lower(cx, &cache->model, cache->inputs, kept_placement(cache), compiled));
     if (compiled->rest) rest_hold(&entry->kept, compiled->rest);
     if (refusal) program_cache_explain_slow_growth(cache, refusal);
     if (cache->options.tuning && !cache->checked_tuning)
@@ -312,9 +310,9 @@ Status program_cache_compile(ProgramCache *cache, const NamedTensors *inputs, St
     cache->blames_host = status == STATUS_FAILED;
     TRY(status);
     const Placement *chosen = &cache->fresh->loaded.compiled.placement;
-    Cuts *stages = stages_of_part(cache);
-    if (stages && !stages->n) *stages = copy_placement(cache->arena, *chosen).cuts;
-    cache->kept.split = chosen->split;
+    Placement *kept = kept_placement(cache);
+    if (!kept->cuts.n) *kept = copy_placement(cache->arena, *chosen);
+    kept->split = chosen->split;
     return STATUS_OK;
 }
 

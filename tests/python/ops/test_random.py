@@ -98,6 +98,13 @@ def test_each_step_of_a_loop_and_each_part_has_its_own_numbers():
     assert len(np.unique(np.concatenate([x.ravel() for x in outputs.values()]))) == 906
 
 
+def test_batches_have_their_own_numbers():
+    g = Graph()
+    g.output(g.RandomUniformLike(g.input(np.zeros((8, 5)), shape=["batch", 5]), results=["y"]))
+    assert "--per-batch" in refusal(g.model(), g.feeds, batch_size=2)
+    assert len(np.unique(run(g.model(), g.feeds, batch_size=2, per_batch=True)["y"])) == 40
+
+
 def test_a_loop_that_does_not_count_is_refused():
     program = """func @main(%x: f32[2], %go: bool[]) {
       %y = while (%go) (%v = %x) {

@@ -83,7 +83,9 @@ def test_data_decides_shapes(rng, options):
     g = Graph()
     for add in add_selections, add_suppressions, add_computed_operands:
         add(g, rng)
-    assert_matches_reference(g.model(), g.feeds, atol=1e-3, env={"MESHC_SYNC_SENDS": "1"}, **options)
+    assert_matches_reference(
+        g.model(), g.feeds, atol=1e-3, env={"MESHC_SYNC_SENDS": "1"}, **options
+    )
 
 
 # A loop that drops the elements below the mean until few are left, and stacks the means; a branch
@@ -129,7 +131,9 @@ g (float[N] x, int64 limit) => (float[A] left, float[B] means, int64[C] found, f
 }"""
 
 
-@pytest.mark.parametrize(("flag", "options"), [(0, {}), (0.5, {}), (1, {"n": 2, "split": "tensor"})])
+@pytest.mark.parametrize(
+    ("flag", "options"), [(0, {}), (0.5, {}), (1, {"n": 2, "split": "tensor"})]
+)
 def test_data_decides_shapes_in_loops_and_branches(rng, flag, options):
     x = normal(rng, 203)
     x[2], x[8] = flag, 9
@@ -197,16 +201,25 @@ def test_a_service_outlives_a_size_beyond_the_limit(rng, tmp_path):
 def test_every_command_takes_a_model_that_is_cut(rng, tmp_path):
     g = repeater(rng)
     model = g.model()
-    assert '"frames" (Range): limit decides a shape' in on_model("explain", model).stdout
-    cut = json.loads(on_model("explain", model, json=True).stdout)["cut"]
+    assert '"frames" (Range): limit decides a shape' in on_model("explain", model, g.feeds).stdout
+    cut = json.loads(on_model("explain", model, g.feeds, json=True).stdout)["cut"]
     assert (cut["waits_for"], cut["values"], cut["bytes"]) == ("limit", 1, 4)
     on_model("bench", model, g.feeds, iterations=2)
     on_model("check", model, g.feeds, n=2)
     plan = tmp_path / "model.plan"
-    meshc("compile", save_model(model, tmp_path), o=plan)
+    meshc("compile", save_model(model, tmp_path), o=plan, dim="n=2")
     assert_close(run(plan, g.feeds), reference(model, g.feeds), atol=1e-4)
-    huge = {"durations": np.float32([1e9])}
+    huge = {"durations": np.float32([1e9, 0])}
     assert "above the memory limit" in refusal(model, huge, memory_limit="1G", status=3)
+
+
+def test_a_data_set_is_run_batch_by_batch(rng):
+    g = Graph()
+    x = g.input(normal(rng, 11, 6), "x", ["batch", 6])
+    where = g.Transpose(g.NonZero(g.Less(x, np.float32(0)), name="search"))
+    g.output(g.ScatterND(x, where, g.Neg(g.GatherND(x, where)), results=["y"]))
+    assert '"search"' in refusal(g.model(), g.feeds, batch_size=4)
+    assert_close(run(g.model(), g.feeds, batch_size=4, per_batch=True), {"y": abs(g.feeds["x"])})
 
 
 def test_gradients_pass_through_a_selection(rng):

@@ -205,3 +205,15 @@ def test_a_language_model_that_one_host_lacks(work, form):
         hosts.meshc("run", *words, output_dir=work / "out", n=3, split="tensor", activations="f32")
         assert_carried(hosts.counted("rx"), [0, 0, size // 3 - 50_000])
     assert_close(load_outputs(work / "out"), {"logits": model.logits(ids)}, atol=1e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+def test_generating_on_hosts_without_the_model(work, split):
+    model, prompt = random_model("qwen3_moe"), [5, 6, 7]
+    (work / "prompt").write_text("5 6 7")
+    words = [model.save_gguf(work / "m.gguf"), "--prompt-ids", work / "prompt"]
+    with Hosts(3, own=work) as hosts:
+        printed = hosts.meshc("generate", *words, max_tokens=40, n=3, split=split).stdout
+    tokens = [int(word) for word in printed.split()]
+    assert len(tokens) == 40 and model.shortfall(prompt, tokens) < 0.02

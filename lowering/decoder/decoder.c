@@ -152,23 +152,48 @@ static Status rewrite(Ctx *cx, void *argument) {
     return pass_dce(&l);
 }
 
-/* Of how the logits are computed, whatever the order of the ops. */
-static XXH128_hash_t hash_logits(Arena *a, const Module *m) {
+static const Tensor *tensor_in_file(const Node *n) {
+    const Tensor *t = n->n_out ? value_constant(n->out[0]) : NULL;
+    return t && t->file ? t : NULL;
+}
+
+static void **slot_of_tensor(Arena *a, Map *places, const Tensor *t) {
+    const int64_t key[] = {(int64_t)(intptr_t)t->file, t->offset};
+    return map_slot(a, places, key, sizeof key);
+}
+
+/* Of how the logits are computed, whatever the order of the ops. Weights that the other graph has
+ * too are known by their place, and others by their contents. */
+static Status hash_logits(Arena *a, const Module *m, const Module *other, XXH128_hash_t *out) {
+    Map shared = {0};
+    EACH_NODE(n, main_body(other))
+        if (tensor_in_file(n)) *slot_of_tensor(a, &shared, tensor_in_file(n)) = n;
     XXH128_hash_t *hashes = NEW_ARRAY(a, XXH128_hash_t, m->n_values);
     Sketch s = {.arena = a};
-    EACH_NODE(n, main_body(m))
-        for (int k = 0; k < n->n_out; k++) {
-            s.words.n = 0;
+    EACH_NODE(n, main_body(m)) {
+        const Tensor *stored = tensor_in_file(n);
+        s.words.n = 0;
+        if (stored && !*slot_of_tensor(a, &shared, stored)) {
+            uint64_t contents = 0;
+            Progress progress = {.work = "Comparing weights", .total = type_bytes(&stored->type)};
+            TRY(tensor_hash(a->cx, stored, &progress, &contents));
+            sketch_word(&s, contents);
+        } else {
             sketch_op(&s, n);
-            sketch_word(&s, (uint64_t)k);
-            sketch_type(&s, &(Type){.dtype = n->out[k]->type.dtype});
-            for (int i = 0; i < n->n_in; i++)
-                sketch_bytes(&s, n->in[i] ? &hashes[n->in[i]->id] : NULL,
-                             n->in[i] ? sizeof *hashes : 0);
+        }
+        for (int i = 0; i < n->n_in; i++)
+            sketch_bytes(&s, n->in[i] ? &hashes[n->in[i]->id] : NULL,
+                         n->in[i] ? sizeof *hashes : 0);
+        for (int k = 0; k < n->n_out; k++) {
+            const Type *type = &n->out[k]->type;
+            sketch_word(&s, type->dtype);
+            sketch_bytes(&s, type->dims, max_i64(type->rank, 0) * (int64_t)sizeof *type->dims);
             hashes[n->out[k]->id] =
                 XXH3_128bits(s.words.at, (size_t)s.words.n * sizeof *s.words.at);
         }
-    return hashes[main_body(m)->results.at[0]->id];
+    }
+    *out = hashes[main_body(m)->results.at[0]->id];
+    return STATUS_OK;
 }
 
 static Status check_first_run(Arena *a, Rewrite r) {
@@ -176,7 +201,10 @@ static Status check_first_run(Arena *a, Rewrite r) {
     r.arena = a;
     r.is_first_run = true;
     TRY(ctx_guard(a->cx, rewrite, &r));
-    if (XXH128_isEqual(hash_logits(a, r.out), hash_logits(a, later))) return STATUS_OK;
+    XXH128_hash_t hashes[2];
+    TRY(hash_logits(a, r.out, later, &hashes[0]));
+    TRY(hash_logits(a, later, r.out, &hashes[1]));
+    if (XXH128_isEqual(hashes[0], hashes[1])) return STATUS_OK;
     return REFUSE(a->cx, FILE_LOC(later->path), "its two branches compute differently");
 }
 

@@ -116,7 +116,8 @@ void field_add(const Lengths *l, Field *f, Piece piece, Inequalities within) {
         bool is_new = !affine_is_constant(row);
         for (int k = 0; is_new && k < kept.where.n; k++)
             is_new = !affine_equal(kept.where.at[k], row);
-        if (is_new) PUSH(l->arena, &kept.where, row);
+        if (is_new && field_may_reach(l, f, &(Piece){0}, INEQUALITIES(affine_opposite(row))))
+            PUSH(l->arena, &kept.where, row);
     }
     if (f->is_unknown || (kept.where.n && !field_may_reach(l, f, &kept, EVERYWHERE))) return;
     PUSH(l->arena, &f->pieces, kept);

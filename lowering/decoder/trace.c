@@ -189,7 +189,17 @@ static Value *build_form(Tracer *t, const Extent *e, Affine form) {
     return !sum ? rest : form.constant ? build2(b, &op_Add, sum, rest) : sum;
 }
 
+Value *build_table_rows(Tracer *t, Value *table, int axis, Affine first, Affine count) {
+    const Extent rows = {.rank = 1, .dims = {count}};
+    const Piece row = {.value = affine_add(first, 1, extent_index(&rows, 0))};
+    Traced *indices = traced_field(t, field_of(&t->lengths, DTYPE_I64, &rows, row));
+    return build_gather(&t->builder, table, value_of(t, indices), axis);
+}
+
 Value *value_of(Tracer *t, Traced *x) {
+    for (int axis = 0; x->kind == TRACED_PREFIX && axis < x->extent->rank; axis++)
+        if (!affine_is_constant(x->extent->dims[axis]))
+            return build_table_rows(t, x->value, axis, affine_constant(0), x->extent->dims[axis]);
     trace_require(t, x->kind <= TRACED_FIELD, FOLLOWS_LENGTH);
     if (!x->value) x->value = build_constant(t, x->field, true);
     if (x->value) return x->value;
@@ -241,10 +251,22 @@ static Value *build_sizes(Tracer *t, int input) {
     return build_ints(&t->builder, typed, sizes.n);
 }
 
+/* Exporters join the transpose that gives the present with that of the keys, so both start here. */
+static Traced *start_cache(Tracer *t, CacheStart start, Value *rows) {
+    Cache *cache = start.cache;
+    if (!start.transpose) return cache_append(t, cache, rows->type.dtype, rows);
+    const Ints perm = node_ints(start.transpose, "perm");
+    Value *fresh = build(&t->builder, &op_Transpose, VALUES(rows), node_attrs(start.transpose));
+    const Traced *whole = cache_append(t, cache, rows->type.dtype, fresh);
+    int back[CACHE_RANK] = {0};
+    for (int i = 0; i < CACHE_RANK; i++)
+        back[axis_of(t, affine_constant(perm.at[i]), CACHE_RANK)] = i;
+    return cache_transpose(t, whole, back);
+}
+
 void trace_bind(Tracer *t, const Value *source, Traced *traced) {
-    Cache *started = t->presents ? t->presents[source->id] : NULL;
-    if (started && traced && traced->kind == TRACED_PLAIN)
-        traced = cache_append(t, started, traced->dtype, traced->value);
+    if (t->starts && t->starts[source->id].cache && traced && traced->kind == TRACED_PLAIN)
+        traced = start_cache(t, t->starts[source->id], traced->value);
     t->traced[source->id] = traced;
 }
 
@@ -288,16 +310,19 @@ static Traced *trace_shape(Tracer *t) {
     return traced_field(t, field_of_list(&t->lengths, DTYPE_I64, &list, dims));
 }
 
-/* Looking a row up in the first rows of a table is looking it up in the table. */
+/* Looking a row up in the first rows of a table is looking it up in the table. NULL for other
+ * ops than that and those before it. */
 static Traced *trace_prefix(Tracer *t) {
     const Node *n = t->node;
     Builder *b = &t->builder;
     Traced *x = COPY_ARRAY(t->arena, Traced, operand_at(t, 0), 1);
-    trace_require(t, x->kind == TRACED_PREFIX, FOLLOWS_LENGTH);
+    if (x->kind != TRACED_PREFIX ||
+        !NODE_IS_ANY(n, &op_Gather, &op_Cast, &op_Squeeze, &op_Unsqueeze))
+        return NULL;
     Extent *e = COPY_ARRAY(t->arena, Extent, x->extent, 1);
     if (node_is(n, &op_Gather)) {
         const int axis = axis_of(t, affine_constant(node_int(n, "axis", 0)), e->rank);
-        trace_require(t, !affine_is_constant(e->dims[axis]), FOLLOWS_LENGTH);
+        if (affine_is_constant(e->dims[axis])) return NULL;
         Traced *rows = operand_at(t, 1);
         Value *index = value_of(t, rows);
         if (t->present_past) {
@@ -312,7 +337,6 @@ static Traced *trace_prefix(Tracer *t) {
         }
         return traced_plain(t, build_gather(b, x->value, index, axis));
     }
-    trace_require(t, NODE_IS_ANY(n, &op_Cast, &op_Squeeze, &op_Unsqueeze), FOLLOWS_LENGTH);
     reshaped_extent(t, x->extent, e);
     cloner_map(b->scope, n->in[0], x->value);
     if (node_input(n, 1)) cloner_map(b->scope, n->in[1], value_of(t, operand_at(t, 1)));
@@ -411,7 +435,7 @@ Tracer *tracer_new(Module *sorted, Affine batch, Affine added, Affine past, Regi
     t->builder.region = &entry->body;
     t->builder.scope = COPY_ARRAY(a, Cloner, &scope, 1);
     assume(t, affine_plus(affine_variable(VAR_TOKENS), -1));
-    if (affine_is(past, 0)) t->presents = NEW_ARRAY(a, Cache *, sorted->n_values);
+    if (affine_is(past, 0)) t->starts = NEW_ARRAY(a, CacheStart, sorted->n_values);
     return t;
 }
 
@@ -434,7 +458,11 @@ static Cache *cache_leaving_as(const Tracer *t, const char *output) {
 
 static void mark_present(Tracer *t, const Value *v, Cache *cache) {
     while (v->def && node_is(v->def, &op_Identity)) v = v->def->in[0];
-    t->presents[v->id] = cache;
+    if (node_is(v->def, &op_Transpose) && node_ints(v->def, "perm").n == CACHE_RANK) {
+        t->starts[v->def->in[0]->id] = (CacheStart){.cache = cache, .transpose = v->def};
+        return;
+    }
+    t->starts[v->id] = (CacheStart){.cache = cache};
     for (int r = 0; v->def && is_branching(v->def) && r < v->def->n_regions; r++) {
         const ValueVec results = v->def->regions[r]->results;
         if (v->index < results.n && results.at[v->index]->def &&
@@ -458,7 +486,7 @@ ValueVec trace_main(Tracer *t, const Region *source) {
     StringVec *names = &module_main(m)->result_names;
     if (!affine_is(t->past, 0)) assume(t, affine_plus(t->past, -t->shortest_past));
     limit_length(t, MANY_TOKENS);
-    for (int i = 0; t->presents && i < names->n; i++)
+    for (int i = 0; t->starts && i < names->n; i++)
         if (cache_leaving_as(t, names->at[i]))
             mark_present(t, source->results.at[i], cache_leaving_as(t, names->at[i]));
     trace_region(t, source);

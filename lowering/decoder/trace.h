@@ -72,6 +72,12 @@ typedef struct {
     const Scores *scores;
 } Traced;
 
+/* Where there is no past, a value whose rows are all of a cache. */
+typedef struct {
+    Cache *cache;
+    const Node *transpose; /* If they are that only after this op. */
+} CacheStart;
+
 typedef struct Tracer Tracer;
 
 /* Makes attention from operands that are [batch, tokens, heads, size]. */
@@ -95,7 +101,7 @@ struct Tracer {
     bool is_padded; /* The mask may have zeros. */
 
     VEC(Cache *) caches;
-    Cache **presents; /* By value id, where there is no past: the cache that it starts. */
+    CacheStart *starts; /* By value id; NULL if there is a past. */
 
     AttentionMaker *make_attention;
     Value *positions;   /* i64[batch, tokens], unless there is a `present_past`. */
@@ -140,6 +146,9 @@ Extent extent_of(Tracer *t, const Traced *x);
 
 /* Refuses what has none. */
 Value *value_of(Tracer *t, Traced *x);
+
+/* `count` rows of a table along an axis, from `first` on. */
+Value *build_table_rows(Tracer *t, Value *table, int axis, Affine first, Affine count);
 
 /* NULL unless it is one, or is a constant that can be written so. */
 const Field *field_behind(Tracer *t, const Traced *x);

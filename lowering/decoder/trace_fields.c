@@ -258,17 +258,15 @@ static Traced *slice_table(Tracer *t, Value *table, const Cut *cut) {
         moving = axis;
     }
     if (moving < 0) return traced_plain(t, table);
-    const Extent rows = {.rank = 1, .dims = {cut->extent.dims[moving]}};
-    if (rows.dims[0].of[VAR_PAST] && affine_is(cut->starts[moving], 0)) {
+    if (affine_is(cut->starts[moving], 0)) {
         const Traced prefix = {.kind = TRACED_PREFIX,
                                .dtype = table->type.dtype,
                                .extent = COPY_ARRAY(t->arena, Extent, &cut->extent, 1),
                                .value = table};
         return COPY_ARRAY(t->arena, Traced, &prefix, 1);
     }
-    const Piece row = {.value = affine_add(cut->starts[moving], 1, extent_index(&rows, 0))};
-    Traced *indices = traced_field(t, field_of(&t->lengths, DTYPE_I64, &rows, row));
-    return traced_plain(t, build_gather(b, table, value_of(t, indices), moving));
+    return traced_plain(
+        t, build_table_rows(t, table, moving, cut->starts[moving], cut->extent.dims[moving]));
 }
 
 /* Weights are not read to see if they are a field. A mask's table is square. */
@@ -310,6 +308,18 @@ static const Field *placed_in(Tracer *t, const Field *f, const Extent *e, int fi
     return field_from(&t->lengths, e, f, indices + first);
 }
 
+static bool may_lie_outside(const Tracer *t, const Field *indices, Affine length) {
+    for (int i = 0; i < indices->pieces.n; i++) {
+        const Piece *piece = &indices->pieces.at[i];
+        const Affine beyond = affine_minus(piece->value, length);
+        const Affine before = affine_opposite(affine_add(piece->value, 1, length));
+        if (field_may_reach(&t->lengths, indices, piece, INEQUALITIES(beyond)) ||
+            field_may_reach(&t->lengths, indices, piece, INEQUALITIES(before)))
+            return true;
+    }
+    return false;
+}
+
 static const Field *gather(Tracer *t) {
     const Traced *data = operand_at(t, 0);
     if (data->kind == TRACED_PLAIN && dtype_is_float(data->dtype)) return NULL;
@@ -321,6 +331,8 @@ static const Field *gather(Tracer *t) {
     append_dims(t, &e, whole->dims, axis);
     append_dims(t, &e, rows->extent.dims, n_rows);
     append_dims(t, &e, whole->dims + axis + 1, whole->rank - axis - 1);
+    if (affine_is_constant(whole->dims[axis]) && may_lie_outside(t, rows, whole->dims[axis]))
+        return NULL;
     if (uniform_piece(from)) return field_of(&t->lengths, from->dtype, &e, *uniform_piece(from));
     if (!(rows = placed_in(t, rows, &e, axis))) return NULL;
     Affine indices[MAX_FIELD_RANK];

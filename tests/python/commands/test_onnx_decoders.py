@@ -52,7 +52,7 @@ CANONICAL = {
         "masking": "where",
         "window": 1,
     },
-    "merged": {"cache": "merged", "positions": "shape", "kv_heads": 2},
+    "merged": {"cache": "merged", "positions": "prefix", "kv_heads": 2},
     "single tokens": {"cache": "single", "quirk": "sees all"},
     "Attention": {"attention": "Attention", "kv_heads": 2, "softcap": 1.5},
     "Attention after Concat": {"attention": "Attention after Concat", "kv_heads": 2, "window": 5},

@@ -180,8 +180,10 @@ class Body:
         if self.style.masking != "flat":
             return g.Cast(g.Unsqueeze("attention_mask", ints(1, 2)), to=TensorProto.BOOL)
         rows = g.Unsqueeze(g.Range(ZERO, self.size("input_ids", 0), ONE), ints(1, 2, 3))
-        flat = g.Cast(g.Reshape("attention_mask", ints(-1)), to=TensorProto.BOOL)
-        return g.Gather(flat, g.Add(g.Mul(rows, self.total), self.keys))
+        flat = g.Cast("attention_mask", to=TensorProto.BOOL)
+        indices = g.Add(g.Mul(rows, g.Slice(g.Shape(flat), ints(1), ints(2))), self.keys)
+        found = g.Gather(g.Flatten(flat, axis=2), indices)
+        return g.Reshape(g.Reshape(found, ints(-1)), g.Shape(indices))
 
     def filled(self, value, *sizes):
         fill = numpy_helper.from_array(self.number([value]))

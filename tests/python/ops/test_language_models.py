@@ -3,7 +3,6 @@ decoder against transformers."""
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -220,9 +219,11 @@ def test_the_published_smollm2(tmp_path, torch):
     import transformers
     from huggingface_hub import hf_hub_download
 
+    folder = tmp_path / "model"
+    folder.mkdir()
     for file in ["config", "generation_config", "tokenizer", "tokenizer_config", "model"]:
         file += ".safetensors" if file == "model" else ".json"
-        folder = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file)).parent
+        (folder / file).symlink_to(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -232,8 +233,7 @@ def test_the_published_smollm2(tmp_path, torch):
         reply = theirs.generate(**ids, do_sample=False, max_new_tokens=40)[0, logits.shape[1] :]
     assert tokenizer.decode(reply).endswith("Paris.<|im_end|>")
 
-    (tmp_path / "model").symlink_to(folder)
     outputs = run(folder, {"input_ids": ids.input_ids.numpy()}, n=2, split="pipeline")
     assert_close(outputs, {"logits": logits}, atol=1e-3)
-    tokens = generate(tmp_path / "model", ids.input_ids.tolist(), 40, n=4, split="tensor")
+    tokens = generate(folder, ids.input_ids.tolist(), 40, n=4, split="tensor")
     assert tokens == [reply.tolist()]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from aiohttp import web
 
-from .._errors import RanksLostError, RunError
+from .._errors import RanksLostError, RefusedError, RunError, UsageError
 from .api_errors import ApiError
 from .api_requests import EmbeddingRequest
 from .encoder import BATCH_TOKENS, Encoder
@@ -60,12 +60,17 @@ class Merger:
             rows = [row for waiting in group for row in waiting.rows]
             vectors = await asyncio.to_thread(self.encoder.embed, rows)
         except Exception as error:
-            if len(group) > 1 and not isinstance(error, RanksLostError):
+            failure = error
+            if not self.encoder.is_up:
+                failure = RanksLostError(str(error))
+            elif isinstance(error, RefusedError | UsageError):
+                failure = RunError(str(error))  # The request was checked, and this names a path.
+            if len(group) > 1 and not isinstance(failure, RanksLostError):
                 await self._run(group[: len(group) // 2])
                 await self._run(group[len(group) // 2 :])
             for waiting in group:
                 if not waiting.result.done():
-                    waiting.result.set_exception(error)
+                    waiting.result.set_exception(failure)
             return
         finally:
             self.busy_since = None

@@ -34,6 +34,11 @@ class _Piece:
 
 
 def _open(generator: Generator, request: Request, opened: contextlib.ExitStack) -> list[TextStream]:
+    if (token := max(map(int, request.logit_bias), default=0)) >= generator.vocabulary_size:
+        message = (
+            f"logit_bias has the id {token}, but the model has {generator.vocabulary_size} tokens"
+        )
+        raise ApiError(400, message, param="logit_bias")
     streams = []
     for prompt in request.prompts():
         for choice in range(request.n):
@@ -76,14 +81,14 @@ class _Sequences:
         stream, n_shown = self.streams[choice], 0
         try:
             for text in stream:
-                self._post(_Piece(choice, text, stream.tokens[n_shown:]))
-                n_shown = len(stream.tokens)
+                tokens = stream.text_tokens(n_shown)
+                self._post(_Piece(choice, text, tokens))
+                n_shown += len(tokens)
         except Exception as error:
             self._post(error)
             return
-        rest = stream.tokens[n_shown : len(stream.tokens) - (stream.finish_reason == "end")]
         reason = "length" if stream.finish_reason == "length" else "stop"
-        self._post(_Piece(choice, "", rest, reason))
+        self._post(_Piece(choice, "", stream.text_tokens(n_shown), reason))
 
     async def next_event(self) -> _Piece | None:
         """First None, once all sequences have been accepted."""

@@ -11,6 +11,7 @@ from .api_errors import ApiError
 MAX_TEXTS = 2048
 
 Id = Annotated[int, Field(ge=0, lt=2**31)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
 Ids = Annotated[list[Id], Field(min_length=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Nothing = Annotated[list[Any], Field(max_length=0)]
@@ -52,7 +53,7 @@ class Generation(_Request):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     stop: Annotated[list[Stop], Field(max_length=16), pydantic.BeforeValidator(_as_texts)] = []
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: Count | None = None
     temperature: float = Field(1, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: Penalty | None = None
@@ -62,7 +63,7 @@ class Generation(_Request):
     ] = {}
     seed: int | None = None
     # These are not OpenAI's, but those of other servers with its API.
-    top_k: int | None = Field(None, ge=-1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0)
     ignore_eos: bool = False
@@ -101,7 +102,7 @@ class _TextFormat(_Object):
 
 class ChatRequest(Generation):
     messages: list[_Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     chat_template_kwargs: dict[str, bool] = {}
@@ -136,7 +137,7 @@ class ChatRequest(Generation):
 
 class CompletionRequest(Generation):
     prompt: OneOrMoreTexts
-    max_tokens: int | None = Field(16, ge=1)
+    max_tokens: Count | None = 16
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: Literal[False] = False
     best_of: Literal[1] = 1

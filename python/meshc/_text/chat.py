@@ -2,12 +2,13 @@
 
 import argparse
 import contextlib
+import io
 import re
 import sys
 import time
 from typing import Any
 
-from .._errors import RefusedError, RunError
+from .._errors import RanksLostError, RefusedError, RunError
 from .generator import Generator
 from .hub import find_model
 
@@ -25,9 +26,16 @@ _SETTINGS = {
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey it.
 
 
+class _Text(argparse.Action):
+    """Some versions of argparse turn the value "--" into an empty list."""
+
+    def __call__(self, parser: Any, options: Any, value: Any, flag: Any = None) -> None:
+        setattr(options, self.dest, "--" if value == [] else value)
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt")
-    parser.add_argument("--system")
+    parser.add_argument("--prompt", action=_Text)
+    parser.add_argument("--system", action=_Text)
     parser.add_argument("--draft")
     parser.add_argument("--end-token", type=int, action="append", default=[])
     parser.add_argument("--ignore-end-tokens", action="store_true")
@@ -103,11 +111,17 @@ def _converse(conversation: _Conversation) -> None:
         except EOFError:
             print()
             return
+        except RanksLostError as error:
+            _note(f"{error}; the next turn starts the ranks again")
         except (RefusedError, RunError) as error:
             _note(f"{error}; /clear starts afresh")
 
 
 def run(options: argparse.Namespace, for_ranks: list[str]) -> None:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # A bad byte is then refused by its place.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     model = find_model(options.model)
     with Generator(model, draft=options.draft, options=for_ranks) as generator:
         _ = generator._language.chat  # A model without a template is refused at once.

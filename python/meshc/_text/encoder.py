@@ -3,16 +3,17 @@
 import argparse
 import concurrent.futures
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from .._errors import NoticeWarning, RefusedError, UsageError
+from .._errors import NoticeWarning, RefusedError, RunError, UsageError
 from .._pool import WorkerPool
 from .._session import InferenceSession
-from .folder import folder_of, read_json, read_tokenizer, require_unicode
+from .folder import folder_of, is_gguf, read_json, read_tokenizer, reading_settings, require_unicode
 from .hub import ONNX_FILES
 from .pooling import POOLINGS, Vectors, read_recipe
 
@@ -31,6 +32,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def onnx_file(model: Path) -> Path:
+    if is_gguf(model):
+        raise RefusedError(f"{model}: is a GGUF file; an encoder must be in ONNX")
     if not model.is_dir():
         return model
     for name in ONNX_FILES:
@@ -43,7 +46,10 @@ class Encoder:
     def __init__(self, model: Path, options: argparse.Namespace, for_ranks: list[str]) -> None:
         self.file = onnx_file(model)
         folder = folder_of(self.file)
-        recipe = read_recipe(folder)
+        self.tokenizer = read_tokenizer(folder)
+        with reading_settings(folder):
+            recipe = read_recipe(folder)
+        is_longer = (options.max_length or 0) > (recipe.max_length or math.inf)
         self.recipe = recipe = dataclasses.replace(
             recipe,
             modes=(options.pooling,) if options.pooling else recipe.modes,
@@ -53,7 +59,6 @@ class Encoder:
         if recipe.max_length is None:
             raise UsageError(f"{folder}: states no longest input; give --max-length")
         self.max_length = recipe.max_length
-        self.tokenizer = read_tokenizer(folder)
         if self.max_length <= self.tokenizer.num_special_tokens_to_add(False):
             raise UsageError(f"--max-length {self.max_length} leaves no room for a text")
         self._padding = read_json(folder / "config.json", {}).get("pad_token_id") or 0
@@ -61,6 +66,8 @@ class Encoder:
         self._threads = concurrent.futures.ThreadPoolExecutor(_IN_FLIGHT)
         try:
             self._read_signature(is_pooling_given=options.pooling is not None)
+            if is_longer:
+                self._try_longest()
         except BaseException:
             self.close()
             raise
@@ -85,6 +92,12 @@ class Encoder:
             self.recipe = dataclasses.replace(self.recipe, modes=("mean",))
             text = "the model's folder states no pooling, so the mean is taken; see --pooling"
             warnings.warn(text, NoticeWarning, stacklevel=1)
+
+    def _try_longest(self) -> None:
+        try:
+            self._run([[self._padding]], self.max_length)
+        except (RefusedError, RunError) as error:
+            raise UsageError(f"--max-length {self.max_length} is too long: {error}") from None
 
     def tokenize(self, texts: Sequence[str]) -> list[tuple[list[int], bool]]:
         """Each text's ids, and whether it was truncated."""
@@ -156,4 +169,4 @@ class Encoder:
 
     def close(self) -> None:
         self.session.close()
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown()  # The batches that still wait fail at once.

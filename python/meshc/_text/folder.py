@@ -1,8 +1,10 @@
 """What a model's folder or GGUF file says beside its weights."""
 
+import contextlib
 import json
 import os
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,17 @@ def read_json(path: Path, default: Any) -> Any:
     if not isinstance(found, type(default)):
         raise RefusedError(f"{path}: must hold a JSON {type(default).__name__}")
     return found
+
+
+@contextlib.contextmanager
+def reading_settings(model: Path) -> Iterator[None]:
+    """For files that are JSON, but not laid out as their readers expect."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, UnicodeError) as error:
+        raise RefusedError(
+            f"{model}: a file of its settings is malformed ({type(error).__name__}: {error})"
+        ) from None
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:

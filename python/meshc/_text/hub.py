@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from .._errors import RefusedError
-from .folder import read_json, states_decoder
+from .folder import read_json, reading_settings, states_decoder
 
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.(gguf|onnx)))?")
 _PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
@@ -19,7 +19,7 @@ def _fetch(repository: str, name: str) -> Path | None:
 
     try:
         return Path(hub.hf_hub_download(repository, name))
-    except (hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError, ValueError) as error:
+    except Exception as error:  # A broken connection raises the kinds of the hub's HTTP library.
         if isinstance(error, hub.errors.EntryNotFoundError):
             answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
             is_known_absent = hub.try_to_load_from_cache(repository, name) is not None
@@ -36,7 +36,7 @@ def _fetch_first(repository: str, *names: str) -> Path:
             return path
     raise RefusedError(
         f"{repository}: is not on this disk, and the hub gives no {' or '.join(names)} for it; "
-        f"name a single file as {repository}/FILE.gguf or {repository}/FILE.onnx"
+        "check the name, or give a single file as OWNER/NAME/FILE.gguf or OWNER/NAME/FILE.onnx"
     )
 
 
@@ -72,14 +72,17 @@ def _download(repository: str, file: str | None) -> Path:
 
 
 def is_hub_name(model: str) -> bool:
-    """A name whose first part is a folder here is a mistyped path."""
+    """A name whose first part is a folder here is a mistyped path, and so is FOLDER/FILE.gguf."""
+    if model.count("/") == 1 and model.endswith((".gguf", ".onnx", ".plan")):
+        return False
     return bool(_NAME.fullmatch(model)) and not Path(model.partition("/")[0]).exists()
 
 
 def find_model(model: str) -> Path:
     match = _NAME.fullmatch(model)
     if match and is_hub_name(model):
-        return _download(match["repository"], match["file"])
+        with reading_settings(Path(model)):
+            return _download(match["repository"], match["file"])
     if not Path(model).exists():
         raise RefusedError(f"{model}: there is no such file or folder")
     return Path(model)

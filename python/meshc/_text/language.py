@@ -9,7 +9,15 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from .._errors import RefusedError
-from .folder import folder_of, gguf_metadata, is_gguf, read_json, read_tokenizer, require_unicode
+from .folder import (
+    folder_of,
+    gguf_metadata,
+    is_gguf,
+    read_json,
+    read_tokenizer,
+    reading_settings,
+    require_unicode,
+)
 from .template import ChatTemplate
 from .vocabulary import tokenizer_of
 
@@ -65,8 +73,10 @@ class _ChatEncoder:
     def _find_starts(self, controls: set[int]) -> re.Pattern[str]:
         """Where a control token could begin, also one that the next message would complete."""
         firsts = {self._added[i].content[0] for i in controls}
-        texts = (token.content for i, token in self._added.items() if i not in controls)
-        others = "|".join(re.escape(text) for text in texts if text[0] in firsts)
+        spelt = [self._added[i].content for i in controls]
+        beginnings = {text[:end] for text in spelt for end in range(1, len(text))}
+        texts = {token.content for i, token in self._added.items() if i not in controls}
+        others = "|".join(re.escape(text) for text in texts - beginnings if text[0] in firsts)
         return re.compile(f"(?!{others or '(?!)'})(?:{'|'.join(map(re.escape, firsts)) or '(?!)'})")
 
     def _ids(self, text: str) -> list[int]:
@@ -91,7 +101,8 @@ class Language:
     def __init__(self, model: Path) -> None:
         self._source: str | None
         self._tokens: dict[str, str] = {}
-        (self._read_gguf if is_gguf(model) else self._read_folder)(model)
+        with reading_settings(model):
+            (self._read_gguf if is_gguf(model) else self._read_folder)(model)
         end = self.tokenizer.token_to_id(self._tokens.get("eos_token", ""))
         self.end_tokens: list[int] = [] if end is None else [end]
         self._anchor = self.tokenizer.encode("a", add_special_tokens=False).ids
@@ -125,7 +136,7 @@ class Language:
 
     @functools.cached_property
     def chat(self) -> _ChatEncoder:
-        if not self._source:
+        if not self._source or not isinstance(self._source, str):
             raise RefusedError(
                 "the model has no chat template, so it can only continue a text; "
                 "for a conversation, take its instruction-tuned version"

@@ -35,6 +35,10 @@ class TextStream(Iterator[str]):
     def cached_tokens(self) -> int:
         return self._stream.cached_tokens
 
+    def text_tokens(self, first: int) -> list[Token]:
+        """`tokens` from that index on, without an end token."""
+        return self.tokens[first : len(self.tokens) - (self._stream.finish_reason == "end")]
+
     def _decode_next(self) -> str:
         if (token := next(self._stream, None)) is not None:
             self.tokens.append(token)

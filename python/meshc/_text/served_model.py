@@ -8,7 +8,7 @@ from pathlib import Path
 from .._errors import Error, RanksLostError, RefusedError
 from .api_embeddings import Merger
 from .api_errors import ApiError, log
-from .encoder import Encoder
+from .encoder import Encoder, onnx_file
 from .folder import folder_of, is_gguf, states_decoder
 from .generator import Generator
 
@@ -23,9 +23,15 @@ class _ServedGenerator(Generator):
             raise RanksLostError("the ranks have ended")
         super()._start()
 
+    def close(self) -> None:
+        """To the sequences that are open, this is a loss of the ranks, and no fault of theirs."""
+        self._pool.close()
+
 
 def _stamps(model: Path) -> dict[str, tuple[int, ...]]:
     """Of the model's file, its further parts, and its settings."""
+    if (model / "onnx").is_dir() and not states_decoder(model):
+        model = onnx_file(model)
     stem = model.name.partition("-00001-of-")[0]
     near = model.iterdir() if model.is_dir() else model.parent.iterdir()
     paths = [p for p in near if p.suffix in _MODEL_ENDINGS]

@@ -28,7 +28,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _MAX_QUEUE = 512
 _HEALTH = ("/health", "/v2/health/ready", "/v2/health/live")
-_GAUGES = ("pages", "pages_in_use", "pages_cached", "running", "waiting")
+_GAUGES = ("pages", "pages_in_use", "pages_cached", "running", "waiting", "is_warm")
 _REQUESTS: dict[str, type[ChatRequest | CompletionRequest | EmbeddingRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,

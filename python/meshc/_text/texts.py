@@ -24,7 +24,10 @@ def _json_text(place: str, line: str) -> str:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise RefusedError(f"{place}: is not JSON: {getattr(error, 'msg', error)}") from None
+        cause = getattr(error, "msg", error)
+        raise RefusedError(
+            f"{place}: is not JSON: {cause}; each line must be JSON by itself"
+        ) from None
     text = value.get("text") if isinstance(value, dict) else value
     if not isinstance(text, str):
         raise RefusedError(f'{place}: expected a string, or an object whose "text" is one')

@@ -23,16 +23,20 @@ _DIGEST = 32
 class VectorFile:
     def __init__(self, path: Path) -> None:
         """Takes the lock, and changes no byte."""
+        if path.exists() and not path.is_file():
+            raise RefusedError(f"{path}: is no regular file; -o names the .npy file")
+        if not path.parent.is_dir():
+            raise RefusedError(f"{path}: its folder does not exist")
         self._path, self._partial = path, path.with_name(path.name + ".partial")
-        if path.is_dir():
-            raise RefusedError(f"{path}: is a folder; -o names the .npy file")
         self._file = os.fdopen(os.open(self._partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(self._file.fileno()), self._partial.stat()):
                 raise BlockingIOError
         except (BlockingIOError, FileNotFoundError):
+            self._file.close()
             raise RefusedError(f"{path}: another command is writing it") from None
+        self._may_hold_work = bool(self._read(0, 1))
 
     def _read(self, offset: int, size: int) -> bytes:
         return os.pread(self._file.fileno(), size, offset)
@@ -52,7 +56,8 @@ class VectorFile:
         job_offset = self._end + -(-rows // WINDOW) * _DIGEST
         if restart:
             self._file.truncate(0)
-        if self._read(0, 1) and self._read(job_offset, _DIGEST + 1) != job:
+            self._may_hold_work = False
+        if self._may_hold_work and self._read(job_offset, _DIGEST + 1) != job:
             raise RefusedError(
                 f"{self._partial}: holds unfinished vectors of other texts, or of another model or "
                 "pooling; go on with those, or discard them with --restart"
@@ -71,6 +76,7 @@ class VectorFile:
         rows = vectors.astype("<f4").tobytes()
         self._write(self._offset(window), rows)
         self._write(self._end + window * _DIGEST, hashlib.sha256(rows).digest())
+        self._may_hold_work = True
 
     def finish(self) -> None:
         """NumPy reads the file with the digests too, so a kill here loses nothing."""
@@ -79,6 +85,6 @@ class VectorFile:
         self._file.truncate(self._end)
 
     def close(self) -> None:
-        if not self._read(0, 1):
-            self._partial.unlink()
+        if not self._may_hold_work:
+            self._partial.unlink(missing_ok=True)
         self._file.close()

@@ -5,7 +5,9 @@ import os
 import re
 import select
 import shutil
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +28,20 @@ def test_a_gguf_file_alone_answers_a_prompt(small):
     result = meshc("chat", small.gguf, *words, max_tokens=12, n=2)
     expected = small.reply(messages, 12).replace("\r\n", "\n").replace("\r", "\n")
     assert (result.stdout, result.stderr) == (expected + "\n", "")
+
+
+def test_text_that_is_not_in_the_locales_encoding(small):
+    result = subprocess.run(
+        [MESHC, "chat", small.gguf, "--system=--", "--max-tokens=12"],
+        input=b"Tea?\ncaf\xe9\n",
+        env=SHARED_MACHINE | os.environ | {"PYTHONIOENCODING": "ascii:strict"},
+        capture_output=True,
+        timeout=DEADLINE,
+    )
+    reply = small.reply([{"role": "system", "content": "--"}, user("Tea?")], 12)
+    assert not reply.isascii()
+    assert result.stdout == reply.encode("ascii", "replace") + b"\n"
+    assert result.stderr.startswith(b"meshc: error: character 4 of a text is not valid")
 
 
 def test_the_generator_takes_strings_and_messages(small):
@@ -93,7 +109,13 @@ def test_a_conversation_in_a_terminal(small):
         terminal.process.kill()
 
 
-def test_control_c_stops_the_reply_and_not_the_conversation(small):
+def last_descendant(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return last_descendant(children[-1]) if children else pid
+
+
+def test_control_c_or_a_lost_rank_stops_the_reply_and_not_the_conversation(small):
     """A reply would go on for 131,072 tokens."""
     terminal = Terminal("chat", small.gguf, "--ignore-end-tokens", "--temperature", 1)
     try:
@@ -103,6 +125,10 @@ def test_control_c_stops_the_reply_and_not_the_conversation(small):
             terminal.expect("Go on.{100}")
             terminal.type("\x03")
             terminal.expect(r"tokens/s; stopped\]")
+        terminal.type("Go on\r")
+        terminal.expect("Go on.{100}")
+        os.kill(last_descendant(terminal.process.pid), signal.SIGKILL)
+        terminal.expect(r"the next turn starts the ranks again\]")
         terminal.type("/exit\r")
         assert terminal.process.wait(DEADLINE) == 0
     finally:

@@ -1,7 +1,9 @@
 """meshc embed, against ONNX Runtime on each text alone, and against sentence-transformers."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,6 +82,25 @@ def test_finished_windows_are_kept_and_damaged_ones_are_not(small, tmp_path, rng
     np.testing.assert_allclose(np.load(tmp_path / "out.npy")[:-1], small.vectors(texts), atol=1e-5)
 
 
+def test_a_failure_before_any_work_leaves_no_file(small, tmp_path):
+    embed(small.folder, ["<lacking>"], tmp_path, status=3)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "texts.txt"]
+
+
+def test_the_output_must_be_a_regular_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkfifo("pipe")
+    for name, cause in {".": "no regular", "pipe": "no regular", "no/v.npy": "its folder"}.items():
+        with pytest.raises(staged().RefusedError, match=cause):
+            staged("meshc._text.vector_file").VectorFile(Path(name))
+
+
+def test_a_gguf_file_is_no_encoder(tmp_path):
+    (tmp_path / "m.gguf").write_bytes(b"GGUF")
+    with pytest.raises(staged().RefusedError, match="an encoder must be in ONNX"):
+        staged("meshc._text.encoder").onnx_file(tmp_path / "m.gguf")
+
+
 def test_an_unfinished_file_of_the_first_format_opens(tmp_path):
     shutil.copy(ROOT / "tests" / "data" / "vectors-1.npy.partial", tmp_path / "v.npy.partial")
     output = staged("meshc._text.vector_file").VectorFile(tmp_path / "v.npy")
@@ -132,6 +153,8 @@ def test_equal_to_sentence_transformers(tmp_path):
     assert "1 of the texts truncated" in result.stdout
     expected = model.encode(texts)
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, rtol=0, atol=2e-6)
+    result = embed("Xenova/all-MiniLM-L6-v2", ["a"], tmp_path, max_length=513, status=2)
+    assert "--max-length 513 is too long" in error_of(result)
 
     # The same model in the folder that sentence-transformers saves, which states all the rest.
     model.save(str(tmp_path / "saved"))

@@ -110,11 +110,15 @@ def test_completions_of_several_prompts_and_seeds(service, small):
         ({"temperature": float("nan")}, 400, "temperature"),
         ({"top_logprobs": 2}, 400, "top_logprobs"),
         ({"max_tokens": 1 << 17}, 400, "messages"),
+        ({"max_tokens": 1 << 64}, 400, "max_tokens"),
+        ({"top_k": 1 << 64}, 400, "top_k"),
+        ({"logit_bias": {"100000": 1}}, 400, "logit_bias"),
+        ({"\ud800": 1}, 400, None),
         ({"n": 25}, 400, "n"),
         ({"model": "another"}, 404, "model"),
         ({"user": "x" * (1 << 20)}, 413, None),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_what_cannot_be_honoured_is_named(service, fields, code, param):
     error = service.call("POST", CHAT, json.dumps({"messages": HELLO} | fields))
@@ -177,6 +181,23 @@ def test_a_token_limits_restarts_and_draining(small, tmp_path):
             HELLO, 10
         )
         assert service.process.wait(DEADLINE) == 0
+
+
+def test_a_request_on_stuck_ranks_is_not_blamed(small):
+    with serving(small.gguf, api="openai", request_timeout=2) as service:
+        os.kill(service.ranks()[-1], signal.SIGSTOP)
+        assert service.call("POST", CHAT, {"messages": HELLO}).code == 503
+
+
+def test_stuck_ranks_of_an_encoder_do_not_start_again_on_another_model(tmp_path):
+    encoder = SmallEncoder(tmp_path / "encoder")
+    with serving(encoder.folder, api="openai", request_timeout=2) as service:
+        os.utime(encoder.folder / "onnx" / "model.onnx", (0, 0))
+        os.kill(service.ranks()[-1], signal.SIGSTOP)
+        body = {"input": ["The kettle"] * 2000}
+        assert service.call("POST", "/v1/embeddings", body).code == 503
+        wait_until(lambda: service.metric("meshc_restarts_total") >= 2)
+        assert service.get("/health").code == 503
 
 
 def test_embeddings_are_merged_and_a_bad_request_fails_alone(tmp_path):

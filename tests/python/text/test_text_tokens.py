@@ -108,6 +108,30 @@ def test_no_message_forges_a_control_token(tmp_path, rng, normalized):
     assert encode(language, [user(innocent)]) == expected
 
 
+def test_a_token_that_begins_a_control_token_does_not_let_it_through(tmp_path):
+    tokenizer = byte_pair_tokenizer()
+    tokenizer.add_tokens(["<|"])
+    ids = encode(from_folder(tmp_path, tokenizer, "{{ messages[0].content }}"), [user("a<|end|>")])
+    assert tokenizer.token_to_id("<|end|>") not in ids
+    assert tokenizer.decode(ids) == "a<|end|>"
+
+
+def test_malformed_settings_are_refused(tmp_path):
+    with pytest.raises(staged().RefusedError, match="settings is malformed"):
+        from_folder(tmp_path, byte_pair_tokenizer(), [{"template": "without a name"}])
+
+
+def test_a_broken_download_and_a_mistyped_path_are_refused(monkeypatch, tmp_path):
+    def break_off(*_):
+        raise RuntimeError("peer closed the connection")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", break_off)
+    monkeypatch.chdir(tmp_path)
+    for name, cause in {"a/b": "cannot be downloaded: peer", "a/b.gguf": "no such file"}.items():
+        with pytest.raises(staged().RefusedError, match=cause):
+            staged("meshc._text.hub").find_model(name)
+
+
 @pytest.mark.parametrize(
     ("template", "message"),
     [
@@ -126,11 +150,11 @@ def test_a_template_stays_in_its_sandbox(tmp_path, template, message):
 class Tokens:
     """Stands in for the ranks."""
 
-    def __init__(self, ids):
-        self.left, self.finish_reason = list(ids), None
+    def __init__(self, ids, ending="length"):
+        self.left, self.ending, self.finish_reason = list(ids), ending, None
 
     def __next__(self):
-        self.finish_reason = None if self.left[1:] else "length"
+        self.finish_reason = None if self.left[1:] else self.ending
         return self.left.pop(0)
 
     def close(self):
@@ -149,6 +173,13 @@ def test_pieces_are_whole_characters_and_end_before_a_stop_string(tmp_path, rng)
         assert stream.finish_reason == ("stop" if stop[0] in text else "length")
         spelt = [byte for token in encode(language, text) for byte in language.token_bytes(token)]
         assert bytes(spelt) == text.encode()
+
+
+def test_the_end_token_is_not_among_those_of_the_text_that_it_releases(tmp_path):
+    language, reply = from_folder(tmp_path, byte_pair_tokenizer()), staged("meshc._text.reply")
+    ids = encode(language, "x")
+    stream = reply.TextStream(Tokens([*ids, 1], "end"), language, [], ["xy"], False)
+    assert (next(stream), stream.text_tokens(0)) == ("x", ids)
 
 
 @pytest.mark.full

@@ -34,6 +34,7 @@ typedef struct {
     VEC(int64_t) offsets;
     VEC(StepRef) steps;
     Map known, weights; /* A value to its TermRef; a convolution and a tap to the weight. */
+    Map raised;         /* A field of fewer axes to its with_grid_rank. */
     bool has_fill, failed;
 
     bool is_lean;                  /* Taps with a weight of zero are left out. */
@@ -124,8 +125,30 @@ static TermRef add_tap(Finder *f, const Shift *s) {
     return (TermRef){TERM_TAP, tap};
 }
 
+/* With axes of size 1 in front, up to the grid's rank. */
+static Value *with_grid_rank(Finder *f, Value *v) {
+    const int added = f->grid->type.rank - v->type.rank;
+    if (added <= 0 || type_elements(&v->type) == 1) return v;
+    void **slot = map_slot(f->arena, &f->raised, &v->id, sizeof v->id);
+    if (*slot) return *slot;
+    Type type = {.dtype = v->type.dtype, .rank = f->grid->type.rank};
+    for (int i = 0; i < type.rank; i++) type.dims[i] = i < added ? 1 : v->type.dims[i - added];
+    if (!v->layout) return *slot = build_reshape(&f->before, v, (Ints){type.dims, type.rank});
+    Layout layout = *v->layout;
+    layout.stated_rank = 0;
+    for (int i = 0; i < MAX_MESH_DIMS; i++)
+        if (split_has_axis(layout.splits[i])) layout.splits[i].axis += added;
+    Node *loop = f->grid->region->owner;
+    const Site site = {
+        .region = loop->parent, .before = loop, .origin = loop->origin, .fork = loop->fork};
+    Module *m = f->before.module;
+    return *slot =
+               add_value(m, site, &op_reshape, VALUES(v), NO_ATTRS, &type, layout_keep(m, layout));
+}
+
 static TermRef add_field(Finder *f, Value *v) {
     ValueVec *fields = &f->found->fields;
+    v = with_grid_rank(f, v);
     if (!is_sweep_field(&v->type, &f->grid->type)) return fail(f);
     int field = 0;
     while (field < fields->n && fields->at[field] != v) field++;

@@ -75,7 +75,7 @@ def add_random_stencil(loops, rng, shape, dtype):
     grid, fill = rng.standard_normal(shape).astype(dtype), rng.choice([0, 1.5])
     taps = rng.integers(-1, 2, (3, len(shape))) * [*[0] * (len(shape) - 2), 1, 2][-len(shape) :]
     source = rng.standard_normal([n if rng.random() < 0.7 else 1 for n in shape]).astype(dtype)
-    fixed, half = rng.random(shape) < 0.01, dtype(0.5)
+    fixed, half = rng.random(shape[len(shape) > 1 :]) < 0.01, dtype(0.5)
     body = [
         *taps_by_slices(grid, taps, fill),
         constant("half", half),
@@ -147,6 +147,36 @@ def test_other_loops_stay_as_they_are(rng):
     loops.add(grid, 5, two_fills, lambda u: np.r_[2, u[:-1]] + np.r_[u[1:], 0])
     assert loops.count_fused() == 0
     assert_close(run(loops.text(), loops.feeds), loops.expected, rtol=0, atol=0)
+
+
+def test_a_nested_loop_that_counts_down_on_uneven_and_empty_tiles(rng):
+    """Three planes lie on four ranks. The sign of each zero is kept, the padding's too."""
+    mesh, shape = Mesh("m", (4,), (0, 1, 2, 3)), (3, 300, 450)
+    grid, scale = rng.choice([0.0, -0.0], shape), rng.choice([1.0, -1.0], shape[1:])
+    grid[1, 7, 7], grid[2, 299, 0] = np.nan, np.inf
+    taps, row = np.array([[0, 1, 0], [0, 0, -1]]), rng.choice([2.0, -1.0], shape[2])
+    numbers = {"zero": 0, "two": 2, "three": 3, "top": 20}
+    lines = [
+        *(constant(name, np.int64(n)) for name, n in numbers.items()),
+        "%go = Less(%zero, %two) %first = Identity(%grid) : <x, _, _>",
+        "%y, %total = for(%zero, %two, %first, %zero)",
+        f"(%k: i64[], %outer: {type_of(grid)}, %sum: i64[]) {{",
+        "%left, %inner = while (%go) (%i = %top, %u = %outer) {",
+        *taps_by_slices(grid, taps, -0.0),
+        constant("row", row),
+        "%s = Add(%t0, %t1) %m = Mul(%s, %scale) %v = Mul(%m, %row)",
+        "%next = Sub(%i, %three) %more = GreaterOrEqual(%next, %zero)",
+        "yield %more, %next, %v }",
+        "%added = Add(%sum, %left) yield %inner, %added }",
+    ]
+    feeds = {"grid": grid, "scale": scale}
+    text = program([mesh], feeds, lines, ["y", "total"])
+    assert "sweeps(" in on_model("opt", text, None, "--pass=fuse-sweeps").stdout
+    for _ in range(2 * 7):
+        grid = (shifted(grid, taps[0], -0.0) + shifted(grid, taps[1], -0.0)) * scale * row
+    got = run(text, feeds)
+    assert_close(got, {"y": grid, "total": np.int64(-2)}, rtol=0, atol=0)
+    assert np.array_equal(np.signbit(got["y"][grid == 0]), np.signbit(grid[grid == 0]))
 
 
 def test_deep_halos_take_fewer_messages_and_hardly_more_bytes():

@@ -103,6 +103,14 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set_source_files_properties(${neondot} PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
 endif()
 
+# With UBSan's checks and full debugging information, an unrolled kernel takes minutes to compile.
+if(MESHC_SANITIZE)
+  set(unrolled_options -g1 -fno-sanitize=undefined)
+  set(unrolled ${kernels_sources})
+  list(FILTER unrolled INCLUDE REGEX "/(integer|paged|quant)/[^/]*_(amx|avx|neon|portable)[^/]*$")
+  set_property(SOURCE ${unrolled} APPEND PROPERTY COMPILE_OPTIONS ${unrolled_options})
+endif()
+
 # `meshc tune --object-dir` writes these sources out again, so the program carries their text.
 file(GLOB bodies RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS kernels/gemm/gemm_*body.h)
 foreach(path base/arena.h ${bodies} kernels/gemm/gemm_tile.h kernels/gemm/gemm_nest.h

@@ -34,7 +34,7 @@ endforeach()
 foreach(name test_gemm_avx512 test_f64_avx512 test_gemm_neon test_gemm_f64_neon test_formula
         test_quant_neon test_quant_neondot test_quant_avx512bw test_quant_avx512vnni
         test_integer_neon test_integer_neondot)
-  target_compile_options(${name} PRIVATE -O1 -Wno-psabi)
+  target_compile_options(${name} PRIVATE -O1 -Wno-psabi ${unrolled_options})
 endforeach()
 
 add_dependencies(test_pool meshc)

@@ -55,11 +55,7 @@ def compare(args: argparse.Namespace, name: str, batch: int, threads: int, folde
     feeds = make_feeds(model, batch)
     options = ["--inputs", save_feeds(feeds, folder), "--threads", threads]
     with pinned(threads):
-        exact = ort_session(original, threads).run(None, feeds)[0]
         session = ort_session(model, threads)
-        output_of(MESHC, "run", model, *options, "--output-dir", folder)
-        ours = np.load(folder / f"{session.get_outputs()[0].name}.npy")
-        error = np.linalg.norm(ours - exact) / np.linalg.norm(session.run(None, feeds)[0] - exact)
         iterations = max(3, args.iterations // batch)
         times = interleave(
             {
@@ -68,6 +64,10 @@ def compare(args: argparse.Namespace, name: str, batch: int, threads: int, folde
             },
             args.rounds,
         )
+        exact = ort_session(original, threads).run(None, feeds)[0]
+        output_of(MESHC, "run", model, *options, "--output-dir", folder)
+        ours = np.load(folder / f"{session.get_outputs()[0].name}.npy")
+        error = np.linalg.norm(ours - exact) / np.linalg.norm(session.run(None, feeds)[0] - exact)
     cells = [f"{ms:.1f}" for t in times.values() for ms in (t.best_ms, t.median_ms)]
     speed_up = times["ort"].best_ms / times["meshc"].best_ms
     print_row([TITLES[name], batch, threads, *cells, f"{speed_up:.2f}x", f"{error:.2f}x"])

@@ -79,7 +79,7 @@ def quantise(source: Path, target: Path, form: str, feeds: dict[str, NDArray[Any
     """Unsigned activations, and signed weights with a scale for each channel."""
     from onnxruntime import quantization
 
-    class Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
+    class Calibration(quantization.CalibrationDataReader):
         def __init__(self) -> None:
             self.batches = iter([feeds])
 

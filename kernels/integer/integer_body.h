@@ -16,6 +16,8 @@
 #include "base/arena.h"
 #include "kernels/integer/integer_kernel.h"
 
+enum { ROWS = 6 };
+
 #define INLINE static inline __attribute__((always_inline))
 
 INLINE Words words_load(const void *p) {
@@ -37,8 +39,8 @@ INLINE Words words_splat(const void *p) {
 /* The sizes are constants, so that the loops unroll and the sums stay in registers. */
 INLINE void multiply_sized(const IntegerTile *t, const int m, const int vectors,
                            const bool depthwise) {
-    Words sums[INTEGER_MR][VECTORS];
-    int64_t rows[INTEGER_MR];
+    Words sums[ROWS][VECTORS];
+    int64_t rows[ROWS];
 #pragma GCC unroll 8
     for (int i = 0; i < m; i++) {
         rows[i] = t->rows[i];
@@ -78,8 +80,8 @@ INLINE void multiply_sized(const IntegerTile *t, const int m, const int vectors,
 
 /* Fewer rows than a whole tile go in twos and ones. */
 INLINE void multiply_rows(const IntegerTile *t, const int vectors, const bool depthwise) {
-    if (t->m == INTEGER_MR) {
-        multiply_sized(t, INTEGER_MR, vectors, depthwise);
+    if (t->m == ROWS) {
+        multiply_sized(t, ROWS, vectors, depthwise);
         return;
     }
     IntegerTile rest = *t;
@@ -101,11 +103,11 @@ INLINE void multiply_vectors(const IntegerTile *t, const bool depthwise) {
 
 /* Among the other sizes, the usual one would run short of registers. */
 static __attribute__((noinline)) void multiply_whole(const IntegerTile *t) {
-    multiply_sized(t, INTEGER_MR, VECTORS, false);
+    multiply_sized(t, ROWS, VECTORS, false);
 }
 
 static void multiply(const IntegerTile *t) {
-    if (!t->depthwise && t->m == INTEGER_MR && t->vectors == VECTORS)
+    if (!t->depthwise && t->m == ROWS && t->vectors == VECTORS)
         multiply_whole(t);
     else if (t->depthwise)
         multiply_vectors(t, true);
@@ -113,7 +115,9 @@ static void multiply(const IntegerTile *t) {
         multiply_vectors(t, false);
 }
 
-static const IntegerKernel this_kernel = {.lanes = LANES,
+static const IntegerKernel this_kernel = {.mr = ROWS,
+                                          .steps_at_once = 1,
+                                          .lanes = LANES,
                                           .nr = LANES * VECTORS,
                                           .group = GROUP,
                                           .signed_codes = SIGNED_CODES,

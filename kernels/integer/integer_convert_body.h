@@ -145,7 +145,7 @@ INLINE void finish_columns(const IntegerEpilogue *e, int j, int n, int width, co
         Words sums = words_load(all + i * width) + offsets;
         if (has_rows && e->b_zeros)
             sums -= words_load(e->b_zeros + j) *
-                    words_load(e->row_sums + (e->depthwise ? j * INTEGER_MR : 0) + i * LANES);
+                    words_load(e->row_sums + j * e->row_sums_step + i * LANES);
         Vec x = floats_of(sums) * scale;
         x += bias; /* A statement of its own, which no compiler may fuse with the one before. */
         if (has_rows && e->residual) x += load_floats(e->residual + i * c_row + j, n);

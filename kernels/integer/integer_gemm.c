@@ -12,7 +12,8 @@
 #define FAIR_BLOCK_WORK 1.6e7
 #define MAX_BLOCK_WORK 2e8
 
-enum { FEWEST_ROWS = 5 * INTEGER_MR, BLOCK_ROWS = 34 * INTEGER_MR, BLOCKS_PER_THREAD = 4 };
+/* BLOCK_ROWS is a multiple of every kernel's `mr`. */
+enum { FEWEST_ROWS = 30, BLOCK_ROWS = 288, BLOCKS_PER_THREAD = 4 };
 
 typedef struct {
     const Stretch *stretches;
@@ -88,21 +89,33 @@ static IntegerTile tile_at(const Block *x, int64_t column) {
                          .prefetch = x->b};
 }
 
+static void use_chunk(IntegerTile *t, const Plan *p, int c) {
+    t->stretches = p->chunks.at[c].stretches;
+    t->n_stretches = p->chunks.at[c].n_stretches;
+    t->accumulate = c > 0;
+}
+
+static void use_rows(IntegerTile *t, const Block *x, int64_t first) {
+    t->m = (int)min_i64(x->plan->kernel->mr, x->m - first);
+    t->rows = x->scratch->rows + first;
+}
+
 /* Multiplies the rows by the panel of ones. */
 static void sum_rows(const Block *x, int64_t column, int n) {
     const Plan *p = x->plan;
-    const Chunk *last = &p->chunks.at[p->chunks.n - 1];
-    for (int j = 0; j < (p->depthwise ? n : 1); j += p->kernel->lanes) {
+    const IntegerKernel *kernel = p->kernel;
+    for (int j = 0; j < (p->depthwise ? n : 1); j += kernel->lanes) {
         IntegerTile t = tile_at(x, column + j);
         t.vectors = 1;
-        t.stretches = p->chunks.at[0].stretches;
-        t.n_stretches = last->stretches + last->n_stretches - t.stretches;
         t.b = x->b + p->packing.ones;
-        for (int64_t i = 0; i < x->m; i += INTEGER_MR) {
-            t.m = (int)min_i64(INTEGER_MR, x->m - i);
-            t.rows = x->scratch->rows + i;
-            t.sums = x->scratch->row_sums + i * INTEGER_MAX_NR + j * INTEGER_MR;
-            p->kernel->multiply(&t);
+        for (int c = 0; c < p->chunks.n; c++) {
+            use_chunk(&t, p, c);
+            for (int64_t i = 0; i < x->m; i += kernel->mr) {
+                use_rows(&t, x, i);
+                t.sums = x->scratch->row_sums + i * INTEGER_MAX_NR + j * kernel->mr;
+                kernel->multiply(&t);
+            }
+            t.b += p->chunks.at[c].steps * kernel->lanes * kernel->group;
         }
     }
 }
@@ -134,16 +147,14 @@ static void multiply_panel(Block *x, IntegerEpilogue *e, int64_t column) {
         const Chunk *chunk = &p->chunks.at[c];
         const int8_t *next = t.b + chunk->steps * width * kernel->group;
         const int64_t ahead = min_i64(next - t.b, x->b + p->packing.ones - next);
-        t.stretches = chunk->stretches;
-        t.n_stretches = chunk->n_stretches;
-        t.accumulate = c > 0;
-        t.prefetch_step = ahead / max_i64(1, chunk->steps * ceil_div(x->m, INTEGER_MR));
-        for (int64_t i = 0; i < x->m; i += INTEGER_MR) {
-            t.m = (int)min_i64(INTEGER_MR, x->m - i);
-            t.rows = x->scratch->rows + i;
+        use_chunk(&t, p, c);
+        t.prefetch_step = ahead / max_i64(1, chunk->steps * ceil_div(x->m, kernel->mr));
+        t.prefetch = next;
+        for (int64_t i = 0; i < x->m; i += kernel->mr) {
+            use_rows(&t, x, i);
             t.sums = x->scratch->sums + (p->chunks.n > 1 ? i * width : 0);
-            t.prefetch = next + i / INTEGER_MR * chunk->steps * t.prefetch_step;
             kernel->multiply(&t);
+            t.prefetch += chunk->steps * t.prefetch_step;
             if (c == p->chunks.n - 1) finish_tile(x, e, &t, i, column);
         }
         t.b = next;
@@ -153,7 +164,7 @@ static void multiply_panel(Block *x, IntegerEpilogue *e, int64_t column) {
 static IntegerEpilogue epilogue_of(const Plan *p, const Work *w) {
     const Scratch *s = w->scratch;
     IntegerEpilogue e = {.offsets = s->offsets,
-                         .depthwise = p->depthwise,
+                         .row_sums_step = p->depthwise ? p->kernel->mr : 0,
                          .dtype = p->c_type,
                          .scale = s->scale,
                          .bias = s->bias,
@@ -179,6 +190,7 @@ static bool run_product(const void *params, const Work *w) {
                .m = part_begin(p->rows, down + 1) - row};
     list_offsets(&p->a_rows, row, x.m, x.scratch->rows);
     IntegerEpilogue e = epilogue_of(p, w);
+    if (p->kernel->enter) p->kernel->enter();
     for (int64_t i = part_begin(p->matrices, group); i < part_begin(p->matrices, group + 1); i++) {
         const int rank = p->c_batch.type.rank;
         x.a = (const char *)w->data[GEMM_A] + view_offset_of(&p->a_batch, rank, i);
@@ -191,6 +203,7 @@ static bool run_product(const void *params, const Work *w) {
             multiply_panel(&x, &e, column);
         }
     }
+    if (p->kernel->leave) p->kernel->leave();
     return true;
 }
 
@@ -198,9 +211,13 @@ static bool run_product(const void *params, const Work *w) {
 
 /* Long runs are cut evenly, and short ones are taken together. There is at least one chunk. */
 static void cut_depth(Arena *a, Plan *p, const View *depth, int64_t run) {
-    const int64_t step_bytes = min_i64(p->kernel->nr, p->packing.width) * p->kernel->group;
-    const int64_t limit = cpu()->l1_bytes * 3 / 4 / step_bytes, n_runs = p->k ? p->k / run : 0;
-    const Parts parts = parts_of(p->k ? ceil_div(run, p->kernel->group) : 1, 1, limit);
+    const IntegerKernel *kernel = p->kernel;
+    const int64_t step_bytes =
+        min_i64(kernel->nr, p->packing.width) * kernel->group + kernel->mr * STEP_BYTES;
+    const int64_t limit = min_i64(INTEGER_MAX_STEPS, cpu()->l1_bytes * 7 / 8 / step_bytes);
+    const int64_t n_runs = p->k ? p->k / run : 0;
+    const Parts parts =
+        parts_of(p->k ? ceil_div(run, kernel->group) : 1, kernel->steps_at_once, limit);
     Stretch *next = NEW_ARRAY(a, Stretch, n_runs * parts.count + 1);
     Chunk chunk = {.stretches = next};
     for (int64_t r = 0; r < n_runs; r++)
@@ -242,7 +259,7 @@ static void cut_blocks(Plan *p, int64_t m, int64_t n, int threads) {
      * reading B, as if there were more. */
     const double per_element = (double)(p->packing.steps * p->kernel->group + 64);
     const double per_matrix = per_element * (double)max_i64(m, 16) * (double)p->packing.width;
-    p->rows = parts_of(m, INTEGER_MR, BLOCK_ROWS);
+    p->rows = parts_of(m, p->kernel->mr, BLOCK_ROWS);
     const double per_column = per_element * (double)max_i64(16, part_begin(p->rows, 1));
     p->columns = parts_of(n, p->kernel->nr, (int64_t)(MAX_BLOCK_WORK / per_column));
     p->matrices = parts_of(n_matrices, 1, (int64_t)(FAIR_BLOCK_WORK / per_matrix));

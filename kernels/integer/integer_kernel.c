@@ -3,6 +3,7 @@
 #include "kernels/cpu.h"
 
 const IntegerKernel *integer_kernel(void) {
+    if (cpu_has(ISA_AMX)) return integer_kernel_amx();
     if (cpu_has(ISA_AVX512VNNI)) return integer_kernel_avx512vnni();
     if (cpu_has(ISA_AVX512BW)) return integer_kernel_avx512bw();
     if (cpu_has(ISA_AVX2)) return integer_kernel_avx2();

@@ -8,14 +8,14 @@
 
 #include "kernels/simd/loops.h"
 
-enum { INTEGER_MR = 6, INTEGER_MAX_NR = 64, STEP_BYTES = 4 };
+enum { INTEGER_MAX_NR = 64, INTEGER_MAX_STEPS = 256, STEP_BYTES = 4 };
 
 /* So many steps, whose elements are adjacent in each row of A, `offset` bytes from its start. */
 typedef struct {
     int64_t offset, steps;
 } Stretch;
 
-/* Up to INTEGER_MR rows of A times one panel of B. */
+/* Up to `mr` rows of A times up to INTEGER_MAX_STEPS steps of one panel of B. */
 typedef struct {
     int m, vectors;
     const char *a;
@@ -28,7 +28,7 @@ typedef struct {
     const int8_t *prefetch; /* Fetched into the cache meanwhile, `prefetch_step` bytes a step. */
     int64_t prefetch_step;
     bool accumulate;
-    int32_t *sums; /* [m][vectors * lanes] */
+    int32_t *sums; /* [mr][vectors * lanes] */
 } IntegerTile;
 
 /* QuantizeLinear with one scale and zero point. NaN gives the type's lowest value. */
@@ -47,9 +47,9 @@ typedef struct {
     int32_t *sums;          /* As in IntegerTile. They are overwritten. */
     const int32_t *offsets; /* By column. Added. */
     /* Optional: B's zero points by column, which are multiplied by the sums of A's rows and
-     * subtracted. Those sums are [vector][INTEGER_MR][lanes]; unless `depthwise`, of one vector. */
+     * subtracted. Those are [m][lanes] for each vector, `row_sums_step` * lanes apart. */
     const int32_t *b_zeros, *row_sums;
-    bool depthwise;
+    int row_sums_step;
 
     DType dtype;               /* Of c. With i32, nothing below is applied. */
     const float *scale, *bias; /* By column. */
@@ -63,10 +63,13 @@ typedef struct {
 } IntegerEpilogue;
 
 typedef struct {
+    int mr;            /* The rows of a tile. */
+    int steps_at_once; /* It may read B up to the next multiple of so many steps. */
     int lanes, nr;     /* The columns of a vector, and of a panel. */
     int group;         /* The elements of a step: 4 or 2. */
     bool signed_codes; /* Of A. */
 
+    void (*enter)(void), (*leave)(void); /* Optional: called round a thread's products. */
     void (*multiply)(const IntegerTile *t);
     void (*finish)(const IntegerEpilogue *e);
 
@@ -84,6 +87,7 @@ const IntegerKernel *integer_kernel_neondot(void);
 const IntegerKernel *integer_kernel_avx2(void);
 const IntegerKernel *integer_kernel_avx512bw(void);
 const IntegerKernel *integer_kernel_avx512vnni(void);
+const IntegerKernel *integer_kernel_amx(void);
 
 static inline int32_t byte_value(DType dtype, const void *byte) {
     return dtype == DTYPE_I8 ? *(const int8_t *)byte : *(const uint8_t *)byte;

@@ -100,10 +100,10 @@ Job integer_stage_job(Arena *arena, const IntegerKernel *kernel, const View *a, 
                    .flip = kernel->signed_codes == (a->type.dtype == DTYPE_I8) ? 0 : SIGN_BIT,
                    .code_bytes = dtype_size(room->dtype)};
     memcpy(s->before, before, (size_t)padded->rank * sizeof *before);
-    s->lines = blocks_of(dims_product(padded->dims, 0, s->n_outer),
-                         dims_product(padded->dims, s->n_outer, last + 1) /
-                             (a->strides[last] == 1 ? 4 : 1));
-    return job_in_blocks(run_stage, s, s->lines, 0);
+    const Blocks lines = s->lines = blocks_of(dims_product(padded->dims, 0, s->n_outer),
+                                              dims_product(padded->dims, s->n_outer, last + 1) /
+                                                  (a->strides[last] == 1 ? 4 : 1));
+    return job_in_blocks(run_stage, s, lines, 0);
 }
 
 /* ---- B */
@@ -114,7 +114,8 @@ IntegerPacking integer_packing(const IntegerKernel *kernel, int64_t k, int64_t r
                         .width = round_up(n, kernel->lanes)};
     p.panels = round_up(p.width * (int64_t)sizeof(int32_t), LINE_BYTES);
     p.ones = p.panels + p.steps * p.width * kernel->group;
-    p.length = round_up(p.ones + p.steps * kernel->lanes * kernel->group, LINE_BYTES);
+    const int64_t spare = (kernel->steps_at_once - 1) * min_i64(p.width, kernel->nr);
+    p.length = round_up(p.ones + (p.steps * kernel->lanes + spare) * kernel->group, LINE_BYTES);
     return p;
 }
 
@@ -189,9 +190,10 @@ Job integer_pack_job(Arena *a, const IntegerKernel *kernel, const View *b, int n
                   .flip = b->type.dtype == DTYPE_I8 ? 0 : SIGN_BIT,
                   .n_panels = ceil_div(b->type.dims[last], kernel->nr)};
     p->packing = integer_packing(kernel, p->k, run, p->n);
-    p->blocks = blocks_of(type_elements(&p->batch.type) * (p->n_panels + 1), p->k * kernel->nr);
+    const Blocks blocks = p->blocks =
+        blocks_of(type_elements(&p->batch.type) * (p->n_panels + 1), p->k * kernel->nr);
     *packed = p->batch.type;
     packed->dtype = DTYPE_I8;
     packed->dims[packed->rank++] = p->packing.length;
-    return job_in_blocks(run_pack, p, p->blocks, 0);
+    return job_in_blocks(run_pack, p, blocks, 0);
 }

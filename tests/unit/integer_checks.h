@@ -150,10 +150,11 @@ static void check_products(Arena *arena, const IntegerKernel *kernel) {
     for (int round = 0; round < 150; round++) {
         Buffers all = {0};
         const bool tall = round % 25 == 1, deep = round % 25 == 2;
-        Trial t = {.m = 1 + random_below(&seed, 15) + (tall ? 400 : 0),
+        Trial t = {.m = 1 + random_below(&seed, 2 * kernel->mr + 3) + (tall ? 400 : 0),
                    .n = 1 + random_below(&seed, 2 * kernel->nr + 3),
                    .taps = 1 + random_below(&seed, 3),
-                   .channels = deep ? 3000 + round : random_below(&seed, 20),
+                   .channels =
+                       deep ? 3000 + round : random_below(&seed, 20 + 5 * kernel->steps_at_once),
                    .depthwise = round % 5 == 0,
                    .job = {.kernel = kernel}};
         t.job.a_type = types[random_below(&seed, 2)];

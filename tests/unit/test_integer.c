@@ -15,11 +15,13 @@ KERNEL_TEST(neondot, ISA_NEONDOT)
 KERNEL_TEST(avx2, ISA_AVX2)
 KERNEL_TEST(avx512bw, ISA_AVX512BW)
 KERNEL_TEST(avx512vnni, ISA_AVX512VNNI)
+KERNEL_TEST(amx, ISA_AMX)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         CONTEXT_TEST(test_portable), CONTEXT_TEST(test_neon),     CONTEXT_TEST(test_neondot),
         CONTEXT_TEST(test_avx2),     CONTEXT_TEST(test_avx512bw), CONTEXT_TEST(test_avx512vnni),
+        CONTEXT_TEST(test_amx),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

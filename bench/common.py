@@ -15,6 +15,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 MESHC = Path(os.environ.get("MESHC", ROOT / "build" / "meshc"))
+ALL_CORES = os.sched_getaffinity(0)
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,12 @@ def interleave(contenders: Mapping[str, Callable[[], Timing]], rounds: int) -> d
 
 def ort_session(model: Path, threads: int) -> Any:
     """ONNX Runtime with all its graph optimisations. Make it while pinned."""
+    # First imported on fewer cores than there are, it runs 8-bit models about 40% slower.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, ALL_CORES)
     import onnxruntime
 
+    os.sched_setaffinity(0, cores)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     settings.log_severity_level = 3

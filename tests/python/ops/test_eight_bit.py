@@ -83,7 +83,7 @@ def test_convolutions_of_every_kind(rng):
         y = g.ConvInteger(image, pick(rng, w, g.input(w)), x_zero, w_zero, group=groups, **window)
         centred = x.astype(int) - x_zero, w.astype(int) - w_zero.reshape(-1, 1, 1, 1)
         expected[g.output(y)] = plain_convolution(*centred, groups, stride, dilation, pads)
-    others = [{"env": {"MESHC_ISA": isa}, "threads": 2} for isa in ("portable", "avx2")]
+    others = [{"env": {"MESHC_ISA": isa}, "threads": 2} for isa in ("avx2", "avx512vnni")]
     check(g, expected, [*SPLITS, SPATIAL, *others])
 
 

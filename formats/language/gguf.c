@@ -9,9 +9,9 @@
 #include "formats/language/settings.h"
 
 /* GGUF has room for few end tokens, so its readers also know these by their text. */
-static const char *const end_markers[] = {"<|im_end|>",   "<|eot_id|>",    "<|eom_id|>",
-                                          "<|end|>",      "<|endoftext|>", "<|end_of_text|>",
-                                          "<end_of_turn>"};
+static const char *const end_markers[] = {"<|im_end|>",    "<|eot_id|>",    "<|eom_id|>",
+                                          "<|end|>",       "<|endoftext|>", "<|end_of_text|>",
+                                          "<end_of_turn>", "<eos>"};
 
 /* Gemma 3's largest model scales its scores by width / heads, which its file does not state. */
 enum { GEMMA_27B_LAYERS = 62 };
@@ -77,6 +77,8 @@ static void read_arithmetic(Describer *g) {
     bool by_width = g->family->windows == WINDOWS_PERIODIC && d->n_layers == GEMMA_27B_LAYERS;
     d->score_scale =
         1 / sqrt(by_width ? (double)d->width / (double)d->heads : (double)d->head_size);
+    /* Qwen1.5's files state this, though its blocks follow each other as in any Qwen2. */
+    if (d->switches & FAMILY_QKV_BIAS) setting(s, "use_parallel_residual");
     if (!setting_flag(s, "attention.causal", true))
         setting_refuse(s, "attention.causal", "is false, but only decoders are supported");
     settings_require_off(s, "attn_logit_softcapping attention.max_alibi_bias attention.clamp_kqv "
@@ -122,7 +124,11 @@ static Status read_rotary(Describer *g, int64_t context, Rotary *r) {
         stretch.low = setting_positive(s, "rope.scaling.yarn_beta_slow", 1);
         stretch.high = setting_positive(s, "rope.scaling.yarn_beta_fast", 32);
         rotary_scale_yarn(r, stretch, base, true);
-        r->gain *= setting_positive(s, "rope.scaling.yarn_attn_factor", yarn_gain(factor, 1));
+        /* Converters store two settings under this key: a gain, which no model sets below 1, and
+         * `attn_factor`, which damps the usual gain. */
+        const double usual = yarn_gain(factor, 1);
+        const double stated = setting_positive(s, "rope.scaling.yarn_attn_factor", usual);
+        r->gain *= stated < 1 ? stated * usual : stated;
         *length = max_i64(*length, (int64_t)fmin(factor * (double)original, MAX_CONTEXT));
     } else if (!same_text(type, "none") && !same_text(type, "longrope")) {
         setting_refuse(s, "rope.scaling.type", "is \"%s\"; meshc knows linear, yarn and longrope",

@@ -116,6 +116,7 @@ static void scale_by_yarn(const Describer *c, Settings *rope, int64_t original, 
     double gain = above > 0 && below > 0
                       ? yarn_gain(stretch.factor, above) / yarn_gain(stretch.factor, below)
                       : yarn_gain(stretch.factor, 1);
+    gain *= setting_positive(rope, "attn_factor", 1);
     r->gain = setting_positive(rope, "attention_factor", gain);
     *length = max_i64(*length, (int64_t)fmin(stretch.factor * (double)original, MAX_CONTEXT));
 }
@@ -178,7 +179,20 @@ static const Rotary *read_rotary(const Describer *c, Settings *rope, double base
     return r;
 }
 
-/* Older files have `rope_scaling`, and bases of their own. Newer ones have `rope_parameters`. */
+/* Older files have `rope_scaling`, and bases of their own. Newer ones have `rope_parameters`, whose
+ * base and share still count if a `rope_scaling` has been added, as model cards advise. */
+static const Rotary *read_either_rotary(const Describer *c, Settings *older, Settings *newer,
+                                        double base) {
+    if (!json_object_size(older->values)) return read_rotary(c, newer, base);
+    static const char *const kept[] = {"rope_theta", "partial_rotary_factor"};
+    for (int i = 0; i < COUNT_OF(kept); i++) {
+        json_t *value = setting(older, kept[i]) ? NULL : setting(newer, kept[i]);
+        if (value && json_object_set(older->values, kept[i], value) != 0)
+            *older->status = FAIL(older->arena->cx, STATUS_FAILED, NO_LOC, "out of memory");
+    }
+    return read_rotary(c, older, base);
+}
+
 static void read_rotaries(const Describer *c) {
     Settings *s = c->s;
     const double base = setting_is_null(s, "rope_theta")
@@ -191,12 +205,11 @@ static void read_rotaries(const Describer *c) {
         Settings of_full = settings_inside(&newer, "full_attention");
         Settings of_sliding = settings_inside(&newer, "sliding_attention");
         settings_finish(&newer, NULL);
-        full = read_rotary(c, json_object_size(older.values) ? &older : &of_full,
-                           setting_positive(&of_full, "rope_theta", base));
+        full = read_either_rotary(c, &older, &of_full, base);
         sliding = read_rotary(c, &of_sliding,
                               setting_positive(s, "rope_local_base_freq", WINDOWED_ROPE_BASE));
     } else {
-        full = sliding = read_rotary(c, json_object_size(older.values) ? &older : &newer, base);
+        full = sliding = read_either_rotary(c, &older, &newer, base);
     }
     for (int i = 0; i < c->d->n_layers; i++)
         c->d->layers[i].rotary = c->d->layers[i].window ? sliding : full;

@@ -112,7 +112,7 @@ static void pass_over(const Importer *im, const char *const *globs) {
 
 /* ---- The folder */
 
-/* Gemma 3 as a whole also reads images. Its text model has settings and a prefix of its own. */
+/* Gemma 3 as a whole also reads images. Its text model has settings of its own. */
 static Status describe_text_model(Importer *im, Settings *config, int64_t context) {
     Settings text = settings_inside(config, "text_config");
     TRY(hf_config_describe(&text, context, &im->d));
@@ -120,9 +120,21 @@ static Status describe_text_model(Importer *im, Settings *config, int64_t contex
     setting(config, "vision_config");
     setting(config, "mm_tokens_per_image");
     if (!setting_flag(config, "tie_word_embeddings", true)) im->d.switches &= ~FAMILY_TIED;
-    for (int part = 0; part <= PART_LAYER; part++)
-        im->d.names.of[part] = arena_printf(im->arena, "language_model.%s", im->d.names.of[part]);
     return hf_config_finish(config);
+}
+
+/* Its tensors have the published names, or those of transformers' modules, as some trainers save.
+ */
+static void name_text_model(Importer *im) {
+    const bool by_modules = weights_find(&im->weights, "model.language_model.norm.weight");
+    for (int part = 0; part <= PART_LAYER; part++) {
+        const char **name = &im->d.names.of[part], *inner = after_prefix(*name, "model.");
+        if (!by_modules)
+            *name = arena_printf(im->arena, "language_model.%s", *name);
+        else if (inner)
+            *name = arena_printf(im->arena, "model.language_model.%s", inner);
+    }
+    pass_over(im, for_images);
 }
 
 static Status read_end_tokens(Importer *im, Settings *config) {
@@ -160,7 +172,7 @@ Status hf_folder_import(Ctx *cx, const char *folder, int64_t context, Module **o
     TRY(read_end_tokens(&im, &config));
     TRY(read_tensors(&im));
     pass_over(&im, derived);
-    if (reads_images) pass_over(&im, for_images);
+    if (reads_images) name_text_model(&im);
     /* As in transformers, an output matrix that the files hold is the one that counts. */
     if (weights_find(&im.weights, arena_printf(brief, "%s.weight", im.d.names.of[PART_OUTPUT])))
         im.d.switches &= ~FAMILY_TIED;

@@ -162,14 +162,22 @@ def test_remarks_change_nothing(tmp_path):
         assert source(tmp_path) == plain
 
 
+def test_a_remark_of_older_qwen_files_changes_nothing(tmp_path):
+    model, path = random_model("qwen2", **TINY), tmp_path / "m.gguf"
+    plain = re.sub(r"offset\W+\d+", "", source(model.save_gguf(path)))
+    model.save_gguf(path, metadata={"qwen2.use_parallel_residual": True})
+    assert re.sub(r"offset\W+\d+", "", source(path)) == plain
+
+
 def test_end_tokens(tmp_path):
     model = random_model(**TINY, eos_token_id=7)
     assert end_tokens(model.save_folder(tmp_path)) == [7]
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [9, 4], "top_k": 20}')
     assert end_tokens(tmp_path) == [9, 4]
-    metadata = {"tokenizer.ggml.tokens": ["a", "<b>", "<|im_end|>", "<|im_end|>x", ""] + 35 * ["c"]}
+    metadata = {"tokenizer.ggml.tokens": ["a", "<b>", "<|im_end|>", "<|im_end|>x", "", "<eos>"]}
+    metadata["tokenizer.ggml.tokens"] += 34 * ["c"]
     metadata["tokenizer.ggml.eot_token_id"] = 11
-    assert end_tokens(model.save_gguf(tmp_path / "m.gguf", metadata=metadata)) == [7, 11, 2]
+    assert end_tokens(model.save_gguf(tmp_path / "m.gguf", metadata=metadata)) == [7, 11, 2, 5]
 
 
 def test_context_length(tmp_path):

@@ -151,9 +151,32 @@ def test_longrope_follows_the_context(tmp_path):
     check_logits(model.save_gguf(tmp_path / "m.gguf"), model.logits(ids), ids, context=100)
 
 
-def test_the_text_model_of_a_whole_gemma(tmp_path):
+def test_a_factor_that_cancels_the_gain_of_yarn(tmp_path):
+    """As in DeepSeek-R1-0528-Qwen3. GGUF has one key for that factor and for the gain itself."""
+    model, factor = model_of("qwen2"), 1 / (1 + 0.1 * np.log(YARN["factor"]))
+    expected = replace(
+        model, config=model.config | {"rope_scaling": YARN | {"attention_factor": 1}}
+    )
+    expected = expected.logits(IDS)
+    assert np.abs(expected - model.logits(IDS)).max() > 0.01
+    damped = model.config | {"rope_scaling": YARN | {"attn_factor": factor}}
+    check_logits(replace(model, config=damped).save_folder(tmp_path), expected)
+    for stated in factor, 1.0:
+        metadata = {"qwen2.rope.scaling.yarn_attn_factor": float(stated)}
+        check_logits(model.save_gguf(tmp_path / "m.gguf", metadata=metadata), expected)
+
+
+def test_a_scaling_added_to_a_newer_file_keeps_its_base(tmp_path):
+    model = random_model("qwen3", rope_scaling=YARN, rope_theta=100.0)
+    config = model.config | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}
+    del config["rope_theta"]
+    check_logits(replace(model, config=config).save_folder(tmp_path), model.logits(IDS))
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_the_text_model_of_a_whole_gemma(tmp_path, prefix):
     text = model_of("gemma3")
-    weights = {f"language_model.{name}": x for name, x in text.weights.items()}
+    weights = {name.replace("model.", prefix): x for name, x in text.weights.items()}
     weights["vision_tower.vision_model.post_layernorm.weight"] = np.ones(8, np.float32)
     config = {"model_type": "gemma3", "text_config": text.config, "vision_config": {}}
     check_logits(

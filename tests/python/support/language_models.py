@@ -343,7 +343,7 @@ class LanguageModel:
         first, last = np.log(turns[0] / np.array([32, 1])) / np.log(turns[0] / turns[1])
         ends = [max(np.floor(first), 0), np.ceil(last)]
         slowing = np.interp(np.arange(len(plain)), ends, [1, 1 / rope["factor"]])
-        return plain * slowing, 1 + 0.1 * np.log(rope["factor"])
+        return plain * slowing, rope.get("attention_factor", 1 + 0.1 * np.log(rope["factor"]))
 
     def window(self, layer):
         if self.is_gemma:

@@ -4,7 +4,9 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "base/text.h"
 #include "driver/generate/carried.h"
+#include "driver/session/program_cache.h"
 
 struct Draft {
     Arena *arena;
@@ -34,6 +36,23 @@ Status draft_open(Arena *a, const char *name, const Model *target, Draft **out) 
     return decoder_adapt(a, canonical, &d->model);
 }
 
+/* Each of the two pools has been sized as if it had this rank's stated limit to itself. */
+static Status share_memory(const Draft *d, const Decoder *target, int64_t *n_pages) {
+    const int64_t limit = d->model.options->memory_limit;
+    if (!limit) return STATUS_OK;
+    const Executor *own = session_executor(d->decoder.session);
+    const Executor *other = session_executor(target->session);
+    const int64_t held = executor_held_bytes(own) + executor_held_bytes(other);
+    const int64_t page_bytes = executor_page_bytes(own) + executor_page_bytes(other);
+    const int64_t room = (int64_t)((double)(limit - held) * POOL_SHARE_OF_LIMIT) / page_bytes;
+    *n_pages = min_i64(*n_pages, room);
+    if (room > 0) return STATUS_OK;
+    return REFUSE(d->arena->cx, FILE_LOC(d->model.source->path),
+                  "this draft and rank 0's part of the model take %s, so the memory limit of %s "
+                  "leaves no room for keys and values; raise it, or use a smaller draft",
+                  bytes_text(d->arena, (double)held), bytes_text(d->arena, (double)limit));
+}
+
 Status draft_load(Draft *d, const Decoder *target, const ExecutorOptions *options,
                   int64_t *n_pages) {
     if (!d->model.source) return STATUS_OK;
@@ -51,7 +70,7 @@ Status draft_load(Draft *d, const Decoder *target, const ExecutorOptions *option
                       own, target->vocabulary);
     d->shared_vocabulary = min_i64(own, target->vocabulary);
     *n_pages = min_i64(*n_pages, session_pages(d->decoder.session));
-    return STATUS_OK;
+    return share_memory(d, target, n_pages);
 }
 
 Decoder *draft_decoder(Draft *d) { return d->model.source ? &d->decoder : NULL; }

@@ -61,9 +61,6 @@ struct ProgramCache {
     bool overlaps, blames_host;
 };
 
-/* The pool leaves room for the constants of further programs, and on a host for other processes. */
-static const double SHARE_OF_LIMIT = 0.98, SHARE_OF_HOST = 0.5;
-
 static void drop(ProgramCache *cache, Entry *entry) {
     ctx_destroy(&entry->own);
     arena_reset(&entry->kept);
@@ -105,7 +102,8 @@ ProgramCache *program_cache_new(Arena *a, const World *w, const Model *model,
         for (int i = 0; i < COUNT_OF(cache->kept); i++) cache->kept[i].split = request->split;
         cache->memory.limit = memory_limit(request);
         if (is_step_program(model->source) || request->carry.n)
-            cache->memory.page_share = request->memory_limit ? SHARE_OF_LIMIT : SHARE_OF_HOST;
+            cache->memory.page_share =
+                request->memory_limit ? POOL_SHARE_OF_LIMIT : POOL_SHARE_OF_HOST;
     }
     add_entry(cache);
     arena_defer(a, drop_entries, cache);

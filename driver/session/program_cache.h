@@ -24,6 +24,10 @@ typedef struct {
     uint64_t keys[MAX_RUN_SLOTS];
 } LoadedProgram;
 
+/* The pool leaves room for the constants of further programs, and on a host for other processes. */
+#define POOL_SHARE_OF_LIMIT 0.98
+#define POOL_SHARE_OF_HOST 0.5
+
 typedef struct ProgramCache ProgramCache;
 
 /* Not collective. Copies the model, which is NULL except on rank 0. It ends with `a`. */

@@ -77,10 +77,15 @@ static int64_t slot_bytes(const Executor *e) {
     return all_scratch_bytes(e) + e->program->work_bytes;
 }
 
+int64_t executor_held_bytes(const Executor *e) {
+    int64_t held = e->workspace->store.bytes;
+    for (int i = 0; i < MAX_RUN_SLOTS; i++) held += e->workspace->slots[i].bytes;
+    return held;
+}
+
 int executor_slots_that_fit(const Executor *e, int wanted, int64_t limit) {
     const Workspace *ws = e->workspace;
-    int64_t held = ws->store.bytes + weight_refs_missing_bytes(e->weights);
-    for (int i = 0; i < MAX_RUN_SLOTS; i++) held += ws->slots[i].bytes;
+    int64_t held = executor_held_bytes(e) + weight_refs_missing_bytes(e->weights);
     for (int n = 0; n < wanted; n++) {
         held += max_i64(slot_bytes(e) - ws->slots[n].bytes, 0);
         for (int i = 0; i < e->inputs.n; i++) held += e->inputs.at[i]->bytes;
@@ -152,8 +157,7 @@ Status executor_load(Executor *e, int *n_slots) {
 Status executor_attach_pages(Executor *e, int64_t limit, double share, int *n_pages) {
     Workspace *ws = e->workspace;
     const RankProgram *p = e->program;
-    int64_t left = limit - ws->store.bytes;
-    for (int i = 0; i < MAX_RUN_SLOTS; i++) left -= ws->slots[i].bytes;
+    const int64_t left = limit - executor_held_bytes(e);
     if (!ws->pages) TRY(page_pool_new(ws->arena, p, (int64_t)((double)left * share), &ws->pages));
     *n_pages = page_pool_size(ws->pages);
     for (int id = 0; id < p->buffers.n; id++) {
@@ -170,6 +174,8 @@ Status executor_attach_pages(Executor *e, int64_t limit, double share, int *n_pa
     }
     return STATUS_OK;
 }
+
+int64_t executor_page_bytes(const Executor *e) { return page_pool_stride(e->workspace->pages); }
 
 PageShare *executor_page_share(const Executor *e, const char *name) {
     return page_pool_find(e->workspace->pages, name);

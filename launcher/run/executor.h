@@ -44,6 +44,11 @@ Status executor_load(Executor *e, int *n_slots);
  * leaves. Sets how many pages this rank has room for. */
 Status executor_attach_pages(Executor *e, int64_t limit, double share, int *n_pages);
 
+/* What the workspace holds on this rank: all weights and run slots, and for each page that is used.
+ */
+int64_t executor_held_bytes(const Executor *e);
+int64_t executor_page_bytes(const Executor *e);
+
 /* Whether the load failed on the values of constants, such as positions beyond their table. */
 bool executor_met_data_error(const Executor *e);
 

@@ -16,6 +16,7 @@ struct PagePool {
     Map entries; /* By name. */
     char *memory;
     size_t bytes;
+    int64_t stride;
     int n_pages;
 };
 
@@ -43,6 +44,7 @@ Status page_pool_new(Arena *a, const RankProgram *program, int64_t bytes, PagePo
     arena_defer(a, unmap, pool);
     const int64_t stride = (ceil_div(program->page_bytes, STRIDE_UNIT) | 1) * STRIDE_UNIT;
     if (program->page_bytes) {
+        pool->stride = stride;
         pool->n_pages = (int)min_i64(bytes / stride, MAX_PAGES);
         if (pool->n_pages < 1)
             return REFUSE(a->cx, NO_LOC,
@@ -72,6 +74,8 @@ Status page_pool_new(Arena *a, const RankProgram *program, int64_t bytes, PagePo
 }
 
 int page_pool_size(const PagePool *pool) { return pool->n_pages; }
+
+int64_t page_pool_stride(const PagePool *pool) { return pool->stride; }
 
 PageShare *page_pool_find(const PagePool *pool, const char *name) {
     Entry *entry = map_get_name(&pool->entries, name);

@@ -19,6 +19,9 @@ Status page_pool_new(Arena *a, const RankProgram *program, int64_t bytes, PagePo
 /* MAX_PAGES if the rank has no share. */
 int page_pool_size(const PagePool *pool);
 
+/* The bytes that a page takes; 0 if the rank has no share. */
+int64_t page_pool_stride(const PagePool *pool);
+
 /* NULL unless the pool's first program had a buffer of that name. */
 PageShare *page_pool_find(const PagePool *pool, const char *name);
 

@@ -130,6 +130,22 @@ def test_the_memory_limit_bounds_the_context(meshc, folder):
             assert_logprobs(range(20), tokens)
 
 
+def test_a_draft_shares_the_memory_limit(meshc, folder):
+    """The model is its own draft, so each byte is needed twice."""
+
+    def pages(limit, draft=None):
+        with meshc.Generator(
+            folder, threads=1, draft=draft, options=["--memory-limit", limit]
+        ) as g:
+            return g.counters().pages
+
+    alone = pages(4 << 20)
+    assert pages(8 << 20, folder) == alone
+    held = (4 << 20) - alone * 3 * 4096  # A page of 8 KiB takes three blocks.
+    with pytest.raises(meshc.RefusedError, match="use a smaller draft"):
+        pages(held * 3 // 2, folder)
+
+
 def test_closing_or_dropping_a_stream_cancels_it(generator):
     closed, dropped = generator.stream([1]), generator.stream([2])
     next(closed), next(dropped)

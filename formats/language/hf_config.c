@@ -12,12 +12,14 @@ static const char *const harmless[] = {
     "id2label", "label2id", "pruned_heads", "tf_legacy_loss", "tie_encoder_decoder", "is_decoder",
     /* Training. */
     "*_dropout", "*_pdrop", "gradient_checkpointing", "initializer_range", "pretraining_tp",
-    "router_aux_loss_coef", "router_jitter_noise",
+    "router_aux_loss_coef", "router_jitter_noise", "finetuning_task", "problem_type",
+    "task_specific_params",
     /* The tokenizer, and sampling. */
     "*_token_id", "*_token_index", "tokenizer_class", "*_penalty", "do_sample",
     "max_length", "min_length", "max_sequence_length", "model_max_length", "seq_length",
     "early_stopping", "*no_repeat_ngram_size", "num_beam*", "num_return_sequences",
     "remove_invalid_values", "return_dict_in_generate", "temperature", "top_k", "top_p", "typical_p",
+    "min_p", "*_cutoff", "*_new_tokens", "bad_words_ids", "*suppress_tokens", "prefix",
     NULL};
 /* clang-format on */
 

@@ -156,10 +156,30 @@ def test_remarks_change_nothing(tmp_path):
     remarks = {"_name_or_path": "a/b", "architectures": ["LlamaForCausalLM"], "hidden_size": 32.0}
     remarks |= {"torch_dtype": "bfloat16", "transformers.js_config": {}, "rope_interleaved": False}
     remarks |= {"attention_dropout": 0.1, "unheard_of": None, "rope_scaling": None}
+    remarks |= {"bad_words_ids": [[3]], "begin_suppress_tokens": [1], "eta_cutoff": 0.0}
+    remarks |= {"max_new_tokens": 64, "task_specific_params": {}, "problem_type": "regression"}
     for encoding in ["utf-8-sig", "utf-16"]:
         text = json.dumps(model.config | remarks, indent=1)
         (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
         assert source(tmp_path) == plain
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"is_llama_config": True, "pretraining_tp": 1, "mlp_bias": False}),
+        ("mixtral", {"output_router_logits": False, "router_aux_loss_coef": 0.02}),
+        ("qwen2", {"max_window_layers": 21, "sliding_window": 32768, "use_sliding_window": False}),
+        ("gemma3_text", {"attn_logit_softcapping": None, "cache_implementation": "hybrid"}),
+        ("phi3", {"auto_map": {}, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "attention_bias": False}),
+    ],
+)
+def test_settings_that_published_models_have_change_nothing(tmp_path, family, settings):
+    model = random_model(family, **TINY)
+    plain = source(model.save_folder(tmp_path))
+    usual = {"bos_token_id": 1, "pad_token_id": 0, "initializer_range": 0.02, "use_cache": True}
+    usual |= {"attention_dropout": 0.0, "transformers_version": "4.40.2"}
+    assert source(edited(model, **usual, **settings).save_folder(tmp_path)) == plain
 
 
 def test_a_remark_of_older_qwen_files_changes_nothing(tmp_path):

@@ -1,8 +1,8 @@
 """Times the text layer: streaming clients, a second turn, embedding a file, and a soak.
 
 The clients run on the same cores as the service. The paragraphs are those of Python's reference
-manual and of the system's licences. Both embedders are timed from text to vectors, with the model
-loaded, and ONNX Runtime gets the best of several batch sizes.
+manual and docstrings, and of the system's licences. Both embedders are timed from text to vectors,
+with the model loaded, and ONNX Runtime gets the best of several batch sizes.
 """
 
 import argparse
@@ -51,6 +51,8 @@ CLIENTS, NEW_TOKENS = 16, 64
 def paragraphs(count: int) -> list[str]:
     pages = list(pydoc_data.topics.topics.values())
     pages += [path.read_text() for path in sorted(Path("/usr/share/common-licenses").iterdir())]
+    for path in sorted(Path(statistics.__file__).parent.glob("[a-z]*.py")):
+        pages += re.findall(r'^ *"""(.+?)"""$', path.read_text(errors="replace"), re.M | re.S)
     found = (" ".join(part.split()) for page in pages for part in re.split(r"\n\s*\n", page))
     texts = list(dict.fromkeys(text for text in found if text.count(" ") >= 8))
     return random.Random(0).sample(texts, count)

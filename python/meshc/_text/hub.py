@@ -13,61 +13,74 @@ _ENCODER_FILES = ["modules.json", "sentence_bert_config.json", "config_sentence_
 ONNX_FILES = ["onnx/model.onnx", "model.onnx"]
 
 
-def _fetch(repository: str, name: str) -> Path | None:
-    """None if the hub says that there is no such file. Any other failure is an error."""
-    import huggingface_hub as hub
+class _Repository:
+    """All files come from the commit of the first, and so lie in one folder."""
 
-    try:
-        return Path(hub.hf_hub_download(repository, name))
-    except Exception as error:  # A broken connection raises the kinds of the hub's HTTP library.
-        if isinstance(error, hub.errors.EntryNotFoundError):
-            answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-            is_known_absent = hub.try_to_load_from_cache(repository, name) is not None
-            if is_known_absent or (answer is not None and answer.status_code in (403, 404)):
-                return None
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._commit: str | None = None
+
+    def fetch(self, file: str) -> Path | None:
+        """None if the hub says that there is no such file. Any other failure is an error."""
+        import huggingface_hub as hub
+
+        try:
+            path = Path(hub.hf_hub_download(self._name, file, revision=self._commit))
+        except Exception as error:  # A broken connection raises its HTTP library's kinds.
+            if isinstance(error, hub.errors.EntryNotFoundError):
+                said = getattr(error, "response", None) or getattr(
+                    error.__cause__, "response", None
+                )
+                noted = hub.try_to_load_from_cache(self._name, file, revision=self._commit)
+                if noted is not None or (said is not None and said.status_code in (403, 404)):
+                    return None
+            raise RefusedError(
+                f"{self._name}: is not on this disk, and its {file} cannot be downloaded: {error}"
+            ) from None
+        commit = path.parents[len(Path(file).parts) - 1].name
+        if self._commit not in (None, commit):
+            raise RefusedError(f"{self._name}: the hub gave {file} of another commit; try again")
+        self._commit = commit
+        return path
+
+    def fetch_first(self, *files: str) -> Path:
+        for file in files:
+            if path := self.fetch(file):
+                return path
         raise RefusedError(
-            f"{repository}: is not on this disk, and its {name} cannot be downloaded: {error}"
-        ) from None
+            f"{self._name}: is not on this disk, and the hub gives no {' or '.join(files)} for it; "
+            "check the name, or give a single file as OWNER/NAME/FILE.gguf or OWNER/NAME/FILE.onnx"
+        )
 
 
-def _fetch_first(repository: str, *names: str) -> Path:
-    for name in names:
-        if path := _fetch(repository, name):
-            return path
-    raise RefusedError(
-        f"{repository}: is not on this disk, and the hub gives no {' or '.join(names)} for it; "
-        "check the name, or give a single file as OWNER/NAME/FILE.gguf or OWNER/NAME/FILE.onnx"
-    )
-
-
-def _fetch_gguf(repository: str, name: str) -> Path:
-    first = _fetch_first(repository, name)
+def _fetch_gguf(repository: _Repository, name: str) -> Path:
+    first = repository.fetch_first(name)
     if match := _PART.fullmatch(name):
         for part in range(2, int(match[2]) + 1):
-            _fetch_first(repository, f"{match[1]}-{part:05}-of-{match[2]}.gguf")
+            repository.fetch_first(f"{match[1]}-{part:05}-of-{match[2]}.gguf")
     return first
 
 
-def _download(repository: str, file: str | None) -> Path:
+def _download(repository: _Repository, file: str | None) -> Path:
     if file and file.endswith(".gguf"):
         return _fetch_gguf(repository, file)
-    folder = _fetch_first(repository, "config.json").parent
-    _fetch_first(repository, "tokenizer.json")
+    folder = repository.fetch_first("config.json").parent
+    repository.fetch_first("tokenizer.json")
     is_decoder = states_decoder(folder)
     for name in ["tokenizer_config.json", *(_DECODER_FILES if is_decoder else _ENCODER_FILES)]:
-        _fetch(repository, name)
+        repository.fetch(name)
     if is_decoder and not file:
-        weights = _fetch_first(repository, "model.safetensors", "model.safetensors.index.json")
+        weights = repository.fetch_first("model.safetensors", "model.safetensors.index.json")
         if weights.suffix == ".json":
             for shard in sorted(set(read_json(weights, {}).get("weight_map", {}).values())):
-                _fetch_first(repository, shard)
+                repository.fetch_first(shard)
         return folder
     for module in read_json(folder / "modules.json", []):
         if module.get("type", "").endswith(".Pooling"):
-            _fetch_first(repository, f"{module['path']}/config.json")
-    model = _fetch_first(repository, *([file] if file else ONNX_FILES))
+            repository.fetch_first(f"{module['path']}/config.json")
+    model = repository.fetch_first(*([file] if file else ONNX_FILES))
     for ending in "_data", ".data":
-        _fetch(repository, model.relative_to(folder).as_posix() + ending)
+        repository.fetch(model.relative_to(folder).as_posix() + ending)
     return model
 
 
@@ -82,7 +95,7 @@ def find_model(model: str) -> Path:
     match = _NAME.fullmatch(model)
     if match and is_hub_name(model):
         with reading_settings(Path(model)):
-            return _download(match["repository"], match["file"])
+            return _download(_Repository(match["repository"]), match["file"])
     if not Path(model).exists():
         raise RefusedError(f"{model}: there is no such file or folder")
     return Path(model)

@@ -1,5 +1,6 @@
 """Tokenizers from GGUF files, chat templates, and tokens turned back into text."""
 
+import itertools
 import json
 
 import pytest
@@ -121,8 +122,22 @@ def test_malformed_settings_are_refused(tmp_path):
         from_folder(tmp_path, byte_pair_tokenizer(), [{"template": "without a name"}])
 
 
+def test_a_commit_during_a_download_does_not_part_the_files(monkeypatch, tmp_path):
+    commits = itertools.count()
+
+    def download(_, name, revision=None):
+        path = tmp_path / (revision or f"commit{next(commits)}") / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text('{"architectures": ["LlamaForCausalLM"]}')
+        return path
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    folder = staged("meshc._text.hub").find_model("owner/name")
+    assert (folder / "model.safetensors").exists() and (folder / "tokenizer.json").exists()
+
+
 def test_a_broken_download_and_a_mistyped_path_are_refused(monkeypatch, tmp_path):
-    def break_off(*_):
+    def break_off(*_, **__):
         raise RuntimeError("peer closed the connection")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", break_off)

@@ -126,6 +126,8 @@ ValueVec trace_main(Tracer *t, const Region *source);
 
 #define FOLLOWS_LENGTH "depends on the state's length, other than as causal attention to a cache"
 
+/* ---- trace_values.c */
+
 _Noreturn void trace_refuse(const Tracer *t, const char *reason);
 
 static inline void trace_require(const Tracer *t, bool condition, const char *reason) {
@@ -147,6 +149,9 @@ Extent extent_of(Tracer *t, const Traced *x);
 /* Refuses what has none. */
 Value *value_of(Tracer *t, Traced *x);
 
+/* An integer field's one piece as a value, which broadcasts to the extent. */
+Value *build_form(Tracer *t, const Extent *e, Affine form);
+
 /* `count` rows of a table along an axis, from `first` on. */
 Value *build_table_rows(Tracer *t, Value *table, int axis, Affine first, Affine count);
 
@@ -158,6 +163,9 @@ int64_t typed_length(const Tracer *t, Affine form);
 
 /* Whether a form in the lengths is at least 0. Refuses if that depends on them. */
 bool decide(Tracer *t, Affine form);
+
+/* From now on, a form in the lengths is at least 0. */
+void assume_lengths(Tracer *t, Affine form);
 
 /* From now on, the past and the new tokens are at most so many. */
 void limit_length(Tracer *t, int64_t longest);

@@ -401,7 +401,8 @@ static const Field *constant_of_shape(Tracer *t) {
     const Attr *value = node_attr(t->node, "value");
     if (!value) return field_of(&t->lengths, DTYPE_F32, &e, (Piece){0});
     const Tensor *fill = build_peek(&t->folder, build_tensor(&t->folder, value->tensor));
-    const Piece *piece = uniform_piece(fill ? field_of_tensor(&t->lengths, fill) : NULL);
+    if (!fill) return NULL;
+    const Piece *piece = uniform_piece(field_of_tensor(&t->lengths, fill));
     return piece ? field_of(&t->lengths, fill->type.dtype, &e, *piece) : NULL;
 }
 

@@ -1,12 +1,16 @@
 """Models in which data decides shapes, beside ONNX Runtime.
 
-    python bench/cuts.py speed                       # Piper and SSDlite, on inputs never seen before
-    python bench/cuts.py check                       # all four, on 1, 2 and 3 ranks
+    python bench/cuts.py speed                       # Piper and SSDlite, each input a new one
+    python bench/cuts.py check                       # all, on 1, 2 and 3 ranks
     python bench/cuts.py check --models kokoro --ranks 2 --split pipeline
 
 Piper and Kokoro are downloaded, and run without noise. The detectors are torchvision's, with random
 weights, and are exported on first use. Their threshold lets 1 in 100 scores through, so that the
 number of boxes changes from image to image.
+
+Kokoro takes the phases of a spectrum, which jump from pi to -pi with the last bits of a sum. So its
+durations must be equal, but its spectrum only about as near as ONNX Runtime's own is without graph
+optimisations. With those phases set to zero, its waveform is compared.
 """
 
 from __future__ import annotations
@@ -22,6 +26,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
@@ -31,7 +36,13 @@ sys.path.insert(0, str(MESHC.parent / "python"))
 import meshc
 
 Array = NDArray[Any]
-TITLES = {"piper": "Piper", "ssdlite": "SSDlite", "kokoro": "Kokoro", "rcnn": "Faster R-CNN"}
+TITLES = {
+    "piper": "Piper",
+    "ssdlite": "SSDlite",
+    "kokoro": "Kokoro",
+    "rcnn": "Faster R-CNN",
+    "phaseless": "Kokoro without phases",
+}
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 SIDE = 320
@@ -74,11 +85,17 @@ def export_detector(name: str, path: Path) -> None:
     )
 
 
-def expose_durations(path: Path) -> None:
+def expose_durations(path: Path, keeps_phases: bool) -> None:
     """Saves Kokoro with each phoneme's number of frames as a second output."""
     model = onnx.load(hf_hub_download(KOKORO, "onnx/model.onnx"))
     (durations,) = (node.output[0] for node in model.graph.node if node.op_type == "Clip")
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info(durations))
+    if not keeps_phases:
+        nodes = {
+            node.name.removeprefix("/decoder/decoder/generator/"): node for node in model.graph.node
+        }
+        nodes["Where_1"].op_type = "Sub"
+        nodes["Where_1"].input[:] = 2 * [nodes["Sqrt"].output[0]]
     onnx.save(model, path)
 
 
@@ -88,8 +105,8 @@ def model_path(name: str, folder: Path) -> Path:
     path = folder / f"{name}.onnx"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        if name == "kokoro":
-            expose_durations(path)
+        if name in ("kokoro", "phaseless"):
+            expose_durations(path, name == "kokoro")
         else:
             export_detector(name, path)
     return path
@@ -106,7 +123,7 @@ def make_requests(name: str, count: int) -> list[dict[str, Array]]:
         " ".join(choices[i] for choices, i in zip(PHRASES, pick, strict=True))
         for pick in zip(*picks, strict=True)
     ]
-    if name == "kokoro":
+    if name != "piper":
         tokenizer = json.loads(Path(hf_hub_download(KOKORO, "tokenizer.json")).read_text())
         vocabulary = tokenizer["model"]["vocab"]
         return [
@@ -134,34 +151,38 @@ def spectrogram(wave: Array) -> Array:
     return np.abs(np.fft.rfft(frames * np.hanning(1024)))
 
 
-def difference(name: str, got: Sequence[Array], wanted: Sequence[Array]) -> tuple[float, float]:
-    """How far the outputs lie apart, and how far they may."""
+def difference(name: str, got: Sequence[Array], wanted: Sequence[Array]) -> float:
     if [x.shape for x in got] != [x.shape for x in wanted] or not wanted[0].size:
-        return np.inf, 0
-    if name == "piper":
-        return float(np.abs(got[0] - wanted[0]).max()), 1e-3
-    if name == "kokoro":  # Its phases are ill-conditioned.
-        ours, theirs = spectrogram(got[0]), spectrogram(wanted[0])
+        return np.inf
+    if name in ("piper", "kokoro", "phaseless"):
+        ours, theirs = (spectrogram(x[0]) if name == "kokoro" else x[0] for x in (got, wanted))
         distance = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-        return distance if np.array_equal(got[1], wanted[1]) else np.inf, 0.1
+        return distance if all(map(np.array_equal, got[1:], wanted[1:])) else np.inf
     # Detections of nearly equal scores may swap places. Each is a box, a score and a label.
     ours, theirs = np.column_stack(list(got)), np.column_stack(list(wanted))
     distances = np.abs(ours[:, None] - theirs[None]).max(-1)
-    return float(max(distances.min(0).max(), distances.min(1).max())), 1e-2
+    return float(max(distances.min(0).max(), distances.min(1).max()))
 
 
 def check(name: str, path: Path, arguments: argparse.Namespace) -> bool:
     requests = make_requests(name, arguments.count or 2)
     peer = ort_session(path, arguments.threads[0])
     expected = [peer.run(None, feeds) for feeds in requests]
+
+    def farthest(session: Any) -> float:
+        pairs = zip(requests, expected, strict=True)
+        return max(difference(name, session.run(None, feeds), wanted) for feeds, wanted in pairs)
+
+    allowed = 1e-3 if name == "piper" else 1e-2
+    if name == "kokoro":
+        settings = onnxruntime.SessionOptions()
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        allowed = 3 * farthest(onnxruntime.InferenceSession(path, settings))
     agrees = True
     for ranks in arguments.ranks:
         with meshc.InferenceSession(path, ranks=ranks, split=arguments.split) as session:
-            found, allowed = max(
-                difference(name, session.run(None, feeds), wanted)
-                for feeds, wanted in zip(requests, expected, strict=True)
-            )
-        print_row([TITLES[name], ranks, f"{found:.2g}", allowed])
+            found = farthest(session)
+        print_row([TITLES[name], ranks, f"{found:.2g}", f"{allowed:.2g}"])
         agrees &= found <= allowed
     return agrees
 
@@ -185,23 +206,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("part", choices=["speed", "check"])
+    parser.add_argument("part", nargs="?", choices=["speed", "check"], default="speed")
     parser.add_argument("--models", nargs="+", choices=TITLES)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--split")
     parser.add_argument("--count", type=int, help="requests for each model")
-    parser.add_argument("--folder", type=Path, default=ROOT / "build" / "models")
+    parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "models")
     arguments = parser.parse_args()
     if arguments.part == "check":
         print_header(["Model", "Ranks", "Largest difference", "Allowed"])
         names = arguments.models or TITLES
-        verdicts = [check(name, model_path(name, arguments.folder), arguments) for name in names]
+        verdicts = [check(name, model_path(name, arguments.cache), arguments) for name in names]
         return 0 if all(verdicts) else 1
     print(cpu_name())
     print_header(["Model", "Cores", "meshc, best / median ms", "ONNX Runtime", "Speed-up"])
     for name in arguments.models or ["piper", "ssdlite"]:
-        path = model_path(name, arguments.folder)
+        path = model_path(name, arguments.cache)
         for threads in arguments.threads:
             speed(name, path, threads, arguments.count or 20)
     return 0

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import Graph
+from harness import Graph, run
 from models import ints
 from op_checks import assert_refused, between, by_evaluator, check, check_alone, floats, pick
 
@@ -155,3 +155,11 @@ def test_ngrams(rng):
 )
 def test_refusals(op, inputs, attributes, words):
     assert_refused(op, inputs, attributes, words)
+
+
+def test_an_exported_angle_of_a_real_bin_is_pi(rng):
+    g = Graph()
+    signal = g.input(rng.standard_normal((1, 200), np.float32))
+    g.output(g.STFT(signal, np.int64(5), None, np.int64(20), results=["y"]))
+    imaginary = run(g.model(), g.feeds)["y"][0, :, [0, 10], 1]
+    assert ((imaginary > 0) & (imaginary < 1e-15)).all()

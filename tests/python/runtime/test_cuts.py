@@ -228,3 +228,28 @@ def test_gradients_pass_through_a_selection(rng):
     kept = g.Compress(g.input(x, "x"), g.Greater("x", np.float32(0)))
     g.output(g.Mul(kept, kept))
     assert_close(run(g.model(), g.feeds, grad="x"), {"x.grad": np.maximum(2 * x, 0)})
+
+
+def test_a_cut_keeps_the_meshes_of_a_mesh_program(rng):
+    program = """
+    mesh @a [x=2] devices [0, 1]
+    mesh @b [] devices [2]
+    func @main(%v: f32[50], %none: f32[0,3]) {
+      %total = cluster @b {
+        %got = recv() {key = "kept"}
+        %sum = ReduceSum(%got) {keepdims = 0}
+        yield %sum
+      }
+      cluster @a {
+        %positive = Relu(%v) : <x>
+        %keep = Cast(%positive) {to = 9}
+        %kept = Compress(%v, %keep)
+        %squares = Mul(%kept, %kept) : <x>
+        send(%squares) {key = "kept"}
+      }
+      %nowhere = NonZero(%none)
+      return %total, %nowhere
+    }"""
+    v = normal(rng, 50)
+    outputs = run(program, {"v": v, "none": np.zeros((0, 3), np.float32)})
+    assert_close(outputs, {"total": (v[v > 0] ** 2).sum(), "nowhere": np.zeros((2, 0), np.int64)})

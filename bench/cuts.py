@@ -177,7 +177,7 @@ def check(name: str, path: Path, arguments: argparse.Namespace) -> bool:
     if name == "kokoro":
         settings = onnxruntime.SessionOptions()
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        allowed = 3 * farthest(onnxruntime.InferenceSession(path, settings))
+        allowed = 1.5 * farthest(onnxruntime.InferenceSession(path, settings))
     agrees = True
     for ranks in arguments.ranks:
         with meshc.InferenceSession(path, ranks=ranks, split=arguments.split) as session:

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <time.h>
 
 #include "formats/json.h"
 
@@ -19,11 +20,32 @@ void metrics_count_request(Metrics *m, const char *route, int code) {
     pthread_mutex_unlock(&m->lock);
 }
 
-void metrics_time_inference(Metrics *m, double seconds) {
+void metrics_time_inference(Metrics *m, Phases phases) {
+    const double seconds = phases.reading + phases.running + phases.answering;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
     pthread_mutex_lock(&m->lock);
     for (int i = 0; i < N_BUCKETS; i++) m->counts.buckets[i] += seconds <= bounds[i];
     m->counts.seconds += seconds;
+    m->counts.phases.reading += phases.reading;
+    m->counts.phases.running += phases.running;
+    m->counts.phases.answering += phases.answering;
+    m->counts.latest_ms = (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
     pthread_mutex_unlock(&m->lock);
+}
+
+void metrics_time_failure(Metrics *m, double seconds) {
+    pthread_mutex_lock(&m->lock);
+    m->counts.failures++;
+    m->counts.failed_seconds += seconds;
+    pthread_mutex_unlock(&m->lock);
+}
+
+struct Counts metrics_counts(Metrics *m) {
+    pthread_mutex_lock(&m->lock);
+    struct Counts c = m->counts;
+    pthread_mutex_unlock(&m->lock);
+    return c;
 }
 
 static const char *model_label(Arena *a, const char *name) {
@@ -68,9 +90,7 @@ static void write_model(Text *t, const struct Counts *c, const Gauges *now) {
 }
 
 void metrics_write(Metrics *m, const Gauges *now, Text *out) {
-    pthread_mutex_lock(&m->lock);
-    struct Counts c = m->counts;
-    pthread_mutex_unlock(&m->lock);
+    struct Counts c = metrics_counts(m);
     const char *name = declare(out, "meshc_requests_total", "counter", "Requests answered.");
     for (int i = 0; i < c.n_series; i++)
         text_printf(out, "%s{route=\"%s\",code=\"%d\"} %" PRId64 "\n", name, c.series[i].route,

@@ -8,6 +8,7 @@
 #include "service/inference.h"
 #include "service/lower.h"
 #include "service/redact.h"
+#include "service/triton.h"
 
 enum { MAX_LOWERINGS = 4, MAX_LOWERING_SECONDS = 60 };
 
@@ -63,23 +64,48 @@ static Status model_ready(Service *s, Exchange *x) {
 static Status server_metadata(Service *s, Exchange *x) {
     (void)s;
     return answer_json(x, "{\"name\":\"meshc\",\"version\":\"" MESHC_VERSION
-                          "\",\"extensions\":[\"binary_tensor_data\"]}");
+                          "\",\"extensions\":[\"binary_tensor_data\","
+                          "\"model_configuration\",\"statistics\"]}");
+}
+
+static Status require_signature(Service *s, Exchange *x, Signature *out) {
+    if (pool_signature(x->arena, s->pool, out) == STATUS_OK) return STATUS_OK;
+    return ANSWER_FAILURE(x, HTTP_UNAVAILABLE, "the model is loading; try again soon");
 }
 
 static Status model_metadata(Service *s, Exchange *x) {
     Signature signature;
-    if (pool_signature(x->arena, s->pool, &signature) != STATUS_OK)
-        return ANSWER_FAILURE(x, HTTP_UNAVAILABLE, "the model is loading; try again soon");
+    TRY(require_signature(s, x, &signature));
     answer_model_metadata(x, s->options.settings.name, &signature);
     return STATUS_OK;
 }
 
+static Status model_config(Service *s, Exchange *x) {
+    Signature signature;
+    TRY(require_signature(s, x, &signature));
+    return answer_json(x, triton_config(x->arena, s->options.settings.name, &signature));
+}
+
+static Status statistics(Service *s, Exchange *x) {
+    struct Counts counts = metrics_counts(&s->metrics);
+    return answer_json(x, triton_statistics(x->arena, s->options.settings.name, &counts));
+}
+
+static bool is_up(Service *s) {
+    return s->pool && !s->asked_to_end && pool_wait(s->pool, 0) == POOL_UP;
+}
+
+static Status repository_index(Service *s, Exchange *x) {
+    const char *text = NULL;
+    TRY(triton_index(x, s->options.settings.name, is_up(s), &text));
+    return answer_json(x, text);
+}
+
 static Status metrics(Service *s, Exchange *x) {
-    bool is_up = s->pool && !s->asked_to_end && pool_wait(s->pool, 0) == POOL_UP;
     Text text = {.arena = x->arena};
     metrics_write(&s->metrics,
                   &(Gauges){.model = s->options.settings.name,
-                            .ready = is_up,
+                            .ready = is_up(s),
                             .queued = s->queued,
                             .restarts = s->restarts,
                             .merged = s->pool ? pool_merged_requests(s->pool) : 0},
@@ -100,8 +126,7 @@ static Status enter(Exchange *x, Arena *stay, _Atomic int *counter, int limit, c
                           limit);
 }
 
-static Status run_inference(Service *s, Exchange *x) {
-    double start = clock_ms();
+static Status run_inference(Service *s, Exchange *x, double start) {
     TRY(require_ranks(s, x));
     Signature signature;
     TRY(pool_signature(x->arena, s->pool, &signature));
@@ -111,6 +136,7 @@ static Status run_inference(Service *s, Exchange *x) {
     if (request.model && *request.model && !same_text(request.model, name))
         return ANSWER_FAILURE(x, HTTP_BAD_REQUEST, "the model_name is \"%s\", but this is \"%s\"",
                               request.model, name);
+    const double submitted = clock_ms();
     Ticket *ticket = NULL;
     NamedTensors outputs;
     Status status = pool_submit(x->arena, s->pool, &request.inputs, false, &ticket);
@@ -126,15 +152,20 @@ static Status run_inference(Service *s, Exchange *x) {
         const char *who = after_prefix(cx->message, "out of memory") ? "rank 0 is " : "";
         return FAIL(cx, status, NO_LOC, "%s%s", who, redacted(s, x, cx->message));
     }
+    const double collected = clock_ms();
     TRY(inference_answer(x, name, &request, &outputs));
-    metrics_time_inference(&s->metrics, (clock_ms() - start) / 1e3);
+    metrics_time_inference(&s->metrics, (Phases){.reading = (submitted - start) / 1e3,
+                                                 .running = (collected - submitted) / 1e3,
+                                                 .answering = (clock_ms() - collected) / 1e3});
     return STATUS_OK;
 }
 
 static Status infer(Service *s, Exchange *x) {
+    const double start = clock_ms();
     Arena *stay = arena_child(x->arena);
     Status status = enter(x, stay, &s->queued, s->options.settings.max_queue, "queued requests");
-    if (status == STATUS_OK) status = run_inference(s, x);
+    if (status == STATUS_OK) status = run_inference(s, x, start);
+    if (status != STATUS_OK) metrics_time_failure(&s->metrics, (clock_ms() - start) / 1e3);
     arena_reset(stay);
     return status;
 }
@@ -169,6 +200,10 @@ static const Route routes[] = {
     {"/v2/", "metadata", server_metadata},
     {"", "metadata", model_metadata, OF_MODEL},
     {"/ready", "ready", model_ready, OF_MODEL},
+    {"/config", "metadata", model_config, OF_MODEL},
+    {"/stats", "metrics", statistics, OF_MODEL},
+    {"/v2/models/stats", "metrics", statistics},
+    {"/v2/repository/index", "metadata", repository_index, WORK},
     {"/infer", "infer", infer, OF_MODEL | WORK},
     {"/v1/lower", "lower", lower, WORK | QUERY},
     {"/metrics", "metrics", metrics},
@@ -180,7 +215,7 @@ static const Route *find_route(const Service *s, const char *path) {
     const char *in_version = in_model ? after_prefix(in_model, "/versions/" MODEL_VERSION) : NULL;
     const char *rest = in_version ? in_version : in_model ? in_model : path;
     for (const Route *r = routes; r < routes + COUNT_OF(routes); r++)
-        if (((r->flags & OF_MODEL) != 0) == (in_model != NULL) && same_text(r->path, rest))
+        if (r->flags & OF_MODEL ? in_model && same_text(r->path, rest) : same_text(r->path, path))
             return r;
     return NULL;
 }

@@ -67,7 +67,11 @@ def test_tritonclient_works_unchanged(rng):
         assert client.is_server_live() and client.is_server_ready()
         assert client.is_model_ready("model") and client.is_model_ready("model", "1")
         assert not client.is_model_ready("model", "2") and not client.is_model_ready("model2")
-        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        assert client.get_server_metadata()["extensions"] == [
+            "binary_tensor_data",
+            "model_configuration",
+            "statistics",
+        ]
         metadata = client.get_model_metadata("model")
         assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 6]}]
         assert [(o["name"], o["datatype"]) for o in metadata["outputs"]] == [
@@ -91,6 +95,21 @@ def test_tritonclient_works_unchanged(rng):
             InferenceServerException, match=r"must be f32\[batch,6\], but is f32\[2,5"
         ):
             infer(client, "model", {"x": normal(rng, 2, 5)})
+
+        config = client.get_model_config("model", "1")
+        assert (config["name"], config["max_batch_size"]) == ("model", 0)
+        assert [(i["name"], i["data_type"], i["dims"], i["optional"]) for i in config["input"]] == [
+            ("x", "TYPE_FP32", [-1, 6], False)
+        ]
+        assert [o["name"] for o in config["output"]] == ["y", "hidden"]
+        assert client.get_model_repository_index() == [
+            {"name": "model", "version": "1", "state": "READY"}
+        ]
+        assert client.get_inference_statistics() == client.get_inference_statistics("model")
+        (statistics,) = client.get_inference_statistics("model", "1")["model_stats"]
+        times = statistics["inference_stats"]
+        assert (statistics["inference_count"], times["fail"]["count"]) == (6, 1)
+        assert 0 < times["compute_infer"]["ns"] < times["success"]["ns"]
 
 
 def extremes_and_noise(rng, dtype):

@@ -235,10 +235,12 @@ static Status expand_gemm(Builder *b, const Node *n, Value **out) {
     DType dtype = n->in[0]->type.dtype, wide = dtype;
     Value *sides[2];
     for (int i = 0; i < 2; i++) {
-        TRY(check_rank(b->cx, n, i, 2, 2));
+        const bool has_any_rank = i == 0 && n->opset >= 29;
+        TRY(check_rank(b->cx, n, i, has_any_rank ? 1 : 2, has_any_rank ? MAX_RANK : 2));
         sides[i] = n->in[i];
-        if (node_int(n, i ? "transB" : "transA", 0))
-            sides[i] = build_transpose(b, sides[i], INTS(1, 0));
+        const int last = sides[i]->type.rank - 1;
+        if (last > 0 && node_int(n, i ? "transB" : "transA", 0))
+            sides[i] = build_move_axis(b, sides[i], last, last - 1);
     }
     Value *y = build2(b, &op_MatMul, sides[0], sides[1]), *bias = node_input(n, 2);
     if (bias && !broadcasts_to(&bias->type, &y->type))

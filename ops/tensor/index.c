@@ -172,6 +172,43 @@ static Status prepare_gather_elements(Call *c) {
     return STATUS_OK;
 }
 
+static Value *build_added(Builder *b, const Node *n, Value *x, Value *updates) {
+    return build(b, &op_ScatterElements, VALUES(x, n->in[1], updates),
+                 ATTRS(INT_ATTR("axis", node_int(n, "axis", 0)), STRING_ATTR("reduction", "add")));
+}
+
+/* Rounds down. Quotients and remainders are summed apart, so that nothing overflows. */
+static Value *build_integer_mean(Builder *b, const Node *n, Value *const *terms, Value *count) {
+    Value *counts[] = {count, build(b, &op_GatherElements, VALUES(count, n->in[1]),
+                                    ATTRS(INT_ATTR("axis", node_int(n, "axis", 0))))};
+    Value *whole[2], *left[2];
+    for (int i = 0; i < 2; i++) {
+        whole[i] = build2(b, &op_Div, terms[i], counts[i]);
+        left[i] = build2(b, &op_Sub, terms[i], build2(b, &op_Mul, whole[i], counts[i]));
+    }
+    Value *rest = build_added(b, n, left[0], left[1]);
+    rest = build2(b, &op_Sub, rest, build2(b, &op_Mod, rest, count));
+    return build2(b, &op_Add, build_added(b, n, whole[0], whole[1]),
+                  build2(b, &op_Div, rest, count));
+}
+
+/* A mean, which counts the element that was there, is a scatter of sums and one of counts. */
+static Status expand_scatter_elements(Builder *b, const Node *n, Value **out) {
+    if (!same_text(node_string(n, "reduction", ""), "mean")) return expand_axis(b, n, out);
+    TRY(check_dtype(b->cx, n, 0, NUMBER_TYPES));
+    TRY(check_same_dtype(b->cx, n, 2, 0));
+    const DType dtype = n->in[0]->type.dtype;
+    const DType wide = dtype_is_float(dtype) ? DTYPE_F64 : dtype == DTYPE_U64 ? dtype : DTYPE_I64;
+    Value *terms[] = {build_cast(b, n->in[0], wide), build_cast(b, n->in[2], wide)};
+    Value *count = build_added(b, n, build_full(b, wide, DIMS_OF(&terms[0]->type), 1),
+                               build_full(b, wide, DIMS_OF(&terms[1]->type), 1));
+    Value *mean = wide == DTYPE_F64
+                      ? build2(b, &op_Div, build_added(b, n, terms[0], terms[1]), count)
+                      : build_integer_mean(b, n, terms, count);
+    out[0] = build_cast(b, mean, dtype);
+    return STATUS_OK;
+}
+
 static Status read_reduction(Ctx *cx, const Node *n, int *how) {
     return node_choice(cx, n, "reduction", CHOICES("none", "add", "mul", "max", "min"), how);
 }
@@ -218,6 +255,6 @@ DEFINE_OP(GatherElements, .since = 11, .min_in = 2, .max_in = 2, .attrs = "axis:
           .factors = factors_gather_elements, .grad = grad_gather_elements,
           .prepare = prepare_gather_elements, .strided = ALL_STRIDED);
 DEFINE_OP(ScatterElements, .since = 11, .min_in = 3, .max_in = 3, .attrs = "axis:i reduction:s",
-          .flags = OP_MOVES, .expand = expand_axis, .infer = infer_scatter_elements,
+          .flags = OP_MOVES, .expand = expand_scatter_elements, .infer = infer_scatter_elements,
           .factors = factors_other_axes, .grad = grad_scatter_elements,
           .prepare = prepare_scatter_elements, .strided = ALL_STRIDED);

@@ -36,7 +36,7 @@ typedef struct {
     StringVec passes;
     bool print_after_all, time_passes;
     TrainOptions training;
-    const char *optimiser;
+    const char *optimiser, *decay;
     const char *prompt_ids, *prompts;
     Prompt prompt; /* Starts as the default. */
     GeneratorOptions generator;

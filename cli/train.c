@@ -20,8 +20,8 @@ static void print_weights(Arena *a, const Compiled *compiled, Parameters all) {
     for (const Parameter *p = all.at; p && p < all.at + all.n; p++) {
         if (p->why_left_out) continue;
         print_names(a, p);
-        printf(": %s\n", type_text(a, &p->type));
-        elements += type_elements(&p->type);
+        printf(": %s\n", type_text(a, &p->tensor.type));
+        elements += type_elements(&p->tensor.type);
         count++;
     }
     printf("training %d weight%s of %" PRId64 " elements on %s\n", count, count == 1 ? "" : "s",
@@ -33,7 +33,7 @@ static void print_weights(Arena *a, const Compiled *compiled, Parameters all) {
     for (const Parameter *p = all.at; p && p < all.at + all.n; p++) {
         if (!p->why_left_out) continue;
         print_names(a, p);
-        printf(", %s: %s\n", type_text(a, &p->type), p->why_left_out);
+        printf(", %s: %s\n", type_text(a, &p->tensor.type), p->why_left_out);
     }
     fflush(stdout);
 }
@@ -69,6 +69,12 @@ static Status read_options(Ctx *cx, const Args *args, TrainOptions *o) {
     if (args->optimiser && !sgd && !same_text(args->optimiser, "adamw"))
         return USAGE(cx, "--optimizer %s: expected sgd or adamw", args->optimiser);
     o->optimiser = sgd ? OPTIMISER_SGD : OPTIMISER_ADAMW;
+    if (args->decay && same_text(args->decay, "linear"))
+        o->decay = DECAY_LINEAR;
+    else if (args->decay && same_text(args->decay, "cosine"))
+        o->decay = DECAY_COSINE;
+    else if (args->decay && !same_text(args->decay, "none"))
+        return USAGE(cx, "--decay %s: expected none, linear or cosine", args->decay);
     if (o->rate == 0) o->rate = DEFAULT_RATE;
     if (!o->epochs) o->epochs = 1;
     o->batch_size = args->batch_size;
@@ -97,8 +103,8 @@ static void explain_loss(void) {
 
 DEFINE_COMMAND(
     train, .operand = "MODEL", .summary = "Fine-tune an ONNX model",
-    .options =
-        "-o --data --labels --loss --optimizer --lr --batch-size --epochs --eval --seed --train "
-        "--freeze --checkpoint --resume -n --threads --split --mesh --microbatches --fork "
-        "--memory-limit --tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout ",
+    .options = "-o --data --labels --loss --optimizer --lr --warmup --decay --clip-norm --then "
+               "--batch-size --epochs --eval --seed --train "
+               "--freeze --checkpoint --resume -n --threads --split --mesh --microbatches --fork "
+               "--memory-limit --tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout ",
     .more_help = explain_loss);

@@ -46,3 +46,14 @@ void optimiser_apply(const Update *u, DType dtype, void *const *state, const voi
     else
         apply_double(u, state, gradient, begin, end - begin);
 }
+
+double sum_of_squares(DType dtype, const void *values, int64_t begin, int64_t end) {
+    enum { LANES = 8 }; /* Sums that do not wait for each other. */
+    double sums[LANES] = {0}, total = 0;
+    for (int64_t i = begin; i < end; i++) {
+        double x = dtype == DTYPE_F32 ? ((const float *)values)[i] : ((const double *)values)[i];
+        sums[(uint64_t)i % LANES] += x * x;
+    }
+    for (int lane = 0; lane < LANES; lane++) total += sums[lane];
+    return total;
+}

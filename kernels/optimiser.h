@@ -22,3 +22,6 @@ typedef struct {
 /* Updates the elements from `begin` to `end` - 1. */
 void optimiser_apply(const Update *u, DType dtype, void *const *state, const void *gradient,
                      int64_t begin, int64_t end);
+
+/* Of those elements, in f64. */
+double sum_of_squares(DType dtype, const void *values, int64_t begin, int64_t end);

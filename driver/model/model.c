@@ -55,12 +55,14 @@ static Status read_program(Ctx *cx, const char *path, const LowerOptions *o, Mod
     return onnx_import(cx, path, o->n_ranks, &m->source, &m->onnx);
 }
 
-static Status append_graph(Ctx *cx, const char *path, const LowerOptions *o, Joined *joined) {
+static Status append_graph(Ctx *cx, const char *path, const LowerOptions *o, Model *m,
+                           Joined *joined) {
     Model next = {0};
     TRY(read_program(cx, path, o, &next));
     if (next.plan.description)
         return REFUSE(cx, FILE_LOC(path),
                       "is a plan; --then takes an ONNX model or a mesh program");
+    if (next.onnx.model) PUSH(&cx->arena, &m->appended, next.onnx);
     return module_append(joined, next.source);
 }
 
@@ -73,7 +75,7 @@ static Status append_graphs(Ctx *cx, const LowerOptions *o, Model *m) {
                       d->n_outputs ? "--output" : "--grad");
     m->is_edited = true;
     Joined joined = {m->source};
-    for (int i = 0; i < o->then.n; i++) TRY(append_graph(cx, o->then.at[i], o, &joined));
+    for (int i = 0; i < o->then.n; i++) TRY(append_graph(cx, o->then.at[i], o, m, &joined));
     return STATUS_OK;
 }
 

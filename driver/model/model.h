@@ -13,8 +13,9 @@ typedef struct {
     char *mesh_file;
     size_t mesh_file_bytes;
 
-    OnnxFiles onnx; /* Zero unless the model came from those. */
-    Plan plan;      /* Zero unless the model came from one. */
+    OnnxFiles onnx;          /* Zero unless the model came from those. */
+    VEC(OnnxFiles) appended; /* The ONNX models among the graphs of --then. */
+    Plan plan;               /* Zero unless the model came from one. */
 } Model;
 
 /* Reads an ONNX model, a mesh program or a plan into `cx`, and appends the graphs that `requested`

@@ -20,6 +20,7 @@ enum { DEFAULT_BATCH_SIZE = 32 };
 static const double REPORT_MS = 10e3, CHECKPOINT_MS = 300e3;
 /* The next checkpoint waits until training has run this many times as long as the last took. */
 static const double TRAINING_PER_CHECKPOINT = 10;
+static const double CLIP_EPSILON = 1e-6;
 
 /* A program, and what it runs on. */
 typedef struct {
@@ -55,7 +56,7 @@ struct Trainer {
     Score eval_score;
     Model eval_model;
     const char *model_path;
-    OnnxFiles files;
+    VEC(SavedModel) saved; /* The model, and then the ONNX models that were appended. */
     Parameters parameters;
     TrainingState state;
     TrainingReport progress;
@@ -75,26 +76,58 @@ static const char *checkpoint_in(Arena *a, const char *folder) {
     return arena_printf(a, "%s/checkpoint.safetensors", folder);
 }
 
+/* tuned.onnx and head.onnx give tuned.head.onnx. */
+static const char *path_beside(Arena *a, const char *output, const char *appended) {
+    const char *dot = strrchr(basename(output), '.');
+    const int stem = (int)(dot ? (size_t)(dot - output) : strlen(output));
+    return arena_printf(a, "%.*s.%s", stem, output, basename(appended));
+}
+
+static Status check_target(Trainer *t, const Model *model, SavedModel *saved) {
+    const TrainOptions *o = t->options;
+    StringVec needed = {0};
+    const char *const own[] = {o->data, o->eval, t->state.path, t->model_path};
+    TRY(onnx_check_target(t->arena, &saved->from, saved->to));
+    for (int i = 0; i < COUNT_OF(own); i++)
+        if (own[i]) PUSH(t->arena, &needed, own[i]);
+    for (int i = 0; i < model->options->then.n; i++)
+        PUSH(t->arena, &needed, model->options->then.at[i]);
+    for (SavedModel *other = t->saved.at; other < t->saved.at + t->saved.n; other++) {
+        if (other == saved) continue;
+        if (same_text(other->to, saved->to))
+            return FAIL(t->cx, STATUS_USAGE, NO_LOC,
+                        "two graphs of --then would be saved as %s; rename one", saved->to);
+        /* Nor may it replace the external data of another of the files. */
+        TRY(onnx_check_target(t->arena, &other->from, saved->to));
+    }
+    for (int i = 0; i < needed.n; i++)
+        if (same_file(needed.at[i], saved->to))
+            return FAIL(t->cx, STATUS_USAGE, NO_LOC, "-o would overwrite %s; name another file",
+                        needed.at[i]);
+    return lock_file(t->arena, saved->to, "-o");
+}
+
 static Status check_files(Trainer *t, const Model *model) {
     const TrainOptions *o = t->options;
     t->model_path = model->plan.description ? model->plan.file->path : model->source->path;
-    t->files = model->onnx;
-    if (!t->files.model)
+    if (!model->onnx.model)
         return REFUSE(t->cx, FILE_LOC(t->model_path),
                       "is no ONNX model, which is all that `train` can save; `run --grad` gives "
                       "the gradients of any program");
-    TRY(onnx_check_target(t->arena, &t->files, o->output));
+    t->model_path = model->onnx.model->path;
+    PUSH(t->arena, &t->saved, (SavedModel){.from = model->onnx, .to = o->output});
+    for (int i = 0; i < model->appended.n; i++) {
+        const OnnxFiles *head = &model->appended.at[i];
+        const char *to = path_beside(t->arena, o->output, head->model->path);
+        PUSH(t->arena, &t->saved, (SavedModel){.from = *head, .to = to});
+        ctx_notice(t->cx, "the trained %s goes to %s; give that to --then", head->model->path, to);
+    }
     if (o->checkpoint) {
         TRY(make_folders(t->arena, o->checkpoint));
         TRY(lock_folder(t->arena, o->checkpoint, "--checkpoint"));
         t->state.path = checkpoint_in(t->arena, o->checkpoint);
     }
-    const char *needed[] = {o->data, o->eval, t->state.path};
-    for (int i = 0; i < COUNT_OF(needed); i++)
-        if (needed[i] && same_file(needed[i], o->output))
-            return FAIL(t->cx, STATUS_USAGE, NO_LOC, "-o would overwrite %s; name another file",
-                        needed[i]);
-    TRY(lock_file(t->arena, o->output, "-o"));
+    for (int i = 0; i < t->saved.n; i++) TRY(check_target(t, model, &t->saved.at[i]));
     if (!t->state.path || o->resume || access(t->state.path, F_OK) != 0) return STATUS_OK;
     return REFUSE(t->cx, FILE_LOC(t->state.path),
                   "is there already; go on from it with --resume, or name another folder");
@@ -185,6 +218,14 @@ static Status find_weights(Ctx *cx, void *trainer) {
         TRY(weights_new(t->arena, &t->router, compiled->lowered, session_executor(phase->session),
                         t->options->optimiser, &phase->weights));
     }
+    for (int i = 0; t->options->clip_norm && i < t->train.weights->all.n; i++) {
+        const Weight *w = &t->train.weights->all.at[i];
+        if (w->has_gradient && layout_is_listed(&w->parts[0].layout))
+            return REFUSE(
+                cx, FILE_LOC(t->model_path),
+                "--clip-norm cannot count \"%s\", whose tiles may overlap; choose another split",
+                w->name);
+    }
     return check_memory(t);
 }
 
@@ -221,6 +262,9 @@ static Status begin(Ctx *cx, Trainer *t) {
     if (t->step > t->progress.steps)
         return REFUSE(cx, FILE_LOC(t->state.path), "is already past epoch %d; raise --epochs",
                       t->options->epochs);
+    if (t->options->warmup >= t->progress.steps)
+        ctx_notice(cx, "the run ends after %" PRId64 " steps, within its warm-up",
+                   t->progress.steps);
     if (resumes)
         ctx_notice(cx, "resuming after step %" PRId64, t->step);
     else if (t->options->resume)
@@ -266,11 +310,23 @@ static void take_batch(Trainer *t) {
     dataset_take(data, batch * data->batch_size);
 }
 
+/* Collective. As PyTorch's clip_grad_norm_ does, it scales all gradients by one factor. */
+static Status apply_update(Trainer *t, Update update) {
+    const double most = t->options->clip_norm;
+    double norm = 0;
+    if (most) {
+        TRY(weights_gradient_norm(t->train.weights, t->threads, &norm));
+        update.gradient_scale *= fmin(1, most / (norm * update.gradient_scale + CLIP_EPSILON));
+    }
+    weights_update(t->train.weights, &update, t->threads);
+    return STATUS_OK;
+}
+
 static Status on_call(Ctx *cx, void *trainer, const void *rank_call) {
     Trainer *t = trainer;
     const RankCall *call = rank_call;
     const Weights *weights = t->train.weights;
-    if (call->update.step) weights_update(weights, &call->update, t->threads);
+    if (call->update.step) TRY(apply_update(t, call->update));
     if (call->kind == CALL_TAKE_BATCH) {
         if (t->world->rank == 0) take_batch(t);
         return STATUS_OK;
@@ -330,6 +386,16 @@ static Status report(Trainer *t, bool ends_epoch) {
     return STATUS_OK;
 }
 
+/* Of the next step. It rises from 0 during the warm-up, and then decays to 0 at the end. */
+static double scheduled_rate(const Trainer *t) {
+    const TrainOptions *o = t->options;
+    if (t->step < o->warmup) return o->rate * (double)t->step / o->warmup;
+    const double done = (double)(t->step - o->warmup) / (double)(t->progress.steps - o->warmup);
+    return o->rate * (o->decay == DECAY_LINEAR   ? 1 - done
+                      : o->decay == DECAY_COSINE ? (1 + cos(M_PI * done)) / 2
+                                                 : 1);
+}
+
 static Status take_step(Trainer *t) {
     const TrainOptions *o = t->options;
     const Dataset *data = &t->train.data;
@@ -341,8 +407,9 @@ static Status take_step(Trainer *t) {
         return FAIL(t->cx, STATUS_FAILED, NO_LOC,
                     "the loss is not finite at step %" PRId64 "; check the data, or lower --lr",
                     t->step + 1);
+    const double rate = scheduled_rate(t);
     t->pending = (Update){.optimiser = o->optimiser,
-                          .rate = o->rate,
+                          .rate = rate,
                           .step = ++t->step,
                           .gradient_scale = 1 / fmax(score.terms, 1)};
     t->progress.score.loss += score.loss;
@@ -364,8 +431,10 @@ static Status train(Ctx *cx, void *trainer) {
         .work = "Training", .unit = "steps", .done = t->step, .total = t->progress.steps};
     for (ctx_progress(cx, progress); t->step < progress.total; ctx_advance(cx, &progress, 1))
         TRY(take_step(t));
-    Status status = training_state_export(&t->state, &t->files, t->options->output);
-    return status == STATUS_OK ? STATUS_OK : rescue(cx, t);
+    for (int i = 0; i < t->saved.n; i++)
+        if (training_state_export(&t->state, t->parameters, &t->saved.at[i]) != STATUS_OK)
+            return rescue(cx, t);
+    return STATUS_OK;
 }
 
 /* A loss of the whole batch cannot be had for a part of one, so the batches must come out even. */

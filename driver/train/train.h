@@ -6,12 +6,17 @@
 #include "driver/train/trainable.h"
 #include "kernels/optimiser.h"
 
+typedef enum { DECAY_NONE, DECAY_LINEAR, DECAY_COSINE } Decay;
+
 typedef struct {
     const char *data, *eval; /* Files; `eval` may be NULL. */
     Objective objective;
     Optimiser optimiser;
-    double rate;
-    int batch_size; /* 0 for the default. */
+    double rate; /* The highest. */
+    int warmup;  /* In steps. */
+    Decay decay;
+    double clip_norm; /* 0 for none. */
+    int batch_size;   /* 0 for the default. */
     int epochs;
     int64_t seed;
     int64_t memory_limit;    /* The user's own, for each rank; 0 for none. */

@@ -153,7 +153,7 @@ static void add_parameter(const Chooser *s, const Candidate *c, const char *why_
     PUSH(s->module->arena, out,
          (Parameter){.name = c->value->name,
                      .aliases = c->aliases,
-                     .type = c->tensor->type,
+                     .tensor = *c->tensor,
                      .why_left_out = why_left_out});
 }
 

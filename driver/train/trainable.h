@@ -7,7 +7,7 @@
 typedef struct {
     const char *name;
     StringVec aliases; /* The other names that globs see. */
-    Type type;
+    Tensor tensor;
     const char *why_left_out; /* NULL if it is trained. */
 } Parameter;
 

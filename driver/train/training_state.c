@@ -75,18 +75,38 @@ Status training_state_load(TrainingState *s, int64_t *step) {
     return STATUS_OK;
 }
 
-static bool is_trained(void *state, const char *name) {
-    const TrainingState *s = state;
-    const Weight *w = weights_find(s->weights, name);
-    return w && w->has_gradient;
+typedef struct {
+    const TrainingState *state;
+    Parameters parameters;
+    const OnnxFiles *from;
+} Export;
+
+/* Joining graphs puts prefixes before names that clash, so it takes the storage to tell whose an
+ * initializer is. NULL unless it is trained. */
+static const Weight *weight_of(const Export *e, const char *name) {
+    const NamedTensor *stored = named_tensor_find(&e->from->initializers, name);
+    const Parameter *found = NULL;
+    for (int i = 0; stored && i < e->parameters.n; i++) {
+        const Parameter *p = &e->parameters.at[i];
+        if (p->tensor.data != stored->tensor.data || p->tensor.file != stored->tensor.file ||
+            p->tensor.offset != stored->tensor.offset || strlen(p->name) < strlen(name))
+            continue;
+        const char *end = p->name + strlen(p->name) - strlen(name);
+        if (same_text(end, name) && (end == p->name || (!found && end[-1] == '/'))) found = p;
+    }
+    const Weight *w = found ? weights_find(e->state->weights, found->name) : NULL;
+    return w && w->has_gradient ? w : NULL;
 }
 
-static Status fetch_value(void *state, const char *name, void *data) {
-    const TrainingState *s = state;
-    return read_finite(s, weights_find(s->weights, name), 0, data);
+static bool is_trained(void *export, const char *name) { return weight_of(export, name) != NULL; }
+
+static Status fetch_value(void *export, const char *name, void *data) {
+    const Export *e = export;
+    return read_finite(e->state, weight_of(e, name), 0, data);
 }
 
-Status training_state_export(TrainingState *s, OnnxFiles *from, const char *to) {
-    return tidy(s, onnx_save(s->brief, from, to,
-                             &(NewValues){.has = is_trained, .fetch = fetch_value, .user = s}));
+Status training_state_export(TrainingState *s, Parameters parameters, SavedModel *model) {
+    Export e = {.state = s, .parameters = parameters, .from = &model->from};
+    return tidy(s, onnx_save(s->brief, &model->from, model->to,
+                             &(NewValues){.has = is_trained, .fetch = fetch_value, .user = &e}));
 }

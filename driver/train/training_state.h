@@ -1,9 +1,16 @@
 /* Moves trained weights between the ranks' tiles and files. For rank 0. */
 #pragma once
 
+#include "driver/train/trainable.h"
 #include "driver/train/weights.h"
 #include "formats/checkpoint.h"
 #include "formats/onnx/onnx.h"
+
+/* One of the ONNX files that make up the model, and where its trained copy goes. */
+typedef struct {
+    OnnxFiles from;
+    const char *to;
+} SavedModel;
 
 typedef struct {
     const char *path;      /* Of the checkpoint. */
@@ -23,5 +30,5 @@ void training_state_list(Arena *a, TrainingState *s, Weights *weights, Optimiser
 Status training_state_save(TrainingState *s, int64_t step);
 Status training_state_load(TrainingState *s, int64_t *step);
 
-/* Writes the ONNX model `from` as `to`, with the trained weights. */
-Status training_state_export(TrainingState *s, OnnxFiles *from, const char *to);
+/* Writes the file with those of the trained weights that came from it. */
+Status training_state_export(TrainingState *s, Parameters parameters, SavedModel *model);

@@ -1,5 +1,7 @@
 #include "driver/train/weights.h"
 
+#include <math.h>
+
 #include "launcher/run/parallel_job.h"
 #include "ops/registry.h"
 
@@ -42,7 +44,39 @@ Status weights_new(Arena *a, const Router *router, const Module *lowered, const 
                  (UpdateBlock){
                      .weight = x, .begin = at, .end = min_i64(at + UPDATE_BLOCK_ELEMENTS, n)});
     }
+    w->squares = NEW_ARRAY(a, double, w->blocks.n + router->world->size);
     return STATUS_OK;
+}
+
+static int replicas(const Layout *l) {
+    int count = 1;
+    for (int d = 0; d < l->mesh->n_dims; d++)
+        if (l->splits[d].kind == SPLIT_WHOLE) count *= (int)l->mesh->dims[d].size;
+    return count;
+}
+
+static bool square_block(const void *weights, const Work *work) {
+    const Weights *w = weights;
+    const UpdateBlock *block = &w->blocks.at[work->block];
+    const Weight *x = block->weight;
+    const void *gradient = executor_address(w->executor, x->own->gradient);
+    w->squares[work->block] =
+        sum_of_squares(x->value->type.dtype, gradient, block->begin, block->end) /
+        replicas(&x->parts[0].layout);
+    return true;
+}
+
+Status weights_gradient_norm(const Weights *w, int threads, double *out) {
+    const World *world = w->router->world;
+    Ctx *cx = w->router->scratch->cx;
+    Job job = {.run = square_block, .params = w, .n_blocks = w->blocks.n};
+    job_run_parallel(&job, (Work){0}, threads, 0);
+    double own = 0, all = 0, *by_rank = w->squares + w->blocks.n;
+    for (int i = 0; i < w->blocks.n; i++) own += w->squares[i];
+    TRY(world_gather(cx, world, &own, sizeof own, by_rank));
+    for (int rank = 0; rank < world->size; rank++) all += by_rank[rank];
+    *out = sqrt(all);
+    return world_share(cx, world, out, sizeof *out);
 }
 
 /* Its one operand is the Update. */

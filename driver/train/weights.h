@@ -27,6 +27,7 @@ typedef struct {
     VEC(Weight) all; /* In the same order on every rank. */
     Map by_name;
     VEC(UpdateBlock) blocks;
+    double *squares;      /* Room for a sum for each block, and then for each rank. */
     int64_t moment_bytes; /* On this rank. */
 } Weights;
 
@@ -38,6 +39,10 @@ Status weights_new(Arena *a, const Router *router, const Module *lowered, const 
 static inline Weight *weights_find(const Weights *w, const char *name) {
     return map_get_name(&w->by_name, name);
 }
+
+/* Collective. The L2 norm of all gradients of the run that has just ended, the same on every rank.
+ * No weight's tiles may be listed. */
+Status weights_gradient_norm(const Weights *w, int threads, double *out);
 
 /* Not collective. Applies the gradients of the run that has just ended. */
 void weights_update(const Weights *w, const Update *update, int threads);

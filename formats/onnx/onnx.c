@@ -391,6 +391,7 @@ static Status declare_initializer(GraphReader *g, Scope *scope, const Onnx__Tens
     if (input && input->weight)
         return REFUSE(im->cx, FILE_LOC(m->path), "has two initializers named \"%s\"", name);
 
+    if (!g->region->owner) PUSH(m->arena, &im->initializers, (NamedTensor){name, *tensor});
     Origin *origin = NEW(m->arena, Origin);
     origin->loc = (Loc){.file = m->path, .node = name, .op = "initializer"};
     onnx_alias_sources(m, origin, proto->metadata, proto->n_metadata);
@@ -559,6 +560,7 @@ Status onnx_import(Ctx *cx, const char *path, int n_ranks, Module **out, OnnxFil
     TRY(onnx_apply_annotations(&im, n_ranks));
     arena_reset(im.scratch);
     *out = m;
-    if (files) *files = (OnnxFiles){im.file, im.folder};
+    if (files)
+        *files = (OnnxFiles){.model = im.file, .data = im.folder, .initializers = im.initializers};
     return verify_module(m);
 }

@@ -8,6 +8,7 @@
 typedef struct {
     DataFile *model;
     Folder data;
+    NamedTensors initializers; /* Of the main graph, under their names in the file. */
 } OnnxFiles;
 
 /* Gives a verified FORM_SOURCE module in cx->arena, whose only function is @main. Whatever the

@@ -20,6 +20,7 @@ typedef struct {
     Map functions;         /* See onnx_find_function. */
     int64_t inlined_bytes; /* Roughly the memory that copies of functions have taken. */
     bool noted_pads;
+    NamedTensors initializers; /* For OnnxFiles. */
     VEC(Annotated) annotated;
     Map stated_types; /* By value id. Exports get these wrong, so only annotations rely on them. */
 } Importer;

@@ -78,6 +78,45 @@ def test_sgd_with_other_losses_and_frozen_weights(task, loss, n):
     assert_close(task.trained(), task.expected(3, loss, "sgd", frozen=["down", "bias"]), 1e-9)
 
 
+@pytest.mark.parametrize(
+    ("decay", "rates", "split"),
+    [
+        ("linear", [0, 0.5, 1, 2 / 3, 1 / 3], "pipeline=2,data=2"),
+        ("cosine", [0, 0.5, 1, 0.75, 0.25], "tensor=3"),
+    ],
+)
+def test_warm_up_decay_and_clipping(task, decay, rates, split):
+    options = {"n": 4 if "," in split else 3, "split": split, "optimizer": "sgd", "lr": 1}
+    task.train(epochs=5, warmup=2, decay=decay, clip_norm=0.1, **options)
+    expected = task.expected(5, optimizer="sgd", lr=rates, clip=0.1)
+    assert_close(task.trained(), expected, 1e-7, 1e-9)
+    unclipped = task.expected(5, optimizer="sgd", lr=rates)
+    assert not np.allclose(expected["up"], unclipped["up"], atol=1e-3)
+
+
+def test_a_head_is_trained_and_saved_though_its_names_clash(tmp_path, rng):
+    x, y, first, second = (rng.standard_normal((3, 3)) for _ in range(4))
+    paths = {}
+    for name, source, result, w in ("body", "x", "h", first), ("head", "pooled", "out", second):
+        g, paths[name] = Graph(), tmp_path / f"{name}.onnx"
+        g.output(g.MatMul(g.input(x, source), g.weight(w, "w"), results=[result]))
+        onnx.save(g.model(), paths[name])
+    between = save_model("func @main(%h) {\n %pooled = Neg(%h)\n return %pooled\n}", tmp_path)
+    np.savez(tmp_path / "d.npz", x=x, y=y)
+    options = {"data": tmp_path / "d.npz", "labels": "y", "loss": "mse", "optimizer": "sgd"}
+    options |= {"then": [between, paths["head"]], "lr": 0.1}
+    meshc("train", paths["body"], o=tmp_path / "tuned.onnx", **options)
+    slope = -2 * (-x @ first @ second - y) / y.size
+    for name, expected in (
+        ("tuned.onnx", first - 0.1 * x.T @ slope @ second.T),
+        ("tuned.head.onnx", second - 0.1 * (x @ first).T @ slope),
+    ):
+        (saved,) = onnx.load(tmp_path / name).graph.initializer
+        assert_close({saved.name: numpy_helper.to_array(saved)}, {"w": expected}, 1e-9)
+    refused = meshc("train", paths["body"], o=paths["head"], status=2, **options)
+    assert "would overwrite" in error_of(refused)
+
+
 def test_each_epoch_takes_each_row_once_in_an_order_that_the_seed_decides(tmp_path):
     """A step of 1/2 on (w[i] - 1)^2 / 2 halves the distance to 1. One row fills no batch."""
     g = Graph()

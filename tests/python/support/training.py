@@ -52,17 +52,22 @@ class Task:
             gradient[index] = self.loss(kind, weights | {name: moved}).imag / 1e-30
         return gradient
 
-    def expected(self, steps, kind="cross-entropy", optimizer="adamw", lr=0.01, frozen=()):
-        """The weights after so many steps on all examples."""
+    def expected(
+        self, steps, kind="cross-entropy", optimizer="adamw", lr=0.01, frozen=(), clip=np.inf
+    ):
+        """The weights after so many steps on all examples. `lr` may list one for each step."""
         weights = dict(self.weights)
         m, v = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0)
         for step in range(1, steps + 1):
             gradients = {k: self.gradient(kind, weights, k) for k in weights if k not in frozen}
-            for name, g in gradients.items():
+            norm = np.sqrt(sum((g * g).sum() for g in gradients.values()))
+            rate = np.broadcast_to(lr, steps)[step - 1]
+            for name, unclipped in gradients.items():
+                g = unclipped * min(1, clip / (norm + 1e-6))
                 m[name], v[name] = 0.9 * m[name] + 0.1 * g, 0.999 * v[name] + 0.001 * g * g
                 adam = m[name] / (1 - 0.9**step) / (np.sqrt(v[name] / (1 - 0.999**step)) + 1e-8)
                 change = g if optimizer == "sgd" else adam + 0.01 * weights[name]
-                weights[name] = weights[name] - lr * change
+                weights[name] = weights[name] - rate * change
         return weights
 
     def options(self, **options):

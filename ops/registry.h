@@ -13,6 +13,10 @@
 #define DEFINE_CONTRIB_OP(id, ...)                                                                 \
     const OpDef op_ms_##id = {.name = CONTRIB_DOMAIN "." #id, __VA_ARGS__}
 
+/* Classical machine learning, in the same way: op_ml_NAME and OP(ml_NAME). */
+#define ML_DOMAIN "ai.onnx.ml"
+#define DEFINE_ML_OP(id, ...) const OpDef op_ml_##id = {.name = ML_DOMAIN "." #id, __VA_ARGS__}
+
 #define OP(id) extern const OpDef op_##id;
 #include "ops/ops.def"
 #undef OP

@@ -18,6 +18,7 @@ typedef struct {
     int64_t opset;
     VEC(Lack *) lacks;
     Map lacks_by_text, missing_ops, reached;
+    Map zipped; /* The names of the outputs that a ZipMap gives. */
     VEC(const Onnx__Function *) worklist;
 } Survey;
 
@@ -31,12 +32,17 @@ static const char *function_key(Arena *a, const char *domain, const char *name,
     return arena_printf(a, "%zu %zu %s%s%s", strlen(domain), strlen(name), domain, name, overload);
 }
 
+/* The other domains that have ops here, with the newest version of each; 0 for any else. */
+static int64_t newest_version(const char *domain) {
+    return same_text(domain, CONTRIB_DOMAIN) ? 1 : same_text(domain, ML_DOMAIN) ? 5 : 0;
+}
+
 const OpDef *onnx_find_op(const Importer *im, const Onnx__Node *node) {
     const OpList *ops = im->module->ops;
     if (!isupper((unsigned char)*node->op_type)) return NULL;
     if (is_default_domain(node->domain)) return op_list_find(ops, node->op_type);
-    if (!same_text(node->domain, CONTRIB_DOMAIN) || onnx_find_function(im, node)) return NULL;
-    return op_list_find(ops, arena_printf(im->scratch, CONTRIB_DOMAIN ".%s", node->op_type));
+    if (!newest_version(node->domain) || onnx_find_function(im, node)) return NULL;
+    return op_list_find(ops, arena_printf(im->scratch, "%s.%s", node->domain, node->op_type));
 }
 
 const Onnx__Function *onnx_find_function(const Importer *im, const Onnx__Node *node) {
@@ -54,10 +60,10 @@ static int64_t stated_opset(Onnx__Opset *const *opsets, size_t n, int64_t otherw
     return highest ? highest->version : otherwise;
 }
 
-static int64_t contrib_version(const Onnx__Model *model) {
+static int64_t stated_version(const Onnx__Model *model, const char *domain) {
     int64_t highest = 1;
     for (size_t i = 0; i < model->n_opsets; i++)
-        if (same_text(model->opsets[i]->domain, CONTRIB_DOMAIN))
+        if (same_text(model->opsets[i]->domain, domain))
             highest = max_i64(highest, model->opsets[i]->version);
     return highest;
 }
@@ -101,7 +107,7 @@ static void survey_values(Survey *s, Onnx__ValueInfo *const *values, size_t n, c
     for (size_t i = 0; i < n; i++) {
         const Onnx__Type *type = values[i]->type;
         const char *name = values[i]->name;
-        if (!type) continue;
+        if (!type || map_get_name(&s->zipped, name)) continue;
         if (type->sequence && is_main) note(s, "sequence values", noun, name);
         if (type->map) note(s, "map values", noun, name);
         if (type->optional) note(s, "optional values", noun, name);
@@ -168,10 +174,10 @@ static void survey_op(Survey *s, const Onnx__Node *node) {
         if (!*reached) PUSH(a, &s->worklist, function);
         *reached = s;
     } else if (!is_default_domain(node->domain)) {
-        int64_t version = op ? contrib_version(s->im->model) : 1;
+        int64_t version = op ? stated_version(s->im->model, node->domain) : 0;
         if (!op) lack = arena_printf(a, "op %.200s of domain %.200s", node->op_type, node->domain);
-        if (version != 1)
-            lack = arena_printf(a, "version %" PRId64 " of domain " CONTRIB_DOMAIN, version);
+        if (version > newest_version(node->domain))
+            lack = arena_printf(a, "version %" PRId64 " of domain %s", version, node->domain);
     } else if (!op) {
         lack = explain_missing_op(s, node->op_type);
     } else if (s->opset < op->since ||
@@ -182,12 +188,29 @@ static void survey_op(Survey *s, const Onnx__Node *node) {
     if (lack) note(s, lack, "node", node->name);
 }
 
+/* Its list of maps is taken as the tensor that it is made from, which only suits an output. */
+static void survey_zip_map(Survey *s, const Onnx__Node *node) {
+    const Onnx__Graph *graph = s->im->model->graph;
+    for (size_t i = 0; node->n_outputs && i < graph->n_outputs; i++) {
+        if (!same_text(graph->outputs[i]->name, node->outputs[0])) continue;
+        *map_slot_name(s->im->scratch, &s->zipped, node->outputs[0]) = s;
+        return;
+    }
+    note(s, "op ZipMap, other than for an output", "node", node->name);
+}
+
 static void survey_node(Survey *s, const Onnx__Node *node) {
     survey_op(s, node);
+    if (onnx_find_op(s->im, node) == &op_ml_ZipMap) survey_zip_map(s, node);
     for (size_t i = 0; i < node->n_attributes; i++) {
         const Onnx__Attribute *attribute = node->attributes[i];
         if (attribute->tensor && !dtype_is_coded(attribute->tensor->data_type))
             survey_dtype(s, attribute->tensor->data_type, "node", node->name);
+        if (same_text(attribute->name, "classlabels_strings"))
+            note(s,
+                 "class labels that are strings: fit the model on integer labels, such as those "
+                 "of scikit-learn's LabelEncoder, and export it again",
+                 "node", node->name);
         if (attribute->graph) survey_graph(s, attribute->graph);
         if (attribute->kind == ONNX__ATTRIBUTE__KIND__SPARSE_TENSOR)
             note(s, "sparse tensors", "node", node->name);
@@ -210,8 +233,8 @@ static void survey_graph(Survey *s, const Onnx__Graph *graph) {
 static Status check_opset(const Importer *im, int64_t opset) {
     if (opset >= 1 && opset <= OPSET_NEWEST) return STATUS_OK;
     return REFUSE(im->cx, FILE_LOC(im->module->path),
-                  "uses opset %" PRId64 ", but only opsets %d to %d are supported; export it with "
-                  "one of those, or convert it with onnx.version_converter",
+                  "uses opset %" PRId64 ", but only opsets %d to %d are supported; convert the "
+                  "file with onnx.version_converter, or export it with one of those",
                   opset, OPSET_OLDEST, OPSET_NEWEST);
 }
 
@@ -225,7 +248,12 @@ static Status refuse_lacks(const Survey *s) {
     }
     if (s->lacks.n > MAX_LISTED) text_printf(&list, "\n  and %d more", s->lacks.n - MAX_LISTED);
     return REFUSE(s->im->cx, FILE_LOC(s->im->module->path),
-                  "the following are not supported; export the model without them:%s", list.data);
+                  "the following are not supported:%s\n"
+                  "If the model is yours, export it without them. If you downloaded it, look for "
+                  "another variant from its publisher, such as the plain float32 one without "
+                  "\"fused\" or \"optimized\" in its name. If they only prepare inputs or "
+                  "decode outputs, cut them off with onnx.utils.extract_model.",
+                  list.data);
 }
 
 static Status index_functions(Importer *im) {
@@ -259,6 +287,12 @@ Status onnx_check_support(Importer *im) {
         for (size_t i = 0; i < function->n_nodes; i++) survey_node(&s, function->nodes[i]);
     }
     if (s.lacks.n) return refuse_lacks(&s);
+    for (size_t i = 0; i < model->graph->n_outputs; i++)
+        if (map_get_name(&s.zipped, model->graph->outputs[i]->name))
+            ctx_notice(im->cx,
+                       "the output \"%s\" is a tensor with a column for each class, in "
+                       "the order of their labels in the model, and not ZipMap's list of maps",
+                       model->graph->outputs[i]->name);
     im->module->opset = onnx_opset(model->opsets, model->n_opsets, OPSET_DEFAULT);
     return STATUS_OK;
 }

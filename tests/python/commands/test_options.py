@@ -48,9 +48,12 @@ def test_each_rule_acts_only_under_its_condition(outcome, command, options, hold
     def start(words, has_fact):
         if fact == "sampling":
             words = [*words, f"--temperature={int(has_fact)}"]
+        elif fact == "openai" and has_fact:
+            words = [*words, "--api=openai"]
         elif fact.startswith("-") and has_fact:
             words = [*words, given(fact)]
         model = ["absent.onnx"] if has_fact or fact != "MODEL" else []
+        model += ["absent.txt"] * (command == "embed")
         if fact != "job":
             return meshc(command, *model, *words, status=None)
         job = {"OMPI_COMM_WORLD_SIZE": "1", "OMPI_COMM_WORLD_RANK": "0"}  # As mpirun sets them.

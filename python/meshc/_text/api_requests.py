@@ -65,7 +65,7 @@ class Generation(_Request):
     # These are not OpenAI's, but those of other servers with its API.
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
+    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
     ignore_eos: bool = False
 
     def settings(self, choice: int) -> dict[str, Any]:

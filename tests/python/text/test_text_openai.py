@@ -112,13 +112,14 @@ def test_completions_of_several_prompts_and_seeds(service, small):
         ({"max_tokens": 1 << 17}, 400, "messages"),
         ({"max_tokens": 1 << 64}, 400, "max_tokens"),
         ({"top_k": 1 << 64}, 400, "top_k"),
+        ({"repetition_penalty": 1e-9}, 400, "repetition_penalty"),
         ({"logit_bias": {"100000": 1}}, 400, "logit_bias"),
         ({"\ud800": 1}, 400, None),
         ({"n": 25}, 400, "n"),
         ({"model": "another"}, 404, "model"),
         ({"user": "x" * (1 << 20)}, 413, None),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_what_cannot_be_honoured_is_named(service, fields, code, param):
     error = service.call("POST", CHAT, json.dumps({"messages": HELLO} | fields))

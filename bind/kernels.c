@@ -12,7 +12,11 @@
 #include "ops/build.h"
 
 Call call_for(const KernelBinder *b, const Node *n) {
-    return (Call){.cx = b->arena->cx, .arena = b->arena, .target = b->target, .node = n};
+    return (Call){.cx = b->arena->cx,
+                  .arena = b->arena,
+                  .target = b->target,
+                  .node = n,
+                  .list_arena = b->lists};
 }
 
 static Buffer *buffer_of(KernelBinder *b, Storage *storage) {
@@ -59,7 +63,7 @@ Operand *new_tile(KernelBinder *b, Call *c, const Value *v) {
 static bool reuse_derived(KernelBinder *b, const CallJob *job) {
     Storage *result = job->operands.at[job->n_read]->storage;
     if (result->owner) return false; /* A message already refers to its own buffer. */
-    Text key = {.arena = b->arena};
+    Text key = {.arena = b->lists};
     for (int i = 0; i < job->n_read; i++) {
         const Operand *source = job->operands.at[i];
         if (!source) continue;
@@ -221,6 +225,7 @@ Status bind_region(KernelBinder *b, Step *first, int region) {
         for (int r = 0; r < step->children.n; r++) TRY(bind_region(b, step->children.at[r], r));
         if (step->kind == STEP_MANUAL) TRY(bind_manual(b, step));
         if (step->children.n) b->latest_control = (int)max_i64(b->latest_control, step->id);
+        arena_reset(b->lists);
     }
     if (yield && yield->kind == STEP_YIELD) bind_yield(b, yield, region);
     return STATUS_OK;
@@ -274,6 +279,7 @@ static void skip_idle_steps(Step **link) {
 Status bind_kernels(Arena *a, const ModuleIndex *index, const Target *target, RankProgram *p) {
     const Module *m = index->module;
     KernelBinder b = {.arena = a,
+                      .lists = arena_child(a),
                       .target = target,
                       .program = p,
                       .operands = NEW_ARRAY(a, const Operand *, m->n_values),
@@ -288,6 +294,7 @@ Status bind_kernels(Arena *a, const ModuleIndex *index, const Target *target, Ra
     if (host) bind_inputs(&b, index, host_call, host);
     TRY(bind_region(&b, p->first, 0));
     if (host) bind_outputs(&b, host_call, host);
+    arena_reset(b.lists);
     skip_idle_steps(&p->first);
     return STATUS_OK;
 }

@@ -8,6 +8,7 @@ typedef struct Pieces Pieces;
 
 typedef struct {
     Arena *arena;
+    Arena *lists; /* Of calls' jobs. Emptied after each step. */
     const Target *target;
     RankProgram *program;
     const Operand **operands; /* By value id. A send's result holds what it sends. */

@@ -216,6 +216,7 @@ Status bind_manual_alone(Arena *a, const Module *lowered, const Node *per_device
     RankProgram *p = *out = NEW(a, RankProgram);
     p->device = per_device->mesh->devices[0];
     KernelBinder b = {.arena = a,
+                      .lists = arena_child(a),
                       .target = &(Target){.threads = 1},
                       .program = p,
                       .operands = NEW_ARRAY(a, const Operand *, lowered->n_values),

@@ -3,12 +3,13 @@
 #include "kernels/copy.h"
 
 void call_job(Call *c, Job job, Operands read, Operands written) {
-    const Operand **all = NEW_ARRAY(c->arena, const Operand *, read.n + written.n);
+    Arena *a = c->list_arena ? c->list_arena : c->arena;
+    const Operand **all = NEW_ARRAY(a, const Operand *, read.n + written.n);
     for (int i = 0; i < read.n + written.n; i++) {
         const Operand *operand = i < read.n ? read.at[i] : written.at[i - read.n];
-        all[i] = operand ? COPY_ARRAY(c->arena, Operand, operand, 1) : NULL;
+        all[i] = operand ? COPY_ARRAY(a, Operand, operand, 1) : NULL;
     }
-    PUSH(c->arena, &c->jobs,
+    PUSH(a, &c->jobs,
          (CallJob){
              .job = job, .operands = {all, read.n + written.n}, .n_read = read.n, .recipe = NULL});
 }

@@ -55,6 +55,7 @@ struct Call {
      * result an alias of it, and saves a copy. */
     const Operand *destination;
     VEC(CallJob) jobs;
+    Arena *list_arena; /* Optional: holds `jobs` and their operands, until they are taken. */
 };
 
 /* NULL if omitted or past the end. */

@@ -36,13 +36,16 @@ static bool isa_includes(Isa whole, Isa part) {
 }
 
 #if defined(__x86_64__)
-/* Linux lets a process use the tiles once it has asked for room to save them. */
-static bool may_use_amx(void) {
-    enum { TILE_BF16_INT8 = 1 << 24 | 1 << 22 | 1 << 25, REQUEST_STATE = 0x1023, TILE_DATA = 18 };
+enum { KNOWN_STATES = 0x1021, REQUEST_STATE = 0x1023, TILE_DATA = 18 }; /* For arch_prctl. */
+
+/* Whether Linux can save the tiles. */
+static bool has_amx(void) {
+    enum { TILE_BF16_INT8 = 1 << 24 | 1 << 22 | 1 << 25 };
     unsigned a, b, c, d;
+    uint64_t states = 0;
     return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & TILE_BF16_INT8) == TILE_BF16_INT8 &&
            __builtin_cpu_supports("avx512bf16") &&
-           syscall(SYS_arch_prctl, REQUEST_STATE, TILE_DATA) == 0;
+           syscall(SYS_arch_prctl, KNOWN_STATES, &states) == 0 && (states >> TILE_DATA & 1);
 }
 #endif
 
@@ -55,7 +58,7 @@ static Isa best_isa(void) {
         !__builtin_cpu_supports("avx512vl"))
         return ISA_AVX512;
     if (!__builtin_cpu_supports("avx512vnni")) return ISA_AVX512BW;
-    return may_use_amx() ? ISA_AMX : ISA_AVX512VNNI;
+    return has_amx() ? ISA_AMX : ISA_AVX512VNNI;
 #elif defined(__aarch64__)
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? ISA_NEONDOT : ISA_NEON;
 #else
@@ -83,7 +86,23 @@ const Cpu *cpu(void) {
     return &detected;
 }
 
-bool cpu_has(Isa isa) { return isa_includes(cpu()->isa, isa); }
+static bool may_use_tiles;
+
+static void ask_for_tiles(void) {
+#if defined(__x86_64__)
+    may_use_tiles = syscall(SYS_arch_prctl, REQUEST_STATE, TILE_DATA) == 0;
+#endif
+}
+
+/* Linux refuses the tiles if any thread has a signal stack too small to save them, and once it has
+ * agreed it refuses such stacks. The process may be another program's, so we ask only when a kernel
+ * wants them. */
+bool cpu_has(Isa isa) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!isa_includes(cpu()->isa, isa)) return false;
+    if (isa == ISA_AMX) pthread_once(&once, ask_for_tiles);
+    return isa != ISA_AMX || may_use_tiles;
+}
 
 Isa cpu_float_isa(void) {
     return cpu_has(ISA_AVX512) ? ISA_AVX512 : cpu_has(ISA_NEON) ? ISA_NEON : cpu()->isa;

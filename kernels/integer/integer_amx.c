@@ -10,21 +10,14 @@
 #include <pthread.h>
 
 #include "base/arena.h"
+#include "kernels/simd/tiles.h"
 
 enum { SIDE = 16, LINE = SIDE * STEP_BYTES, ROWS = 2 * SIDE, FEWEST_ROWS = 5, FEWEST_STEPS = 8 };
 
-static void enter(void) {
-    static const struct {
-        uint8_t palette, unused[15];
-        uint16_t row_bytes[16];
-        uint8_t rows[16];
-    } config = {.palette = 1,
-                .row_bytes = {LINE, LINE, LINE, LINE, LINE, LINE, LINE, LINE},
-                .rows = {SIDE, SIDE, SIDE, SIDE, SIDE, SIDE, SIDE, SIDE}};
-    __asm__ volatile("ldtilecfg %0" : : "m"(config));
-}
+static _Thread_local TileShapes shapes_before;
 
-static void leave(void) { _tile_release(); }
+static void enter(void) { tiles_enter(&shapes_before); }
+static void leave(void) { tiles_leave(&shapes_before); }
 
 static void copy_rows(const IntegerTile *t, char *to, int64_t pitch) {
     for (int i = 0; i < t->m; i++, to += pitch) {

@@ -7,6 +7,7 @@
 #if defined(__x86_64__)
 #include "kernels/quant/bytes_avx512.h"
 #include "kernels/quant/unpack_body.h"
+#include "kernels/simd/tiles.h"
 
 enum { TILE_ROWS = 16, TILE_BYTES = TILE_ROWS * QUANT_LINE };
 
@@ -299,17 +300,13 @@ static void multiply_many(const QuantTile *t) {
 }
 
 static void multiply_bf16(const QuantTile *t) {
-    static const struct {
-        _Alignas(64) uint8_t palette[16];
-        uint16_t row_bytes[16];
-        uint8_t rows[16];
-    } shapes = {{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-    _tile_loadconfig(&shapes);
+    TileShapes before;
+    tiles_enter(&before);
     if (t->m > 2 * TILE_ROWS)
         multiply_many(t);
     else if (!WITH_USUAL_CODING(multiply_few_usual, t))
         multiply_few(*t, *t->layout);
-    _tile_release();
+    tiles_leave(&before);
 }
 
 const QuantMethod *quant_method_amx(void) {

@@ -116,6 +116,27 @@ static void check_state_that_cannot_start_empty(void) {
     meshc_close(s);
 }
 
+/* Linux takes a signal stack this small only from a process that has not asked for AMX, and then
+ * refuses that. Q4_0 stores the weights of steps.meshir as -8, 2 and zeros. */
+static void check_quantising_beside_a_small_signal_stack(void) {
+    enum { ROWS = 16, COLUMNS = 32 };
+    static char room[8192];
+    stack_t before;
+    CHECK(sigaltstack(&(stack_t){.ss_sp = room, .ss_size = sizeof room}, &before) == 0);
+    float x[ROWS][COLUMNS] = {[ROWS - 1] = {127, 1 + 0x1p-9F}};
+    for (int exact = 0; exact < 2; exact++) {
+        meshc_session *s = open_model("steps.meshir", MESHC_NO_MPI,
+                                      WORDS("--quantize=q4_0", exact ? "--activations=f32" : NULL));
+        CHECK(meshc_run(s, &(meshc_tensor){"x", MESHC_F32, 2, SHAPE(ROWS, COLUMNS), x}, 1) ==
+              MESHC_OK);
+        const float error =
+            floats(s, "y")[ROWS - 1] - (-8 * 127 + 2 * (exact ? x[ROWS - 1][1] : 1));
+        CHECK(error > -1e-3F && error < 1e-3F);
+        meshc_close(s);
+    }
+    CHECK(sigaltstack(&before, NULL) == 0);
+}
+
 static void alone(void) {
     meshc_session *s = (meshc_session *)&rank;
     CHECK_FAILS(meshc_open("turn.meshir", 0, NULL, &s), MESHC_USAGE, "MPI has not been started");
@@ -134,6 +155,7 @@ static void alone(void) {
     CHECK(strstr(meshc_notice(s, 0), "from f64 to f32") && !meshc_notice(s, 1));
     meshc_close(s);
     check_foreign_modes();
+    check_quantising_beside_a_small_signal_stack();
     check_state_that_cannot_start_empty();
     int started;
     MPI_Initialized(&started);

@@ -30,6 +30,24 @@ static void test_many_rows(void **state) {
     }
 }
 
+/* Those that another library has set for the thread. */
+static void test_shapes_of_tiles_are_kept(void **state) {
+    Arena *a = arena_of(state);
+    uint64_t seed = 3;
+    const Sample s = sample_of_blocks(a, &seed, quant_formats, RANDOM, 1, 16, 64);
+    const QuantLayout l = quant_layout(&s.weights);
+    const QuantMethod *method = quant_method(&l, 100, true);
+    if (method == &quant_kernel()->int8) skip();
+#if defined(__x86_64__)
+    const uint8_t theirs[64] = {[0] = 1, [16] = 32, [48] = 5};
+    uint8_t after[64];
+    __asm__ volatile("ldtilecfg %0" : : "m"(theirs) : "memory");
+    check_method(a, &seed, method, &s, 20, BF16_ERROR);
+    __asm__ volatile("sttilecfg %0; tilerelease" : "=m"(after) : : "memory");
+    assert_memory_equal(after, theirs, sizeof theirs);
+#endif
+}
+
 /* Rounding to 8 bits errs evenly to both sides, by about a quarter of a last place. */
 static void test_rounding_is_small_and_fair(void **state) {
     enum { N = 64, K = 1024 };
@@ -212,6 +230,7 @@ static void test_packed_weights_stay_small(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {CONTEXT_TEST(test_kernels),
                                        CONTEXT_TEST(test_many_rows),
+                                       CONTEXT_TEST(test_shapes_of_tiles_are_kept),
                                        CONTEXT_TEST(test_rounding_is_small_and_fair),
                                        CONTEXT_TEST(test_tiny_and_huge_rows),
                                        CONTEXT_TEST(test_products),

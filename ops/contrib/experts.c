@@ -95,6 +95,16 @@ static Status hidden_rows(Builder *b, const Node *n, Layer *layers, Value *x, Va
     return STATUS_OK;
 }
 
+/* ONNX Runtime's QMoE on a CPU departs from the schema here, and files are checked against it. */
+static bool normalises(Ctx *cx, const Node *n, const Value *mixing) {
+    if (node_int(n, "normalize_routing_weights", 0)) return true;
+    if (mixing || !node_is(n, &op_ms_QMoE)) return false;
+    ctx_notice(cx,
+               "QMoE has normalize_routing_weights = 0, but the chosen experts' shares are made "
+               "to sum to 1, as by ONNX Runtime on a CPU; give it router_weights to avoid that");
+    return true;
+}
+
 /* Each row's experts, and their shares: from `mixing` if that is given, else from the softmax. */
 static Status route(Builder *b, const Node *n, Value *mixing, Value **choices, Value **shares) {
     Value *logits = build_working_input(b, n, LOGITS), *top[2];
@@ -106,8 +116,13 @@ static Status route(Builder *b, const Node *n, Value *mixing, Value **choices, V
     *shares = build(b, &op_GatherElements,
                     VALUES(mixing ? mixing : build1(b, &op_Softmax, logits), *choices),
                     ATTRS(INT_ATTR("axis", 1)));
-    if (node_int(n, "normalize_routing_weights", 0))
-        *shares = build2(b, &op_Div, *shares, build_reduce(b, "sum", *shares, 1U << 1, true));
+    if (normalises(b->cx, n, mixing)) {
+        Value *total = build_reduce(b, "sum", *shares, 1U << 1, true);
+        *shares = build2(b, &op_Div, *shares, total);
+        if (mixing) *shares = build_overwrite(b, *shares, build_with(b, &op_Equal, total, 0), 0);
+    }
+    /* ONNX Runtime skips an expert whose share is not positive. */
+    if (mixing) *shares = build1(b, &op_Relu, *shares);
     return STATUS_OK;
 }
 

@@ -201,8 +201,9 @@ def add_quantised_experts(rng, g):
         layers += [g.weight(codes), g.weight(scales), maybe(rng, floats(rng, 4, outputs))]
         zeros = rng.integers(0, 256, (*shape[:-1], -(-shape[-1] * bits // 8)), np.uint8)
         zero_points.append(g.weight(zeros) if zeroed else None)
-    mixing = maybe(rng, np.abs(floats(rng, rows, 4)))
-    attributes["normalize_routing_weights"] |= mixing is None  # ONNX Runtime then always does.
+    mixing = maybe(rng, floats(rng, rows, 4))
+    if mixing is not None:
+        mixing[1:2] = 0
     operands = floats(rng, rows, 64), floats(rng, rows, 4), *layers, *[None] * 3, *zero_points
     contrib(g, "QMoE", *operands, None, mixing, block_size=block, **attributes)
 
@@ -221,6 +222,12 @@ FAMILIES = {
 @pytest.mark.parametrize("add", FAMILIES, ids=lambda add: add.__name__[4:])
 def test_ops_match_onnx_runtime_under_every_split(add):
     check(graph_of(add, FAMILIES[add]))
+
+
+def test_quantised_experts_say_that_they_normalise_unasked():
+    g = graph_of(add_quantised_experts, FAMILIES[add_quantised_experts])
+    notices = on_model("opt", g.model(), g.feeds, "--pass=bind-shapes").stderr
+    assert notices.count("QMoE has normalize_routing_weights = 0") == 1
 
 
 def test_attention_is_fused_in_every_form():

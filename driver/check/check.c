@@ -32,7 +32,7 @@ static void judge(Arena *a, Check *c, const NamedTensor *actual, const Tensor *e
         .name = arena_strdup(a, actual->name), .type = actual->tensor.type, .largest = d.largest};
     if (differs(d)) {
         verdict.difference = difference_text(a, &actual->tensor, expected, d);
-        verdict.rms = d.other_shape ? INFINITY : rms_distance(&actual->tensor, expected);
+        verdict.rms = rms_distance(&actual->tensor, expected);
     }
     PUSH(a, &c->verdicts, verdict);
 }
@@ -244,11 +244,17 @@ static Status judge_rounding(Ctx *cx, void *recheck) {
         if (!v->difference) continue;
         const Tensor *exact = &named_tensor_find(&r->exact.outputs, v->name)->tensor;
         const NamedTensor *alone = named_tensor_find(&r->rounded->of_one_rank, v->name);
+        if (alone && isinf(rms_distance(&alone->tensor, exact))) alone = NULL;
         double error =
             rms_distance(&named_tensor_find(&r->rounded->outputs, v->name)->tensor, exact);
         double limit = alone ? MOST_OVER_ONE_RANK * rms_distance(&alone->tensor, exact)
                              : MOST_OF_SIZE * rms_distance(NULL, exact);
-        if (dtype_is_float(v->type.dtype) && !(error <= limit))
+        if (isinf(error))
+            return FAIL(cx, STATUS_DIFFERS, NO_LOC,
+                        "the output \"%s\" differs: %s\nWith --activations f32 it agrees, but with "
+                        "int8 it has another shape, or is not finite in the same places.",
+                        v->name, v->difference);
+        if (dtype_is_float(v->type.dtype) && error > limit)
             return FAIL(cx, STATUS_DIFFERS, NO_LOC,
                         "the output \"%s\" differs: %s\nWith --activations f32 it agrees, but with "
                         "int8 its root-mean-square error is %.3g, above the limit of %.3g. %s",

@@ -63,6 +63,7 @@ const char *difference_text(Arena *a, const Tensor *actual, const Tensor *expect
 }
 
 double rms_distance(const Tensor *actual, const Tensor *expected) {
+    if (actual && !same_shape(&actual->type, &expected->type)) return INFINITY;
     const int64_t n = type_elements(&expected->type);
     double sum = 0;
     for (int64_t i = 0; i < n; i++) {

@@ -29,7 +29,7 @@ static inline bool differs(Difference d) { return d.other_shape || d.n_beyond > 
 /* "3 of 8 elements differ, the worst at [0,2]: 1.5 instead of 2". */
 const char *difference_text(Arena *a, const Tensor *actual, const Tensor *expected, Difference d);
 
-/* The root of the mean square, between tensors of one shape. NULL stands for zeros. */
+/* The root of the mean square, or infinity if the shapes differ. NULL stands for zeros. */
 double rms_distance(const Tensor *actual, const Tensor *expected);
 
 /* `to` may be `from`. */

@@ -7,7 +7,7 @@
 
 /* Thousands of last places, and at most an eighth of a step. */
 static const double NUDGE = 0x1p-11;
-static const double MOST_OVER_NUDGED = 2;
+static const double MOST_OVER_NUDGED = 2, MOST_OVER_LARGEST = 4;
 
 bool quantises_to_bytes(const Module *lowered) {
     for (int f = 0; f < lowered->funcs.n; f++)
@@ -49,9 +49,13 @@ Status judge_by_nudged_runs(Ctx *cx, Check *c, bool *all) {
     *all = true;
     for (int i = 0; i < c->verdicts.n; i++) {
         const Verdict *v = &c->verdicts.at[i];
-        if (v->difference)
-            *all &= up[i].data && down[i].data && isfinite(v->rms) &&
-                    v->rms <= MOST_OVER_NUDGED * rms_distance(&up[i], &down[i]);
+        if (!v->difference) continue;
+        /* Runs that differ in a shape or a NaN give no measure. */
+        const double spread = up[i].data && down[i].data ? rms_distance(&up[i], &down[i]) : 0;
+        /* The mean would hide a few elements that are far off. */
+        *all &= spread > 0 && isfinite(spread) && v->rms <= MOST_OVER_NUDGED * spread &&
+                v->largest <=
+                    MOST_OVER_LARGEST * compare_tensors(&up[i], &down[i], c->tolerance).largest;
     }
     for (int i = 0; *all && i < c->verdicts.n; i++)
         if (c->verdicts.at[i].difference)

@@ -74,6 +74,16 @@ static bool suits_channels(const Fusion *u, const Value *operand, const Type *re
            is_per_channel(&operand->type, result, result->rank - 1);
 }
 
+/* Whether what the fusion has taken also suits `result`, which a reshape may have changed. */
+static bool can_declare(const Fusion *u, const Type *result) {
+    static const int per_channel[] = {GEMM_SCALE, GEMM_BIAS, INTEGER_OFFSET};
+    for (int i = 0; i < COUNT_OF(per_channel); i++)
+        if (u->operands[per_channel[i]] && !suits_channels(u, u->operands[per_channel[i]], result))
+            return false;
+    const Value *residual = u->operands[GEMM_RESIDUAL];
+    return !residual || same_shape(&residual->type, result);
+}
+
 /* A batch normalisation may follow a bias. The bias is then scaled and shifted once, at load.
  * That changes last bits, which a later quantisation would magnify. */
 static bool fold_into_bias(const Fuser *f, Fusion *u, const Node *n, Value *operand) {
@@ -218,7 +228,7 @@ static void fuse(Fuser *f, Node *product) {
     for (Node *n; (n = sole_user(f, product, v)); v = n->out[0]) {
         /* Exporters flatten the rows for a Gemm, and restore them before the rest. */
         if (node_is(n, &op_reshape) && !convolves(product) && n->out[0]->type.rank > 0) continue;
-        if (!take(f, &u, n, v)) break;
+        if (!can_declare(&u, &v->type) || !take(f, &u, n, v)) break;
         u.result = n->out[0];
     }
     if (u.result) replace(f, &u);

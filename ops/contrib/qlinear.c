@@ -96,6 +96,28 @@ static Status expand_concat(Builder *b, const Node *n, Value **out) {
     return STATUS_OK;
 }
 
+/* Its three tables, gamma and beta are bytes. Their scales follow the mask, and then come their
+ * zero points. */
+static Status expand_embed_norm(Builder *b, const Node *n, Value **out) {
+    enum { WORDS = 2, SEGMENTS = 4, MASK = 7, COUNT = MASK - WORDS, FIRST_SCALE = MASK + 1 };
+    Value *in[MASK + 1] = {n->in[0], node_input(n, 1), [MASK] = node_input(n, MASK)};
+    for (int i = WORDS; i < MASK; i++) {
+        const int scale = FIRST_SCALE + i - WORDS, zero = scale + COUNT;
+        if (i == SEGMENTS && !node_input(n, i)) continue;
+        TRY(check_given(b->cx, n, INTS(i, scale, zero)));
+        TRY(check_dtype(b->cx, n, i, BYTE_TYPES));
+        TRY(check_dtype(b->cx, n, scale, DTYPE_BIT(DTYPE_F32)));
+        TRY(check_same_dtype(b->cx, n, i, zero));
+        TRY(check_scalar(b->cx, n, scale));
+        TRY(check_scalar(b->cx, n, zero));
+        in[i] = build_from_bytes(b, n->in[i], build_single(b, n->in[scale]),
+                                 build_single(b, n->in[zero]));
+    }
+    build_many(b, &op_ms_EmbedLayerNormalization, (Values){in, COUNT_OF(in)}, node_attrs(n), NULL,
+               n->n_out, out);
+    return STATUS_OK;
+}
+
 static Status expand_standard(Builder *b, const Node *n, Value **out) {
     const OpDef *op = node_is(n, &op_ms_QuantizeLinear) ? &op_QuantizeLinear : &op_DequantizeLinear;
     *out = build(b, op, node_inputs(n), node_attrs(n));
@@ -120,5 +142,7 @@ DEFINE_CONTRIB_OP(QLinearSoftmax, UNARY, .attrs = "axis:i opset:i!", .expand = e
 DEFINE_CONTRIB_OP(QLinearWhere, .min_in = 9, .max_in = 9, .expand = expand_where);
 DEFINE_CONTRIB_OP(QLinearConcat, .min_in = 5, .max_in = VARIADIC, .attrs = "axis:i!",
                   .expand = expand_concat);
+DEFINE_CONTRIB_OP(QEmbedLayerNormalization, .min_in = 1, .max_in = 18, .max_out = 2,
+                  .attrs = "epsilon:f", .expand = expand_embed_norm);
 DEFINE_CONTRIB_OP(QuantizeLinear, STANDARD);
 DEFINE_CONTRIB_OP(DequantizeLinear, STANDARD);

@@ -76,6 +76,12 @@ static bool is_all_zero(Builder *b, Value *v) {
     return t;
 }
 
+/* The notice names no node, so that a model's weights share one. */
+static Value *leave_widened(const Builder *b, const char *cause) {
+    ctx_notice(b->cx, "quantised weights are widened to f32 where DequantizeLinear has %s", cause);
+    return NULL;
+}
+
 Value *build_linear_weight(Builder *b, const Node *n) {
     Value *x = n->in[0], *parts[N_PARTS] = {x, n->in[1], node_input(n, 2)};
     const int rank = x->type.rank;
@@ -85,7 +91,8 @@ Value *build_linear_weight(Builder *b, const Node *n) {
         !is_weight(n->in[1]) || n->in[1]->type.dtype == DTYPE_F64)
         return NULL;
     if (parts[PART_ZERO_POINTS] && dtype_is_small_float(x->type.dtype)) {
-        if (!is_all_zero(b, parts[PART_ZERO_POINTS])) return NULL;
+        if (!is_all_zero(b, parts[PART_ZERO_POINTS]))
+            return leave_widened(b, "zero points beside a small float");
         parts[PART_ZERO_POINTS] = NULL;
     }
     const int64_t given = node_int(n, "axis", 1);
@@ -100,7 +107,8 @@ Value *build_linear_weight(Builder *b, const Node *n) {
     /* With a scale for each row or column of a matrix, that is one block. */
     const int axis = uniform ? rank - 1 : block ? stated : rank - 1 - (stated == rank - 1);
     if (uniform || !block) block = x->type.dims[axis];
-    if (block % LEAST_BLOCK && block < x->type.dims[axis]) return NULL;
+    if (block % LEAST_BLOCK && block < x->type.dims[axis])
+        return leave_widened(b, "a block_size that is no multiple of 16");
     return build_along_axis(b, parts, axis, block);
 }
 

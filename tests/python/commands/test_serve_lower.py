@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import MESHC, assert_close, finish, meshc, reference, run, start, wait_until
+from harness import MESHC, ROOT, assert_close, finish, meshc, reference, run, start, wait_until
 from models import mesh_text, mlp
-from services import LOOKUP, serving
+from services import LOOKUP, serving, tensor
 
 SECRET = np.float32([1234.5, 6789.5])
 
@@ -57,6 +57,17 @@ def test_a_bare_program_with_options_in_the_query(compiler):
     assert reply.headers["Content-Type"] == "text/plain; charset=utf-8"
     assert all(part in reply.body for part in (b"[data=3]", b"i64[6]", b"mpi.isend"))
     assert "assuming n=1" in compiler.call("POST", "/v1/lower", LOOKUP).headers["Meshc-Note"]
+
+
+def test_a_service_quantises_what_it_lowers_and_what_it_runs(compiler, tmp_path):
+    """Q4_0 stores the weights as -8, 2 and zeros, and int8 would round the 1.25."""
+    text = (ROOT / "tests" / "api" / "steps.meshir").read_text()
+    options, x = {"quantize": "q4_0", "activations": "f32"}, np.zeros((1, 32), np.float32)
+    x[0, :2] = 127, 1.25
+    (tmp_path / "y.plan").write_bytes(lower(compiler, model=text, dim="rows=1", **options).body)
+    assert run(tmp_path / "y.plan", {"x": x})["y"].tolist() == [[-1013.5]]
+    with serving(text, **options) as service:
+        assert service.post({"inputs": [tensor("x", x)]}).data == [-1013.5]
 
 
 def test_the_confined_compiler_reads_utf16(compiler):

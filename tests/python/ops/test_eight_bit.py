@@ -139,6 +139,22 @@ def test_pairs_round_products_run_on_bytes(rng):
     check_steps(g, [*SPLITS, SPATIAL])
 
 
+def test_quantised_embeddings(rng):
+    g = Graph(17)
+    for dtype, has_segments in (np.uint8, True), (np.int8, False):
+        ids, segments = (rng.integers(0, n, (3, 5), np.int32) for n in (30, 2))
+        shapes = (30, 24), (16, 24), (2, 24), (24,), (24,)
+        parts = [
+            [codes(rng, dtype, *shape), scales(rng), dtype(rng.integers(99))] for shape in shapes
+        ]
+        parts[2] = parts[2] if has_segments else [None] * 3
+        tables, steps, zeros = zip(*parts, strict=True)
+        given = g.input(ids), g.input(segments) if has_segments else None
+        operands = *given, *tables, g.input(np.tri(3, 5, 1, np.int32)), *steps, *zeros
+        g.output(*g.QEmbedLayerNormalization(*operands, results=2, epsilon=0.1, **MS))
+    check_steps(g, SPLITS[:2])
+
+
 def test_the_qlinear_family(rng):
     g = Graph(17)
     for dtype in np.uint8, np.int8:
@@ -235,6 +251,24 @@ def test_the_gradient_of_a_scale(rng):
     outputs = run(g.model(), g.feeds, grad="scale")
     (gradient,) = (array for array in outputs.values() if array.shape == (5,))
     np.testing.assert_array_equal(gradient, (q.astype(int) - zeros).sum(0))
+
+
+def test_check_takes_no_measure_from_a_tie_that_gives_nan(tmp_path):
+    g, step = Graph(21), (np.float32(1), np.int8(0))
+    x = g.input(np.float32([-0.5, 4]))
+    g.output(g.Sqrt(g.DequantizeLinear(g.QuantizeLinear(x, *step), *step)))
+    np.save(tmp_path / "y.npy", np.float32([0, 1000]))
+    result = on_model("check", g.model(), g.feeds, expect=tmp_path / "y.npy", status=4)
+    assert "differs" in result.stdout
+
+
+def test_check_does_not_average_one_wrong_element_away(tmp_path):
+    g, step = Graph(21), (np.float32(1), np.int8(0))
+    x = np.full(10000, 2.5, np.float32)
+    g.output(g.DequantizeLinear(g.QuantizeLinear(g.input(x), *step), *step))
+    for first, status in (3, 0), (100, 4):
+        np.save(tmp_path / "y.npy", np.float32([first, *np.round(x[1:])]))
+        on_model("check", g.model(), g.feeds, expect=tmp_path / "y.npy", status=status)
 
 
 def test_check_tells_ties_from_faults(rng, tmp_path):

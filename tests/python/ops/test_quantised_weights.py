@@ -1,6 +1,7 @@
 """Block-quantised weights stay as they are, against the gguf package and ONNX Runtime."""
 
 import functools
+import itertools
 import json
 import re
 
@@ -205,6 +206,26 @@ def test_a_product_takes_over_its_gate(rng):
     }
     assert lowered(g).count("gates = 1") == 2
     assert_near(run(g.model(), g.feeds), expected, 1e-4)
+
+
+def test_an_epilogue_ends_at_a_reshape_into_heads(rng):
+    """Of products with blocks, floats and bytes, once it has a bias or a residual."""
+    g, x, expected = Graph(29), floats(rng, 6, 64), {}
+    w, values = packed(g, rng, "q4_0", [48, 64])
+    dense, heads = floats(rng, 64, 48) / 8, np.array([6, 3, 16])
+    a, b = (rng.integers(-1, 2, shape, np.int8) for shape in [(6, 64), (64, 48)])
+    products = [
+        (lambda: g.MatMul(g.input(x), g.Transpose(w)), x @ values.T),
+        (lambda: g.MatMul(g.input(x), dense), x @ dense),
+        (lambda: g.Cast(g.MatMulInteger(g.input(a), b), to=TensorProto.FLOAT), np.float32(a) @ b),
+    ]
+    for (product, sums), shape, gated in itertools.product(products, [(48,), (6, 48)], [0, 1]):
+        term, gate = floats(rng, *shape), floats(rng, *heads)
+        y, right = g.Reshape(g.Add(product(), g.input(term)), heads), (sums + term).reshape(heads)
+        y = g.Mul(y, g.input(gate)) if gated else g.Tanh(y)
+        expected[g.output(y)] = right * gate if gated else np.tanh(right)
+    for options in {}, {"n": 2, "split": "tensor"}:
+        assert_near(run(g.model(), g.feeds, **options), expected, 1e-4)
 
 
 def test_k_formats_are_cut_inside_their_blocks(rng):
@@ -421,6 +442,19 @@ def test_weights_behind_dequantize_linear(rng):
         assert_near(run(g.model(), g.feeds, **options), by_evaluator(g))
 
 
+def test_dequantize_linear_says_what_it_widens(rng):
+    g, x, expected = Graph(25), floats(rng, 3, 48), {}
+    for dtype, block in (ml_dtypes.int4, 24), (np.int8, 8), (ml_dtypes.float8_e4m3fn, 16):
+        codes, scales = random_codes(rng, dtype, (48, 9)), floats(rng, 48 // block, 9)
+        w = g.DequantizeLinear(codes, scales, np.ones_like(scales, dtype), axis=0, block_size=block)
+        values = (np.float32(codes) - 1) * scales.repeat(block, 0)
+        expected[g.output(g.MatMul(g.input(x), w))] = x @ values
+    notices = on_model("opt", g.model(), g.feeds, "--pass=all").stderr
+    assert notices.count("widened to f32") == 2
+    assert "no multiple of 16" in notices and "zero points beside a small float" in notices
+    assert_near(run(g.model(), g.feeds), expected)
+
+
 def test_conversions_to_coded_types(rng):
     """Every number of each type, the ties between them, and what lies beyond."""
     g = Graph(25)
@@ -496,6 +530,18 @@ def test_check_does_not_pass_a_result_that_rounding_has_ruined(tmp_path):
     options = {"quantize": "q8_0", "expect": tmp_path / "y.npy"}
     message = refusal(g.model(), g.feeds, command="check", status=4, **options)
     assert "With --activations f32 it agrees, but" in message
+
+
+def test_check_does_not_pass_another_shape_as_rounding(tmp_path):
+    g, x = Graph(), np.ones((1, 32), np.float32)
+    x[0, 0] = 1000
+    found = g.NonZero(g.MatMul(g.input(x), np.eye(32, dtype=np.float32)))
+    rows = g.Gather(g.input(np.zeros((32, 32), np.float32)), found)
+    g.output(g.MatMul(rows, np.ones((32, 9), np.float32)))
+    np.save(tmp_path / "y.npy", np.zeros((2, 32, 9), np.float32))
+    options = {"quantize": "q8_0", "expect": tmp_path / "y.npy"}
+    message = refusal(g.model(), g.feeds, command="check", status=4, **options)
+    assert "with int8 it has another shape" in message
 
 
 BYTES = np.zeros(36, np.uint8)

@@ -95,18 +95,17 @@ static Status expand_dft(Builder *b, const Node *n, Value **out) {
     return STATUS_OK;
 }
 
-/* Of a real signal, the first bin and that of half the length are real. Exporters spell a phase so
- * that it is pi only if the imaginary part is above 0, and else -pi, where PyTorch gave pi. So that
- * part is made positive, and far smaller than any rounding error. */
-static Value *build_positive_zeros(Builder *b, Value *spectrum, int64_t length) {
+/* Of a real signal, the first bin and that of half the length are real. The transform may leave
+ * rounding noise in their imaginary parts, whose sign would decide a phase. */
+static Value *build_exact_zeros(Builder *b, Value *spectrum, int64_t length) {
     const DType dtype = spectrum->type.dtype;
     Value *real = build_slice(b, spectrum, 3, 0, 1), *imaginary = build_slice(b, spectrum, 3, 1, 1);
     Value *bins = build_iota(b, DTYPE_I64, spectrum->type.dims[2], 0, 2);
     Value *turns =
         build2(b, &op_Mod, build2(b, &op_Add, bins, bins), build_int_scalar(b, DTYPE_I64, length));
     Value *is_real = build2(b, &op_Equal, turns, build_int_scalar(b, DTYPE_I64, 0));
-    Value *tiny = build2(b, &op_Mul, build1(b, &op_Abs, real), build_scalar(b, dtype, 0x1p-60));
-    imaginary = build(b, &op_Where, VALUES(is_real, tiny, imaginary), NO_ATTRS);
+    imaginary =
+        build(b, &op_Where, VALUES(is_real, build_scalar(b, dtype, 0), imaginary), NO_ATTRS);
     return build_concat(b, VALUES(real, imaginary), 3);
 }
 
@@ -134,7 +133,7 @@ static Status expand_stft(Builder *b, const Node *n, Value **out) {
     if (window) x = build2(b, &op_Mul, x, build_unsqueeze(b, window, 1));
     x = build_forward(b, x, length, node_int(n, "onesided", 1));
     const Type *signal = &n->in[SIGNAL]->type;
-    if (signal->rank == 2 || signal->dims[2] == 1) x = build_positive_zeros(b, x, length);
+    if (signal->rank == 2 || signal->dims[2] == 1) x = build_exact_zeros(b, x, length);
     out[0] = build_cast(b, x, signal->dtype);
     return STATUS_OK;
 }

@@ -157,9 +157,10 @@ def test_refusals(op, inputs, attributes, words):
     assert_refused(op, inputs, attributes, words)
 
 
-def test_an_exported_angle_of_a_real_bin_is_pi(rng):
+def test_the_real_bins_of_an_stft_have_no_imaginary_part(rng):
     g = Graph()
     signal = g.input(rng.standard_normal((1, 200), np.float32))
     g.output(g.STFT(signal, np.int64(5), None, np.int64(20), results=["y"]))
     imaginary = run(g.model(), g.feeds)["y"][0, :, [0, 10], 1]
-    assert ((imaginary > 0) & (imaginary < 1e-15)).all()
+    assert not imaginary.any()
+    assert not np.signbit(imaginary).any()

@@ -67,6 +67,7 @@ typedef struct {
     const char *activations; /* "int8" or "f32"; NULL leaves that to each quantised weight. */
     double nudge;            /* See lowering/fuse/nudge_rounding.c. */
     int64_t seed;            /* Of random ops. It has no say in the lowering. */
+    bool cuts_at_slices;     /* Also at those whose size is fixed unless they are clamped. */
     DimBindings dims;
     bool guess_dims; /* Give unbound dimensions a size, with a notice, instead of refusing. */
 } LowerOptions;

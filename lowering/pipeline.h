@@ -26,6 +26,7 @@ typedef struct Lowering {
     /* What the passes found. */
     StringVec shape_inputs; /* Inputs whose values decided a shape. */
     Rest *rest;             /* If the graph was cut: what follows the module. */
+    bool assumes_unclamped; /* A Slice was spared a cut, so a run fails if it is clamped. */
     double predicted_ms;
 
     Value *first_output; /* The model's own, from select-outputs until select-gradients. */

@@ -13,6 +13,8 @@ struct Deferral {
     /* The operand that was last wanted, and the op that was first put off for one. */
     const char *wanted, *first_wanted;
     const Origin *first;
+    /* Set when a Slice is taken to keep its size, which spares it a cut. NULL if none may be. */
+    bool *assumes_unclamped;
 };
 
 static inline bool value_is_deferred(const Builder *b, const Value *v) {

@@ -225,6 +225,13 @@ static Status type_for_zeros(Lowering *l) {
     return lower_until(l, STAGE_RECOGNITION);
 }
 
+static bool any_is_cut(const Chooser *c, StringVec names) {
+    for (const Input *in = c->inputs.at; in && in < c->inputs.at + c->inputs.n; in++)
+        for (int i = 0; in->cut && i < names.n; i++)
+            if (same_text(in->stored.name, names.at[i])) return true;
+    return false;
+}
+
 /* Ops are not yet fused, since which of them are may depend on the number of rows. */
 static Status probe_module(const Chooser *c, Module *copy, int64_t rows, Doubtful doubtful,
                            Probe *out) {
@@ -244,6 +251,7 @@ static Status probe_module(const Chooser *c, Module *copy, int64_t rows, Doubtfu
     }
     TRY(type_for_zeros(&uncut));
     follow_rows(c, uncut.module, doubtful, out);
+    if (!any_is_cut(c, uncut.shape_inputs)) return STATUS_OK;
     const Origin *waiting = origin_new(copy, l.rest->loc);
     out->function.dependence =
         (RowDependence){.cause = "the batch's data decides a shape",

@@ -54,6 +54,7 @@ static Status start(Ctx *cx, BatchRun *run) {
     }
     run->finished = run->kept;
     run->offered = run->kept - (run->files && batch_files_need_confirming(run->files));
+    session_set_run_count(run->session, (uint64_t)run->offered);
     int64_t left = run->batching.rows - rows_before_batch(&run->batching, run->kept);
     run->progress = (Progress){"Running", "rows", 0, left};
     ctx_progress(cx, run->progress);

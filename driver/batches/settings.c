@@ -116,6 +116,7 @@ Status list_settings(Arena *a, const Model *m, const Compiled *compiled,
     if (m->options->no_auto_fork) add_text(a, out, "--fork", "off");
     if (m->options->quantize) add_text(a, out, "--quantize", m->options->quantize);
     if (m->options->activations) add_text(a, out, "--activations", m->options->activations);
+    if (m->options->seed) add_number(a, out, "--seed", m->options->seed);
     if (options->tuning) add_digest(a, out, "--tuning", digest_tuning(options->tuning));
     return STATUS_OK;
 }

@@ -99,6 +99,7 @@ Status compile_typed(Lowering *l, const Placement *kept, Compiled *out) {
                       .placement = done->placement,
                       .shape_inputs = done->shape_inputs,
                       .rest = done->rest,
+                      .assumes_unclamped = done->assumes_unclamped,
                       .predicted_ms = done->predicted_ms,
                       .compared = compared};
     return check_communication(l->cx, done->module);
@@ -111,20 +112,33 @@ static void leave_microbatches_open(Lowering *l) {
     l->options = open;
 }
 
+const LowerOptions *with_cuts_at_slices(Arena *a, const LowerOptions *options) {
+    LowerOptions *copy = COPY_ARRAY(a, LowerOptions, options, 1);
+    copy->cuts_at_slices = true;
+    return copy;
+}
+
 Status compile_rest(Ctx *cx, const Rest *rest, const LowerOptions *options,
                     const NamedTensors *inputs, const Placement *kept, Compiled *out) {
     Lowering l = lowering_start(cx, module_clone(&cx->arena, rest->module), options,
                                 (Shapes){.inputs = *inputs});
     l.may_cut = true;
     leave_microbatches_open(&l);
-    TRY(lower_until(&l, STAGE_DISTRIBUTION));
+    const Status status = lower_until(&l, STAGE_DISTRIBUTION);
+    if (status == STATUS_REFUSED && l.assumes_unclamped)
+        return compile_rest(cx, rest, with_cuts_at_slices(&cx->arena, options), inputs, kept, out);
+    TRY(status);
     return compile_typed(&l, kept, out);
 }
 
 Status compile(Ctx *cx, const Module *source, const LowerOptions *options, Shapes shapes,
                const Placement *kept, Compiled *out) {
-    Lowering l;
-    TRY(lower_checking_sizes(cx, source, options, shapes, &l));
+    Lowering l = {0};
+    const Status status = lower_checking_sizes(cx, source, options, shapes, &l);
+    /* The ops after a Slice may suit only the size that it is clamped to. */
+    if (status == STATUS_REFUSED && l.assumes_unclamped)
+        return compile(cx, source, with_cuts_at_slices(&cx->arena, options), shapes, kept, out);
+    TRY(status);
     if (l.rest && options->microbatches) {
         ctx_notice(cx, "--microbatches is left to the compiler, since data decides shapes");
         leave_microbatches_open(&l);

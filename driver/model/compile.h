@@ -8,6 +8,7 @@ typedef struct {
     Placement placement;
     StringVec shape_inputs; /* Inputs whose values decided a shape. */
     Rest *rest;             /* If the graph is cut: what follows this part. */
+    bool assumes_unclamped; /* A run that fails may succeed with `cuts_at_slices`. */
     double predicted_ms;
     Candidates compared; /* To choose the split, if that was left to this compilation. */
 } Compiled;
@@ -21,7 +22,10 @@ MemoryMeter measure_ranks;
 Status compile(Ctx *cx, const Module *source, const LowerOptions *options, Shapes shapes,
                const Placement *kept, Compiled *out);
 
-/* The same for what follows a cut, which must outlive the result. */
+/* A copy with `cuts_at_slices`. */
+const LowerOptions *with_cuts_at_slices(Arena *a, const LowerOptions *options);
+
+/* As `compile`, for what follows a cut, which must outlive the result. */
 Status compile_rest(Ctx *cx, const Rest *rest, const LowerOptions *options,
                     const NamedTensors *inputs, const Placement *kept, Compiled *out);
 

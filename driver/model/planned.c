@@ -222,6 +222,7 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     d.n_cuts = (size_t)compiled->placement.cuts.n;
     d.cuts = compiled->placement.cuts.at;
     describe_dims(a, m->source, compiled->lowered, &d);
-    const bool depends_on_values = compiled->shape_inputs.n || compiled->rest;
+    const bool depends_on_values =
+        compiled->shape_inputs.n || compiled->rest || compiled->assumes_unclamped;
     return plan_write(a, path, d, m->source, depends_on_values ? NULL : compiled->lowered);
 }

@@ -8,7 +8,8 @@ typedef struct {
     Rest *rest;          /* What is still to run; NULL at the first part. */
     NamedTensors inputs; /* Those of `rest`. */
     int64_t n_done;
-    bool is_running; /* Nothing else may start until that part has ended. */
+    bool cuts_at_slices; /* This part has failed without. */
+    bool is_running;     /* Nothing else may start until that part has ended. */
 
     Arena *arena;    /* Reset for each run. */
     Arena *current;  /* Holds `rest` and the lists. */
@@ -18,6 +19,8 @@ typedef struct {
 static inline const NamedTensors *part_inputs(const Parts *p, const NamedTensors *of_request) {
     return p->rest ? &p->inputs : of_request;
 }
+
+static inline bool parts_have_begun(const Parts *p) { return p->rest || p->cuts_at_slices; }
 
 /* Goes on to `next`, with copies of the outputs that it needs. */
 Status parts_advance(Parts *p, Rest *next, const NamedTensors *of_request,

@@ -19,7 +19,7 @@ typedef struct {
     bool is_loaded;
     int64_t last_used;
     const Rest *part; /* What it was lowered from; NULL for the model itself. */
-    bool is_fleeting;
+    bool is_fleeting, cuts_at_slices;
     NamedTensors shape_values; /* Copies of the inputs that decided shapes. */
     /* If it is a carried decoder, with its next run: */
     PagedCarry *decoder;
@@ -39,6 +39,7 @@ struct ProgramCache {
     Placement kept[MAX_LASTING_PARTS + 1];
     Rest *part;
     int64_t n_parts_before;
+    bool cuts_at_slices;
     struct {
         int64_t limit;
         /* Of what the limit leaves, for the pool of pages; 0 if the model has no use for one. */
@@ -114,10 +115,11 @@ const Model *program_cache_model(const ProgramCache *cache) { return &cache->mod
 
 /* ---- Finding one */
 
-void program_cache_select_part(ProgramCache *cache, Rest *rest, int64_t n_before) {
-    cache->part = rest;
-    cache->n_parts_before = n_before;
-    cache->memory.is_fleeting = n_before >= MAX_LASTING_PARTS;
+void program_cache_select_part(ProgramCache *cache, const Parts *parts) {
+    cache->part = parts->rest;
+    cache->n_parts_before = parts->n_done;
+    cache->cuts_at_slices = parts->cuts_at_slices;
+    cache->memory.is_fleeting = parts->n_done >= MAX_LASTING_PARTS;
 }
 
 static bool decoder_suits(const ProgramCache *cache, Entry *entry, const NamedTensors *inputs) {
@@ -128,6 +130,7 @@ static bool decoder_suits(const ProgramCache *cache, Entry *entry, const NamedTe
 
 static bool suits(const ProgramCache *cache, Entry *entry, const NamedTensors *inputs) {
     if (entry->is_loaded && entry->decoder) return decoder_suits(cache, entry, inputs);
+    if (entry->cuts_at_slices != cache->cuts_at_slices) return false;
     const Module *lowered = entry->loaded.compiled.lowered;
     if (!entry->is_loaded || !inputs_fit(lowered, inputs)) return false;
     for (int i = 0; i < entry->shape_values.n; i++) {
@@ -269,11 +272,11 @@ static void free_passes_work(Entry *entry) {
     arena_reset(&entry->own.arena);
 }
 
-static Status lower_part(Ctx *cx, ProgramCache *cache) {
+static Status lower_part(Ctx *cx, ProgramCache *cache, const LowerOptions *options) {
     Entry *entry = cache->fresh;
     rest_hold(&entry->kept, cache->part);
     entry->part = cache->part;
-    return compile_rest(cx, cache->part, cache->model.options, cache->inputs, kept_placement(cache),
+    return compile_rest(cx, cache->part, options, cache->inputs, kept_placement(cache),
                         &entry->loaded.compiled);
 }
 
@@ -284,10 +287,13 @@ static Status lower_and_pack(Ctx *cx, void *program_cache) {
     if (!cache->part) TRY(inputs_require_all(&cx->arena, cache->model.source, cache->inputs));
     const char *refusal = NULL;
     if (cache->growing.n) TRY(try_decoder(cx, cache, &refusal));
+    Model model = cache->model;
+    entry->cuts_at_slices = cache->cuts_at_slices;
+    if (cache->cuts_at_slices) model.options = with_cuts_at_slices(&cx->arena, model.options);
     if (cache->part)
-        TRY(lower_part(cx, cache));
+        TRY(lower_part(cx, cache, model.options));
     else if (!entry->decoder)
-        TRY(model_lower(cx, &cache->model, cache->inputs, kept_placement(cache), compiled));
+        TRY(model_lower(cx, &model, cache->inputs, kept_placement(cache), compiled));
     if (compiled->rest) rest_hold(&entry->kept, compiled->rest);
     if (refusal) program_cache_explain_slow_growth(cache, refusal);
     if (cache->options.tuning && !cache->checked_tuning)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "driver/model/model.h"
+#include "driver/session/parts.h"
 #include "launcher/run/executor.h"
 #include "lowering/decoder/carried.h"
 
@@ -34,9 +35,8 @@ typedef struct ProgramCache ProgramCache;
 ProgramCache *program_cache_new(Arena *a, const World *w, const Model *model,
                                 const ExecutorOptions *options);
 
-/* On rank 0: the calls that follow are about `rest`, which comes after `n_before` parts. NULL is
- * the model itself, or its first part. */
-void program_cache_select_part(ProgramCache *cache, Rest *rest, int64_t n_before);
+/* On rank 0: the calls that follow are about the part that is to run next. */
+void program_cache_select_part(ProgramCache *cache, const Parts *parts);
 
 /* On rank 0: the index of a program that suits the inputs, or -1. If the run `continues` all
  * state, that is rather a carried decoder. */

@@ -73,7 +73,7 @@ static Status prepare_run(Session *s, const RankCommand *c) {
 
 static uint64_t next_random_key(Session *s) {
     const uint64_t seed = (uint64_t)program_cache_model(s->programs)->options->seed;
-    if (!s->parts.rest) s->n_runs++;
+    if (!parts_have_begun(&s->parts)) s->n_runs++;
     return random_at(random_at(random_at(seed, 0), s->n_runs), (uint64_t)s->parts.n_done);
 }
 
@@ -115,10 +115,15 @@ static void execute_if_ready(Session *s) {
     if (c->kind == COMMAND_GATHER_STATE) state_gather(s->state, s->lasting, &(NamedTensors){0});
 }
 
-/* Returns whether the run goes on with another part. */
-static bool finish_part(Session *s, Rest *next, Reply *reply) {
-    if (reply->status == STATUS_OK && next) {
-        reply->status = parts_advance(&s->parts, next, &s->request.inputs, &reply->outputs);
+/* Returns whether the run goes on with another part, or with this one again. */
+static bool finish_part(Session *s, const Compiled *part, Reply *reply) {
+    if (reply->status != STATUS_OK && part->assumes_unclamped) {
+        s->parts.cuts_at_slices = true;
+        s->parts.is_running = false;
+        return true;
+    }
+    if (reply->status == STATUS_OK && part->rest) {
+        reply->status = parts_advance(&s->parts, part->rest, &s->request.inputs, &reply->outputs);
         if (reply->status == STATUS_OK) return true;
         reply->is_internal_error = true;
     }
@@ -141,7 +146,7 @@ static void finish_run(Session *s, const ActiveRun *run) {
             s->command_state = NO_COMMAND;
         if (s->state) s->has_request = false;
     }
-    if (s->parts.is_running && !is_running(s) && finish_part(s, p->compiled.rest, &reply)) return;
+    if (s->parts.is_running && !is_running(s) && finish_part(s, &p->compiled, &reply)) return;
     give_reply(s, reply);
 }
 
@@ -161,7 +166,7 @@ static Status choose_program(Ctx *cx, void *session) {
     Session *s = session;
     const Model *model = program_cache_model(s->programs);
     const NamedTensors *inputs = part_inputs(&s->parts, &s->request.inputs);
-    program_cache_select_part(s->programs, s->parts.rest, s->parts.n_done);
+    program_cache_select_part(s->programs, &s->parts);
     RankCommand *c = &s->command;
     *c = (RankCommand){.kind = COMMAND_RUN, .carries = model->options->carry.n > 0};
     if (c->carries) {
@@ -211,7 +216,7 @@ static Status dispatch_request(Session *s) {
     Status status = find_or_load(s, false);
     if (status != STATUS_OK) {
         bool is_internal = s->has_compiled && program_cache_blames_host(s->programs);
-        if (s->parts.rest) status = STATUS_FAILED; /* The run has begun. */
+        if (parts_have_begun(&s->parts)) status = STATUS_FAILED;
         s->has_request = false;
         parts_rewind(&s->parts);
         give_reply(s, (Reply){.tag = r->tag, .status = status, .is_internal_error = is_internal});
@@ -222,10 +227,10 @@ static Status dispatch_request(Session *s) {
     if (c->slot < 0) return STATUS_OK;
     const CarriedRun *paged = program_cache_at(s->programs, c->program)->carried_run;
     c->relinks = paged && state_needs_links(s->state, paged);
-    const bool is_cut = program_cache_at(s->programs, c->program)->compiled.rest;
-    s->parts.is_running = is_cut || s->parts.rest;
+    const Compiled *part = &program_cache_at(s->programs, c->program)->compiled;
+    s->parts.is_running = part->rest || part->assumes_unclamped || parts_have_begun(&s->parts);
     c->runs = c->carries || s->parts.is_running ? min_i64(r->runs, 1) : r->runs;
-    c->records = r->records && c->runs == r->runs && !is_cut;
+    c->records = r->records && c->runs == r->runs && !part->rest;
     c->calls = r->call != NULL;
     if (r->call) memcpy(c->call, r->call, r->call_bytes);
     r->call = NULL;
@@ -353,6 +358,8 @@ Status session_load(Session *s, const NamedTensors *inputs) {
     session_submit(s, (Request){*inputs, .runs = 0});
     return session_wait(s, &reply);
 }
+
+void session_set_run_count(Session *s, uint64_t count) { s->n_runs = count; }
 
 /* The state goes with the next command, since the last reply's outputs may lie in it. */
 void session_forget_state(Session *s) { s->forgets_state = s->state != NULL; }

@@ -80,6 +80,9 @@ Status session_wait(Session *s, const Reply **reply);
 Status session_run(Session *s, const NamedTensors *inputs, NamedTensors *outputs);
 Status session_load(Session *s, const NamedTensors *inputs);
 
+/* For an idle session. Random ops go on with the numbers that they draw after so many runs. */
+void session_set_run_count(Session *s, uint64_t count);
+
 /* When the session has room. The next run starts with no state. */
 void session_forget_state(Session *s);
 

@@ -276,6 +276,7 @@ static Status begin(Ctx *cx, Trainer *t) {
     }
     t->reporter->begin(t->arena, session_compiled(t->train.session), t->parameters);
     dataset_shuffle(&t->train.data, (uint64_t)t->options->seed, t->step / t->steps_per_epoch);
+    session_set_run_count(t->train.session, (uint64_t)t->step);
     t->reported_step = t->step;
     t->reported_at = t->saved_at = clock_ms();
     return STATUS_OK;
@@ -289,6 +290,7 @@ static Status evaluate(Ctx *cx, void *trainer) {
     Progress progress = {.work = "Evaluating", .unit = "rows", .done = 0, .total = data->rows};
     ctx_progress(cx, progress);
     t->eval_score = (Score){0};
+    session_set_run_count(t->eval.session, 0); /* Every epoch is scored with the same noise. */
     session_submit(t->eval.session,
                    (Request){data->batch, .runs = ceil_div(data->rows, data->batch_size)});
     for (int64_t first = 0; first < data->rows; first += data->batch_size) {

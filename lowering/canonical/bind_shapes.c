@@ -196,6 +196,8 @@ static Status rebuild_main(Ctx *cx, void *binder) {
                  .evaluator = evaluator_new(l->module),
                  .randomness = NEW(&cx->scratch, Randomness),
                  .deferral = l->may_cut ? NEW(&cx->scratch, Deferral) : NULL};
+    if (b.deferral && !l->options->cuts_at_slices)
+        b.deferral->assumes_unclamped = &l->assumes_unclamped;
     Value **args = NEW_ARRAY(&cx->scratch, Value *, source.args.n);
     for (int i = 0; i < source.args.n; i++)
         TRY(build_argument(binder, &b, source.args.at[i], &args[i]));

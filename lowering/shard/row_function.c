@@ -7,6 +7,7 @@
 #include "lowering/graph.h"
 #include "lowering/shard/sharding.h"
 #include "ops/shape.h"
+#include "ops/tensor/random.h"
 
 static const Split ROWS_FIRST = {.kind = SPLIT_AXIS, .axis = 0, .outer = 1, .inner = 1};
 static const Split ALL = {SPLIT_WHOLE};
@@ -343,7 +344,10 @@ static void visit(Walk *w, int index) {
     const Value *v = w->needs.at[index].value;
     const Node *n = v->def ? v->def : v->region->owner;
     Sketch sketch = {.arena = w->scratch};
-    if (!n)
+    if (!n && is_random_key(v))
+        depend(w, (RowDependence){.cause = "it draws new random numbers for each batch",
+                                  .node = w->needs.at[index].user});
+    else if (!n)
         visit_input(w, &sketch, w->needs.at[index]);
     else if (n->op->syntax == SYNTAX_IF || n->op->syntax == SYNTAX_WHILE)
         visit_control(w, &sketch, index, n);

@@ -4,6 +4,7 @@
 #include "mesh/view.h"
 #include "ops/call.h"
 #include "ops/compose.h"
+#include "ops/defer.h"
 #include "ops/evaluate.h"
 
 enum { STARTS = 1, ENDS };
@@ -11,10 +12,12 @@ enum { STARTS = 1, ENDS };
 /* Of the ops that are followed back from one start or end. */
 enum { MAX_FOLLOWED = 1024 };
 
-/* Outside loops and branches, a cut serves any bounds. */
+/* Outside loops, a cut serves any bounds. */
+static bool cut_would_serve(const Builder *b) { return b->deferral && !b->trips; }
+
 static bool bounds_are_open(Builder *b, const Node *slice) {
     if (!node_input(slice, STARTS) || !node_input(slice, ENDS)) return false;
-    if (b->deferral && !b->region->owner) return false;
+    if (cut_would_serve(b) && !b->deferral->assumes_unclamped) return false;
     return evaluator_dependence(b->evaluator, slice->in[STARTS]) > DEPENDS_ON_INPUTS ||
            evaluator_dependence(b->evaluator, slice->in[ENDS]) > DEPENDS_ON_INPUTS;
 }
@@ -28,7 +31,8 @@ static bool bounds_are_open(Builder *b, const Node *slice) {
 typedef struct {
     Builder *builder;
     uint64_t seed;
-    bool reads_inputs; /* Inputs count as constants, and the lowering is specific to them. */
+    Dependence
+        known; /* Up to this, values count as constants, and the lowering is specific to them. */
     int budget;
 } Probe;
 
@@ -74,7 +78,8 @@ static uint64_t probe_concat(Probe *p, const Node *n, int64_t element) {
 
 static const Tensor *known_value(const Probe *p, Value *v) {
     Dependence dependence = evaluator_dependence(p->builder->evaluator, v);
-    return dependence == DEPENDS_ON_INPUTS && p->reads_inputs && type_elements(&v->type) <= MAX_RANK
+    return dependence > DEPENDS_ON_CONSTANTS && dependence <= p->known &&
+                   type_elements(&v->type) <= MAX_RANK
                ? build_require(p->builder, v, "the size of the slice")
                : build_peek(p->builder, v);
 }
@@ -97,14 +102,14 @@ static uint64_t probe(Probe *p, Value *v, int64_t element) {
     return unknown(p, v, element);
 }
 
-static bool find_bounds(Builder *b, const Node *slice, int entry, bool reads_inputs,
+static bool find_bounds(Builder *b, const Node *slice, int entry, Dependence known,
                         SliceBounds *out) {
     uint64_t at[2][2]; /* By point, the start and the end. */
     for (int point = 0; point < 2; point++)
         for (int i = 0; i < 2; i++) {
             Probe p = {.builder = b,
                        .seed = (uint64_t)point << 32,
-                       .reads_inputs = reads_inputs,
+                       .known = known,
                        .budget = MAX_FOLLOWED};
             at[point][i] = probe(&p, slice->in[STARTS + i], entry);
         }
@@ -121,10 +126,16 @@ bool computed_slice_bounds(Builder *b, const Node *slice, SliceBounds *out) {
     if (!(INDEX_TYPES & DTYPE_BIT(starts->dtype)) || !same_type(starts, ends) || starts->rank > 1 ||
         type_elements(starts) > MAX_RANK)
         return false;
+    const Dependence most = b->deferral ? DEPENDS_ON_INPUTS : DEPENDS_ON_WORK;
     for (int i = 0; i < type_elements(starts); i++)
-        if (!find_bounds(b, slice, i, false, &out[i]) && !find_bounds(b, slice, i, true, &out[i]))
-            return false;
+        for (Dependence known = DEPENDS_ON_CONSTANTS; !find_bounds(b, slice, i, known, &out[i]);
+             known++)
+            if (known == most) return false;
     return true;
+}
+
+static bool can_be_evaluated(const Builder *b, const Value *v) {
+    return evaluator_dependence(b->evaluator, v) != DEPENDS_ON_DATA;
 }
 
 Status build_computed_slice(Builder *b, const Node *slice, int entry, int axis, int64_t span,
@@ -133,10 +144,19 @@ Status build_computed_slice(Builder *b, const Node *slice, int entry, int axis, 
     bool bounded = span >= -2 * MAX_ELEMENTS && span <= 2 * MAX_ELEMENTS;
     step = min_i64(max_i64(step, -2 * MAX_ELEMENTS), 2 * MAX_ELEMENTS);
     int64_t length = !bounded ? 0 : step > 0 ? ceil_div(span, step) : ceil_div(-span, -step);
-    REQUIRE(b->cx, slice, length > 0 && (length - 1) * (step > 0 ? step : -step) < whole,
+    const bool fits = length > 0 && (length - 1) * (step > 0 ? step : -step) < whole;
+    if (!fits && (cut_would_serve(b) || (can_be_evaluated(b, slice->in[STARTS]) &&
+                                         can_be_evaluated(b, slice->in[ENDS])))) {
+        const int64_t start = tensor_int(build_require(b, slice->in[STARTS], "starts"), entry);
+        const int64_t end = tensor_int(build_require(b, slice->in[ENDS], "ends"), entry);
+        *x = build_range_of(b, *x, axis, start, end, step);
+        return STATUS_OK;
+    }
+    REQUIRE(b->cx, slice, fits,
             "a slice that ends %" PRId64 " after its computed start, in steps of %" PRId64
             ", is empty or does not fit an axis of length %" PRId64,
             span, step, whole);
+    if (cut_would_serve(b)) *b->deferral->assumes_unclamped = true;
     Value *bounds[2];
     for (int i = 0; i < 2; i++) {
         Value *list = build_reshape(b, slice->in[STARTS + i], INTS(-1));

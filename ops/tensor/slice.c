@@ -22,8 +22,7 @@ static Status check_length(Ctx *cx, const Node *n, const char *name, Ints list, 
                        ints_text(&cx->scratch, list), expected);
 }
 
-static Value *build_range_of(Builder *b, Value *x, int axis, int64_t start, int64_t end,
-                             int64_t step) {
+Value *build_range_of(Builder *b, Value *x, int axis, int64_t start, int64_t end, int64_t step) {
     int64_t whole = x->type.dims[axis];
     if (whole == 0) return x;
     step = clamp(step, -whole, whole);

@@ -193,6 +193,17 @@ def test_a_kill_between_two_renames(job):
     job.assert_right()
 
 
+def test_random_ops_go_on_with_the_numbers_of_an_unbroken_run(tmp_path):
+    job = LookUp(tmp_path, per_batch=True, seed=3)
+    noisy = LOOK_UP.replace("Mul(%rows, %scale)", "RandomUniformLike(%rows)")
+    job.model = save_model(noisy.replace("%z = Neg(%ids)", "%z = Mul(%rows, %scale)"), tmp_path)
+    job.run(output_dir=tmp_path / "unbroken")
+    job.fail_at(13)
+    assert "--seed was 3, but is now 4" in error_of(job.run(status=1, seed=4))
+    assert job.kept() == 12
+    assert_close(load_outputs(job.out), load_outputs(tmp_path / "unbroken"), rtol=0, atol=0)
+
+
 def test_resuming_a_finished_run_does_nothing(job):
     assert job.kept() == 0
     before = (job.out / "y.npy").stat()

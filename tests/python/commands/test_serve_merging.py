@@ -59,3 +59,14 @@ def test_each_request_gets_the_answer_that_it_has_alone(rng, name):
         replies = ask_together(service, requests)
         assert bool(service.metric("meshc_merged_requests_total{")) == (name == "independent")
     assert [reply.data for reply in replies] == [function(*p).ravel().tolist() for p in pairs]
+
+
+def test_requests_that_wait_together_share_no_random_numbers():
+    program = """func @main(%x: f32[n,3]) {
+      %noise = RandomUniform() {shape = [3]}
+      %y = Add(%x, %noise)
+      return %y
+    }"""
+    with serving(program) as service:
+        replies = ask_together(service, 8 * [[tensor("x", np.zeros((1, 3), np.float32))]])
+    assert len({tuple(reply.data) for reply in replies}) == 8

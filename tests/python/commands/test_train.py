@@ -255,6 +255,18 @@ def test_a_killed_run_resumes_to_the_same_weights(task):
     assert_close(task.trained(), left_alone, 0, 0)
 
 
+def test_dropout_resumes_with_the_masks_of_an_unbroken_run(task):
+    g = Graph()
+    rows = g.Gather(g.weight(np.eye(7), "table"), g.input(task.ids, "ids", ["batch", 3]))
+    g.output(g.Dropout(rows, np.float32(0.5), np.True_))
+    task.model = save_model(g.model(), task.folder)
+    task.train(epochs=4)
+    unbroken = task.trained()
+    for epochs in 2, 4:
+        task.train(epochs=epochs, checkpoint=task.folder / "kept", resume=True)
+    assert_close(task.trained(), unbroken, 0, 0)
+
+
 def test_a_second_writer_is_refused_until_the_first_has_ended(task):
     """The first prints more than a pipe holds, so it cannot end until that is read."""
     kept, other = task.folder / "kept", task.folder / "other.onnx"

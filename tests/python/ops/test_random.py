@@ -105,6 +105,13 @@ def test_batches_have_their_own_numbers():
     assert len(np.unique(run(g.model(), g.feeds, batch_size=2, per_batch=True)["y"])) == 40
 
 
+def test_noise_that_all_rows_share_makes_them_dependent():
+    g = Graph()
+    x = g.input(np.zeros((8, 5), np.float32), shape=["batch", 5])
+    g.output(g.Add(x, g.RandomUniform(shape=[5])))
+    assert "draws new random numbers" in refusal(g.model(), g.feeds, batch_size=2)
+
+
 def test_a_loop_that_does_not_count_is_refused():
     program = """func @main(%x: f32[2], %go: bool[]) {
       %y = while (%go) (%v = %x) {

@@ -222,6 +222,14 @@ def test_a_data_set_is_run_batch_by_batch(rng):
     assert_close(run(g.model(), g.feeds, batch_size=4, per_batch=True), {"y": abs(g.feeds["x"])})
 
 
+def test_an_input_without_rows_may_decide_a_shape_in_a_data_set(rng):
+    g = Graph()
+    x = g.input(normal(rng, 11, 6), "x", ["batch", 6])
+    width = g.Gather(g.input(ints(9, 4), "sizes"), ints(1))
+    g.output(g.Slice(x, ints(0), width, ints(1), results=["y"]))
+    assert_close(run(g.model(), g.feeds, batch_size=4), {"y": g.feeds["x"][:, :4]})
+
+
 def test_gradients_pass_through_a_selection(rng):
     g = Graph()
     x = normal(rng, 5000)

@@ -18,6 +18,7 @@ from harness import (
     reference,
     refusal,
     run,
+    save_model,
 )
 from meshes import Mesh, program, random_layout, transfers
 from services import arrays_of, serving, triton_inputs
@@ -81,6 +82,36 @@ def test_a_slice_at_computed_bounds_is_clamped():
         for ends in g.Add(starts, ints(3)), g.Mul(starts, ints(2)):
             g.output(g.Slice(g.input(np.arange(10.0)), starts, ends))
     assert_matches_reference(g.model(), g.feeds)
+
+
+def test_a_slice_of_fixed_size_is_cut_only_in_runs_that_clamp_it(tmp_path):
+    g = Graph()
+    start = g.ArgMax(g.input(np.zeros(12, np.float32), "scores"))
+    g.output(g.Neg(g.Slice(g.input(np.arange(10.0), "x"), start, g.Add(start, ints(3)))))
+    model = g.model()
+    assert "cut" not in json.loads(on_model("explain", model, g.feeds, json=True).stdout)
+    requests = [g.feeds | {"scores": np.eye(12, dtype=np.float32)[k]} for k in (2, 8, 7, 11, 9, 0)]
+    with serving(save_model(model, tmp_path), n=2) as service, service.triton() as client:
+        replies = [client.async_infer("model", triton_inputs(feeds)) for feeds in requests]
+        for feeds, reply in zip(requests, replies, strict=True):
+            assert_close(arrays_of(reply.get_result()), reference(model, feeds))
+
+
+def test_ops_may_suit_only_a_clamped_slice():
+    g = Graph()
+    start = g.Add(computed(g, 8), ints(0))
+    window = g.Slice(g.input(np.arange(10.0)), start, g.Add(start, ints(3)))
+    g.output(g.Add(window, g.input(np.ones(2))))
+    assert_matches_reference(g.model(), g.feeds)
+
+
+@pytest.mark.parametrize("options", [{}, {"grad": "x"}])
+def test_a_slice_may_be_longer_than_its_axis(options):
+    g = Graph()
+    start = g.Gather(g.input(ints(5, 7)), ints(1))
+    x = g.input(np.arange(10.0), "x")
+    g.output(g.Slice(x, start, g.Add(start, ints(100)), results=["y"]))
+    np.testing.assert_array_equal(run(g.model(), g.feeds, **options)["y"], [7, 8, 9])
 
 
 @pytest.mark.parametrize("start", [8, -2, 400])

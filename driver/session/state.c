@@ -139,16 +139,21 @@ static Entry *cache_of(const State *s, const Node *attention, bool is_values) {
     return names && names->n == 2 ? map_get_name(&s->by_input, names->strings[is_values]) : NULL;
 }
 
-static Status write_pages(State *s, const LoadedProgram *program, const Node *attention,
-                          bool is_values) {
-    const int rank = s->router.world->rank;
-    Entry *e = cache_of(s, attention, is_values);
+static Status find_pages(State *s, const LoadedProgram *program, const Node *attention,
+                         bool is_values, CachePages *out) {
     DistTensor operand;
     TRY(describe(s, program->compiled.lowered, attention->in[1], &operand));
-    e->pages = cache_pages_find(s->scratch, attention, is_values, operand.layout.mesh,
-                                program->executor, rank);
+    *out = cache_pages_find(s->scratch, attention, is_values, operand.layout.mesh,
+                            program->executor, s->router.world->rank);
+    return STATUS_OK;
+}
+
+static Status write_pages(State *s, const LoadedProgram *program, const Node *attention,
+                          bool is_values) {
+    Entry *e = cache_of(s, attention, is_values);
+    TRY(find_pages(s, program, attention, is_values, &e->pages));
     TRY(move_kept(s, e, &(DistTensor){.type = e->kept.type, .layout = e->pages.layout}));
-    cache_pages_write(&e->pages, &e->kept, rank);
+    cache_pages_write(&e->pages, &e->kept, s->router.world->rank);
     return STATUS_OK;
 }
 
@@ -157,14 +162,19 @@ bool state_needs_links(const State *s, const CarriedRun *run) {
     return bytes && (s->hidden.n < run->n_full || memcmp(s->hidden.at, run->hidden, bytes) != 0);
 }
 
-/* A run links the pages that it writes, so only the full ones matter. */
-static Status link_pages(State *s, const Type *cache, const CarriedRun *run) {
+/* A run links the pages that it writes, so only the full ones matter. Attentions that share a
+ * cache each have pages for it, perhaps on other ranks. */
+static Status link_pages(State *s, const LoadedProgram *program, const Type *cache,
+                         const CarriedRun *run) {
     const int64_t batch = cache->dims[CACHE_BATCH];
     const int64_t n_full = cache->dims[CACHE_LENGTH] / PAGE_TOKENS * batch;
     uint32_t *hidden = run ? run->hidden : NEW_ARRAY(s->scratch, uint32_t, n_full);
     TRY(world_share(s->arena->cx, s->router.world, hidden, (size_t)n_full * sizeof *hidden));
-    for (const Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++)
-        if (e->is_paged) cache_pages_link(&e->pages, batch, hidden, n_full);
+    for (int i = 0; i < program->paged.n; i++) {
+        CachePages pages;
+        TRY(find_pages(s, program, program->paged.at[i], false, &pages));
+        cache_pages_link(&pages, batch, hidden, n_full);
+    }
     return STATUS_OK;
 }
 
@@ -187,7 +197,7 @@ static Status arrange_pages(State *s, const LoadedProgram *program, StateRun run
     }
     for (int64_t i = 0; run.paged && i < run.paged->n_pages; i++)
         PUSH(s->arena, &s->hidden, run.paged->hidden[i]);
-    return cache && run.relinks ? link_pages(s, cache, run.paged) : STATUS_OK;
+    return cache && run.relinks ? link_pages(s, program, cache, run.paged) : STATUS_OK;
 }
 
 /* ---- Runs */

@@ -68,10 +68,11 @@ class Conversation:
             self.steps.append(None)
             self.expected.append(None)
 
-    def feed(self, length, hidden=0.0):
+    def feed(self, length, hidden=0.0, left=0):
         batch, past = self.mask.shape
         seen = self.rng.random((batch, length)) >= hidden
         seen[:, 0] |= past == 0
+        seen &= np.arange(length) >= np.reshape(left, (-1, 1))
         feed = {
             "input_ids": self.rng.integers(VOCABULARY, size=(batch, length)),
             "attention_mask": np.hstack([self.mask, seen.astype(np.int64)]),
@@ -81,9 +82,10 @@ class Conversation:
         }
         return {name: value for name, value in feed.items() if name in self.names} | self.given
 
-    def say(self, length, times=1, hidden=0.0):
+    def say(self, length, times=1, hidden=0.0, left=0):
+        """`left` is how many of each row's first tokens are padding."""
         for _ in range(times):
-            feed = self.feed(length, hidden)
+            feed = self.feed(length, hidden, left)
             outputs = reference(self.model, self.cache | feed)
             self.steps.append(feed)
             self.expected.append({"logits": outputs.pop("logits")})
@@ -176,6 +178,16 @@ def test_conversations_without_padding(take_steps, rng, style):
         c.say(29)
         c.say(1, times=7)
     c.check(take_steps(c.model, c.steps, "", carry=CACHE))
+
+
+@pytest.mark.parametrize("shares_cache", [False, True])
+def test_padding_on_the_left_in_a_pipeline(take_steps, rng, shares_cache):
+    """It fills whole pages. Each stage has pages of its own for a cache that they share."""
+    c = Conversation(decoder(shares_cache=shares_cache), rng)
+    c.begin(batch=3)
+    c.say(70, left=[0, 33, 69])
+    c.say(1, times=3)
+    c.check(take_steps(c.model, c.steps, "", carry=CACHE, ranks=2, split="pipeline"))
 
 
 def test_a_token_that_sees_no_key(take_steps, rng):

@@ -22,6 +22,7 @@ class Style:
     attention: str = "ops"  # Or see `Body.attend`.
     padded: bool = True  # It takes an attention_mask.
     cache: str = "past"  # Or "none", "merged" with use_cache_branch, or "single" tokens.
+    shares_cache: bool = False  # All layers attend to the keys and values of the first.
     dtype: type = np.float32
     sees: Callable | None = None  # From a graph, queries and keys to the mask.
     window: int = 0  # The mask hides keys that lie further back.
@@ -104,6 +105,10 @@ class Body:
             return g.Sub(x, g.Mul(g.ReduceMean(x, ints(1)), self.number(0.5)))
         if quirk == "tokens reversed":
             return g.Add(x, g.Slice(x, ints(-1), -END, ints(1), ints(-1)))
+        if quirk == "tokens shifted":
+            return g.Add(x, g.Pad(x, ints(0, 1, 0, 0, -1, 0)))
+        if quirk == "running sum":
+            return g.CumSum(x, ONE)
         if quirk == "tokens regrouped":
             columns = g.Reshape(x, self.listed(0, -1, self.length))
             return g.Transpose(columns, perm=[0, 2, 1])
@@ -128,6 +133,8 @@ class Body:
             both = g.Slice(both, ints(-style.trim), END, ints(2))
         decays = style.quirk == "cache decays"
         self.present.append(g.Mul(both, self.number(0.5)) if decays else both)
+        if style.quirk == "no heads":
+            return g.Expand(both, ints(1, 0, 1, 1))
         if style.kv_heads == style.heads:
             return both
         batch, keys = self.size(both, 0), self.size(both, 2)
@@ -284,7 +291,9 @@ class Body:
             self.present += present
             return y
         q = self.rescaled(self.by_heads(q, style.heads))
-        k, v = self.with_past(past[0], k), self.with_past(past[1], v)
+        if layer == 0 or not style.shares_cache:
+            self.cached = self.with_past(past[0], k), self.with_past(past[1], v)
+        k, v = self.cached
         if style.attention != "Attention after Concat":
             return self.joined_heads(self.attend_by_ops(q, k, v))
         if style.quirk == "mask ignores the past":
@@ -336,7 +345,8 @@ def decoder(**choices):
         g.input(ints(), "position_ids", row)
     if style.positions == "cache_position":
         g.input(ints(), "cache_position", row[1:])
-    parts = [f"{layer}.{part}" for layer in range(style.layers) for part in ("key", "value")]
+    caches = 1 if style.shares_cache else style.layers
+    parts = [f"{layer}.{part}" for layer in range(caches) for part in ("key", "value")]
     for part in parts if style.cache != "none" else []:
         shape = ["batch", style.kv_heads, "past", DEPTH]
         g.input(np.zeros(0, style.dtype), f"past_key_values.{part}", shape)

@@ -202,7 +202,9 @@ def compare_with_genai(cores: int, args: argparse.Namespace) -> None:
     prompt = np.random.default_rng(0).integers(100, 40_000, LONG_PROMPT).tolist()
 
     def ours() -> list[float]:
-        steps = generate(folder / "model.onnx", prompt, TOKENS + 1, "--threads", cores)
+        steps = generate(
+            folder / "model.onnx", prompt, TOKENS + 1, "--threads", cores, "--ignore-end-tokens"
+        )
         return [steps[0]["prompt_ms"], steps[-1]["ms"] - steps[0]["ms"]]
 
     theirs = genai_runner(folder, cores, prompt)

@@ -52,7 +52,8 @@ static Status read_program(Ctx *cx, const char *path, const LowerOptions *o, Mod
                       "it and its config.json");
     if (has_extension(path, ".meshir") || (kind == FILE_TEXT && !has_extension(path, ".onnx")))
         return meshir_load(cx, path, &m->source);
-    return onnx_import(cx, path, o->n_ranks, &m->source, &m->onnx);
+    TRY(onnx_import(cx, path, o->n_ranks, &m->source, &m->onnx));
+    return genai_read_end_tokens(path, m->source);
 }
 
 static Status append_graph(Ctx *cx, const char *path, const LowerOptions *o, Model *m,

@@ -5,11 +5,9 @@
 #include "base/names.h"
 #include "formats/language/hf_config.h"
 #include "formats/language/language.h"
-#include "formats/sniff.h"
 #include "formats/tensors/tensor_file.h"
-#include "formats/unicode.h"
 
-enum { MAX_CONFIG_BYTES = 1 << 20, MAX_INDEX_BYTES = 32 << 20 };
+enum { MAX_INDEX_BYTES = 32 << 20 };
 
 /* Older checkpoints store the rotary frequencies, which follow from the settings. */
 static const char *const derived[] = {"*.rotary_emb.inv_freq", NULL};
@@ -34,27 +32,7 @@ static bool holds(const Importer *im, const char *name) {
 }
 
 static Status read_json(const Importer *im, const char *name, int64_t limit, Settings *out) {
-    const char *path = path_of(im, name);
-    DataFile *file = NULL;
-    TRY(data_file_open(im->arena, path, &file));
-    if (file->size > limit)
-        return REFUSE(im->cx, FILE_LOC(path), "is larger than the limit of %s",
-                      bytes_text(im->arena, (double)limit));
-    char *bytes = NEW_ARRAY(im->arena, char, file->size + 1);
-    TRY(data_file_read(file, 0, file->size, bytes));
-    const FileKind kind = sniff_bytes(bytes, (size_t)file->size);
-    if (kind != FILE_JSON && kind != FILE_TEXT)
-        return refuse_file_kind(im->cx, path, kind, "a JSON document");
-    const Text text = decode_source(im->arena, path, bytes, (size_t)file->size);
-    json_error_t error;
-    json_t *json = json_keep(
-        im->arena, json_loadb(text_string(&text), text.length, JSON_REJECT_DUPLICATES, &error));
-    if (!json)
-        return REFUSE(im->cx, ((Loc){.file = path, .line = error.line, .column = error.column}),
-                      "is not valid JSON: %s", error.text);
-    if (!json_is_object(json)) return REFUSE(im->cx, FILE_LOC(path), "must hold a JSON object");
-    *out = settings_of(im->arena, path, json, "");
-    return STATUS_OK;
+    return settings_read(im->arena, path_of(im, name), limit, out);
 }
 
 /* ---- Tensors */

@@ -8,6 +8,8 @@
 
 #include "base/names.h"
 #include "base/text.h"
+#include "formats/sniff.h"
+#include "formats/unicode.h"
 
 enum { MAX_INDICES = 1024, SHOWN_BYTES = 60 };
 
@@ -47,6 +49,29 @@ static const char *shown(Arena *a, const json_t *value) {
 
 static void refuse_value(Settings *s, const char *key, const char *wanted) {
     setting_refuse(s, key, "is %s, but must be %s", shown(s->arena, setting(s, key)), wanted);
+}
+
+Status settings_read(Arena *a, const char *path, int64_t limit, Settings *out) {
+    DataFile *file = NULL;
+    TRY(data_file_open(a, path, &file));
+    if (file->size > limit)
+        return REFUSE(a->cx, FILE_LOC(path), "is larger than the limit of %s",
+                      bytes_text(a, (double)limit));
+    char *bytes = NEW_ARRAY(a, char, file->size + 1);
+    TRY(data_file_read(file, 0, file->size, bytes));
+    const FileKind kind = sniff_bytes(bytes, (size_t)file->size);
+    if (kind != FILE_JSON && kind != FILE_TEXT)
+        return refuse_file_kind(a->cx, path, kind, "a JSON document");
+    const Text text = decode_source(a, path, bytes, (size_t)file->size);
+    json_error_t error;
+    json_t *json =
+        json_keep(a, json_loadb(text_string(&text), text.length, JSON_REJECT_DUPLICATES, &error));
+    if (!json)
+        return REFUSE(a->cx, ((Loc){.file = path, .line = error.line, .column = error.column}),
+                      "is not valid JSON: %s", error.text);
+    if (!json_is_object(json)) return REFUSE(a->cx, FILE_LOC(path), "must hold a JSON object");
+    *out = settings_of(a, path, json, "");
+    return STATUS_OK;
 }
 
 Settings settings_inside(Settings *s, const char *key) {

@@ -23,6 +23,11 @@ typedef struct {
 Settings settings_of(Arena *a, const char *path, json_t *values, const char *prefix);
 Settings settings_inside(Settings *s, const char *key);
 
+enum { MAX_CONFIG_BYTES = 1 << 20 };
+
+/* Of a file that holds a JSON object, in at most `limit` bytes. */
+Status settings_read(Arena *a, const char *path, int64_t limit, Settings *out);
+
 /* NULL if it is absent. */
 json_t *setting(Settings *s, const char *key);
 bool setting_is_null(const Settings *s, const char *key);

@@ -138,7 +138,9 @@ static void trace_decoder(const Rewrite *r, Module *m) {
     m->defaults.n = 0;
     free_token_count(t);
     m->form = FORM_SOURCE;
-    if (t->longest < MANY_TOKENS) m->language.context_length = t->longest;
+    const int64_t stated = m->language.context_length;
+    if (t->longest < MANY_TOKENS && (!stated || t->longest < stated))
+        m->language.context_length = t->longest;
 }
 
 static Status rewrite(Ctx *cx, void *argument) {

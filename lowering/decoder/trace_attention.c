@@ -114,7 +114,7 @@ Traced *cache_repeat_heads(Tracer *t, const Traced *cache, int64_t heads) {
                   NOT_ATTENTION);
     Extent all = *cache->extent;
     const Affine own = all.dims[CACHE_HEADS];
-    trace_require(t, affine_is_constant(own) && heads % own.constant == 0,
+    trace_require(t, affine_is_constant(own) && own.constant > 0 && heads % own.constant == 0,
                   "its queries cannot share its key-value heads");
     Extent grouped = {.rank = CACHE_RANK + 1,
                       .dims = {all.dims[CACHE_BATCH], own, affine_constant(1),

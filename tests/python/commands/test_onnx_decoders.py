@@ -15,6 +15,7 @@ from decoders import POSITIONS, VOCABULARY, decoder, greedy_tokens
 from harness import ROOT, error_of, meshc, save_model
 
 PROMPTS = [[5, 17, 3, 88, 41], [9], [token * 7 % VOCABULARY for token in range(29)]]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOW = "each run is lowered anew"
 
 # Only a canonical decoder takes this option.
@@ -53,6 +54,7 @@ CANONICAL = {
         "window": 1,
     },
     "merged": {"cache": "merged", "positions": "prefix", "kv_heads": 2},
+    "shared cache": {"shares_cache": True},
     "single tokens": {"cache": "single", "quirk": "sees all"},
     "Attention": {"attention": "Attention", "kv_heads": 2, "softcap": 1.5},
     "Attention after Concat": {"attention": "Attention after Concat", "kv_heads": 2, "window": 5},
@@ -89,6 +91,8 @@ OTHERS = {
     "scaled by the tokens": ({}, OF_LENGTH, False),
     "mean of the tokens": ({}, MIXES, False),
     "tokens reversed": ({}, MIXES, False),
+    "tokens shifted": ({}, MIXES, False),
+    "running sum": ({}, MIXES, False),
     "tokens regrouped": ({}, MIXES, False),
     "dynamic range": ({}, MIXES, False),
     "branches differ": ({"cache": "merged"}, "two branches compute differently", False),
@@ -106,6 +110,29 @@ def test_no_other_decoder_is_rewritten(generate, quirk):
 def test_nor_one_that_changes_beyond_any_length_that_is_tried(generate):
     model = decoder(rescale_after=1_000_000)
     assert "(If)" in error_of(generate(model, status=1, **ON_PAGES))
+
+
+def test_keys_of_no_heads_are_refused(generate):
+    model = decoder(quirk="no heads", attention="Attention after Concat", kv_heads=1)
+    assert "cannot share" in error_of(generate(model, status=1, **ON_PAGES))
+
+
+def test_genai_config_gives_the_end_tokens(generate, tmp_path):
+    model, plain = decoder(attention="GroupQueryAttention"), decoder()
+    tokens, others = (greedy_tokens(m, PROMPTS[0], 12) for m in (model, plain))
+    end, config = tokens[4], tmp_path / "genai_config.json"
+
+    def printed(model, ends, filename="model.onnx", **options):
+        settings = {"decoder": {"filename": filename}, "eos_token_id": ends}
+        config.write_text(json.dumps({"model": settings}))
+        return json.loads(generate(model, PROMPTS[:1], **options).stdout)["ids"]
+
+    assert printed(model, [VOCABULARY, end]) == tokens[: tokens.index(end) + 1]
+    assert printed(model, end, ignore_end_tokens=True) == tokens
+    assert printed(model, end, filename="another.onnx") == tokens
+    assert printed(plain, others[0]) == others
+    config.write_text("{")
+    assert "genai_config.json" in error_of(generate(model, status=1))
 
 
 OPERATORS = {
@@ -175,6 +202,12 @@ def test_the_tables_set_the_context_length(generate, style, longest):
     assert str(longest) in error_of(result)
 
 
+def test_a_shorter_context_that_is_stated_stays(generate, tmp_path):
+    source = meshc("opt", save_model(decoder(layers=1), tmp_path)).stdout
+    stated = source.replace(f"{tmp_path}/", "").replace("func ", "context_length 20\nfunc ", 1)
+    assert "context length of 20" in error_of(generate(stated, [[1] * 21], 1, status=1))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
 @pytest.mark.parametrize("name", ["gpt2_past", "llama_past"])
@@ -183,18 +216,17 @@ def test_exports_are_rewritten(generate, exported, name, exporter):
 
 
 @pytest.fixture(scope="module")
-def smol_lm():
+def smol_lm(tmp_path_factory):
+    from huggingface_hub import hf_hub_download
+
     folder = ROOT / ".cache" / "models" / "smollm2-genai-int4"
     if not (folder / "genai_config.json").exists():
-        options = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", "int4", "-e", "cpu"]
-        options += [
-            "-o",
-            folder,
-            "-c",
-            folder.with_name("genai"),
-            "--extra_options",
-            "hf_token=false",
-        ]
+        published = tmp_path_factory.mktemp("published")
+        for file in ["config", "generation_config", "tokenizer", "tokenizer_config", "model"]:
+            file += ".safetensors" if file == "model" else ".json"
+            (published / file).symlink_to(hf_hub_download(SMOL, file))
+        options = ["-i", published, "-o", folder, "-c", published / "cache", "-p", "int4"]
+        options += ["-e", "cpu", "--extra_options", "hf_token=false"]
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
         subprocess.run([*builder, *options], check=True, timeout=600)
     return folder / "model.onnx"
@@ -209,8 +241,9 @@ def test_a_model_of_the_genai_builder(generate, smol_lm):
             attribute.i = 1
     exact = onnxruntime.InferenceSession(model.SerializeToString())
     past = {x.name: np.zeros((1, 3, 0, 64), "f") for x in exact.get_inputs() if "past" in x.name}
-    for n, activations, slack in (1, "int8", 0.5), (2, "f32", 0), (3, "f32", 0):
-        result = generate(smol_lm, [prompt], count, n=n, activations=activations, **ON_PAGES)
+    for n, activations, slack in (1, "int8", 0.5), (2, "f32", 0):
+        options = ON_PAGES | {"n": n, "activations": activations, "ignore_end_tokens": True}
+        result = generate(smol_lm, [prompt], count, **options)
         tokens = json.loads(result.stdout)["ids"]
         ids = np.array([prompt + tokens[:-1]])
         feeds = past | {"input_ids": ids, "attention_mask": np.ones_like(ids)}

@@ -12,7 +12,9 @@ typedef struct {
     Blocks rows;
 } Walk;
 
-static inline bool is_below(int32_t index, int64_t count) { return (uint32_t)index < count; }
+static inline bool is_below(int32_t index, int64_t count) {
+    return (uint64_t)index < (uint64_t)count;
+}
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define DEFINE_WALK(T)                                                                             \

@@ -17,7 +17,7 @@ static const struct {
     {"BRANCH_EQ", TREE_EQUAL},
     {"BRANCH_NEQ", TREE_LESS | TREE_GREATER | TREE_MISSING},
 };
-enum { MODE_EQUAL = 4, MODE_MEMBER = 6 };
+enum { MODE_EQUAL = 4, MODE_UNEQUAL, MODE_MEMBER };
 
 enum { MAX_ENTRIES = 1 << 28 }; /* Of nodes, and of votes. */
 
@@ -76,10 +76,14 @@ static Status read_index(const Ensemble *e, const Numbers *list, int64_t i, int6
 }
 
 /* All of branch `i` but where it leads. */
-static Status set_branch(Ensemble *e, int64_t i, int mode) {
+static Status set_branch(Ensemble *e, int64_t i, int mode, double threshold) {
     bool takes_missing = e->missing.n && integer_at(&e->missing, i);
     e->nodes[i].test = modes[mode].test | (takes_missing ? TREE_MISSING : 0);
-    table_set(e->tables[FOREST_THRESHOLDS], i, number_at(&e->thresholds, i));
+    /* The kernel would take every feature for missing beside a NaN, from which all differ. */
+    if (isnan(threshold))
+        e->nodes[i].test =
+            mode == MODE_UNEQUAL ? e->nodes[i].test | TREE_EQUAL : e->nodes[i].test & TREE_MISSING;
+    table_set(e->tables[FOREST_THRESHOLDS], i, isnan(threshold) ? 0 : threshold);
     return read_index(e, &e->features, i, e->x->type.dims[1], &e->nodes[i].feature);
 }
 
@@ -160,7 +164,7 @@ static Status link_nodes(Ensemble *e, Names *names) {
         while (mode < COUNT_OF(modes) && !same_text(modes[mode].name, written->strings[i])) mode++;
         REQUIRE(e->b->cx, e->n, mode < COUNT_OF(modes), "nodes_modes has the unknown mode \"%s\"",
                 written->strings[i]);
-        TRY(set_branch(e, i, mode));
+        TRY(set_branch(e, i, mode, number_at(&e->thresholds, i)));
         for (int side = 0; side < 2; side++)
             TRY(find_node(e, names, &names->trees, &next[side], i, &e->nodes[i].next[side]));
     }
@@ -225,21 +229,29 @@ static Status expand_regressor(Builder *b, const Node *n, Value **out) {
     return STATUS_OK;
 }
 
-/* Exporters give two classes one score, under the first class's id, though it is the second's. */
-static bool has_one_score(const Ensemble *e) {
+/* Whether there are two classes, and all votes are for that one. */
+static bool votes_only_for(const Ensemble *e, int id) {
     for (int64_t v = 0; v < e->vote_targets.n; v++)
-        if (integer_at(&e->vote_targets, v) != 0) return false;
+        if (integer_at(&e->vote_targets, v) != id) return false;
     return e->targets == 2;
 }
 
-/* That score is a probability if no weight is negative, and else a margin. */
+/* A single score is a probability if no weight is negative, and else a margin. */
+static bool is_margin(const Ensemble *e) {
+    for (int64_t v = 0; v < e->weights.n; v++)
+        if (number_at(&e->weights, v) < 0) return true;
+    return false;
+}
+
+static Value *label_by_one_score(const Ensemble *e, Value *score, const Numbers *labels) {
+    return build_binary_label(e->b, score, is_margin(e) ? 0 : 0.5, labels);
+}
+
 static Status classify_by_one_score(const Ensemble *e, Value *score, const Numbers *labels,
                                     Post post, Value **out) {
     REQUIRE(e->b->cx, e->n, post != POST_PROBIT, "PROBIT needs a score for each class");
-    bool is_margin = false;
-    for (int64_t v = 0; v < e->weights.n; v++) is_margin |= number_at(&e->weights, v) < 0;
-    out[0] = build_binary_label(e->b, score, is_margin ? 0 : 0.5, labels);
-    out[1] = build_both_classes(e->b, score, is_margin ? 0 : 1, post);
+    out[0] = label_by_one_score(e, score, labels);
+    out[1] = build_both_classes(e->b, score, is_margin(e) ? 0 : 1, post);
     return STATUS_OK;
 }
 
@@ -254,12 +266,19 @@ static Status expand_classifier(Builder *b, const Node *n, Value **out) {
     TRY(read_post_transform(b->cx, n, &post));
     TRY(read_numbers(b, n, "base_values", &base));
     TRY(read_lists(&e, "nodes_values", "class_ids", "class_weights"));
-    if (has_one_score(&e)) e.targets = 1;
+    /* Exporters give two classes one score, under the first class's id, though it is the second's.
+     */
+    if (votes_only_for(&e, 0)) e.targets = 1;
     TRY(read_named_trees(&e, "class_treeids", "class_nodeids"));
     build_forest(&e, SUM, found);
     TRY(add_base(&e, &base, &found[0]));
     if (e.targets == 1) {
         TRY(classify_by_one_score(&e, found[0], &labels, post, results));
+    } else if (!base.n && votes_only_for(&e, 1)) {
+        /* As older versions of CatBoost write. The first class's score is 0. */
+        results[0] =
+            label_by_one_score(&e, build_reduce(b, "sum", found[0], 1U << 1, true), &labels);
+        results[1] = build_post_transform(b, found[0], post);
     } else {
         /* Without base values, a class that no leaf voted for cannot win. */
         Value *ranked =
@@ -282,10 +301,12 @@ typedef struct {
 /* A test of membership becomes a chain of tests for equality. */
 static Status chain_members(Ensemble *e, int64_t at, Members *m) {
     Tensor *thresholds = e->tables[FOREST_THRESHOLDS];
-    table_set(thresholds, at, NAN);
     for (const int64_t first = m->taken; m->taken < m->values.n;) {
         const double member = number_at(&m->values, m->taken++);
-        if (isnan(member)) return STATUS_OK;
+        if (isnan(member)) {
+            if (m->taken == first + 1) e->nodes[at].test &= TREE_MISSING; /* The set is empty. */
+            return STATUS_OK;
+        }
         if (m->taken > first + 1) {
             e->nodes[m->free_node] = e->nodes[at];
             at = e->nodes[at].next[0] = (int32_t)m->free_node++;
@@ -308,14 +329,16 @@ static Status link_branches(Ensemble *e, Members *members) {
     for (int64_t i = 0; i < branches; i++) {
         int32_t mode = 0;
         TRY(read_index(e, &kinds, i, MODE_MEMBER + 1, &mode));
-        TRY(set_branch(e, i, mode == MODE_MEMBER ? MODE_EQUAL : mode));
+        const bool is_set = mode == MODE_MEMBER;
+        TRY(set_branch(e, i, is_set ? MODE_EQUAL : mode,
+                       is_set ? 0 : number_at(&e->thresholds, i)));
         for (int side = 0; side < 2; side++) {
             const bool ends = integer_at(&is_leaf[side], i) != 0;
             TRY(read_index(e, &next[side], i, ends ? e->weights.n : branches,
                            &e->nodes[i].next[side]));
             if (ends) e->nodes[i].next[side] += (int32_t)branches;
         }
-        if (mode == MODE_MEMBER) TRY(chain_members(e, i, members));
+        if (is_set) TRY(chain_members(e, i, members));
     }
     return STATUS_OK;
 }

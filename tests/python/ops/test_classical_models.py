@@ -145,8 +145,8 @@ def test_tree_ensemble():
     check(g, reference(swapped, g.feeds))
 
 
-def stump(**changes):
-    g = Classical()
+def stump(g=None, x=(-1, 2), **changes):
+    g = g or Classical()
     attributes = {
         "nodes_treeids": [0, 0, 0],
         "nodes_nodeids": [0, 1, 2],
@@ -161,8 +161,31 @@ def stump(**changes):
         "class_weights": [0.75, 0.25, 0.125, 0.875],
         "classlabels_int64s": [4, 9],
     }
-    g.add("TreeEnsembleClassifier", g.input(np.float32([[-1], [2]])), **attributes | changes)
+    g.add("TreeEnsembleClassifier", g.input(np.float32(x)[:, None]), **attributes | changes)
     return g
+
+
+def test_votes_for_the_second_class_alone_and_thresholds_of_nan():
+    g = Classical()
+    votes = {"class_treeids": [0, 0], "class_nodeids": [1, 2], "class_ids": [1, 1]}
+    for weights, post in itertools.product(([-1.0, 0.25], [0.25, 0.75]), ("NONE", "LOGISTIC")):
+        stump(g, class_weights=weights, post_transform=post, **votes)
+    for mode, missing in itertools.product(MODES, (0, 1)):
+        branch = {
+            "nodes_modes": [mode, "LEAF", "LEAF"],
+            "nodes_values": [np.nan, 0.0, 0.0],
+            "nodes_missing_value_tracks_true": [missing, 0, 0],
+        }
+        stump(g, (-1, 0, 2, np.nan), class_weights=[-1.0, 1.0], **branch, **votes)
+    check(g)
+
+
+def test_opposite_votes_with_a_bias_as_catboost_writes():
+    votes = {"class_weights": [-1.0, 1.0, -3.0, 3.0], "base_values": [2.0, -2.0]}
+    g = stump(post_transform="LOGISTIC", **votes)
+    label, scores = g.nodes[0].output
+    margins = np.float32([[1, -1], [-1, 1]])
+    check(g, {label: np.int64([4, 9]), scores: 1 / (1 + np.exp(-margins))})
 
 
 def test_a_final_zip_map_gives_its_tensor_and_the_higher_of_two_scores_wins():

@@ -163,7 +163,11 @@ Status trainer_adapt(Trainer *t, Model *model, NamedTensors *inputs) {
                     o->objective.output, o->objective.labels);
     TRY(dataset_override_defaults(t->brief, model->source, o->data));
     arena_reset(t->brief);
-    TRY(choose_trainable(model->source, o->train, o->freeze, &t->parameters));
+    NamedTensors savable = {0};
+    for (const SavedModel *file = t->saved.at; file < t->saved.at + t->saved.n; file++)
+        for (int i = 0; i < file->from.initializers.n; i++)
+            PUSH(t->brief, &savable, file->from.initializers.at[i]);
+    TRY(choose_trainable(model->source, savable, o->train, o->freeze, &t->parameters));
     StringVec trained = model->options->grad;
     for (const Parameter *p = t->parameters.at; p && p < t->parameters.at + t->parameters.n; p++)
         if (!p->why_left_out) PUSH(t->arena, &trained, p->name);

@@ -18,6 +18,7 @@ typedef struct {
     UserIndex users;
     StringVec globs[2]; /* To train, and to freeze. */
     GlobSearch *searches[2];
+    Map savable; /* See storage_slot. */
 } Chooser;
 
 typedef struct {
@@ -173,6 +174,12 @@ static void add_untrainable(const Chooser *s, Parameters *out) {
         }
 }
 
+/* Names change when graphs are joined, but where a tensor is stored does not. */
+static void **storage_slot(Chooser *s, const Tensor *t) {
+    const uint64_t key[] = {(uintptr_t)t->data, (uintptr_t)t->file, (uint64_t)t->offset};
+    return map_slot(s->scratch, &s->savable, key, sizeof key);
+}
+
 static Status consider(Chooser *s, const Candidate *c, Parameters *out) {
     const Type *type = &c->tensor->type;
     if (!holds_floats(c->tensor)) return STATUS_OK;
@@ -182,6 +189,7 @@ static Status consider(Chooser *s, const Candidate *c, Parameters *out) {
     else if (s->globs[0].n && !why)
         why = "not named by --train";
     if (matches(s, 1, c, false)) why = "named by --freeze";
+    if (!*storage_slot(s, c->tensor)) why = "in a mesh program, which is not saved";
     add_parameter(s, c, why, out);
     if (why) return STATUS_OK;
     if (dtype_size(type->dtype) < 4)
@@ -193,13 +201,15 @@ static Status consider(Chooser *s, const Candidate *c, Parameters *out) {
     return STATUS_OK;
 }
 
-Status choose_trainable(const Module *source, StringVec train, StringVec freeze, Parameters *out) {
+Status choose_trainable(const Module *source, NamedTensors savable, StringVec train,
+                        StringVec freeze, Parameters *out) {
     Arena *scratch = &source->cx->scratch;
     Chooser s = {.module = source,
                  .scratch = scratch,
                  .users = index_users(source),
                  .globs = {train, freeze},
                  .searches = {glob_searches(scratch, train), glob_searches(scratch, freeze)}};
+    for (int i = 0; i < savable.n; i++) *storage_slot(&s, &savable.at[i].tensor) = &savable.at[i];
     Candidates all = list_initializers(scratch, source);
     for (int i = 0; i < all.n; i++) TRY(consider(&s, &all.at[i], out));
     for (int list = 0; list < 2; list++)

@@ -14,9 +14,10 @@ typedef struct {
 typedef VEC(Parameter) Parameters;
 
 /* Lists them in the module's arena. Those are trained that match `train`, if that has any globs,
- * and do not match `freeze`; what looks like a constant must be named exactly. Warns of each
- * trained one that has several users. */
-Status choose_trainable(const Module *source, StringVec train, StringVec freeze, Parameters *out);
+ * and do not match `freeze`; what looks like a constant must be named exactly. Only `savable`
+ * tensors are trained. Warns of each trained one that has several users. */
+Status choose_trainable(const Module *source, NamedTensors savable, StringVec train,
+                        StringVec freeze, Parameters *out);
 
 /* Of the names and values of all other initializers. Checkpoints keep it, so it may not change. */
 Status hash_untrained(const Module *source, StringVec trained, uint64_t *out);

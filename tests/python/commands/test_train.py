@@ -101,16 +101,19 @@ def test_a_head_is_trained_and_saved_though_its_names_clash(tmp_path, rng):
         g, paths[name] = Graph(), tmp_path / f"{name}.onnx"
         g.output(g.MatMul(g.input(x, source), g.weight(w, "w"), results=[result]))
         onnx.save(g.model(), paths[name])
-    between = save_model("func @main(%h) {\n %pooled = Neg(%h)\n return %pooled\n}", tmp_path)
+    # This default is not saved, so it must not be trained, or the second step would differ.
+    signature = "func @main(%h, %weight: f64[3] = f64[3] [-1.0, -1.0, -1.0])"
+    between = save_model(
+        signature + " {\n %pooled = Mul(%h, %weight)\n return %pooled\n}", tmp_path
+    )
     np.savez(tmp_path / "d.npz", x=x, y=y)
     options = {"data": tmp_path / "d.npz", "labels": "y", "loss": "mse", "optimizer": "sgd"}
-    options |= {"then": [between, paths["head"]], "lr": 0.1}
+    options |= {"then": [between, paths["head"]], "lr": 0.1, "epochs": 2}
     meshc("train", paths["body"], o=tmp_path / "tuned.onnx", **options)
-    slope = -2 * (-x @ first @ second - y) / y.size
-    for name, expected in (
-        ("tuned.onnx", first - 0.1 * x.T @ slope @ second.T),
-        ("tuned.head.onnx", second - 0.1 * (x @ first).T @ slope),
-    ):
+    for _ in range(2):
+        step = -0.2 * (-x @ first @ second - y) / y.size
+        first, second = first - x.T @ step @ second.T, second - (x @ first).T @ step
+    for name, expected in ("tuned.onnx", first), ("tuned.head.onnx", second):
         (saved,) = onnx.load(tmp_path / name).graph.initializer
         assert_close({saved.name: numpy_helper.to_array(saved)}, {"w": expected}, 1e-9)
     refused = meshc("train", paths["body"], o=paths["head"], status=2, **options)

@@ -105,9 +105,10 @@ endif()
 
 # With UBSan's checks and full debugging information, an unrolled kernel takes minutes to compile.
 if(MESHC_SANITIZE)
-  set(unrolled_options -g1 -fno-sanitize=undefined)
+  set(unrolled_options -g1 -fno-sanitize=undefined -Wno-pass-failed)
   set(unrolled ${kernels_sources})
-  list(FILTER unrolled INCLUDE REGEX "/(integer|paged|quant)/[^/]*_(amx|avx|neon|portable)[^/]*$")
+  list(FILTER unrolled INCLUDE REGEX
+       "/((integer|paged|quant)/[^/]*_(amx|avx|neon|portable)|simd/sum)[^/]*$")
   set_property(SOURCE ${unrolled} APPEND PROPERTY COMPILE_OPTIONS ${unrolled_options})
 endif()
 

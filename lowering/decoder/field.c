@@ -373,7 +373,7 @@ static void add_chosen(const Application *x, Inequalities where) {
 }
 
 static void choose_pieces(Application *x, int operand, Inequalities where) {
-    if (operand == x->n) {
+    if (operand == x->n || operand == MAX_OPERANDS) { /* The second is for the compiler. */
         add_chosen(x, where);
         return;
     }

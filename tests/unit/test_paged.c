@@ -122,7 +122,7 @@ static void add_token(Batch *b, Sequence *s, int64_t id) {
     s->ids[s->length] = b->ids[b->n_tokens] = id;
     b->places[b->n_tokens++] = (TokenPlace){.position = s->length++,
                                             .page = s->pages[index],
-                                            .previous = index ? s->pages[index - 1] : NO_PAGE,
+                                            .previous = index > 0 ? s->pages[index - 1] : NO_PAGE,
                                             .hidden = index ? 0 : s->hidden};
 }
 

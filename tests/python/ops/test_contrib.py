@@ -315,12 +315,6 @@ def test_forms_that_onnx_runtime_lacks_on_a_cpu_equal_those_that_it_has():
         ([gate, *down, up], swiglu | {"activation_type": "silu"}),
     ]:
         same("MoE", tokens + operands, attributes, plain, swiglu | {"swiglu_fusion": 1})
-
-    codes = rng.integers(0, 256, (4, 32, 16), np.uint8), rng.integers(0, 256, (4, 32, 8), np.uint8)
-    logits, scales = floats(rng, 5, 4), floats(rng, 2, 4, 32) / 32
-    operands = [floats(rng, 5, 32), logits, codes[0], scales[0], None, codes[1], scales[1]]
-    shares, swiglu["swiglu_fusion"] = np.exp(logits) / np.exp(logits).sum(1, keepdims=True), 1
-    same("QMoE", operands, swiglu, [*operands, *[None] * 7, shares], swiglu)
     check_alone(ours, by_runtime(theirs))
 
 

@@ -4,7 +4,7 @@
  * copied end to end. Zeros follow, which cancel what the last tile of B reads beyond its steps. */
 #include "kernels/integer/integer_kernel.h"
 
-#ifdef __AMX_INT8__
+#if defined(__x86_64__)
 
 #include <immintrin.h>
 #include <pthread.h>

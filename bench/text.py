@@ -120,8 +120,8 @@ def time_clients(model: Path, turns: int) -> None:
 
     with serving(model) as (url, _):
         clients(f"{url}/completions")
-        contenders = {"command": command, "clients": partial(clients, f"{url}/completions")}
-        timings = interleave(contenders, turns)
+        served = partial(clients, f"{url}/completions")
+        timings = interleave({"command": command, "clients": served}, turns)
     print_header([f"{CLIENTS} sequences", "Best tokens/s", "Median", "Share of the best"])
     for name, t in timings.items():
         speeds = (f"{1e3 * CLIENTS * NEW_TOKENS / ms:.0f}" for ms in (t.best_ms, t.median_ms))
@@ -152,7 +152,8 @@ def time_embedding(turns: int) -> None:
     tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(256)
-    session, results = ort_session(path, 2), {}
+    session = ort_session(path, 2)
+    results: dict[str, Any] = {}
 
     def peer(size: int) -> Timing:
         start, rows = time.perf_counter(), [e.ids for e in tokenizer.encode_batch_fast(texts)]
@@ -160,7 +161,7 @@ def time_embedding(turns: int) -> None:
         for batch in np.split(order, range(size, len(rows), size)):
             ids = np.array([rows[i] + [0] * (len(rows[batch[0]]) - len(rows[i])) for i in batch])
             feed = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": ids * 0}
-            sums = (np.float32(ids > 0)[:, None] @ session.run(None, feed)[0])[:, 0]
+            sums = ((ids > 0).astype(np.float32)[:, None] @ session.run(None, feed)[0])[:, 0]
             vectors[batch] = sums / np.linalg.norm(sums, axis=1, keepdims=True)
         results["peer"] = vectors
         return once(1e3 * (time.perf_counter() - start))

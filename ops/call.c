@@ -42,8 +42,8 @@ void call_alias(Call *c, int index, const Operand *base, const View *view) {
 const Operand *call_derive_from(Call *c, const char *recipe, Job job, Operands sources,
                                 const Type *type) {
     Operand *result = call_temporary(c, type);
-    result->storage->constant = true;
-    for (int i = 0; i < sources.n; i++)
+    result->storage->constant = sources.at[0]->storage->constant;
+    for (int i = 1; i < sources.n; i++)
         result->storage->constant &= !sources.at[i] || sources.at[i]->storage->constant;
     memcpy(result->origin, sources.at[0]->origin, sizeof result->origin);
     call_job(c, job, sources, OPERANDS(result));

@@ -104,5 +104,5 @@ step "The wheel"
 from-wheel/bin/pip wheel -q --no-deps -w wheels ./source
 try_pip from-wheel "file://$(echo "$work"/wheels/meshc-*.whl)"
 step "The git URL"
-PIP_NO_CACHE_DIR=1 try_pip from-git "git+file://$work/source"
+PIP_NO_CACHE_DIR=1 try_pip from-git "git+file://localhost$work/source"
 step "All three run"

@@ -26,14 +26,12 @@ typedef struct {
     void *user;
 } TokenListener;
 
-#define EACH_COUNTER(X)                                                                            \
-    X(pages)                                                                                       \
-    X(pages_in_use)                                                                                \
-    X(pages_cached)                                                                                \
-    X(running)                                                                                     \
-    X(waiting)                                                                                     \
-    X(steps) X(computed_tokens) X(cached_tokens) X(generated_tokens) X(drafted_tokens)             \
-        X(accepted_tokens) X(preemptions) X(loading_ms) X(is_warm)
+// clang-format off
+#define EACH_COUNTER(X) \
+    X(pages) X(pages_in_use) X(pages_cached) X(running) X(waiting) \
+    X(steps) X(computed_tokens) X(cached_tokens) X(generated_tokens) \
+    X(drafted_tokens) X(accepted_tokens) X(preemptions) X(loading_ms) X(is_warm)
+// clang-format on
 
 typedef struct {
 #define DECLARE_COUNTER(name) int64_t name;

@@ -158,13 +158,15 @@ bool *find_summed_further(const Module *m) {
 bool keeps_terms(const Partitioner *p, const Value *v, const Layout *layout) {
     bool keeps = v->id < p->n_known && p->summed_further[v->id] && layout_has_partial(layout);
     for (int d = 0; keeps && d < layout->mesh->n_dims; d++)
-        keeps = layout->splits[d].kind != SPLIT_PARTIAL || layout->splits[d].combiner == COMBINER_SUM;
+        keeps =
+            layout->splits[d].kind != SPLIT_PARTIAL || layout->splits[d].combiner == COMBINER_SUM;
     return keeps;
 }
 
 bool runs_on_terms(Partitioner *p, const Node *n, Layout *made) {
     const Value *v = node_input(n, 0);
-    if (!v || !v->layout || v->layout->mesh != n->mesh || !keeps_terms(p, v, v->layout)) return false;
+    if (!v || !v->layout || v->layout->mesh != n->mesh || !keeps_terms(p, v, v->layout))
+        return false;
     load_rule(&p->rule, n);
     const Sharding sharding = choose_sharding(&p->rule, n, n->mesh, NULL, 0);
     Layout needed = layout_of_port(&p->rule, &sharding, INPUT_PORT(0));

@@ -79,7 +79,7 @@ static bool is_ranked(const SplitPropagation *f, const Node *n) {
     do {
         const int first = f->users.first[n->out[0]->id];
         n = f->users.first[n->out[0]->id + 1] == first + 1 ? f->users.users[first] : NULL;
-    } while (node_is(n, &op_softmax));
+    } while (n && node_is(n, &op_softmax));
     return node_is(n, &op_top_k);
 }
 

@@ -22,6 +22,9 @@ from .reply import TextStream
 Request = ChatRequest | CompletionRequest
 Json = dict[str, Any]
 
+# Each event takes a core from the ranks for a moment. So with many requests, an event waits this
+# many seconds after the one before it, and carries all the tokens that have come by then.
+_PAUSE_FOR_EACH, _LONGEST_PAUSE = 0.005, 0.1
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity.
 
 
@@ -55,7 +58,10 @@ def _open(generator: Generator, request: Request, opened: contextlib.ExitStack) 
 class _Sequences:
     """Threads open and read them, since both block. Closing it cancels them at any point."""
 
+    _n_open = 0
+
     def __init__(self, generator: Generator, request: Request) -> None:
+        _Sequences._n_open += 1
         self.streams: list[TextStream] = []
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[_Piece | Exception | None] = asyncio.Queue()
@@ -78,9 +84,12 @@ class _Sequences:
             self._post(error)
 
     def _read(self, choice: int) -> None:
-        stream, n_shown = self.streams[choice], 0
+        stream, n_shown, due = self.streams[choice], 0, 0.0
         try:
-            for text in stream:
+            for first in stream:
+                text = first + stream._read_until(due)
+                others = _Sequences._n_open - 1
+                due = time.monotonic() + min(others * _PAUSE_FOR_EACH, _LONGEST_PAUSE)
                 tokens = stream.text_tokens(n_shown)
                 self._post(_Piece(choice, text, tokens))
                 n_shown += len(tokens)
@@ -104,6 +113,7 @@ class _Sequences:
             yield piece
 
     def close(self) -> None:
+        _Sequences._n_open -= 1
         self._closed.set()
 
 

@@ -1,5 +1,6 @@
 """A stream of tokens as a stream of text."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -69,6 +70,14 @@ class TextStream(Iterator[str]):
             if piece := self._release(self._held + self._decode_next()):
                 return piece
         raise StopIteration
+
+    def _read_until(self, deadline: float) -> str:
+        """All that comes before that time of time.monotonic(), or before the end."""
+        text = ""
+        while not self.finish_reason and (left := deadline - time.monotonic()) > 0:
+            if self._stream.wait(left):
+                text += self._release(self._held + self._decode_next())
+        return text
 
     def close(self) -> None:
         """Cancels the sequence. Any thread may call it."""

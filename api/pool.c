@@ -122,6 +122,10 @@ meshc_status meshc_private_read(meshc_request *request, void *to, size_t size, i
     return meshc_private_await_run(request, 0, &done);
 }
 
+void meshc_private_await_end(meshc_request *request, int timeout_ms) {
+    pool_poll(request->owner->pool, request->ticket, timeout_ms);
+}
+
 void meshc_private_cancel(meshc_request *request) {
     pool_cancel(request->owner->pool, request->ticket);
 }

@@ -37,6 +37,9 @@ void meshc_private_cancel(meshc_request *request);
 
 int meshc_private_is_up(meshc_session *session);
 
+/* Waits at most that long for a stream to be whole, and takes nothing from it. */
+void meshc_private_await_end(meshc_request *request, int timeout_ms);
+
 /* The data is writable, and lasts until the request is released, even if the session does not. */
 const meshc_tensor *meshc_private_result(const meshc_request *request, const char *name);
 

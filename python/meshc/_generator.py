@@ -158,6 +158,10 @@ class Stream(Iterator[Token]):
         """Waits until next() would not, and says whether that came within `timeout` seconds."""
         return bool(self._records) or self._fill(len(self._buffer), timeout)
 
+    def _await_end(self, timeout: float) -> None:
+        """Tokens gather meanwhile, and wake no Python code."""
+        self._pool.await_end(self._request, int(timeout * 1e3))
+
     def __next__(self) -> Token:
         self.wait()
         if self.finish_reason is not None:

@@ -105,5 +105,6 @@ _declare_checked("private_read", c_void_p, c_void_p, c_size_t, c_int, POINTER(c_
 _declare("private_cancel", None, c_void_p)
 _declare("private_is_up", c_int, c_void_p)
 _declare("private_result", POINTER(Tensor), c_void_p, c_char_p)
+_declare("private_await_end", None, c_void_p, c_int)
 _declare("private_release", None, c_void_p)
 _declare("private_stop", None, c_void_p)

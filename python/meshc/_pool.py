@@ -120,6 +120,9 @@ class WorkerPool(Ranks):
         lib.meshc_private_read(request.pointer, to, len(to) if to else 0, timeout_ms, n)
         return None if n.value < 0 else n.value
 
+    def await_end(self, request: _Handle, timeout_ms: int) -> None:
+        lib.meshc_private_await_end(request.pointer, timeout_ms)
+
     def cancel(self, request: _Handle) -> None:
         lib.meshc_private_cancel(request.pointer)
 

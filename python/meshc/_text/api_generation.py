@@ -24,7 +24,7 @@ Json = dict[str, Any]
 
 # Each event takes a core from the ranks for a moment. So with many requests, an event waits this
 # many seconds after the one before it, and carries all the tokens that have come by then.
-_PAUSE_FOR_EACH, _LONGEST_PAUSE = 0.005, 0.1
+_PAUSE_FOR_EACH, _LONGEST_PAUSE = 0.007, 0.1
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity.
 
 

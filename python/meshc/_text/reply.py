@@ -74,8 +74,9 @@ class TextStream(Iterator[str]):
     def _read_until(self, deadline: float) -> str:
         """All that comes before that time of time.monotonic(), or before the end."""
         text = ""
-        while not self.finish_reason and (left := deadline - time.monotonic()) > 0:
-            if self._stream.wait(left):
+        if not self.finish_reason and (left := deadline - time.monotonic()) > 0:
+            self._stream._await_end(left)
+            while not self.finish_reason and self._stream.wait(0):
                 text += self._release(self._held + self._decode_next())
         return text
 

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import time
@@ -182,6 +183,7 @@ class _Service(Collector):
         server = await loop.create_server(self._connections.accept, sock=listener, backlog=1024)
         try:
             await self._model.start()
+            gc.freeze()  # A collection that visited the modules would hold up the ranks.
             for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
                 if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                     loop.add_signal_handler(number, self._on_signal)

@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include "base/pages.h"
+#include "ir/by_name.h"
 #include "lowering/pipeline.h"
 #include "lowering/shard/row_function.h"
 #include "ops/build.h"
@@ -41,21 +42,13 @@ int64_t request_rows(const NamedTensors *inputs) {
     return inputs->n ? rows_of(&inputs->at[0]) : 0;
 }
 
-static const Tensor *find(const NamedTensors *tensors, const char *name, int likely) {
-    for (int i = 0; i < tensors->n; i++) {
-        const NamedTensor *t = &tensors->at[(likely + i) % tensors->n];
-        if (same_text(t->name, name)) return &t->tensor;
-    }
-    return NULL;
-}
-
 bool requests_are_alike(const NamedTensors *x, const NamedTensors *y) {
     if (x->n != y->n || !request_rows(y)) return false;
-    for (int i = 0; i < x->n; i++) {
-        const Tensor *other = find(y, x->at[i].name, i);
+    for (int i = 0, next = 0; i < x->n; i++) {
+        const NamedTensor *other = tensor_find_next(y, x->at[i].name, &next);
         Type type = x->at[i].tensor.type;
         type.dims[0] = rows_of(&y->at[0]);
-        if (!other || !same_type(&type, &other->type)) return false;
+        if (!other || !same_type(&type, &other->tensor.type)) return false;
     }
     return true;
 }
@@ -86,8 +79,9 @@ static Status probe(Ctx *cx, void *argument) {
     TRY(lower_until(&l, STAGE_RECOGNITION));
     const ValueVec args = module_main(typed)->body.args;
     InputUse *uses = NEW_ARRAY(&cx->arena, InputUse, args.n);
-    for (int i = 0; i < args.n; i++)
-        uses[i] = find(&p->inputs, args.at[i]->name, i) ? INPUT_BY_ROW : INPUT_WHOLE;
+    for (int i = 0, next = 0; i < args.n; i++)
+        uses[i] =
+            tensor_find_next(&p->inputs, args.at[i]->name, &next) ? INPUT_BY_ROW : INPUT_WHOLE;
     const RowFunction f = row_function(typed, rows, uses);
     if (f.dependence.cause || f.quantiser) return STATUS_OK;
     for (int i = 0; i < f.steps.n; i++)
@@ -143,7 +137,7 @@ bool merge_requests(Arena *a, const NamedTensors *requests, int n, NamedTensors 
         if (!to) return false;
         all.tensor.data = to;
         for (int k = 0; k < n; k++) {
-            const Tensor *part = find(&requests[k], all.name, i);
+            const Tensor *part = &tensor_find_next(&requests[k], all.name, &(int){i})->tensor;
             const size_t bytes = (size_t)type_bytes(&part->type);
             if (bytes) to = mempcpy(to, part->data, bytes);
         }

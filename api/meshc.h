@@ -78,7 +78,8 @@ const char *meshc_version(void);
 const char *meshc_error(void);
 
 /* Collective over `comm`, which is MPI_Comm_c2f of an intracommunicator. The session works on a
- * duplicate of it. Reads an .onnx, .meshir or .plan file; the first run loads the weights.
+ * duplicate of it. Reads an .onnx, .gguf, .meshir or .plan file, or a Hugging Face folder; the
+ * first run loads the weights.
  *
  * `options` is NULL, or words of meshc's command line that end with NULL, such as
  * {"--split", "tensor", "--threads=4", NULL}. Rank 0's path and options hold for all ranks.

@@ -4,7 +4,8 @@
 #include "cli/options.h"
 
 #define PROGRAM_SUMMARY                                                                            \
-    "Runs one tensor graph across MPI ranks. MODEL is an .onnx, .meshir or .plan file."
+    "Runs one tensor graph across MPI ranks. MODEL is an .onnx, .gguf, .meshir or .plan file,\n"   \
+    "or a Hugging Face folder."
 #define PROGRAM_EXAMPLE "meshc run model.onnx -n 4 --inputs batch.npz --output-dir out"
 #define EXIT_STATUSES                                                                              \
     "0 done, 1 input refused, 2 wrong usage, 3 failed while running,\n"                            \

@@ -44,7 +44,8 @@ class InferenceSession:
     them make the session, and call run, reset_state and close, in the same order.
 
     Args:
-        path_or_bytes: An .onnx, .meshir or .plan file, or its contents.
+        path_or_bytes: An .onnx, .meshir or .plan file, or its contents; or the path of a GGUF file
+            or a Hugging Face folder.
         sess_options: A meshc.SessionOptions.
         providers, provider_options: As for ONNX Runtime. meshc has only the CPU's provider.
         ranks: How many to start. By default what the model needs, or one.

@@ -5,8 +5,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/size.h"
 #include "driver/inputs.h"
-#include "launcher/process/share.h"
+#include "mesh/config.h"
 
 enum { MAX_COUNT = 100000000 };
 
@@ -87,18 +88,7 @@ const char *read_seed(Ctx *cx, const char *text, void *field) {
 
 const char *read_size(Ctx *cx, const char *text, void *field) {
     (void)cx;
-    static const char units[] = "KMGT";
-    char *end;
-    double bytes = strtod(text, &end);
-    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
-    if (unit) {
-        bytes = ldexp(bytes, 10 * (int)(unit - units + 1));
-        end += end[1] == 'i' ? 2 : 1;
-    }
-    if (toupper((unsigned char)*end) == 'B') end++;
-    if (*end || !(bytes >= 1 && bytes < 0x1p62)) return "expected a size such as 512M or 4G";
-    *(int64_t *)field = (int64_t)bytes;
-    return NULL;
+    return parse_size(text, field) ? NULL : "expected a size such as 512M or 4G";
 }
 
 const char *read_split(Ctx *cx, const char *text, void *field) {

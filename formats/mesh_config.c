@@ -3,14 +3,13 @@
 #include <inttypes.h>
 
 #include "base/names.h"
+#include "base/size.h"
 #include "formats/protobuf/proto_text.h"
 #include "formats/protobuf/wire.h"
 #include "formats/sniff.h"
 #include "formats/unicode.h"
 #include "mesh/type.h"
 #include "proto/mesh.pb-c.h"
-
-static const char unsharded[] = "unsharded";
 
 typedef struct {
     Ctx *cx;
@@ -29,9 +28,9 @@ static Loc field_loc(const TextPlace *message, const char *field) {
 
 static Status read_dimension(const Reader *r, const TextPlace *place,
                              const Meshc__MeshDimension *proto, MeshDim *out) {
-    if (is_blank(proto->name) || same_text(proto->name, unsharded))
+    if (is_blank(proto->name) || same_text(proto->name, UNSHARDED))
         return REFUSE(r->cx, field_loc(place, "name"),
-                      "each mesh dimension needs a name, other than \"%s\"", unsharded);
+                      "each mesh dimension needs a name, other than \"%s\"", UNSHARDED);
     if (proto->size < 1 || proto->size > MAX_DEVICES)
         return REFUSE(r->cx, field_loc(place, "size"),
                       "the mesh dimension \"%s\" needs a size from 1 to %d", proto->name,
@@ -99,19 +98,98 @@ static Status read_assignment(const Reader *r) {
     return STATUS_OK;
 }
 
+static Status read_cost(const Reader *r, const TextPlace *costs, const char *field, double value,
+                        double *out) {
+    *out = value;
+    if (value >= 1e-9 && value <= 1e12) return STATUS_OK;
+    return REFUSE(r->cx, field_loc(costs, field),
+                  "%s is %g, but a cost must be from 1e-9 to 1e12; leave it out for the default",
+                  field, value);
+}
+
+static Status read_costs(const Reader *r, const TextPlace *owner, const Meshc__Costs *proto,
+                         Costs *out) {
+    if (!proto) return STATUS_OK;
+    const TextPlace *place = text_place(owner, "costs", 0);
+#define READ(field)                                                                                \
+    if (proto->has_##field) TRY(read_cost(r, place, #field, proto->field, &out->field));
+    EACH_COST(READ)
+#undef READ
+    return STATUS_OK;
+}
+
+/* Of a host or a domain. Either may be NULL, and then leaves the site's as it is. */
+static Status read_resources(const Reader *r, const TextPlace *place, const int64_t *threads,
+                             const char *memory_limit, RankSite *site) {
+    if (threads && (*threads < 1 || *threads > MAX_THREADS))
+        return REFUSE(r->cx, field_loc(place, "threads"),
+                      "threads is %" PRId64 ", but a rank has from 1 to %d", *threads, MAX_THREADS);
+    if (threads) site->threads = (int)*threads;
+    if (!memory_limit || parse_size(memory_limit, &site->memory_limit)) return STATUS_OK;
+    return REFUSE(r->cx, field_loc(place, "memory_limit"),
+                  "memory_limit is \"%s\"; expected a size such as \"512M\" or \"4G\"",
+                  memory_limit);
+}
+
+/* By rank: whether a host has listed it, and whether a domain has. */
+typedef struct {
+    bool *on_host, *in_domain;
+} Listed;
+
+static Status read_domain(const Reader *r, int host, int index, RankSite site, Listed listed) {
+    const Meshc__NumaDomain *proto = r->proto->host[host]->numa[index];
+    const TextPlace *place =
+        text_place(text_place(&r->file, "host", (size_t)host), "numa", (size_t)index);
+    if (!proto->n_ranks) return REFUSE(r->cx, place->loc, "a numa domain needs ranks: [...]");
+    site.domain = index;
+    TRY(read_resources(r, place, proto->has_threads ? &proto->threads : NULL, proto->memory_limit,
+                       &site));
+    for (size_t i = 0; i < proto->n_ranks; i++) {
+        const int64_t rank = proto->ranks[i];
+        const Loc loc = text_place(place, "ranks", i)->loc;
+        TRY(take_rank(r, loc, "numa", rank, listed.in_domain));
+        if (!listed.on_host[rank] || config_host(r->config, (int)rank) != host)
+            return REFUSE(r->cx, loc, "numa has rank %" PRId64 ", which its host does not list",
+                          rank);
+        r->config->sites.at[rank] = site;
+    }
+    return STATUS_OK;
+}
+
+static Status read_host(const Reader *r, int index, Listed listed) {
+    const Meshc__Host *proto = r->proto->host[index];
+    const TextPlace *place = text_place(&r->file, "host", (size_t)index);
+    MeshConfig *c = r->config;
+    RankSite site = {0};
+    if (!proto->n_ranks && (proto->costs || proto->has_threads || proto->memory_limit))
+        return REFUSE(r->cx, place->loc, "this host has no ranks; list them as ranks: [0, 1]");
+    TRY(read_costs(r, place, proto->costs, &site.costs));
+    TRY(read_resources(r, place, proto->has_threads ? &proto->threads : NULL, proto->memory_limit,
+                       &site));
+    if (index == 0) c->unlisted = site;
+    for (size_t i = 0; i < proto->n_ranks; i++) {
+        const int64_t rank = proto->ranks[i];
+        TRY(take_rank(r, text_place(place, "ranks", i)->loc, "host", rank, listed.on_host));
+        while (c->sites.n <= rank) config_add_rank(r->arena, c, 0, site);
+        c->host_of_rank.at[rank] = index;
+        c->sites.at[rank] = site;
+    }
+    for (size_t d = 0; d < proto->n_numa; d++) TRY(read_domain(r, index, (int)d, site, listed));
+    for (size_t i = 0; proto->n_numa && i < proto->n_ranks; i++)
+        if (!listed.in_domain[proto->ranks[i]])
+            return REFUSE(r->cx, field_loc(place, "numa"),
+                          "rank %" PRId64 " is in no numa domain; list every rank of the host, or "
+                          "no domain at all",
+                          proto->ranks[i]);
+    return STATUS_OK;
+}
+
 static Status read_hosts(const Reader *r) {
-    IntVec *hosts = &r->config->host_of_rank;
-    bool *taken = NEW_ARRAY(r->brief, bool, MAX_DEVICES);
-    for (size_t h = 0; h < r->proto->n_host; h++)
-        for (size_t i = 0; i < r->proto->host[h]->n_ranks; i++) {
-            int64_t rank = r->proto->host[h]->ranks[i];
-            const TextPlace *place = text_place(text_place(&r->file, "host", h), "ranks", i);
-            TRY(take_rank(r, place->loc, "host", rank, taken));
-            while (hosts->n <= rank) PUSH(r->arena, hosts, 0);
-            hosts->at[rank] = (int)h;
-        }
-    for (int rank = 0; rank < hosts->n; rank++)
-        if (!taken[rank])
+    const Listed listed = {NEW_ARRAY(r->brief, bool, MAX_DEVICES),
+                           NEW_ARRAY(r->brief, bool, MAX_DEVICES)};
+    for (size_t h = 0; h < r->proto->n_host; h++) TRY(read_host(r, (int)h, listed));
+    for (int rank = 0; rank < r->config->sites.n; rank++)
+        if (!listed.on_host[rank])
             return REFUSE(r->cx, field_loc(&r->file, "host"),
                           "rank %d is on no host; list every rank, or no host at all", rank);
     return STATUS_OK;
@@ -149,7 +227,7 @@ static Status read_shard(const Reader *r, size_t index) {
     rule.tensor = arena_strdup(r->arena, proto->tensor);
     for (size_t i = 0; i < proto->n_sharding_specs; i++) {
         const char *spec = proto->sharding_specs[i];
-        bool whole = same_text(spec, unsharded);
+        bool whole = same_text(spec, UNSHARDED);
         for (size_t j = 0; j < i && !whole; j++)
             if (same_text(spec, proto->sharding_specs[j]))
                 return REFUSE(r->cx, text_place(place, "sharding_specs", i)->loc,
@@ -157,30 +235,6 @@ static Status read_shard(const Reader *r, size_t index) {
         PUSH(r->arena, &rule.specs, whole ? NULL : arena_strdup(r->arena, spec));
     }
     PUSH(r->arena, &r->config->shard, rule);
-    return STATUS_OK;
-}
-
-static Status read_costs(const Reader *r) {
-    const Meshc__Costs *proto = r->proto->costs;
-    if (!proto) return STATUS_OK;
-    for (unsigned i = 0; i < meshc__costs__descriptor.n_fields; i++) {
-        const ProtobufCFieldDescriptor *field = &meshc__costs__descriptor.fields[i];
-        protobuf_c_boolean given = false;
-        double value = 0;
-        memcpy(&given, (const char *)proto + field->quantifier_offset, sizeof given);
-        memcpy(&value, (const char *)proto + field->offset, sizeof value);
-        if (given && !(value >= 1e-9 && value <= 1e12))
-            return REFUSE(r->cx, field_loc(text_place(&r->file, "costs", 0), field->name),
-                          "%s is %g, but a cost must be from 1e-9 to 1e12; leave it out for the "
-                          "default",
-                          field->name, value);
-    }
-    r->config->costs = (Costs){.gflops = proto->gflops,
-                               .memory_gbps = proto->memory_gbps,
-                               .host_latency_us = proto->host_latency_us,
-                               .host_gbps = proto->host_gbps,
-                               .network_latency_us = proto->network_latency_us,
-                               .network_gbps = proto->network_gbps};
     return STATUS_OK;
 }
 
@@ -215,7 +269,7 @@ Status mesh_config_parse(Ctx *cx, const char *path, const void *data, size_t len
     for (size_t i = 0; i < r.proto->n_shard; i++) TRY(read_shard(&r, i));
     TRY(read_assignment(&r));
     TRY(read_hosts(&r));
-    TRY(read_costs(&r));
+    TRY(read_costs(&r, &r.file, r.proto->costs, &r.config->costs));
     arena_reset(r.brief);
     *out = r.config;
     return STATUS_OK;

@@ -90,3 +90,20 @@ int ranks_needed(const Module *source, const LowerOptions *options) {
     if (has_given_meshes(source, options)) return (int)highest + 1;
     return (int)max_i64(highest + 1, strategy_ranks(options->split));
 }
+
+int rank_threads(const LowerOptions *o, int rank) {
+    return o->threads ? o->threads : (int)max_i64(config_site(o->config, rank)->threads, 1);
+}
+
+int64_t stated_memory_limit(const LowerOptions *o, int rank) {
+    if (o->ignores_memory) return 0;
+    const int64_t own = config_site(o->config, rank)->memory_limit;
+    return own && o->memory_limit ? min_i64(own, o->memory_limit) : max_i64(own, o->memory_limit);
+}
+
+int64_t rank_memory_limit(const LowerOptions *o, int rank) {
+    const int64_t stated = stated_memory_limit(o, rank);
+    if (stated || o->ignores_memory) return stated;
+    const int64_t found = config_site(o->config, rank)->memory;
+    return found ? found : o->host_memory;
+}

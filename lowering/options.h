@@ -53,7 +53,8 @@ typedef struct {
     bool no_auto_fork;
     bool fork_is_stated;  /* So it wins over a plan's. */
     int64_t memory_limit; /* Bytes per rank; 0 for none. */
-    int64_t host_memory;  /* A rank's share of it, which is the limit if none is given. */
+    int64_t host_memory;  /* In a job: rank 0's part of its host's. */
+    bool ignores_memory;  /* No limit holds, whoever states it. */
     StringVec outputs;    /* Globs of value names. Empty: the model's outputs. */
     StringVec grad;       /* Globs of the inputs and weights whose gradients are wanted. */
     const char *loss;     /* The value whose sum they are gradients of. NULL: the first output. */
@@ -75,6 +76,15 @@ typedef struct {
 static inline int64_t memory_limit(const LowerOptions *o) {
     return o->memory_limit ? o->memory_limit : o->host_memory;
 }
+
+/* The request's, else the configuration's, else 1. */
+int rank_threads(const LowerOptions *o, int rank);
+
+/* The lesser of the request's and the configuration's; 0 if neither states one. */
+int64_t stated_memory_limit(const LowerOptions *o, int rank);
+
+/* That, else in a job the rank's part of its host's memory; 0 for none. */
+int64_t rank_memory_limit(const LowerOptions *o, int rank);
 
 /* Of one run. The two lists must agree. An input here has a static type with the element type that
  * the model declares; its data is optional, and is looked at only if it decides a shape. An input

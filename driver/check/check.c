@@ -149,6 +149,7 @@ static LowerOptions same_placement(const Checking *k) {
     o.split = session_compiled(k->checked)->placement.split;
     o.microbatches = session_compiled(k->checked)->placement.microbatches;
     o.memory_limit = o.host_memory = 0;
+    o.ignores_memory = true;
     return o;
 }
 

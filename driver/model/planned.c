@@ -48,37 +48,6 @@ static Status adopt_split(Ctx *cx, const Model *m, LowerOptions *o) {
                   strategy_text(&cx->arena, chosen), strategy_text(&cx->arena, requested));
 }
 
-static void put_ints(Text *t, const int *numbers, int n) {
-    for (int i = 0; i < n; i++) text_printf(t, "%d,", numbers[i]);
-    text_put(t, ";");
-}
-
-static void put_name(Text *t, const char *name, int number) {
-    text_printf(t, "%zu:%s=%d,", strlen(name), name, number);
-}
-
-/* A text that is equal for equal configurations, whatever their files' format and comments. */
-static const char *meaning(Arena *a, const MeshConfig *c) {
-    Text t = {.arena = a};
-    for (int i = 0; i < c->meshes.n; i++) {
-        const Mesh *mesh = c->meshes.at[i];
-        put_name(&t, mesh->name, mesh->n_dims);
-        for (int d = 0; d < mesh->n_dims; d++) put_name(&t, mesh->dims[d].name, mesh->dims[d].size);
-        put_ints(&t, mesh->devices, mesh->n_devices);
-    }
-    put_ints(&t, c->assignment.at, c->assignment.n);
-    for (int i = 0; i < c->place.n; i++) put_name(&t, c->place.at[i].nodes, c->place.at[i].mesh);
-    put_ints(&t, c->host_of_rank.at, c->host_of_rank.n);
-    for (int i = 0; i < c->shard.n; i++) {
-        const StringVec *specs = &c->shard.at[i].specs;
-        put_name(&t, c->shard.at[i].tensor, specs->n);
-        for (int k = 0; k < specs->n; k++) put_name(&t, specs->at[k] ? specs->at[k] : "", k);
-    }
-    for (size_t i = 0; i < sizeof c->costs; i++)
-        text_printf(&t, "%02x", ((const unsigned char *)&c->costs)[i]);
-    return text_string(&t);
-}
-
 static Status adopt_mesh(Ctx *cx, Model *m, LowerOptions *o) {
     const PlanDescription *d = m->plan.description;
     const MeshConfig *requested = o->config;
@@ -90,7 +59,9 @@ static Status adopt_mesh(Ctx *cx, Model *m, LowerOptions *o) {
         TRY(mesh_config_parse(cx, name, m->mesh_file, m->mesh_file_bytes, &own));
     }
     o->config = own;
-    if (!requested || (own && same_text(meaning(&cx->arena, own), meaning(&cx->arena, requested))))
+    /* Whatever their files' format and comments. */
+    if (!requested || (own && same_text(mesh_config_text(&cx->arena, own),
+                                        mesh_config_text(&cx->arena, requested))))
         return STATUS_OK;
     return REFUSE(cx, FILE_LOC(m->plan.file->path),
                   "was compiled with %s mesh configuration, which conflicts with --mesh %s; leave "

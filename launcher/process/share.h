@@ -4,8 +4,7 @@
 #include <sched.h>
 
 #include "launcher/comm/world.h"
-
-enum { MAX_THREADS = 1024 }; /* Per rank. */
+#include "mesh/config.h"
 
 /* What one rank may use of its host. */
 typedef struct {

@@ -7,14 +7,6 @@
 
 #include <math.h>
 
-/* One current x86 core with AVX2, shared memory within a host, and 10 Gbit Ethernet. */
-static const Costs default_costs = {.gflops = 88,
-                                    .memory_gbps = 16,
-                                    .host_latency_us = 1,
-                                    .host_gbps = 6,
-                                    .network_latency_us = 25,
-                                    .network_gbps = 1.1};
-
 static const double START_SECONDS = 0.2e-6;   /* Of any kernel. */
 static const double BLOCK_SECONDS = 15e-6;    /* The least work that is worth another thread. */
 static const double BARRIER_SECONDS = 1.5e-6; /* After an op that several threads share. */
@@ -23,19 +15,10 @@ static const double EXPOSED_WEIGHT_SHARE = 0.5;
 /* The speeds of products with quantised weights, over that of an f32 product. */
 static const double INT8_SPEED = 2, UNPACKING_SPEED = 0.9;
 
-static double or_default(double given, double fallback) { return given > 0 ? given : fallback; }
-
 CostModel cost_model(const Module *m, const LowerOptions *options) {
     const MeshConfig *config = options->config ? options->config : &(MeshConfig){0};
-    const Costs *c = &config->costs, *d = &default_costs;
-    Costs costs = {.gflops = or_default(c->gflops, d->gflops),
-                   .memory_gbps = or_default(c->memory_gbps, d->memory_gbps),
-                   .host_latency_us = or_default(c->host_latency_us, d->host_latency_us),
-                   .host_gbps = or_default(c->host_gbps, d->host_gbps),
-                   .network_latency_us = or_default(c->network_latency_us, d->network_latency_us),
-                   .network_gbps = or_default(c->network_gbps, d->network_gbps)};
     return (CostModel){.module = m,
-                       .costs = costs,
+                       .costs = config_costs(config),
                        .threads = (int)max_i64(options->threads, 1),
                        .host_of_rank = config->host_of_rank,
                        .assignment = m->assignment};

@@ -8,6 +8,7 @@
 #include "base/data_file.h"
 #include "formats/mesh_config.h"
 #include "formats/protobuf/proto_text.h"
+#include "lowering/options.h"
 #include "proto/mesh.pb-c.h"
 
 /* False if protoc refuses the text. */
@@ -149,12 +150,66 @@ static void test_binary_and_text_give_one_configuration(void **state) {
     }
 }
 
+static MeshConfig *parsed(Ctx *cx, const char *data, size_t length) {
+    MeshConfig *c = NULL;
+    assert_ok(cx, mesh_config_parse(cx, "f", data, length, &c));
+    return c;
+}
+
+static const char unequal_hosts[] =
+    "mesh { name: \"a\\042\\134\" mesh_dimensions { name: \"x\" size: 2 } "
+    "global_device_ids: [1, 0] }\n"
+    "device_assignment: [3, 0]\n"
+    "place { nodes: \"*.1.*\" mesh: \"a\\042\\134\" }\n"
+    "shard { tensor: \"w\" sharding_specs: \"unsharded\" sharding_specs: \"x\" }\n"
+    "costs { gflops: 10 host_gbps: 0.30000000000000004 }\n"
+    "host { ranks: [1] threads: 3 memory_limit: \"1536M\" costs { gflops: 40 } }\n"
+    "host { ranks: [0, 2, 3] memory_limit: \"1001\"\n"
+    "  numa { ranks: [2] threads: 5 }\n"
+    "  numa { ranks: [0, 3] }\n"
+    "}\n";
+
+static void test_a_configuration_is_written_as_it_was_read(void **state) {
+    Ctx *cx = *state;
+    char *binary = NULL;
+    size_t length = 0;
+    assert_true(encode_with_protoc(cx, unequal_hosts, &binary, &length));
+    assert_string_equal(mesh_config_text(&cx->arena, parsed(cx, binary, length)), unequal_hosts);
+    const MeshConfig *c = parsed(cx, unequal_hosts, strlen(unequal_hosts));
+    assert_string_equal(mesh_config_text(&cx->arena, c), unequal_hosts);
+}
+
+static void test_a_rank_has_what_its_domain_or_host_or_file_says(void **state) {
+    Ctx *cx = *state;
+    const MeshConfig *c = parsed(cx, unequal_hosts, strlen(unequal_hosts));
+    assert_true(config_rank_costs(c, 1).gflops == 40 && config_rank_costs(c, 0).gflops == 10);
+    assert_true(config_rank_costs(c, 1).host_gbps == 0.1 + 0.2);
+    assert_true(config_rank_costs(c, 1).network_gbps == config_costs(NULL).network_gbps);
+    assert_true(config_rank_costs(c, 9).gflops == 40); /* It counts as on the first host. */
+    LowerOptions o = {.config = c, .host_memory = 7};
+    for (int rank = 0; rank < 4; rank++) {
+        assert_int_equal(rank_threads(&o, rank), ((int[]){1, 3, 5, 1})[rank]);
+        assert_int_equal(rank_memory_limit(&o, rank), rank == 1 ? 1536 << 20 : 1001);
+    }
+    o.threads = 2, o.memory_limit = 5000;
+    assert_int_equal(rank_threads(&o, 2), 2);
+    assert_int_equal(rank_memory_limit(&o, 0), 1001);
+    assert_int_equal(rank_memory_limit(&o, 1), 5000);
+
+    const MeshConfig *left = config_of_ranks(&cx->arena, c, (IntVec){(int[]){2, 1}, 2});
+    assert_int_equal(config_site(left, 0)->threads, 5);
+    assert_true(config_rank_costs(left, 1).gflops == 40);
+    assert_int_not_equal(config_host(left, 0), config_host(left, 1));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         CONTEXT_TEST(test_valid_texts),
         CONTEXT_TEST(test_invalid_texts),
         CONTEXT_TEST(test_texts_with_one_edit),
         CONTEXT_TEST(test_binary_and_text_give_one_configuration),
+        CONTEXT_TEST(test_a_configuration_is_written_as_it_was_read),
+        CONTEXT_TEST(test_a_rank_has_what_its_domain_or_host_or_file_says),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -88,7 +88,7 @@ static void settle(Builder *b, Node *n, Value **out) {
         settle_or_defer(b, n, out, settle);
         return;
     }
-    must(b, check_sequence_operands(b->cx, n));
+    must(b, check_tensor_operands(b->cx, n));
     if (n->op->expand) {
         evaluator_of(b);
         Builder inner = *b;
@@ -242,7 +242,7 @@ static Builder builder_inside(Builder *b, Region *r) {
 Builder build_while(Builder *b, Value *condition, Values first) {
     Node *loop = new_node(b, &op_while, first, NO_ATTRS, first.n);
     for (int i = 0; i < first.n; i++)
-        loop->in[i] = build_widened(b, check_not_coded(b, check_not_sequence(b, first.at[i])));
+        loop->in[i] = build_widened(b, check_not_coded(b, check_tensor(b, first.at[i])));
     node_insert_operand(b->module, loop, 0, checked_condition(b, condition));
     node_insert(b->region, b->before, loop);
     Builder body = builder_inside(b, loop->regions[0]);
@@ -276,7 +276,7 @@ void build_while_end(Builder *body, Value *again, Values next, Value **results) 
         if (!same_type(&next.at[i]->type, type))
             ESCAPE(body, "carried value %d changes from %s to %s; a loop must keep its types",
                    i + 1, type_text(scratch, type), type_text(scratch, &next.at[i]->type));
-        Value *yielded = build_widened(body, next.at[i]);
+        Value *yielded = build_widened(body, check_tensor(body, next.at[i]));
         PUSH(body->module->arena, &body->region->results, yielded);
         results[i] = build_cast(&after, loop->out[i], type->dtype);
     }
@@ -307,7 +307,7 @@ static Status build_branches(Ctx *cx, void *argument) {
         build_inline(&branch, job->sources[r], NO_VALUES, yielded);
         for (int i = 0; i < n->n_out; i++)
             PUSH(branch.module->arena, &n->regions[r]->results,
-                 check_not_coded(&branch, check_not_sequence(&branch, yielded[i])));
+                 check_not_coded(&branch, check_tensor(&branch, yielded[i])));
     }
     for (int i = 0; i < n->n_out; i++) {
         for (int r = 0; r < 2; r++) fill_absent(job, r, i);

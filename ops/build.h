@@ -40,6 +40,9 @@ struct Builder {
     Deferral *deferral;     /* NULL if the graph cannot be cut. */
     bool defers;            /* An op that it builds may be put off. */
     const Node *deferrable; /* The op being expanded, if that holds for it. */
+    /* Set when a Slice is taken to keep its size although its bounds could be waited for or worked
+     * out (ops/tensor/computed_slice.h). NULL if none may be. */
+    bool *assumes_unclamped;
 };
 
 /* Inserts before `n`, with its origin, mesh and fork. */

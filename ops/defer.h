@@ -13,8 +13,6 @@ struct Deferral {
     /* The operand that was last wanted, and the op that was first put off for one. */
     const char *wanted, *first_wanted;
     const Origin *first;
-    /* Set when a Slice is taken to keep its size, which spares it a cut. NULL if none may be. */
-    bool *assumes_unclamped;
 };
 
 static inline bool value_is_deferred(const Builder *b, const Value *v) {
@@ -23,7 +21,7 @@ static inline bool value_is_deferred(const Builder *b, const Value *v) {
 
 /* Its op only says how its operands are to be understood, so it is they that cross a cut. */
 static inline bool value_is_wrapped(const Value *v) {
-    return NODE_IS_ANY(v->def, &op_implicit_cast, &op_coded, &op_sequence);
+    return NODE_IS_ANY(v->def, &op_implicit_cast, &op_coded, &op_sequence, &op_Optional);
 }
 
 /* For the `expand` of `n`. If `n` itself could be put off, then so can each op that the result

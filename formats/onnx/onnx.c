@@ -187,6 +187,8 @@ static Status read_attributes(Importer *im, const Scope *scope, Loc loc, const O
     for (size_t i = 0; i < proto->n_attributes; i++) {
         const Onnx__Attribute *written = proto->attributes[i];
         const Onnx__Attribute *a = resolve_attribute(scope, written);
+        /* Nothing needs the type of the value that an empty optional lacks. */
+        if (op == &op_Optional && same_text(written->name, "type")) continue;
         if (a && region_index(op, written) < 0)
             TRY(read_attribute(im, scope, loc, op, written->name, a, &attrs[out->n++]));
     }

@@ -101,7 +101,7 @@ static void survey_dtype(Survey *s, int64_t number, const char *noun, const char
     note(s, arena_printf(a, "element type %s", foreign_dtype_name(a, number)), noun, name);
 }
 
-/* Sequences stay inside the model. */
+/* Sequences and optionals stay inside the model. */
 static void survey_values(Survey *s, Onnx__ValueInfo *const *values, size_t n, const char *noun,
                           bool is_main) {
     for (size_t i = 0; i < n; i++) {
@@ -110,7 +110,7 @@ static void survey_values(Survey *s, Onnx__ValueInfo *const *values, size_t n, c
         if (!type || map_get_name(&s->zipped, name)) continue;
         if (type->sequence && is_main) note(s, "sequence values", noun, name);
         if (type->map) note(s, "map values", noun, name);
-        if (type->optional) note(s, "optional values", noun, name);
+        if (type->optional && is_main) note(s, "optional values", noun, name);
         if (type->opaque) note(s, "opaque values", noun, name);
         if (type->sparse) note(s, "sparse tensors", noun, name);
         if (type->tensor && type->tensor->data_type)
@@ -140,7 +140,6 @@ static bool is_unchanged_since(const char *op, int64_t opset) {
 
 /* For ops that are left out by design, and for slips in a graph that was built by hand. */
 static const char *why_unsupported(const Importer *im, const char *op) {
-    if (same_text(op, "Optional")) return ", which makes an optional value";
     if (strstr(op, "String") || strstr(op, "Regex")) return ", which works on strings";
     if (same_text(op, "ImageDecoder")) return ", whose result's shape depends on the data";
     const OpList *ops = im->module->ops;

@@ -196,8 +196,9 @@ static Status rebuild_main(Ctx *cx, void *binder) {
                  .evaluator = evaluator_new(l->module),
                  .randomness = NEW(&cx->scratch, Randomness),
                  .deferral = l->may_cut ? NEW(&cx->scratch, Deferral) : NULL};
-    if (b.deferral && !l->options->cuts_at_slices)
-        b.deferral->assumes_unclamped = &l->assumes_unclamped;
+    /* A run with resident values cannot be made again. */
+    if (!l->options->cuts_at_slices && !any_resident(l->options->resident))
+        b.assumes_unclamped = &l->assumes_unclamped;
     Value **args = NEW_ARRAY(&cx->scratch, Value *, source.args.n);
     for (int i = 0; i < source.args.n; i++)
         TRY(build_argument(binder, &b, source.args.at[i], &args[i]));
@@ -207,7 +208,7 @@ static Status rebuild_main(Ctx *cx, void *binder) {
     entry->body.results = source.results;
     for (int i = 0; i < source.results.n; i++)
         if (!value_is_deferred(&b, source.results.at[i]))
-            source.results.at[i] = build_decoded(&b, check_not_sequence(&b, source.results.at[i]));
+            source.results.at[i] = build_decoded(&b, check_tensor(&b, source.results.at[i]));
     StringVec used = evaluator_inputs_used(b.evaluator);
     for (int i = 0; i < used.n; i++) PUSH(l->module->arena, &l->shape_inputs, used.at[i]);
     return b.deferral ? cut_graph(l, b.deferral) : STATUS_OK;

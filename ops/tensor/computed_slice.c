@@ -12,12 +12,19 @@ enum { STARTS = 1, ENDS };
 /* Of the ops that are followed back from one start or end. */
 enum { MAX_FOLLOWED = 1024 };
 
+static bool can_be_evaluated(const Builder *b, const Value *v) {
+    return evaluator_dependence(b->evaluator, v) != DEPENDS_ON_DATA;
+}
+
 /* Outside loops, a cut serves any bounds. */
-static bool cut_would_serve(const Builder *b) { return b->deferral && !b->trips; }
+static bool bounds_can_be_known(const Builder *b, const Node *slice) {
+    return (b->deferral && !b->trips) ||
+           (can_be_evaluated(b, slice->in[STARTS]) && can_be_evaluated(b, slice->in[ENDS]));
+}
 
 static bool bounds_are_open(Builder *b, const Node *slice) {
     if (!node_input(slice, STARTS) || !node_input(slice, ENDS)) return false;
-    if (cut_would_serve(b) && !b->deferral->assumes_unclamped) return false;
+    if (!b->assumes_unclamped && bounds_can_be_known(b, slice)) return false;
     return evaluator_dependence(b->evaluator, slice->in[STARTS]) > DEPENDS_ON_INPUTS ||
            evaluator_dependence(b->evaluator, slice->in[ENDS]) > DEPENDS_ON_INPUTS;
 }
@@ -134,10 +141,6 @@ bool computed_slice_bounds(Builder *b, const Node *slice, SliceBounds *out) {
     return true;
 }
 
-static bool can_be_evaluated(const Builder *b, const Value *v) {
-    return evaluator_dependence(b->evaluator, v) != DEPENDS_ON_DATA;
-}
-
 Status build_computed_slice(Builder *b, const Node *slice, int entry, int axis, int64_t span,
                             int64_t step, Value **x) {
     int64_t whole = (*x)->type.dims[axis];
@@ -145,8 +148,7 @@ Status build_computed_slice(Builder *b, const Node *slice, int entry, int axis, 
     step = min_i64(max_i64(step, -2 * MAX_ELEMENTS), 2 * MAX_ELEMENTS);
     int64_t length = !bounded ? 0 : step > 0 ? ceil_div(span, step) : ceil_div(-span, -step);
     const bool fits = length > 0 && (length - 1) * (step > 0 ? step : -step) < whole;
-    if (!fits && (cut_would_serve(b) || (can_be_evaluated(b, slice->in[STARTS]) &&
-                                         can_be_evaluated(b, slice->in[ENDS])))) {
+    if (!fits && bounds_can_be_known(b, slice)) {
         const int64_t start = tensor_int(build_require(b, slice->in[STARTS], "starts"), entry);
         const int64_t end = tensor_int(build_require(b, slice->in[ENDS], "ends"), entry);
         *x = build_range_of(b, *x, axis, start, end, step);
@@ -156,7 +158,7 @@ Status build_computed_slice(Builder *b, const Node *slice, int entry, int axis, 
             "a slice that ends %" PRId64 " after its computed start, in steps of %" PRId64
             ", is empty or does not fit an axis of length %" PRId64,
             span, step, whole);
-    if (cut_would_serve(b)) *b->deferral->assumes_unclamped = true;
+    if (bounds_can_be_known(b, slice)) *b->assumes_unclamped = true;
     Value *bounds[2];
     for (int i = 0; i < 2; i++) {
         Value *list = build_reshape(b, slice->in[STARTS + i], INTS(-1));

@@ -2,7 +2,7 @@
  * becomes a Gather at the indices that the core op slice_indices works out.
  *
  * That op fails the run if ONNX would clamp the slice to another size. Where the graph can be cut,
- * the session then runs it again with a cut. */
+ * or rank 0 can work out the bounds, the session then runs it again with a lowering for those. */
 #pragma once
 
 #include "ops/shape.h"

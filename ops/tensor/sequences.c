@@ -1,26 +1,40 @@
 #include "ops/tensor/sequences.h"
 
 #include "ops/compose.h"
+#include "ops/defer.h"
 
 enum { MAX_SEQUENCE_LENGTH = 1 << 16 };
 
-Status check_sequence_operands(Ctx *cx, const Node *n) {
+/* NULL for a tensor. */
+static const char *other_kind(const Value *v) {
+    return value_is_sequence(v)         ? "a sequence"
+           : value_is_empty_optional(v) ? "an empty optional"
+                                        : NULL;
+}
+
+Status check_tensor_operands(Ctx *cx, const Node *n) {
     for (int i = 0; i < n->n_in; i++) {
-        if (!value_is_sequence(n->in[i]) || NODE_IS_ANY(n, &op_Loop, &op_loop_rest)) continue;
-        REQUIRE(cx, n,
-                i == 0 && NODE_IS_ANY(n, &op_Identity, &op_SequenceAt, &op_SequenceInsert,
-                                      &op_SequenceErase, &op_SequenceLength, &op_ConcatFromSequence,
-                                      &op_OptionalGetElement, &op_OptionalHasElement),
-                "input %d is a sequence, but must be a tensor", i);
+        if (!other_kind(n->in[i]) ||
+            NODE_IS_ANY(n, &op_Loop, &op_loop_rest, &op_Identity, &op_Optional,
+                        &op_OptionalGetElement, &op_OptionalHasElement))
+            continue;
+        const bool takes_sequence =
+            node_is(n, &op_SequenceMap) ||
+            (i == 0 && NODE_IS_ANY(n, &op_SequenceAt, &op_SequenceInsert, &op_SequenceErase,
+                                   &op_SequenceLength, &op_ConcatFromSequence));
+        REQUIRE(cx, n, takes_sequence && value_is_sequence(n->in[i]),
+                "input %d is %s, but must be a %s", i, other_kind(n->in[i]),
+                takes_sequence ? "sequence" : "tensor");
     }
     return STATUS_OK;
 }
 
-Value *check_not_sequence(Builder *b, Value *v) {
-    if (value_is_sequence(v))
+Value *check_tensor(Builder *b, Value *v) {
+    if (other_kind(v))
         ctx_escape(b->cx, REFUSE(b->cx, node_loc(v->def),
-                                 "gives a sequence, which cannot be an output, or pass through a "
-                                 "branch or loop that is decided during the run"));
+                                 "gives %s, which cannot be an output, or pass through a branch or "
+                                 "loop that is decided during the run",
+                                 other_kind(v)));
     return v;
 }
 
@@ -134,6 +148,32 @@ static Status expand_split(Builder *b, const Node *n, Value **out) {
     return make_sequence(b, VALUES_OF(pieces), out);
 }
 
+/* The body is written out for each element. Inputs that are tensors are the same in each. */
+static Status expand_map(Builder *b, const Node *n, Value **out) {
+    Arena *scratch = &b->cx->scratch;
+    const Region *body = n->regions[0];
+    Values first;
+    TRY(elements_of(b->cx, n, &first));
+    REQUIRE(b->cx, n, body->results.n >= n->n_out, "its body has %d outputs, but must have %d",
+            body->results.n, n->n_out);
+    for (int i = 1; i < n->n_in; i++)
+        REQUIRE(b->cx, n, !value_is_sequence(n->in[i]) || n->in[i]->def->n_in == first.n,
+                "input %d has %d elements, but input 0 has %d", i, n->in[i]->def->n_in, first.n);
+    Builder d = builder_deferring(b, n);
+    Value **args = NEW_ARRAY(scratch, Value *, n->n_in);
+    Value **yielded = NEW_ARRAY(scratch, Value *, body->results.n);
+    ValueVec *mapped = NEW_ARRAY(scratch, ValueVec, n->n_out);
+    for (int at = 0; at < first.n; at++) {
+        for (int i = 0; i < n->n_in; i++)
+            args[i] = value_is_sequence(n->in[i]) ? n->in[i]->def->in[at] : n->in[i];
+        build_inline(&d, body, (Values){args, n->n_in}, yielded);
+        for (int k = 0; k < n->n_out; k++) PUSH(scratch, &mapped[k], yielded[k]);
+    }
+    for (int k = 0; k < n->n_out; k++)
+        out[k] = build(&d, &op_sequence, VALUES_OF(mapped[k]), NO_ATTRS);
+    return STATUS_OK;
+}
+
 #define POSITION "The position decides a shape"
 
 DEFINE_OP(sequence, .max_in = VARIADIC, .flags = OP_LOWERED, .expand = expand_construct,
@@ -152,3 +192,5 @@ DEFINE_OP(ConcatFromSequence, .since = 11, .min_in = 1, .max_in = 1, .attrs = "a
           .expand = expand_concat);
 DEFINE_OP(SplitToSequence, .since = 11, .min_in = 1, .max_in = 2, .attrs = "axis:i keepdims:i",
           .limits = "Up to 65,536 tensors", .expand = expand_split);
+DEFINE_OP(SequenceMap, .since = 17, .min_in = 1, .max_in = VARIADIC, .max_out = VARIADIC,
+          .n_regions = 1, .expand = expand_map);

@@ -1,4 +1,4 @@
-"""Shapes that data decides, and sequences inside a graph, against ONNX Runtime."""
+"""Shapes that data decides, and sequences and optionals inside a graph, against ONNX Runtime."""
 
 import json
 
@@ -170,6 +170,83 @@ def test_sequences(rng):
     assert_matches_reference(g.model(), g.feeds)
     g.output(g.Neg(rows))
     assert "input 0 is a sequence" in refusal(g.model(), g.feeds)
+
+
+def parsed(signature, body):
+    return onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : 21]> model {signature} {{ {body} }}'
+    )
+
+
+MAPPED = """
+    rows = SplitToSequence <keepdims = 0> (x)
+    others = SplitToSequence <keepdims = 0, axis = 1> (y)
+    sums, found = SequenceMap(rows, others, bias) <
+      body = each (float[N] row, float[N] other, float[N] shared) => (float[N] s, int64[1,M] f) {
+        product = Mul(row, other)
+        s = Add(product, shared)
+        positive = Relu(s)
+        f = NonZero(positive)
+      }>
+    stacked = ConcatFromSequence <axis = 0, new_axis = 1> (sums)
+    places = ConcatFromSequence <axis = 1> (found)"""
+
+
+@pytest.mark.parametrize("options", [{}, {"n": 3, "split": "tensor"}])
+def test_sequence_map(rng, options):
+    signature = "(float[3,5] x, float[5,K] y, float[5] bias) => (stacked, places)"
+    model = parsed(signature, MAPPED)
+    feeds = {"x": normal(rng, 3, 5), "y": normal(rng, 5, 3), "bias": normal(rng, 5)}
+    assert_matches_reference(model, feeds, **options)
+    if not options:
+        message = refusal(model, feeds | {"y": normal(rng, 5, 4)})
+        assert "input 1 has 4 elements, but input 0 has 3" in message
+
+
+# As TorchScript writes `best = None`, a loop that may set it, and `if best is None`.
+BEST = """
+    nothing = Optional <type = float[3]> ()
+    trips = Constant <value = int64 {4}> ()
+    zero = Constant <value = float {0}> ()
+    best = Loop(trips, "", nothing) <
+      body = step (int64 i, bool go, optional(float[3]) old)
+          => (bool on, optional(float[3]) new) {
+        on = Identity(go)
+        row = Gather(x, i)
+        sum = ReduceSum <keepdims = 0> (row)
+        is_better = Greater(sum, zero)
+        new = If(is_better) <
+          then_branch = take () => (optional(float[3]) taken) { taken = Optional(row) },
+          else_branch = keep () => (optional(float[3]) kept) { kept = Identity(old) }>
+      }>
+    has = OptionalHasElement(best)
+    y = If(has) <
+      then_branch = some () => (float[3] got) { got = OptionalGetElement(best) },
+      else_branch = none () => (float[3] least) {
+        axes = Constant <value = int64[1] {0}> ()
+        least = ReduceMin <keepdims = 0> (x, axes)
+      }>"""
+
+
+@pytest.mark.parametrize("signs", [(-1, -1, -1, -1), (-1, 1, 1, -1)])
+@pytest.mark.parametrize("options", [{}, {"n": 2, "split": "pipeline"}])
+def test_an_optional_that_data_fills(rng, signs, options):
+    feeds = {"x": rng.random((4, 3), "f") * np.float32(signs)[:, None]}
+    assert_matches_reference(parsed("(float[4,3] x) => (y, has)", BEST), feeds, **options)
+
+
+@pytest.mark.parametrize(
+    ("use", "words"),
+    [
+        ("OptionalGetElement", "its optional is empty"),
+        ("Neg", "input 0 is an empty optional, but must be a tensor"),
+        ("SequenceLength", "input 0 is an empty optional, but must be a sequence"),
+        ("Identity", "gives an empty optional, which cannot be an output"),
+    ],
+)
+def test_an_empty_optional_is_no_tensor(use, words):
+    model = parsed("() => (y)", f"nothing = Optional <type = float[3]> ()  y = {use}(nothing)")
+    assert words in refusal(model)
 
 
 def repeater(rng):

@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import onnx.parser
 import pytest
 from onnx import TensorProto, helper
 
@@ -97,6 +98,35 @@ def test_a_slice_of_fixed_size_is_cut_only_in_runs_that_clamp_it(tmp_path):
             assert_close(arrays_of(reply.get_result()), reference(model, feeds))
 
 
+WINDOWS = """<ir_version: 10, opset_import: ["" : 21]>
+    windows (float[10] x, int64[2] starts, float[1] before) => (float[1] y) {
+      which = Constant <value = int64[1] {1}> ()
+      width = Constant <value = int64[1] {3}> ()
+      trips = Constant <value = int64 {TRIPS}> ()
+      start = Gather(starts, which)
+      y = Loop(trips, "", before) <body = step (int64 i, bool go, float[1] sum) => (on, next) {
+        on = Identity(go)
+        end = Add(start, width)
+        window = Slice(x, start, end)
+        part = ReduceSum(window)
+        next = Add(sum, part)
+      }>
+    }"""
+
+
+@pytest.mark.parametrize(
+    ("trips", "options"), [(20, {"n": 2}), (1, {"grad": "x"}), (20, {"carry": "y=before"})]
+)
+@pytest.mark.parametrize(("start", "total"), [(2, 2 + 3 + 4), (8, 8 + 9)])
+def test_a_start_that_is_looked_up_is_clamped_without_a_cut(trips, options, start, total):
+    model = onnx.parser.parse_model(WINDOWS.replace("TRIPS", str(trips)))
+    feeds = {"x": np.arange(10, dtype="f"), "starts": ints(0, start), "before": np.zeros(1, "f")}
+    outputs = run(model, feeds, **options)
+    assert outputs["y"] == trips * total
+    if "grad" in options:
+        np.testing.assert_array_equal(outputs["x.grad"].nonzero()[0], np.arange(10)[start:][:3])
+
+
 def test_ops_may_suit_only_a_clamped_slice():
     g = Graph()
     start = g.Add(computed(g, 8), ints(0))
@@ -115,9 +145,9 @@ def test_a_slice_may_be_longer_than_its_axis(options):
 
 
 @pytest.mark.parametrize("start", [8, -2, 400])
-def test_a_slice_out_of_range_fails_a_run_that_cannot_be_cut(start):
+def test_a_slice_out_of_range_fails_a_run_that_cannot_know_its_bounds(start):
     g = Graph()
-    starts = g.Add(computed(g, 0), ints(start))
+    starts = g.Add(g.ArgMax(g.RandomUniform(shape=[1])), ints(start))
     g.output(g.Slice(g.input(np.zeros(10), "x"), starts, g.Add(starts, ints(3)), name="window"))
     message = refusal(g.model(), g.feeds, grad="x", status=3)
     assert '"window"' in message

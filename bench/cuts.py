@@ -10,8 +10,7 @@ number of boxes changes from image to image.
 
 Kokoro takes the phases of a spectrum, which jump from pi to -pi with the last bits of a sum. So its
 durations must be equal, but its spectrum only about as near as ONNX Runtime's own is without graph
-optimisations. With those phases set to zero, its waveform is compared. In the two real bins the
-phase follows the sign of ONNX Runtime's rounding noise alone, so that noise is set to zero too.
+optimisations. With those phases set to zero, its waveform is compared.
 """
 
 from __future__ import annotations
@@ -86,26 +85,12 @@ def export_detector(name: str, path: Path) -> None:
     )
 
 
-def clear_real_bins(graph: onnx.GraphProto) -> None:
-    """Sets the imaginary parts of the first and the last of the STFT's 11 bins to zero."""
-    ((index, stft),) = ((i, node) for i, node in enumerate(graph.node) if node.op_type == "STFT")
-    is_zero = np.zeros((11, 2), bool)
-    is_zero[[0, -1], 1] = True
-    graph.initializer.append(onnx.numpy_helper.from_array(is_zero, "is_zero"))
-    graph.initializer.append(onnx.numpy_helper.from_array(np.zeros((), np.float32), "zero"))
-    where = onnx.helper.make_node("Where", ["is_zero", "zero", "noisy"], stft.output)
-    stft.output[0] = "noisy"
-    graph.node.insert(index + 1, where)
-
-
 def expose_durations(path: Path, keeps_phases: bool) -> None:
     """Saves Kokoro with each phoneme's number of frames as a second output."""
     model = onnx.load(hf_hub_download(KOKORO, "onnx/model.onnx"))
     (durations,) = (node.output[0] for node in model.graph.node if node.op_type == "Clip")
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info(durations))
-    if keeps_phases:
-        clear_real_bins(model.graph)
-    else:
+    if not keeps_phases:
         nodes = {
             node.name.removeprefix("/decoder/decoder/generator/"): node for node in model.graph.node
         }

@@ -95,17 +95,22 @@ static Status expand_dft(Builder *b, const Node *n, Value **out) {
     return STATUS_OK;
 }
 
-/* Of a real signal, the first bin and that of half the length are real. The transform may leave
- * rounding noise in their imaginary parts, whose sign would decide a phase. */
-static Value *build_exact_zeros(Builder *b, Value *spectrum, int64_t length) {
+/* Of a real signal, the first bin and that of half the length are real. The sign of the rounding
+ * noise in their imaginary parts would decide a phase, so it is not left to chance. PyTorch exports
+ * `angle` in a form that gives its own +pi only if that part is above zero, and -pi for an exact
+ * zero. ONNX Runtime has the exact zero if the length is a power of two, and otherwise noise that
+ * is mostly positive. Models that are published for it rely on that. */
+static Value *settle_real_bins(Builder *b, Value *spectrum, int64_t length) {
     const DType dtype = spectrum->type.dtype;
     Value *real = build_slice(b, spectrum, 3, 0, 1), *imaginary = build_slice(b, spectrum, 3, 1, 1);
     Value *bins = build_iota(b, DTYPE_I64, spectrum->type.dims[2], 0, 2);
     Value *turns =
         build2(b, &op_Mod, build2(b, &op_Add, bins, bins), build_int_scalar(b, DTYPE_I64, length));
     Value *is_real = build2(b, &op_Equal, turns, build_int_scalar(b, DTYPE_I64, 0));
-    imaginary =
-        build(b, &op_Where, VALUES(is_real, build_scalar(b, dtype, 0), imaginary), NO_ATTRS);
+    Value *settled = length & (length - 1)
+                         ? build_with(b, &op_Mul, build1(b, &op_Abs, real), 0x1p-60)
+                         : build_scalar(b, dtype, 0);
+    imaginary = build_where(b, is_real, settled, imaginary);
     return build_concat(b, VALUES(real, imaginary), 3);
 }
 
@@ -133,7 +138,7 @@ static Status expand_stft(Builder *b, const Node *n, Value **out) {
     if (window) x = build2(b, &op_Mul, x, build_unsqueeze(b, window, 1));
     x = build_forward(b, x, length, node_int(n, "onesided", 1));
     const Type *signal = &n->in[SIGNAL]->type;
-    if (signal->rank == 2 || signal->dims[2] == 1) x = build_exact_zeros(b, x, length);
+    if (signal->rank == 2 || signal->dims[2] == 1) x = settle_real_bins(b, x, length);
     out[0] = build_cast(b, x, signal->dtype);
     return STATUS_OK;
 }

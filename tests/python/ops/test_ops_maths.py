@@ -157,10 +157,16 @@ def test_refusals(op, inputs, attributes, words):
     assert_refused(op, inputs, attributes, words)
 
 
-def test_the_real_bins_of_an_stft_have_no_imaginary_part(rng):
+@pytest.mark.parametrize(("length", "turn"), [(20, np.pi), (16, -np.pi)])
+def test_the_exported_phase_of_a_negative_mean(rng, length, turn):
+    """PyTorch's `angle` gives pi. Its export gives that in ONNX Runtime for some lengths only."""
     g = Graph()
-    signal = g.input(rng.standard_normal((1, 200), np.float32))
-    g.output(g.STFT(signal, np.int64(5), None, np.int64(20), results=["y"]))
-    imaginary = run(g.model(), g.feeds)["y"][0, :, [0, 10], 1]
-    assert not imaginary.any()
-    assert not np.signbit(imaginary).any()
+    signal = g.input(-1 - rng.random((1, 200, 1), np.float32) / 100)
+    window = np.hanning(length + 1)[:-1].astype(np.float32)
+    first_bin = g.Gather(g.STFT(signal, np.int64(5), window, np.int64(length)), np.int64(0), axis=2)
+    real, imaginary = (g.Gather(first_bin, np.int64(part), axis=2) for part in range(2))
+    slope, pi = g.Atan(g.Div(imaginary, real)), np.float32(np.pi)
+    is_above = g.Greater(imaginary, np.float32(0))
+    g.output(g.Where(is_above, g.Add(slope, pi), g.Sub(slope, pi), results=["phase"]))
+    np.testing.assert_allclose(run(g.model(), g.feeds)["phase"], turn, rtol=1e-6)
+    check_alone(g)

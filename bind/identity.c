@@ -22,11 +22,15 @@ static void sketch_tile(Sketch *s, const Value *v, int device) {
     sketch_type(s, &v->type);
     const Mesh *mesh = v->layout ? v->layout->mesh : NULL;
     for (int d = 0; mesh && d < mesh->n_dims; d++) {
-        Split split = split_normalise(v->layout->splits[d], &v->type, mesh->dims[d].size);
+        Split split = split_normalise(v->layout->splits[d], &v->type, &mesh->dims[d]);
         if (split.kind == SPLIT_WHOLE) continue;
         sketch_split(s, split);
         sketch_word(s, (uint64_t)mesh->dims[d].size);
-        sketch_word(s, (uint64_t)mesh_coordinate(mesh, mesh_position(mesh, device), d));
+        const int part = mesh_coordinate(mesh, mesh_position(mesh, device), d);
+        sketch_word(s, (uint64_t)part);
+        if (split.kind != SPLIT_AXIS || !mesh->dims[d].shares) continue;
+        const Range own = dealt_units(&mesh->dims[d], split_units(&split, &v->type), part);
+        sketch_bytes(s, &own, sizeof own);
     }
     sketch_word(s, UINT64_MAX);
 }

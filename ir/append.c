@@ -125,7 +125,8 @@ static const char *unclashed(const Joint *t, const char *name, const Map *earlie
 static bool is_same_grid(const Mesh *a, const Mesh *b) {
     if (a->n_dims != b->n_dims) return false;
     for (int d = 0; d < a->n_dims; d++)
-        if (a->dims[d].size != b->dims[d].size || !same_text(a->dims[d].name, b->dims[d].name))
+        if (!dims_deal_alike(&a->dims[d], &b->dims[d]) ||
+            !same_text(a->dims[d].name, b->dims[d].name))
             return false;
     return memcmp(a->devices, b->devices, (size_t)a->n_devices * sizeof *a->devices) == 0;
 }

@@ -249,6 +249,8 @@ static void print_mesh(Printer *p, const Mesh *mesh) {
         if (d) put(p, ", ");
         print_name(p->out, "", mesh->dims[d].name);
         print_numbered(p, "=", mesh->dims[d].size);
+        if (mesh->dims[d].shares)
+            print_ints(p, " shares", mesh->dims[d].shares, mesh->dims[d].size);
     }
     print_ints(p, "] devices", mesh->devices, mesh->n_devices);
     print_declared_at(p, mesh->loc);

@@ -306,6 +306,25 @@ static void read_func(Reader *r) {
     if (accept_suffix(l, "from")) f->loc = read_origin(r).loc;
 }
 
+/* `x=2`, or `x=2 shares [3, 1]` */
+static MeshDim read_mesh_dim(Reader *r) {
+    Lexer *l = &r->lexer;
+    Token name = expect_name(l, "a dimension such as x=2");
+    expect_mark(l, '=');
+    MeshDim dim = {.name = intern(r, &name), .size = (int)expect_int(l, "a size", 1, MAX_DEVICES)};
+    if (!accept_word(l, "shares")) return dim;
+    IntVec shares = {0};
+    expect_mark(l, '[');
+    while (list_continues(l, shares.n, ']'))
+        PUSH(r->scratch, &shares, (int)expect_int(l, "a share", 1, MAX_SHARE));
+    if (shares.n != dim.size)
+        must(r, REFUSE(r->module->cx, token_loc(l, &name),
+                       "dimension \"%s\" has size %d, but lists %d share%s", dim.name, dim.size,
+                       shares.n, plural(shares.n)));
+    dim.shares = shares.at;
+    return dim;
+}
+
 /* `mesh @a [x=2, y=3] devices [0, 1, 2, 3, 4, 5]` */
 static void read_mesh(Reader *r) {
     Lexer *l = &r->lexer;
@@ -313,12 +332,7 @@ static void read_mesh(Reader *r) {
     VEC(MeshDim) dims = {0};
     VEC(int64_t) devices = {0};
     expect_mark(l, '[');
-    while (list_continues(l, dims.n, ']')) {
-        Token dim = expect_name(l, "a dimension such as x=2");
-        expect_mark(l, '=');
-        int size = (int)expect_int(l, "a size", 1, MAX_DEVICES);
-        PUSH(r->scratch, &dims, ((MeshDim){intern(r, &dim), size}));
-    }
+    while (list_continues(l, dims.n, ']')) PUSH(r->scratch, &dims, read_mesh_dim(r));
     if (!accept_word(l, "devices")) fail_expected(l, "`devices`");
     expect_mark(l, '[');
     while (list_continues(l, devices.n, ']'))

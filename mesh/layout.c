@@ -4,10 +4,6 @@
 
 const char *const combiner_names[N_COMBINERS] = {"sum", "prod", "max", "min"};
 
-static int64_t split_units(const Split *s, const Type *type) {
-    return type->dims[s->axis] / s->outer / s->inner;
-}
-
 static Status check_split(Ctx *cx, Loc loc, const char *dim, const Split *s, const Type *type) {
     if (s->axis < 0 || s->axis >= type->rank)
         return REFUSE(cx, loc, "mesh dimension \"%s\" splits axis %d, which %s does not have", dim,
@@ -68,13 +64,13 @@ Status layout_check(Ctx *cx, Loc loc, const Layout *l, const Type *type) {
     return STATUS_OK;
 }
 
-Split split_normalise(Split s, const Type *type, int n_parts) {
+Split split_normalise(Split s, const Type *type, const MeshDim *dim) {
     if (s.kind == SPLIT_LISTED) return s;
-    if (n_parts == 1) return (Split){SPLIT_WHOLE};
+    if (dim->size == 1) return (Split){SPLIT_WHOLE};
     if (s.kind != SPLIT_AXIS) return (Split){.kind = s.kind, .combiner = s.combiner};
     if (type->dims[s.axis] == 0) return (Split){SPLIT_WHOLE};
     int64_t units = split_units(&s, type);
-    if (units % n_parts == 0) s.inner *= units / n_parts;
+    s.inner *= units / coarsest_units(dim, units);
     return s;
 }
 
@@ -87,8 +83,8 @@ bool split_equal(Split a, Split b) {
 bool layout_equal(const Layout *a, const Layout *b, const Type *type) {
     if (a->mesh != b->mesh || a->star != b->star) return false;
     for (int d = 0; d < a->mesh->n_dims; d++) {
-        Split s = split_normalise(a->splits[d], type, a->mesh->dims[d].size);
-        Split t = split_normalise(b->splits[d], type, a->mesh->dims[d].size);
+        Split s = split_normalise(a->splits[d], type, &a->mesh->dims[d]);
+        Split t = split_normalise(b->splits[d], type, &a->mesh->dims[d]);
         if (!split_equal(s, t)) return false;
     }
     return true;
@@ -140,15 +136,11 @@ const PartRanges *split_ranges(Arena *a, const Layout *l, const Type *type, int 
     Range *ranges = NEW_ARRAY(a, Range, n_parts);
     RangeVec *lists = NEW_ARRAY(a, RangeVec, n_parts);
     for (int part = 0; part < n_parts; part++) {
-        ranges[part] = (Range){part_start(split_units(s, type), n_parts, part) * s->inner,
-                               part_start(split_units(s, type), n_parts, part + 1) * s->inner};
+        const Range units = dealt_units(&l->mesh->dims[dim], split_units(s, type), part);
+        ranges[part] = (Range){units.begin * s->inner, units.end * s->inner};
         lists[part] = (RangeVec){&ranges[part], 1};
     }
     return part_ranges_new(a, lists, n_parts);
-}
-
-int64_t part_start(int64_t units, int n_parts, int part) {
-    return units / n_parts * part + min_i64(part, units % n_parts);
 }
 
 Tile layout_tile(const Layout *l, const Type *type, int position) {
@@ -162,10 +154,11 @@ Tile layout_tile(const Layout *l, const Type *type, int position) {
             tile.origin[s->axis] = part_ranges_hull(s->parts, part).begin;
         }
         if (s->kind != SPLIT_AXIS || n_parts == 1 || type->dims[s->axis] == 0) continue;
-        int64_t units = split_units(s, type), first = part_start(units, n_parts, part);
+        const int64_t units = split_units(s, type);
+        const Range own = dealt_units(&l->mesh->dims[d], units, part);
         int64_t *size = &tile.type.dims[s->axis];
-        *size = *size / units * (part_start(units, n_parts, part + 1) - first);
-        tile.origin[s->axis] += first * s->inner;
+        *size = *size / units * range_length(own);
+        tile.origin[s->axis] += own.begin * s->inner;
     }
     return tile;
 }

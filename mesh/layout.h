@@ -1,8 +1,7 @@
 /* How a tensor is spread over a mesh, and which tile each device then holds. */
 #pragma once
 
-#include "mesh/mesh.h"
-#include "mesh/ranges.h"
+#include "mesh/deal.h"
 #include "mesh/type.h"
 
 typedef enum {
@@ -20,9 +19,9 @@ typedef enum { COMBINER_SUM, COMBINER_PROD, COMBINER_MAX, COMBINER_MIN, N_COMBIN
 extern const char *const combiner_names[N_COMBINERS];
 
 /* What one mesh dimension does to a tensor. For SPLIT_AXIS, the axis is seen as
- * outer x units x inner, and the units are dealt out in order: of u units over p devices, the
- * first u mod p devices get one more. So a split survives a reshape: 12 heads of 64 over 5
- * devices are 192, 192, 128, 128 and 128 columns. A plain split has outer = inner = 1. */
+ * outer x units x inner, and the units are dealt out as deal.h says. So a split survives a
+ * reshape: 12 heads of 64 over 5 equal devices are 192, 192, 128, 128 and 128 columns. A plain
+ * split has outer = inner = 1. */
 typedef struct {
     SplitKind kind;
     int axis;
@@ -37,6 +36,10 @@ static inline Split split_listed(int axis, const PartRanges *parts) {
 
 static inline bool split_has_axis(Split s) {
     return s.kind == SPLIT_AXIS || s.kind == SPLIT_LISTED;
+}
+
+static inline int64_t split_units(const Split *s, const Type *type) {
+    return type->dims[s->axis] / s->outer / s->inner;
 }
 
 bool split_equal(Split a, Split b);
@@ -57,8 +60,8 @@ typedef struct Layout {
 Status layout_check(Ctx *cx, Loc loc, const Layout *l, const Type *type);
 
 /* The one form of all splits that give the same tiles: over one device, or of an empty axis, it
- * is whole; if the units divide evenly, there is one unit per device. */
-Split split_normalise(Split s, const Type *type, int n_parts);
+ * is whole; otherwise its units are the largest that are dealt alike. */
+Split split_normalise(Split s, const Type *type, const MeshDim *dim);
 
 /* The same mesh, and the same normalised splits. */
 bool layout_equal(const Layout *a, const Layout *b, const Type *type);
@@ -75,14 +78,15 @@ unsigned contiguous_axes(const Layout *l, const Type *type);
 /* The ranges of each part along `dim`; NULL unless it splits an axis that is contiguous. */
 const PartRanges *split_ranges(Arena *a, const Layout *l, const Type *type, int dim);
 
-/* The first of the units that `part` of `n_parts` gets. `part` may be `n_parts`. */
-int64_t part_start(int64_t units, int n_parts, int part);
-
 /* A device stores its elements densely, in the order that they have in the whole tensor. */
 typedef struct {
     Type type;
     int64_t origin[MAX_RANK]; /* The index of its first element in the whole tensor. */
 } Tile;
 
-/* Unless ranges are listed, no tile is larger than that of position 0. */
 Tile layout_tile(const Layout *l, const Type *type, int position);
+
+/* Unless ranges are listed, no tile is longer than this one along any axis. */
+static inline Type largest_tile(const Layout *l, const Type *type) {
+    return layout_tile(l, type, l->mesh->fullest).type;
+}

@@ -10,7 +10,7 @@
 /* One mesh dimension's split of an axis. Of every `period` indices, the chosen part keeps those
  * from `low` to before `high`; with `listed`, only those of its ranges. */
 typedef struct {
-    int dim, axis, n_parts;
+    int dim, axis;
     int64_t units, inner, period;
     int64_t low, high;
     const PartRanges *listed;
@@ -53,12 +53,11 @@ static void end_init(End *e, const Layout *l, const Type *type) {
     *e = (End){.mesh = l->mesh, .n_replicas = l->mesh->n_devices};
     for (int d = 0; d < l->mesh->n_dims; d++) {
         int n_parts = l->mesh->dims[d].size;
-        Split s = split_normalise(l->splits[d], type, n_parts);
+        Split s = split_normalise(l->splits[d], type, &l->mesh->dims[d]);
         if (!split_has_axis(s)) continue;
         int64_t period = type->dims[s.axis] / s.outer;
         Cut cut = {.dim = d,
                    .axis = s.axis,
-                   .n_parts = n_parts,
                    .units = period / s.inner,
                    .inner = s.inner,
                    .period = period,
@@ -75,10 +74,9 @@ static void end_init(End *e, const Layout *l, const Type *type) {
 /* False if the part is empty. */
 static bool choose_part(End *e, Cut *c, int part) {
     e->coordinates[c->dim] = c->part = part;
-    Range hull = c->listed ? part_ranges_hull(c->listed, part)
-                           : (Range){part_start(c->units, c->n_parts, part) * c->inner,
-                                     part_start(c->units, c->n_parts, part + 1) * c->inner};
-    c->low = hull.begin, c->high = hull.end;
+    const Range units = c->listed ? part_ranges_hull(c->listed, part)
+                                  : dealt_units(&e->mesh->dims[c->dim], c->units, part);
+    c->low = units.begin * c->inner, c->high = units.end * c->inner;
     return c->low < c->high;
 }
 
@@ -317,11 +315,6 @@ static void send_tile(Walk *w) {
     }
 }
 
-static int part_holding(const Cut *c, int64_t index) {
-    int64_t unit = index / c->inner, small = c->units / c->n_parts, n_large = c->units % c->n_parts;
-    return (int)(unit < n_large * (small + 1) ? unit / (small + 1) : (unit - n_large) / small);
-}
-
 /* The first index from `index` on, within one period of `theirs`, that our tile may hold in
  * some period; at least that period if there is none. */
 static int64_t next_candidate(const End *ours, const Cut *theirs, int64_t index) {
@@ -369,7 +362,7 @@ static void visit_tiles(Walk *w, int k) {
     }
     for (int64_t i = next_candidate(ours, c, 0); i < c->period;
          i = next_candidate(ours, c, c->high)) {
-        choose_part(theirs, c, part_holding(c, i));
+        choose_part(theirs, c, part_with_unit(&theirs->mesh->dims[c->dim], c->units, i / c->inner));
         visit_tiles(w, k + 1);
     }
 }

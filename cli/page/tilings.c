@@ -41,11 +41,10 @@ static int64_t stretch_end(const TensorGroup *t, int axis, int64_t index, bool *
     for (int d = 0; d < t->layout->mesh->n_dims; d++) {
         if (!splits_axis(t, d, axis)) continue;
         const Split *s = &t->layout->splits[d];
-        int n_parts = t->layout->mesh->dims[d].size, part = 0;
-        int64_t period = size / s->outer, units = period / s->inner;
-        while (part_start(units, n_parts, part + 1) <= index % period / s->inner) part++;
-        end =
-            min_i64(end, index - index % period + part_start(units, n_parts, part + 1) * s->inner);
+        const MeshDim *dim = &t->layout->mesh->dims[d];
+        const int64_t period = size / s->outer, units = period / s->inner;
+        const int part = part_with_unit(dim, units, index % period / s->inner);
+        end = min_i64(end, index - index % period + dealt_units(dim, units, part).end * s->inner);
         *first &= part == 0;
     }
     return end;
@@ -136,7 +135,7 @@ static void put_names(Text *page, const TensorGroup *t) {
 
 static void put_row(Text *page, const TensorGroup *t) {
     Arena *a = page->arena;
-    Tile tile = layout_tile(t->layout, t->type, 0);
+    Tile tile = layout_tile(t->layout, t->type, t->layout->mesh->fullest);
     text_put(page, "<tr><td class=\"names\">");
     put_names(page, t);
     text_printf(page, "<td class=\"type\">%s<td class=\"n\">%s%s<td class=\"tiles\">",

@@ -11,7 +11,7 @@ static void note_deals(Arena *a, Deals *by_mesh, const Value *v) {
     for (int d = 0; v->layout && d < v->layout->mesh->n_dims; d++) {
         Split s = v->layout->splits[d];
         if (!split_has_axis(s) || v->type.dims[s.axis] == 0) continue;
-        Deal deal = {d, s.kind == SPLIT_AXIS ? v->type.dims[s.axis] / s.outer / s.inner : 0};
+        Deal deal = {d, s.kind == SPLIT_AXIS ? split_units(&s, &v->type) : 0};
         Deals *deals = &by_mesh[v->layout->mesh->index];
         int i = 0;
         while (i < deals->n && memcmp(&deals->at[i], &deal, sizeof deal) != 0) i++;
@@ -34,7 +34,12 @@ int *find_alike_devices(Arena *a, const Module *lowered) {
             for (int k = 0; k < by_mesh[i].n; k++) {
                 Deal deal = by_mesh[i].at[k];
                 int part = mesh_coordinate(mesh, position, (int)deal.dim);
-                PUSH(a, own, deal.units ? part < deal.units % mesh->dims[deal.dim].size : part);
+                const MeshDim *dim = &mesh->dims[deal.dim];
+                /* Parts with equal shares differ by at most one unit. */
+                PUSH(a, own, dim_share(dim, part));
+                PUSH(a, own,
+                     deal.units ? (int)(range_length(dealt_units(dim, deal.units, part)) % 2)
+                                : part);
             }
         }
     }

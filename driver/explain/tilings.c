@@ -18,9 +18,11 @@ static const char *group_key(Arena *a, const Value *v) {
     Text key = {.arena = a};
     text_put(&key, type_text(a, &v->type));
     for (int d = 0; d < mesh->n_dims; d++) {
-        Split s = split_normalise(v->layout->splits[d], &v->type, mesh->dims[d].size);
+        Split s = split_normalise(v->layout->splits[d], &v->type, &mesh->dims[d]);
         text_printf(&key, "\n%s=%d %d %d %lld %lld", mesh->dims[d].name, mesh->dims[d].size,
                     (int)s.kind, s.axis, (long long)s.outer, (long long)s.inner);
+        for (int i = 0; s.kind == SPLIT_AXIS && mesh->dims[d].shares && i < mesh->dims[d].size; i++)
+            text_printf(&key, ":%d", mesh->dims[d].shares[i]);
     }
     return key.data;
 }

@@ -33,7 +33,7 @@ static Value *find_grid(const Node *loop, Type *tile) {
         layout_has_partial(grid->layout) ||
         contiguous_axes(grid->layout, type) != axes_range(0, type->rank).mask)
         return NULL;
-    *tile = layout_tile(grid->layout, type, 0).type;
+    *tile = largest_tile(grid->layout, type);
     return type_bytes(tile) >= LEAST_TILE_BYTES ? grid : NULL;
 }
 

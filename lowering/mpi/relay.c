@@ -10,7 +10,7 @@
 enum { LEAST_REMOTE_PART = 8 };
 
 static bool is_whole(const Layout *l, const Type *type, int dim) {
-    return split_normalise(l->splits[dim], type, l->mesh->dims[dim].size).kind == SPLIT_WHOLE;
+    return split_normalise(l->splits[dim], type, &l->mesh->dims[dim]).kind == SPLIT_WHOLE;
 }
 
 static unsigned replicated_dims(const Layout *l, const Type *type) {
@@ -28,8 +28,9 @@ static int count_along(const Mesh *mesh, unsigned dims) {
 }
 
 static int64_t largest_tile_bytes(const Layout *l, const Type *type) {
-    int64_t largest = 0;
-    for (int position = 0; position < (layout_is_listed(l) ? l->mesh->n_devices : 1); position++) {
+    const Type fullest = largest_tile(l, type);
+    int64_t largest = type_bytes(&fullest);
+    for (int position = 0; layout_is_listed(l) && position < l->mesh->n_devices; position++) {
         Tile tile = layout_tile(l, type, position);
         largest = max_i64(largest, type_bytes(&tile.type));
     }

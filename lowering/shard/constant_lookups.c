@@ -96,7 +96,8 @@ static const Mesh *merged_mesh(Module *m, const Division *v) {
     MeshDim dims[MAX_MESH_DIMS];
     for (int d = 0; d < mesh->n_dims; d++) {
         dims[d] = mesh->dims[d];
-        if (v->dims >> d & 1) dims[d].size = d == first_dim(v) ? v->n_parts : 1;
+        if (v->dims >> d & 1)
+            dims[d] = (MeshDim){.name = dims[d].name, .size = d == first_dim(v) ? v->n_parts : 1};
     }
     int64_t *devices = NEW_ARRAY(&m->cx->scratch, int64_t, mesh->n_devices);
     for (int position = 0; position < mesh->n_devices; position++) {

@@ -28,7 +28,7 @@ CostModel cost_model(const Module *m, const LowerOptions *options) {
 static double tile_bytes(const Value *v, double *share) {
     double whole = (double)type_bytes(&v->type);
     if (!v->layout || v->layout->mesh->n_devices == 1 || whole == 0) return whole;
-    Tile tile = layout_tile(v->layout, &v->type, 0);
+    Tile tile = layout_tile(v->layout, &v->type, v->layout->mesh->fullest);
     *share = fmin(*share, (double)type_bytes(&tile.type) / whole);
     return (double)type_bytes(&tile.type);
 }

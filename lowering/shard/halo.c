@@ -121,9 +121,9 @@ static Layout without_lists(Layout layout) {
 }
 
 static bool splits_alike(const Layout *a, const Layout *b, const Type *type, int dim) {
-    int size = a->mesh->dims[dim].size;
-    return split_equal(split_normalise(a->splits[dim], type, size),
-                       split_normalise(b->splits[dim], type, size));
+    const MeshDim *along = &a->mesh->dims[dim];
+    return split_equal(split_normalise(a->splits[dim], type, along),
+                       split_normalise(b->splits[dim], type, along));
 }
 
 static bool covers(const PartRanges *own, const PartRanges *needed) {

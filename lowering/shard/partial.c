@@ -125,8 +125,8 @@ Value *add_up(Partitioner *p, Site site, Value *v, const Layout *target) {
         if (sum.splits[d].kind == SPLIT_WHOLE) copies *= mesh->dims[d].size;
     }
     Tree *t = tree_of(&p->trees, mesh, r.dims);
-    Tile tile = layout_tile(v->layout, &v->type, 0);
-    bool is_small = is_small_for(type_bytes(&tile.type), r.n_terms);
+    const Type tile = largest_tile(v->layout, &v->type);
+    bool is_small = is_small_for(type_bytes(&tile), r.n_terms);
     bool stays_whole = t->top && (is_small || copies > (t->hosts ? 1 : MAX_TREE_TOP));
     int level = stays_whole ? t->top : t->hosts;
     if (level == 0 || type_elements(&v->type) == 0) return combine_at_once(&r, v, sum);

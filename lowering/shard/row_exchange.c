@@ -28,10 +28,7 @@ static int64_t period_of(const Division *v, int dim) {
 /* The part along one mesh dimension that holds an index of the axis that it splits. */
 static int coordinate_of(const Division *v, int dim, int64_t index) {
     int64_t period = period_of(v, dim), inner = v->layout.splits[dim].inner;
-    int size = v->layout.mesh->dims[dim].size;
-    int64_t unit = index % period / inner, small = period / inner / size;
-    int64_t n_large = period / inner % size;
-    return (int)(unit < n_large * (small + 1) ? unit / (small + 1) : (unit - n_large) / small);
+    return part_with_unit(&v->layout.mesh->dims[dim], period / inner, index % period / inner);
 }
 
 /* `place` counts through the divided axes. */
@@ -55,10 +52,9 @@ static int64_t place_in_tile(const Division *v, int64_t row) {
             if ((left >> d & 1) && period_of(v, d) > period_of(v, dim)) dim = d;
         left &= ~(1U << dim);
         int64_t period = period_of(v, dim), inner = v->layout.splits[dim].inner;
-        int size = v->layout.mesh->dims[dim].size, part = coordinate_of(v, dim, row);
-        int64_t low = part_start(period / inner, size, part) * inner;
-        int64_t high = part_start(period / inner, size, part + 1) * inner;
-        place = place / period * (high - low) + place % period - low;
+        const Range units =
+            dealt_units(&v->layout.mesh->dims[dim], period / inner, coordinate_of(v, dim, row));
+        place = (place / period * range_length(units) - units.begin) * inner + place % period;
     }
     return place;
 }

@@ -72,7 +72,7 @@ static FactorSplit follow(const Factors *f, const Node *n, const Sharding *s, in
     FactorSplit work = split_of_work(f, n, port, split);
     if (is_available(f, s, dim, work)) return work;
     /* The normal form is the coarsest, and so passes through the most reshapes. */
-    split = split_normalise(split, &port_value(n, port)->type, s->mesh->dims[dim].size);
+    split = split_normalise(split, &port_value(n, port)->type, &s->mesh->dims[dim]);
     work = split_of_work(f, n, port, split);
     return is_available(f, s, dim, work) ? work : UNSPLIT;
 }

@@ -64,10 +64,10 @@ static int input_axis(const Factors *rule, const Node *n, const Sharding *s, int
         if (!v || !v->layout || v->layout->mesh != n->mesh || type_bytes(&v->type) <= largest ||
             v->layout->splits[dim].kind != SPLIT_AXIS)
             continue;
-        int size = n->mesh->dims[dim].size;
+        const MeshDim *along = &n->mesh->dims[dim];
         Split followed = split_of_port(rule, INPUT_PORT(i), s->dims[dim]);
-        bool follows = split_equal(split_normalise(followed, &v->type, size),
-                                   split_normalise(v->layout->splits[dim], &v->type, size));
+        bool follows = split_equal(split_normalise(followed, &v->type, along),
+                                   split_normalise(v->layout->splits[dim], &v->type, along));
         found = follows ? -1 : split_window_axis(n, INPUT_PORT(i), dim);
         largest = type_bytes(&v->type);
     }
@@ -243,11 +243,11 @@ static bool suits_inputs(const Finder *f, const Sharding *s, int dim) {
     for (int i = 0; i < f->node->n_in; i++) {
         const Value *v = f->in[i];
         if (!v || !v->layout) continue;
-        int size = s->mesh->dims[dim].size;
+        const MeshDim *along = &s->mesh->dims[dim];
         Split followed = split_of_port(&f->rule, INPUT_PORT(i), s->dims[dim]);
         if (v->layout->mesh != s->mesh ||
-            !split_equal(split_normalise(followed, &v->type, size),
-                         split_normalise(v->layout->splits[dim], &v->type, size)))
+            !split_equal(split_normalise(followed, &v->type, along),
+                         split_normalise(v->layout->splits[dim], &v->type, along)))
             return false;
     }
     return true;

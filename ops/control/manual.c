@@ -19,13 +19,30 @@ static Status mesh_of_region(Ctx *cx, const Node *n, const Mesh **out) {
     return *out ? STATUS_OK : REFUSE_NODE(cx, n, "has no mesh; put it in a cluster");
 }
 
-/* All devices run one body, so their tiles must have one shape. */
-static Status even_tile(Ctx *cx, const Node *n, int operand, const Layout *layout, Type *out) {
+/* All devices run one body, so their tiles must have one shape, whatever their shares. False if
+ * the tensor does not divide so. */
+static bool make_even(Arena *a, const Type *type, const Layout **layout) {
+    Layout even = **layout;
+    bool divides = true;
+    for (int d = 0; d < even.mesh->n_dims; d++) {
+        Split *s = &even.splits[d];
+        const MeshDim *dim = &even.mesh->dims[d];
+        if (s->kind != SPLIT_AXIS || type->dims[s->axis] == 0) continue;
+        divides &= split_units(s, type) % dim->size == 0;
+        if (divides && dim->shares) s->inner *= split_units(s, type) / dim->size;
+    }
+    if (mesh_has_shares(even.mesh)) *layout = COPY_ARRAY(a, Layout, &even, 1);
+    return divides;
+}
+
+static Status even_tile(Module *m, const Node *n, int operand, const Layout **layout, Type *out) {
+    Ctx *cx = m->cx;
     const Type *whole = &n->in[operand]->type, *declared = &n->regions[0]->args.at[operand]->type;
-    TRY(layout_check(cx, node_loc(n), layout, whole));
-    *out = layout_tile(layout, whole, 0).type;
-    Type last = layout_tile(layout, whole, layout->mesh->n_devices - 1).type;
-    if (!same_shape(out, &last))
+    TRY(layout_check(cx, node_loc(n), *layout, whole));
+    const bool divides = make_even(m->arena, whole, layout);
+    *out = layout_tile(*layout, whole, 0).type;
+    Type last = layout_tile(*layout, whole, (*layout)->mesh->n_devices - 1).type;
+    if (!divides || !same_shape(out, &last))
         return REFUSE_NODE(cx, n, "operand %d, %s, does not divide evenly over its mesh; pad it",
                            operand + 1, type_text(&cx->scratch, whole));
     if (!type_fits(out, declared))
@@ -143,10 +160,10 @@ static Status expand_manual(Builder *b, const Node *n, Value **out) {
     Value **operands = NEW_ARRAY(&cx->scratch, Value *, n->n_in);
     for (int i = 0; i < n->n_in; i++) {
         const Value *arg = source->args.at[i];
-        operands[i] = build_transfer(b, build_rounded(b, n->in[i], n->in[i]->type.dtype),
-                                     arg->layout ? arg->layout : replicated);
+        const Layout *layout = arg->layout ? arg->layout : replicated;
         Type tile;
-        TRY(even_tile(cx, n, i, operands[i]->layout, &tile));
+        TRY(even_tile(m, n, i, &layout, &tile));
+        operands[i] = build_transfer(b, build_rounded(b, n->in[i], n->in[i]->type.dtype), layout);
         region_add_arg(m, &f->body, &tile, arg->name);
     }
     TRY(build_body(b, n, &f->body));
@@ -160,8 +177,9 @@ static Status expand_manual(Builder *b, const Node *n, Value **out) {
     for (int i = 0; i < n->n_out; i++) {
         out[i]->layout = n->out[i]->layout ? n->out[i]->layout : replicated;
         TRY(layout_check(cx, node_loc(n), out[i]->layout, &types[i]));
+        const bool divides = make_even(m->arena, &types[i], &out[i]->layout);
         Type tile = layout_tile(out[i]->layout, &types[i], 0).type;
-        if (!same_shape(&tile, &f->body.results.at[i]->type))
+        if (!divides || !same_shape(&tile, &f->body.results.at[i]->type))
             return REFUSE_NODE(cx, n, "the layout of result %d does not give each device its tile",
                                i + 1);
     }

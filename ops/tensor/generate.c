@@ -21,12 +21,11 @@ static void factors_iota(const Node *n, Factors *f) {
 }
 
 /* What a split leaves of an axis to the tile that starts at `origin`. */
-static Stripes stripes_of(Split s, int64_t length, int n_parts, int64_t origin) {
+static Stripes stripes_of(Split s, int64_t length, const MeshDim *dim, int64_t origin) {
     int64_t period = length / s.outer, units = period / s.inner, first = origin % period / s.inner;
-    bool has_more = first < part_start(units, n_parts, (int)(units % n_parts));
-    return (Stripes){.period = period,
-                     .start = first * s.inner,
-                     .length = (units / n_parts + has_more) * s.inner};
+    const Range own = dealt_units(dim, units, part_with_unit(dim, units, first));
+    return (Stripes){
+        .period = period, .start = first * s.inner, .length = range_length(own) * s.inner};
 }
 
 /* `partition` may split the axis too, so that no device counts through all of it. */
@@ -38,7 +37,7 @@ static Status prepare_iota(Call *c) {
         Split s = result->layout->splits[d];
         if (s.kind != SPLIT_AXIS || s.axis != axis || result->layout->mesh->dims[d].size == 1)
             continue;
-        Stripes own = stripes_of(s, result->type.dims[axis], result->layout->mesh->dims[d].size,
+        Stripes own = stripes_of(s, result->type.dims[axis], &result->layout->mesh->dims[d],
                                  c->out[0]->origin[axis]);
         int at = n++;
         for (; at > 0 && stripes[at - 1].period > own.period; at--) stripes[at] = stripes[at - 1];

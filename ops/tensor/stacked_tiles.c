@@ -91,7 +91,7 @@ static Value *build_retiled(Builder *b, Value *x, const Type *type, const Layout
 
 Value *build_stacked(Builder *b, Value *x, const Layout *l, unsigned dims, double fill) {
     int n = count_dims(dims);
-    Type type = {x->type.dtype, n + x->type.rank}, largest = layout_tile(l, &x->type, 0).type;
+    Type type = {x->type.dtype, n + x->type.rank}, largest = largest_tile(l, &x->type);
     memcpy(type.dims + n, x->type.dims, (size_t)x->type.rank * sizeof *type.dims);
     Layout stacked = *l;
     for (int d = 0; d < l->mesh->n_dims; d++) {

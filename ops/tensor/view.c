@@ -38,21 +38,13 @@ static void take_factor(Cursor *c, Factors *f, int factor) {
     if (c->left == 1) next_axis(c);
 }
 
-static int64_t gcd(int64_t a, int64_t b) {
-    while (b) {
-        int64_t rest = a % b;
-        a = b, b = rest;
-    }
-    return a;
-}
-
 static void factors_reshape(const Node *n, Factors *f) {
     if (type_elements(&n->in[0]->type) == 0) return;
     Cursor in = {.type = &n->in[0]->type, .add = factor_input, .axis = -1, .done = 1};
     Cursor out = {.type = &n->out[0]->type, .add = factor_result, .axis = -1, .done = 1};
     next_axis(&in), next_axis(&out);
     while (!at_end(&in) && !at_end(&out)) {
-        int64_t common = gcd(in.left, out.left);
+        int64_t common = greatest_common_divisor(in.left, out.left);
         if (common > 1 || in.left == out.left) {
             int factor = factor_new(f, common, FACTOR_FREE);
             take_factor(&in, f, factor), take_factor(&out, f, factor);

@@ -20,6 +20,29 @@ static Mesh *grid(Arena *a, int n_dims, const int *sizes, const int64_t *devices
     return mesh;
 }
 
+/* Half stay equal. Of the others, some are so uneven that a device gets nothing. */
+static MeshDim with_random_shares(Arena *a, uint64_t *seed, MeshDim dim) {
+    static const int largest[] = {2, 4, 12, MAX_SHARE};
+    if (random_below(seed, 2)) return dim;
+    int *shares = NEW_ARRAY(a, int, dim.size);
+    const int most = largest[random_below(seed, COUNT_OF(largest))];
+    for (int i = 0; i < dim.size; i++) shares[i] = 1 + (int)random_below(seed, most);
+    dim.shares = shares;
+    return dim;
+}
+
+/* Gives each unit in turn to the part that would finish it first. */
+static void deal_one_by_one(const MeshDim *dim, int64_t units, int64_t counts[N_DEVICES]) {
+    for (int i = 0; i < dim->size; i++) counts[i] = units == dim->size;
+    for (int64_t unit = 0; units != dim->size && unit < units; unit++) {
+        int best = 0;
+        for (int i = 1; i < dim->size; i++)
+            if ((counts[i] + 1) * dim_share(dim, best) < (counts[best] + 1) * dim_share(dim, i))
+                best = i;
+        counts[best]++;
+    }
+}
+
 static Mesh *random_mesh(Arena *a, uint64_t *seed, const Mesh *shaped_like) {
     int sizes[3], n_dims = shaped_like ? shaped_like->n_dims : (int)random_below(seed, 4);
     for (int d = 0, room = N_DEVICES; d < n_dims; room /= sizes[d++])
@@ -31,7 +54,12 @@ static Mesh *random_mesh(Arena *a, uint64_t *seed, const Mesh *shaped_like) {
         devices[i] = devices[other];
         devices[other] = i;
     }
-    return grid(a, n_dims, sizes, devices, 0);
+    const Mesh *equal = grid(a, n_dims, sizes, devices, 0);
+    MeshDim dims[3];
+    for (int d = 0; d < n_dims; d++) dims[d] = with_random_shares(a, seed, equal->dims[d]);
+    Mesh *mesh = NULL;
+    assert_ok(a->cx, mesh_new(a, NO_LOC, "m", dims, n_dims, devices, equal->n_devices, &mesh));
+    return mesh;
 }
 
 static Type random_type(uint64_t *seed) {
@@ -77,8 +105,12 @@ static bool holds(const Layout *l, const Type *type, int position, int64_t eleme
         int64_t size = type->dims[s->axis], units = size / s->outer / s->inner;
         int64_t index = element / dims_product(type->dims, s->axis + 1, type->rank) % size;
         int n = l->mesh->dims[d].size, owner = -1;
-        for (int64_t unit = index / s->inner % units; unit >= 0;)
-            owner++, unit -= units / n + (owner < units % n);
+        int64_t counts[N_DEVICES];
+        if (l->mesh->dims[d].shares) deal_one_by_one(&l->mesh->dims[d], units, counts);
+        for (int64_t unit = index / s->inner % units; unit >= 0;) {
+            owner++;
+            unit -= l->mesh->dims[d].shares ? counts[owner] : units / n + (owner < units % n);
+        }
         if (owner != position % n) return false;
     }
     return true;
@@ -115,6 +147,9 @@ static Holder holder(Arena *a, const Route *r, Side side, int device) {
         if (holds(l, r->type, position, e)) PUSH(a, &h.elements, e);
     Tile tile = layout_tile(l, r->type, position);
     assert_int_equal(type_elements(&tile.type), h.elements.n);
+    const Type largest = largest_tile(l, r->type);
+    for (int axis = 0; axis < r->type->rank; axis++)
+        assert_true(tile.type.dims[axis] <= largest.dims[axis]);
     int64_t first = 0;
     for (int axis = 0; axis < r->type->rank; axis++)
         first = first * r->type->dims[axis] + tile.origin[axis];

@@ -141,7 +141,12 @@ static Status read_domain(const Reader *r, int host, int index, RankSite site, L
     const TextPlace *place =
         text_place(text_place(&r->file, "host", (size_t)host), "numa", (size_t)index);
     if (!proto->n_ranks) return REFUSE(r->cx, place->loc, "a numa domain needs ranks: [...]");
+    if (proto->costs && (proto->costs->has_network_gbps || proto->costs->has_network_latency_us))
+        return REFUSE(r->cx, field_loc(place, "costs"),
+                      "the ranks of a host share its link, so state the network's costs for the "
+                      "host");
     site.domain = index;
+    TRY(read_costs(r, place, proto->costs, &site.costs));
     TRY(read_resources(r, place, proto->has_threads ? &proto->threads : NULL, proto->memory_limit,
                        &site));
     for (size_t i = 0; i < proto->n_ranks; i++) {

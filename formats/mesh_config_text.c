@@ -89,29 +89,41 @@ static void put_resources(Text *t, int threads, int64_t bytes) {
     text_printf(t, " memory_limit: \"%" PRId64 "%s\"", bytes, units[unit]);
 }
 
+/* Those of `a` that `b` has too, or else those that it has not. */
+static Costs costs_where(Costs a, Costs b, bool equal) {
+#define KEEP(field) a.field = (a.field == b.field) == equal ? a.field : 0;
+    EACH_COST(KEEP)
+#undef KEEP
+    return a;
+}
+
 /* What all of its ranks have alike is said once, and the rest by each domain. */
 static void put_host(Text *t, const MeshConfig *c, IntVec ranks) {
     const RankSite *first = &c->sites.at[ranks.at[0]];
     int threads = first->threads;
     int64_t memory = memory_of(first);
+    Costs costs = first->costs;
     Groups domains = {0};
     for (int i = 0; i < ranks.n; i++) {
         const RankSite *site = &c->sites.at[ranks.at[i]];
         if (site->threads != threads) threads = 0;
         if (memory_of(site) != memory) memory = 0;
+        costs = costs_where(costs, site->costs, true);
         join_group(t->arena, &domains, site->domain, ranks.at[i]);
     }
     if (first->host_name)
         text_printf(t, "# %.*s\n", (int)strcspn(first->host_name, "\r\n"), first->host_name);
     put_list(t, "host { ranks", ranks.at, ranks.n);
     put_resources(t, threads, memory);
-    put_costs(t, &first->costs, " ", "");
+    put_costs(t, &costs, " ", "");
     const bool is_divided = domains.at[first->domain].n < ranks.n;
     for (int d = 0; is_divided && d < domains.n; d++) {
         if (!domains.at[d].n) continue;
         const RankSite *site = &c->sites.at[domains.at[d].at[0]];
         put_list(t, "\n  numa { ranks", domains.at[d].at, domains.at[d].n);
         put_resources(t, threads ? 0 : site->threads, memory ? 0 : memory_of(site));
+        const Costs own = costs_where(site->costs, costs, false);
+        put_costs(t, &own, " ", "");
         text_put(t, " }");
     }
     text_put(t, is_divided ? "\n}\n" : " }\n");

@@ -8,7 +8,15 @@ static const Costs default_costs = {.gflops = 88,
                                     .network_latency_us = 25,
                                     .network_gbps = 1.1};
 
-static Costs costs_over(Costs given, Costs fallback) {
+bool costs_equal(Costs a, Costs b) {
+#define COMPARE(field)                                                                             \
+    if (a.field != b.field) return false;
+    EACH_COST(COMPARE)
+#undef COMPARE
+    return true;
+}
+
+Costs costs_over(Costs given, Costs fallback) {
 #define FILL_IN(field)                                                                             \
     if (given.field <= 0) given.field = fallback.field;
     EACH_COST(FILL_IN)
@@ -22,12 +30,18 @@ const RankSite *config_site(const MeshConfig *c, int rank) {
     return rank < c->sites.n ? &c->sites.at[rank] : &c->unlisted;
 }
 
-Costs config_costs(const MeshConfig *c) {
-    return c ? costs_over(c->costs, default_costs) : default_costs;
+/* Three defaults follow other figures, so that stating those is enough for a slower host. */
+static Costs with_defaults(Costs stated) {
+    const Costs c = costs_over(stated, default_costs);
+    return costs_over(c, (Costs){.cache_gbps = 2 * c.memory_gbps,
+                                 .int8_gflops = 2 * c.gflops,
+                                 .quantised_gflops = 2 * c.gflops});
 }
 
+Costs config_costs(const MeshConfig *c) { return with_defaults(c ? c->costs : (Costs){0}); }
+
 Costs config_rank_costs(const MeshConfig *c, int rank) {
-    return costs_over(config_site(c, rank)->costs, config_costs(c));
+    return c ? with_defaults(costs_over(config_site(c, rank)->costs, c->costs)) : config_costs(c);
 }
 
 void config_add_rank(Arena *a, MeshConfig *c, int host, RankSite site) {

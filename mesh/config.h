@@ -22,15 +22,24 @@ typedef struct {
     double gflops;                           /* Of matrix products, per thread. */
     double memory_gbps;                      /* Gigabytes a second, per thread. */
     double host_latency_us, host_gbps;       /* Between ranks of one host. */
-    double network_latency_us, network_gbps; /* Between hosts. */
+    double network_latency_us, network_gbps; /* Of a host's link to the others. */
+    double cache_gbps;                       /* Of ops on what a thread's cache holds. */
+    double int8_gflops, quantised_gflops;    /* Of products of bytes; with weights in blocks. */
 } Costs;
 
 /* The fields, which have the same names in proto/mesh.proto. */
 #define EACH_COST(X)                                                                               \
-    X(gflops) X(memory_gbps) X(host_latency_us) X(host_gbps) X(network_latency_us) X(network_gbps)
+    X(gflops)                                                                                      \
+    X(int8_gflops) X(quantised_gflops) X(memory_gbps) X(cache_gbps) X(host_latency_us)             \
+        X(host_gbps) X(network_latency_us) X(network_gbps)
+
+bool costs_equal(Costs a, Costs b);
+
+/* Those that are given, and otherwise the fallback's. */
+Costs costs_over(Costs given, Costs fallback);
 
 /* Where one rank runs, and what it has there. A zero stands for the default. The ranks of a domain
- * are alike, and those of a host have the same costs. */
+ * are alike. */
 typedef struct {
     const char *host_name; /* If a job found it. Only for people to read. */
     int domain;            /* Ranks of one host with equal numbers share a NUMA domain. */

@@ -76,7 +76,7 @@ static void add_costs(const Lowering *l, Vertex *tree, int exit) {
         Vertex *v = &tree[i], *parent = &tree[v->parent];
         OpCost cost = op_cost(&model, constants, v->node);
         v->serial += op_seconds(cost, 1);
-        v->split += op_seconds(cost, model.threads);
+        v->split += op_seconds(cost, cost.threads);
         v->blocked |= v->node->n_regions > 0;
         parent->serial += v->serial;
         parent->split += v->split;

@@ -10,6 +10,7 @@
 
 #include "lowering/graph.h"
 #include "lowering/passes.h"
+#include "lowering/shard/links.h"
 #include "lowering/shard/tree.h"
 
 typedef struct {
@@ -63,10 +64,10 @@ typedef struct {
     int *group_of;         /* By mesh index. */
     int *task_of;          /* By node id, within its region. */
     double *seconds;       /* By node id. */
-    double *link_seconds;  /* By the id of a transfer. */
+    RouteCost *traffic;    /* By node id: of a transfer, or of all those inside a node. */
+    Links *links;
     Group *groups;
     ValueVec uses;
-    Map route_times; /* By RouteKey. */
     int n_stages;
     int round_trips; /* The micro-batches, if each comes back for a backward pass. */
     ScheduleVisitor visit;
@@ -81,7 +82,6 @@ typedef struct {
     IntVec woken; /* Groups that may have something to start. */
     NodeVec order;
     double now;
-    double *link_free[2]; /* By Side, then by mesh: when it has sent, or received, all so far. */
 } Simulation;
 
 static int find_group(int *group_of, int mesh) {
@@ -224,20 +224,11 @@ static void emit(Simulation *sim, int index) {
     PUSH(sim->s->scratch, &sim->order, task->node);
 }
 
-/* A transfer queues behind those that its source is sending and its target is receiving. */
-static double take_link(Simulation *sim, const Node *transfer) {
-    double *sending = &sim->link_free[SIDE_SOURCE][transfer->in[0]->layout->mesh->index];
-    double *receiving = &sim->link_free[SIDE_TARGET][transfer->mesh->index];
-    double begin = fmax(sim->now, fmax(*sending, *receiving));
-    *sending = *receiving = begin + sim->s->link_seconds[transfer->id];
-    return begin;
-}
-
 static void start(Simulation *sim, int index) {
     emit(sim, index);
     const Scheduler *s = sim->s;
     const Node *n = sim->tasks[index].node;
-    double begin = s->link_seconds[n->id] > 0 ? take_link(sim, n) : sim->now;
+    double begin = sim->now + links_take(s->links, s->traffic[n->id].loads, sim->now);
     double end = begin + s->seconds[n->id];
     if (s->visit && !n->parent->owner) s->visit(s->user, n, begin, end);
     heap_push(s->scratch, &sim->finishing, (Entry){end, index});
@@ -288,26 +279,24 @@ static double transfer_seconds(Scheduler *s, const Node *n) {
                    .from = n->in[0]->layout,
                    .to = n->out[0]->layout,
                    .round = round_of(n)};
-    RouteKey key;
-    route_key(&route, &key);
-    void **known = map_slot(s->scratch, &s->route_times, &key, sizeof key);
-    if (!*known) {
-        RouteCost cost = route_cost(&s->model, &route);
-        *known = COPY_ARRAY(s->scratch, RouteCost, &cost, 1);
-    }
-    const RouteCost *cost = *known;
-    s->link_seconds[n->id] = cost->link_seconds;
-    return cost->seconds;
+    s->traffic[n->id] = *route_cost(s->links, &route);
+    return s->traffic[n->id].seconds;
 }
 
 static double schedule_region(Scheduler *s, Region *r);
 
 static double node_seconds(Scheduler *s, const Node *n) {
     if (node_is(n, &op_transfer)) return transfer_seconds(s, n);
-    if (!n->n_regions) return op_seconds(op_cost(&s->model, s->constants, n), s->model.threads);
+    if (!n->n_regions) {
+        OpCost cost = op_cost(&s->model, s->constants, n);
+        return op_seconds(cost, cost.threads);
+    }
     double longest = 0, trips = predicted_trips(n);
-    for (int r = 0; r < n->n_regions; r++)
-        longest = fmax(longest, schedule_region(s, n->regions[r]));
+    for (int r = 0; r < n->n_regions; r++) {
+        double seconds = schedule_region(s, n->regions[r]);
+        LinkLoads loads = links_release(s->links, trips);
+        if (seconds > longest) longest = seconds, s->traffic[n->id].loads = loads;
+    }
     return trips * longest;
 }
 
@@ -321,7 +310,6 @@ static bool hands_on_arrival(const Node *transfer) {
 /* The op that reads a halo computes its interior while that travels, which hides all but the
  * ranks' own part in sending and receiving it. */
 static void overlap_halos(Simulation *sim) {
-    const double exposed_share = 0.5;
     double *seconds = sim->s->seconds;
     for (int i = 0; i < sim->n_tasks; i++) {
         const Task *task = &sim->tasks[i];
@@ -331,15 +319,13 @@ static void overlap_halos(Simulation *sim) {
         do task = &sim->tasks[task->first_user ? task->first_user : i];
         while (task->first_user && node_has(task->node, OP_VIEW | OP_MOVES));
         if (task->node->op->window || node_has(task->node, OP_ELEMENTWISE))
-            seconds[halo->id] = fmax(seconds[halo->id] * exposed_share,
+            seconds[halo->id] = fmax(sim->s->traffic[halo->id].busy_seconds,
                                      seconds[halo->id] - seconds[task->node->id]);
     }
 }
 
 static double schedule_region(Scheduler *s, Region *r) {
     Simulation sim = {.s = s};
-    for (Side side = SIDE_SOURCE; side <= SIDE_TARGET; side++)
-        sim.link_free[side] = NEW_ARRAY(s->scratch, double, s->module->meshes.n);
     EACH_NODE(n, r) {
         s->seconds[n->id] = node_seconds(s, n);
         s->task_of[n->id] = sim.n_tasks++;
@@ -387,10 +373,11 @@ void schedule_module(Lowering *l, ScheduleVisitor visit, void *user) {
                    .seconds = NEW_ARRAY(scratch, double, m->n_nodes),
                    .groups = NEW_ARRAY(scratch, Group, m->meshes.n),
                    .n_stages = count_stages(m),
-                   .link_seconds = NEW_ARRAY(scratch, double, m->n_nodes),
+                   .traffic = NEW_ARRAY(scratch, RouteCost, m->n_nodes),
                    .round_trips = l->differentiated ? l->placement.microbatches : 0,
                    .visit = visit,
                    .user = user};
+    s.links = links_new(scratch, &s.model);
     l->predicted_ms = 1e3 * schedule_region(&s, main_body(m));
 }
 

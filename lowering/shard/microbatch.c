@@ -82,7 +82,7 @@ static int choose_count(const Lowering *l, const Batcher *b) {
         memset(stage, 0, (size_t)m->meshes.n * sizeof *stage);
         for (int i = 0; i < nodes.n; i++) {
             OpCost mean = {costs[i].scaling * part, costs[i].fixed};
-            stage[nodes.at[i]->mesh->index] += op_seconds(mean, model.threads);
+            stage[nodes.at[i]->mesh->index] += op_seconds(mean, costs[i].threads);
         }
         for (int s = 0; s < m->meshes.n; s++) all += stage[s], slowest = fmax(slowest, stage[s]);
         double latency = model.costs.host_latency_us * 1e-6 * m->meshes.n;

@@ -7,6 +7,7 @@
 
 #include "lowering/graph.h"
 #include "lowering/shard/cost.h"
+#include "mesh/route.h"
 
 enum { TREE_FAN_OUT = 4 };
 

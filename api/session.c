@@ -8,6 +8,7 @@
 #include "api/status.h"
 #include "base/source.h"
 #include "driver/option.h"
+#include "driver/session/job_config.h"
 #include "driver/session/warm_up.h"
 #include "driver/tune/tune.h"
 #include "driver/workers/wire.h"
@@ -93,6 +94,7 @@ typedef struct {
     const char *const *words;
     int rank;
     Share share;
+    MeshConfig *found;
 } Opening;
 
 static Status read_settings(Ctx *cx, void *opening) {
@@ -110,10 +112,11 @@ static Status read_model(Ctx *cx, void *opening) {
         return USAGE(cx, "%d ranks are asked for, but the communicator has %d", requested.n_ranks,
                      s->world.size);
     requested.n_ranks = s->world.size;
-    requested.threads = o->share.threads;
-    requested.host_memory = o->share.memory;
     requested.resident.tiled = s->settings.tiles;
     TRY(model_open(cx, arena_strdup(&cx->arena, o->path), s->settings.mesh, &requested, &s->model));
+    TRY(job_configure(&cx->arena, o->found, &o->share, &s->model));
+    if (s->settings.save_mesh)
+        TRY(job_save_config(&cx->arena, &s->model, o->path, s->settings.save_mesh));
     return tiles_check_request(cx, s->model.options);
 }
 
@@ -171,8 +174,10 @@ static Status open_session(Ctx *cx, void *opening) {
     cx->user = s->notices = notices_new(a);
     cx->on_notice = notices_add;
     TRY(join(cx, o));
-    o->share = share_of_host(a, &s->world, s->settings.lowering.threads);
+    o->share = share_of_host(a, &s->world, s->settings.lowering.threads, false);
+    TRY(job_find(a, w, &o->share, &o->found));
     TRY(world_together(cx, w, read_model, o));
+    TRY(job_settle(a, &s->world, o->found, s->model.options, &o->share));
 
     ExecutorOptions options = {.threads = o->share.threads};
     if (s->settings.tuning) TRY(tune_share(cx, w, s->settings.tuning, &options.tuning));

@@ -6,7 +6,7 @@
 /* Zero stands for an option that was left out. */
 typedef struct {
     LowerOptions lowering;
-    const char *mesh, *tuning;
+    const char *mesh, *save_mesh, *tuning;
     double peer_timeout;
     TileSpecs tiles;
     StringVec words; /* Each option with its value, as one word. */

@@ -14,10 +14,14 @@ typedef struct {
 } Result;
 
 static Status print_text(Ctx *cx, const Result *r) {
-    int threads = r->rank->share.threads;
-    printf("%s, %d thread%s per rank\n",
-           distribution_text(&cx->arena, session_compiled(r->rank->session)), threads,
-           threads == 1 ? "" : "s");
+    int fewest = MAX_THREADS, most = 1;
+    for (int rank = 0; rank < r->rank->world.size; rank++) {
+        fewest = (int)min_i64(fewest, r->rank->found->sites.at[rank].threads);
+        most = (int)max_i64(most, r->rank->found->sites.at[rank].threads);
+    }
+    printf("%s, ", distribution_text(&cx->arena, session_compiled(r->rank->session)));
+    if (fewest < most) printf("%d to ", fewest);
+    printf("%d thread%s per rank\n", most, plural(most));
     printf("median %.4g ms, min %.4g ms, max %.4g ms over %d runs\n", r->timing.median_ms,
            r->timing.min_ms, r->timing.max_ms, r->iterations);
     printf("\n%6s %12s %12s %12s\n", "rank", "compute ms", "transfer ms", "waiting ms");
@@ -34,9 +38,10 @@ static Status print_as_json(Ctx *cx, const Result *r) {
     json_t *ranks = json_array();
     for (int rank = 0; rank < r->rank->world.size; rank++) {
         RankTimes t = r->timing.record.times[rank];
-        json_array_append_new(ranks, json_pack("{si sf sf sf}", "rank", rank, "compute_ms",
-                                               t.compute * 1e3, "transfer_ms", t.transfer * 1e3,
-                                               "waiting_ms", t.waiting * 1e3));
+        const int threads = r->rank->found->sites.at[rank].threads;
+        json_array_append_new(ranks, json_pack("{si si sf sf sf}", "rank", rank, "threads", threads,
+                                               "compute_ms", t.compute * 1e3, "transfer_ms",
+                                               t.transfer * 1e3, "waiting_ms", t.waiting * 1e3));
     }
     return print_json(cx,
                       json_pack("{sf sf sf si si ss si so}", "median_ms", r->timing.median_ms,

@@ -187,4 +187,5 @@ DEFINE_COMMAND(
     .options =
         "--prompt-ids --prompts --logprobs --json --carry " GENERATION_OPTIONS
         "--input --inputs --dim --context --then -n --threads --split --mesh --fork --memory-limit "
-        "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout " QUANTISATION_OPTIONS);
+        "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout "
+        "--save-mesh " QUANTISATION_OPTIONS);

@@ -1,6 +1,8 @@
 /* The hidden command that compiles an upload to /v1/lower (service/lower.h). */
 #include "service/lower.h"
 
+#include <stdlib.h>
+
 #include "base/out_file.h"
 #include "base/utf8.h"
 #include "cli/start.h"
@@ -16,7 +18,7 @@ static Status run(Ctx *cx, const Args *args) {
     TRY(confine_to(cx, arena_strndup(&cx->arena, args->operand, (size_t)(slash - args->operand))));
     Args inside = *args;
     inside.operand = slash + 1;
-    if (!inside.lowering.threads) inside.lowering.threads = 1; /* This host's cores say nothing. */
+    unsetenv("OMP_NUM_THREADS"); /* The service's own says nothing of where the plan will run. */
 
     Model model;
     NamedTensors inputs;

@@ -14,7 +14,7 @@ typedef struct {
     bool help;
 
     LowerOptions lowering;
-    const char *mesh;
+    const char *mesh, *save_mesh;
     InputSources inputs;
 
     const char *hostfile, *mpirun_args;
@@ -75,7 +75,8 @@ typedef struct {
 #define LOWERING_OPTIONS                                                                           \
     DISTRIBUTION_OPTIONS SELECTION_OPTIONS INPUT_OPTIONS QUANTISATION_OPTIONS "--then "
 #define JOB_OPTIONS                                                                                \
-    LOWERING_OPTIONS "--seed --tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout "
+    LOWERING_OPTIONS "--seed --tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout "   \
+                     "--save-mesh "
 
 /* In the order of the help. */
 Options command_options(Arena *a, const Command *command);

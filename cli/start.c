@@ -7,6 +7,7 @@
 #include "cli/terminal.h"
 #include "driver/model/pins.h"
 #include "driver/outputs.h"
+#include "driver/session/job_config.h"
 #include "driver/trace.h"
 #include "driver/tune/tune.h"
 #include "launcher/process/mpirun.h"
@@ -14,8 +15,8 @@
 Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs) {
     TRY(model_open(cx, args->operand, args->mesh, &args->lowering, model));
     LowerOptions request = *model->options;
-    if (!request.threads)
-        request.threads = default_threads(&cx->arena, rank_count(model->source, &request));
+    if (!request.threads && !config_site(request.config, 0)->threads)
+        request.threads = threads_in_environment();
     request.guess_dims = true;
     TRY(model_set_request(&cx->arena, model, request));
     return inputs_gather(&cx->arena, model, &args->inputs, inputs);
@@ -75,10 +76,9 @@ static Status read_model_and_inputs(Ctx *cx, void *start) {
     requested.n_ranks = r->world.size;
     TRY(check_targets(&cx->arena, args));
     if (!r->model.source) TRY(open_model(cx, s, &requested));
-    requested = *r->model.options;
-    requested.threads = r->share.threads;
-    requested.host_memory = r->share.memory;
-    TRY(model_set_request(&cx->arena, &r->model, requested));
+    TRY(job_configure(&cx->arena, r->found, &r->share, &r->model));
+    if (args->save_mesh)
+        TRY(job_save_config(&cx->arena, &r->model, args->operand, args->save_mesh));
     TRY(inputs_gather(&cx->arena, &r->model, &args->inputs, &r->inputs));
     return s->steps.adapt ? s->steps.adapt(cx, r) : STATUS_OK;
 }
@@ -100,9 +100,12 @@ static Status take_steps(Ctx *cx, Start *s) {
     TRY(world_start(cx, &start, &r->world, &r->share));
     if (r->world.rank != 0) cx->on_notice = NULL;
     const char *sync = getenv("MESHC_SYNC_SENDS");
-    r->options.threads = r->share.threads;
     r->options.synchronous_sends = sync && same_text(sync, "1");
+    TRY(job_find(&cx->arena, &r->world, &r->share, &r->found));
     TRY(world_together(cx, &r->world, read_model_and_inputs, s));
+    TRY(job_settle(&cx->arena, &r->world, r->found, r->model.options, &r->share));
+    world_take_share(&cx->arena, &r->world, &r->share);
+    r->options.threads = r->share.threads;
     if (r->args->tuning) TRY(share_tuning(cx, s));
     TRY(world_together(cx, &r->world, check_pins, s));
     r->session = session_new(&cx->arena, &r->world, &r->model, &r->options);

@@ -14,6 +14,7 @@ typedef struct {
     World world;
     Share share;
     ExecutorOptions options;
+    MeshConfig *found;   /* On rank 0: where the ranks run, and on how many threads. */
     Model model;         /* On rank 0. */
     NamedTensors inputs; /* On rank 0. */
     Session *session;

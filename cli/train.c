@@ -57,7 +57,7 @@ static Status adapt(Ctx *cx, Rank *r) {
 
 static Status train(Ctx *cx, Rank *r) {
     (void)cx;
-    return trainer_run(r->user, &r->world, r->session, &r->options);
+    return trainer_run(r->user, &r->world, r->session, &r->options, r->share.memory_limit);
 }
 
 static Status read_options(Ctx *cx, const Args *args, TrainOptions *o) {
@@ -79,7 +79,6 @@ static Status read_options(Ctx *cx, const Args *args, TrainOptions *o) {
     if (!o->epochs) o->epochs = 1;
     o->batch_size = args->batch_size;
     o->seed = args->lowering.seed;
-    o->memory_limit = args->lowering.memory_limit;
     o->resume = args->resume;
     o->output = args->plan;
     const char *loss = args->lowering.loss ? args->lowering.loss : "cross-entropy";
@@ -106,5 +105,6 @@ DEFINE_COMMAND(
     .options = "-o --data --labels --loss --optimizer --lr --warmup --decay --clip-norm --then "
                "--batch-size --epochs --eval --seed --train "
                "--freeze --checkpoint --resume -n --threads --split --mesh --microbatches --fork "
-               "--memory-limit --tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout ",
+               "--memory-limit --tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout "
+               "--save-mesh ",
     .more_help = explain_loss);

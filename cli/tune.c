@@ -51,7 +51,12 @@ static Status list_model(Ctx *cx, Tuner *t) {
     Model model;
     NamedTensors inputs;
     TRY(start_alone(cx, t->args, &model, &inputs));
-    t->options.threads = model.options->threads;
+    LowerOptions request = *model.options; /* Products are timed here, so on this host's cores. */
+    if (!request.threads) request.threads = config_site(request.config, 0)->threads;
+    if (!request.threads)
+        request.threads = default_threads(&cx->arena, rank_count(model.source, &request));
+    TRY(model_set_request(&cx->arena, &model, request));
+    t->options.threads = request.threads;
     TRY(tune_model_problems(cx, &model, &inputs, &t->problems));
     if (t->problems.n) return STATUS_OK;
     return REFUSE(cx, FILE_LOC(t->args->operand), "has no f32 matrix product to tune");

@@ -91,6 +91,19 @@ int ranks_needed(const Module *source, const LowerOptions *options) {
     return (int)max_i64(highest + 1, strategy_ranks(options->split));
 }
 
+bool rank_count_is_open(const Module *source, const LowerOptions *options) {
+    const Strategy s = options->split;
+    const bool is_full = s.pipeline > 0 && s.tensor > 0 && s.data > 0 && s.spatial > 0;
+    return !options->n_ranks && !is_full && !has_given_meshes(source, options) &&
+           !source->assignment.n && !(options->config && options->config->assignment.n);
+}
+
+void note_unlisted_ranks(Ctx *cx, const MeshConfig *config, int n_ranks) {
+    if (config->sites.n && config->sites.n < n_ranks)
+        ctx_notice(cx, "%s: no host lists the ranks from %d on; assuming the first host",
+                   config->path, config->sites.n);
+}
+
 int rank_threads(const LowerOptions *o, int rank) {
     return o->threads ? o->threads : (int)max_i64(config_site(o->config, rank)->threads, 1);
 }
@@ -105,5 +118,12 @@ int64_t rank_memory_limit(const LowerOptions *o, int rank) {
     const int64_t stated = stated_memory_limit(o, rank);
     if (stated || o->ignores_memory) return stated;
     const int64_t found = config_site(o->config, rank)->memory;
-    return found ? found : o->host_memory;
+    return found && !o->overcommits ? found : max_i64(found, o->host_memory);
+}
+
+bool states_memory_limit(const LowerOptions *o) {
+    bool states = stated_memory_limit(o, 0);
+    for (int rank = 1; o->config && rank < o->config->sites.n; rank++)
+        states |= stated_memory_limit(o, rank) > 0;
+    return states;
 }

@@ -43,17 +43,16 @@ typedef VEC(DimBinding) DimBindings;
 /* The request. Nothing changes it once a model has it: a variant is a new request. */
 typedef struct {
     int n_ranks; /* 0: as many as the meshes need, or a full product in `split`, else 1. */
-    int threads; /* Per rank, for the cost model. 0 means 1. */
+    int threads; /* Of every rank, for the cost model. Read it through rank_threads. */
     Strategy split;
-    const MeshConfig *config; /* NULL without a mesh file. */
-    /* By rank, where a job runs a model that is no plan and lists no hosts. Equal numbers share a
-     * host. They shape the trees of sums and broadcasts, but have no say in the split. */
-    IntVec job_hosts;
+    /* NULL without a mesh file, except in a job, which adds what it finds of its hosts. */
+    const MeshConfig *config;
     int microbatches; /* 0: the compiler chooses. */
     bool no_auto_fork;
     bool fork_is_stated;  /* So it wins over a plan's. */
     int64_t memory_limit; /* Bytes per rank; 0 for none. */
     int64_t host_memory;  /* In a job: rank 0's part of its host's. */
+    bool overcommits;     /* A rank whose own part is less may take that much too. */
     bool ignores_memory;  /* No limit holds, whoever states it. */
     StringVec outputs;    /* Globs of value names. Empty: the model's outputs. */
     StringVec grad;       /* Globs of the inputs and weights whose gradients are wanted. */
@@ -85,6 +84,9 @@ int64_t stated_memory_limit(const LowerOptions *o, int rank);
 
 /* That, else in a job the rank's part of its host's memory; 0 for none. */
 int64_t rank_memory_limit(const LowerOptions *o, int rank);
+
+/* Whether the user has stated one for any rank. */
+bool states_memory_limit(const LowerOptions *o);
 
 /* Of one run. The two lists must agree. An input here has a static type with the element type that
  * the model declares; its data is optional, and is looked at only if it decides a shape. An input
@@ -120,3 +122,9 @@ int strategy_ranks(Strategy s);
 
 /* Whether the program or the configuration has meshes, so that `split` makes none. */
 bool has_given_meshes(const Module *source, const LowerOptions *options);
+
+/* Whether neither -n, nor meshes, an assignment or a full product in `split` give their number. */
+bool rank_count_is_open(const Module *source, const LowerOptions *options);
+
+/* Gives a notice if the configuration lists hosts, but not for all of these ranks. */
+void note_unlisted_ranks(Ctx *cx, const MeshConfig *config, int n_ranks);

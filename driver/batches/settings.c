@@ -106,8 +106,7 @@ Status list_settings(Arena *a, const Model *m, const Compiled *compiled,
     add_digest(a, out, "the choice of outputs", digest_types(a, &b->outputs));
     add_number(a, out, "-n", compiled->lowered->assignment.n);
     add_number(a, out, "--threads", options->threads);
-    if (m->options->config)
-        add_digest(a, out, "--mesh", XXH3_64bits(m->mesh_file, m->mesh_file_bytes));
+    if (m->mesh_file) add_digest(a, out, "--mesh", XXH3_64bits(m->mesh_file, m->mesh_file_bytes));
     add_text(a, out, "--split", strategy_text(a, compiled->placement.split));
     /* Left to itself, the compiler chooses anew for a short batch. */
     if (m->options->microbatches) add_number(a, out, "--microbatches", m->options->microbatches);

@@ -148,7 +148,6 @@ static LowerOptions same_placement(const Checking *k) {
     LowerOptions o = *k->check->model->options;
     o.split = session_compiled(k->checked)->placement.split;
     o.microbatches = session_compiled(k->checked)->placement.microbatches;
-    o.memory_limit = o.host_memory = 0;
     o.ignores_memory = true;
     return o;
 }

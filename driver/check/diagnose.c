@@ -30,7 +30,7 @@ static Status refuse_manual_regions(const Module *m) {
 
 Status model_on_one_rank(Ctx *cx, const Model *m, Model *out) {
     *out = (Model){0};
-    LowerOptions options = {.threads = m->options->threads,
+    LowerOptions options = {.threads = rank_threads(m->options, 0),
                             .outputs = m->options->outputs,
                             .grad = m->options->grad,
                             .loss = m->options->loss,

@@ -29,7 +29,8 @@ static MeshSummary summarise_mesh(const Mesh *mesh, const Region *body, int micr
     return s;
 }
 
-static Status summarise_ranks(Arena *a, const ModuleIndex *index, int threads, Explanation *out) {
+static Status summarise_ranks(Arena *a, const ModuleIndex *index, const LowerOptions *options,
+                              Explanation *out) {
     const Module *lowered = index->module;
     int n_ranks = lowered->assignment.n;
     const int *alike = n_ranks > MAX_RANKS_ALL_PLANNED ? find_alike_devices(a, lowered) : NULL;
@@ -41,8 +42,10 @@ static Status summarise_ranks(Arena *a, const ModuleIndex *index, int threads, E
     ctx_progress(a->cx, progress);
     for (int device = 0; device < n_ranks; device++) {
         int rank = lowered->assignment.at[device];
-        if (alike && alike[device] != device) {
-            out->ranks.at[rank] = out->ranks.at[lowered->assignment.at[alike[device]]];
+        const int threads = rank_threads(options, rank);
+        const int model = alike ? lowered->assignment.at[alike[device]] : rank;
+        if (model != rank && rank_threads(options, model) == threads) {
+            out->ranks.at[rank] = out->ranks.at[model];
         } else {
             RankProgram *p = NULL;
             TRY(bind_indexed_rank(one_rank, index, rank, &(Target){.threads = threads}, &p));
@@ -136,7 +139,7 @@ Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Co
             PUSH(a, &out->manual_regions, (ManualSummary){n, !doubt});
         }
     }
-    TRY(summarise_ranks(a, &index, (int)max_i64(model->options->threads, 1), out));
+    TRY(summarise_ranks(a, &index, model->options, out));
     bool has_choice = !has_given_meshes(model->source, model->options);
     if (!has_choice && !with_figures) return STATUS_OK;
     LowerOptions options = *model->options;

@@ -24,8 +24,8 @@ Status draft_open(Arena *a, const char *name, const Model *target, Draft **out) 
     if (same_text(name, "lookup")) return STATUS_OK;
     const LowerOptions *t = target->options;
     LowerOptions request = {.n_ranks = 1,
-                            .threads = t->threads,
-                            .memory_limit = t->memory_limit,
+                            .threads = rank_threads(t, 0),
+                            .memory_limit = stated_memory_limit(t, 0),
                             .host_memory = t->host_memory};
     TRY(model_open(a->cx, name, NULL, &request, &d->model));
     Module *canonical = NULL;

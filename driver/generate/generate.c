@@ -77,7 +77,7 @@ Status generator_new(Arena *a, const GeneratorOptions *options, Model *model,
     expect(g, expected, model->options);
     TRY(decoder_adapt(a, canonical, model));
     /* The pool gets all of a stated limit that the first program leaves. */
-    g->loads_largest_first = model->options->memory_limit || !g->n_decoding;
+    g->loads_largest_first = states_memory_limit(model->options) || !g->n_decoding;
     if (!g->loads_largest_first || !g->n_decoding) return STATUS_OK;
     return decoder_choose_split(a, &g->decoder, g->n_decoding, model);
 }

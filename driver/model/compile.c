@@ -5,8 +5,7 @@
 #include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
 
-/* Up to here, every rank's memory is worked out. Beyond, that of each mesh's first device, whose
- * tiles are the largest. */
+/* Up to here, every rank's memory is worked out. Beyond, that of those which stand for the rest. */
 enum { MAX_RANKS_ALL_MEASURED = 16 };
 
 /* Of the rank's tiles of the weights whose gradients are kept. */
@@ -24,23 +23,47 @@ static int64_t trained_bytes(const Module *lowered, int device) {
     return bytes;
 }
 
+/* By rank. Of a mesh's devices with equal shares, threads and limits, the first has the largest
+ * tiles. */
+static const bool *choose_ranks(Arena *a, const Module *lowered, const LowerOptions *options) {
+    bool *chosen = NEW_ARRAY(a, bool, lowered->assignment.n);
+    Map kinds = {0};
+    for (int i = 0; i < lowered->meshes.n; i++) {
+        const Mesh *mesh = lowered->meshes.at[i];
+        for (int position = 0; position < mesh->n_devices; position++) {
+            const int rank = lowered->assignment.at[mesh->devices[position]];
+            int64_t kind[3 + MAX_MESH_DIMS] = {i, rank_threads(options, rank),
+                                               rank_memory_limit(options, rank)};
+            for (int d = mesh->n_dims - 1, rest = position; d >= 0; rest /= mesh->dims[d--].size)
+                kind[3 + d] = dim_share(&mesh->dims[d], rest % mesh->dims[d].size);
+            void **seen = map_slot(a, &kinds, kind, sizeof kind);
+            chosen[rank] |= !*seen;
+            *seen = chosen;
+        }
+    }
+    return chosen;
+}
+
 Status measure_ranks(Arena *a, const Module *lowered, const LowerOptions *options, Candidate *c) {
-    const int threads = (int)max_i64(options->threads, 1);
-    int n_ranks = lowered->assignment.n;
-    bool *leads = NEW_ARRAY(a, bool, n_ranks);
-    for (int i = 0; i < lowered->meshes.n; i++)
-        leads[lowered->assignment.at[lowered->meshes.at[i]->devices[0]]] = true;
+    const int n_ranks = lowered->assignment.n;
+    const bool *chosen =
+        n_ranks > MAX_RANKS_ALL_MEASURED ? choose_ranks(a, lowered, options) : NULL;
     ModuleIndex index;
     TRY(index_module(a, lowered, &index));
     Arena *one_rank = arena_child(a);
     c->peak_bytes = 0;
+    c->excess_bytes = INT64_MIN;
     for (int rank = 0; rank < n_ranks; rank++) {
-        if (n_ranks > MAX_RANKS_ALL_MEASURED && !leads[rank]) continue;
+        if (chosen && !chosen[rank]) continue;
+        const Target target = {.threads = rank_threads(options, rank)};
         RankProgram *program = NULL;
-        TRY(bind_indexed_rank(one_rank, &index, rank, &(Target){.threads = threads}, &program));
+        TRY(bind_indexed_rank(one_rank, &index, rank, &target, &program));
         int64_t bytes = program->peak_bytes;
         if (options->moments) bytes += options->moments * trained_bytes(lowered, program->device);
-        if (bytes > c->peak_bytes) c->peak_bytes = bytes, c->fullest_rank = rank;
+        c->peak_bytes = max_i64(c->peak_bytes, bytes);
+        const int64_t limit = rank_memory_limit(options, rank);
+        if (limit && bytes - limit > c->excess_bytes)
+            c->excess_bytes = bytes - limit, c->tightest_rank = rank;
         arena_reset(one_rank);
     }
     return STATUS_OK;
@@ -74,19 +97,42 @@ static Status refuse_memory(const Lowering *typed, const Candidate *least) {
                       a, "no rank count up to %d fits%s, so use a smaller batch or a higher limit",
                       MAX_SUGGESTED_RANKS, strategy_is_auto(open.split) ? "" : " with this split");
     }
+    const int64_t limit = rank_memory_limit(options, least->tightest_rank);
     return REFUSE(typed->cx, FILE_LOC(m->path),
-                  "rank %d would need %s, above the memory limit of %s; %s", least->fullest_rank,
-                  bytes_text(a, (double)least->peak_bytes),
-                  bytes_text(a, (double)memory_limit(options)), advice);
+                  "rank %d would need %s, above the memory limit of %s; %s", least->tightest_rank,
+                  bytes_text(a, (double)(limit + least->excess_bytes)),
+                  bytes_text(a, (double)limit), advice);
+}
+
+/* A rank's part of its host's memory is a guide: its neighbours may need less than theirs, and the
+ * host may have swap. So it is exceeded rather than refused, up to what rank 0 has. */
+static Status choose_what_fits(Lowering *l, Candidate *best, Candidates *compared) {
+    bool fits = false;
+    TRY(choose_split(l, measure_ranks, best, &fits, compared));
+    if (fits) return STATUS_OK;
+    const LowerOptions *strict = l->options;
+    LowerOptions *lenient = COPY_ARRAY(&l->cx->arena, LowerOptions, strict, 1);
+    lenient->overcommits = true;
+    bool allows_more = false;
+    for (int rank = rank_count(l->module, strict) - 1; rank >= 0; rank--)
+        allows_more |= rank_memory_limit(lenient, rank) > rank_memory_limit(strict, rank);
+    if (!allows_more) return refuse_memory(l, best);
+    l->options = lenient;
+    const int rank = best->tightest_rank;
+    TRY(choose_split(l, measure_ranks, best, &fits, compared));
+    if (!fits) return refuse_memory(l, best);
+    ctx_notice(l->cx,
+               "rank %d has %s of its host's memory, and no split keeps every rank within its "
+               "own; going on, though memory may run out",
+               rank, bytes_text(&l->cx->scratch, (double)rank_memory_limit(strict, rank)));
+    return STATUS_OK;
 }
 
 Status compile_typed(Lowering *l, const Placement *kept, Compiled *out) {
     if (kept) l->placement.split = kept->split, l->placement.cuts = kept->cuts;
     Candidate best;
-    bool fits = false;
     Candidates compared;
-    TRY(choose_split(l, measure_ranks, &best, &fits, &compared));
-    if (!fits) return refuse_memory(l, &best);
+    TRY(choose_what_fits(l, &best, &compared));
     l->placement.split = best.split;
     l->placement.microbatches = best.microbatches;
     if (!best.lowering) TRY(lower_to(l, FORM_LOWERED));

@@ -176,7 +176,7 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     d.ranks = compiled->lowered->assignment.n;
     d.requested_split = split_of(a, o->split);
     d.chosen_split = split_of(a, compiled->placement.split);
-    d.has_mesh = o->config != NULL;
+    d.has_mesh = m->mesh_file != NULL;
     d.mesh = (ProtobufCBinaryData){m->mesh_file_bytes, (uint8_t *)m->mesh_file};
     d.requested_microbatches = o->microbatches;
     d.chosen_microbatches = compiled->placement.microbatches;

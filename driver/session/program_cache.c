@@ -2,6 +2,7 @@
 
 #include "driver/inputs.h"
 #include "driver/model/serialise.h"
+#include "driver/session/job_config.h"
 #include "driver/tune/tune.h"
 #include "ir/by_name.h"
 #include "lowering/canonical/cut.h"
@@ -41,11 +42,11 @@ struct ProgramCache {
     int64_t n_parts_before;
     bool cuts_at_slices;
     struct {
-        int64_t limit;
-        /* Of what the limit leaves, for the pool of pages; 0 if the model has no use for one. */
-        double page_share;
-        bool is_fleeting; /* Of the load under way. */
-    } memory;             /* Known to every rank from the first load on. */
+        bool has_pages;    /* Whether the model has a use for a pool of them. */
+        bool is_fleeting;  /* Of the load under way. */
+    } memory;              /* Known to every rank from the first load on. */
+    RankMemory own_memory; /* Likewise. */
+    bool knows_own_memory;
     int n_pages;
     Workspace *workspace;
     int64_t clock;
@@ -97,14 +98,10 @@ ProgramCache *program_cache_new(Arena *a, const World *w, const Model *model,
     if (model) {
         LowerOptions *request = COPY_ARRAY(a, LowerOptions, model->options, 1);
         request->n_ranks = w->size;
-        if (!model->plan.description) request->job_hosts = w->hosts;
         cache->model = *model;
         cache->model.options = request;
         for (int i = 0; i < COUNT_OF(cache->kept); i++) cache->kept[i].split = request->split;
-        cache->memory.limit = memory_limit(request);
-        if (is_step_program(model->source) || request->carry.n)
-            cache->memory.page_share =
-                request->memory_limit ? POOL_SHARE_OF_LIMIT : POOL_SHARE_OF_HOST;
+        cache->memory.has_pages = is_step_program(model->source) || request->carry.n;
     }
     add_entry(cache);
     arena_defer(a, drop_entries, cache);
@@ -326,13 +323,21 @@ static Status broadcast_module(Ctx *cx, void *program_cache) {
     ProgramCache *cache = program_cache;
     SerialisedModule *module = &cache->fresh->serialised;
     TRY(world_share(cx, cache->world, &cache->memory, sizeof cache->memory));
+    if (!cache->knows_own_memory)
+        TRY(job_deal_memory(&cx->scratch, cache->world, cache->model.options, &cache->own_memory));
+    cache->knows_own_memory = true;
     return world_broadcast(&cx->arena, cache->world, &module->data, &module->bytes);
+}
+
+static int64_t limit_for(const ProgramCache *cache, const RankProgram *program) {
+    const RankMemory *own = &cache->own_memory;
+    return program->peak_bytes <= own->limit ? own->limit : own->ceiling;
 }
 
 /* The compiler keeps to the limit, but a plan may have been compiled for larger hosts. */
 static Status check_memory(Ctx *cx, const ProgramCache *cache, const RankProgram *program) {
-    int64_t limit = cache->memory.limit;
-    if (!limit || program->peak_bytes <= limit) return STATUS_OK;
+    const int64_t limit = limit_for(cache, program);
+    if (program->peak_bytes <= limit) return STATUS_OK;
     return REFUSE(cx, FILE_LOC(cache->fresh->loaded.compiled.lowered->path),
                   "rank %d would need %s, above the memory limit of %s; compile it for more ranks, "
                   "or give a higher --memory-limit",
@@ -368,7 +373,7 @@ static Status bind_own_part(Ctx *cx, void *program_cache) {
 }
 
 static Status count_slots(Ctx *cx, const ProgramCache *cache, LoadedProgram *l) {
-    int64_t stated = cache->memory.limit, limit = stated ? stated : INT64_MAX;
+    const int64_t limit = limit_for(cache, executor_program(l->executor));
     /* One more than the stages, so that a rank that waits for others has the next run to work on.
      */
     const Module *lowered = l->compiled.lowered;
@@ -402,8 +407,9 @@ static Status load_own_part(Ctx *cx, void *program_cache) {
     LoadedProgram *l = &cache->fresh->loaded;
     TRY(executor_load(l->executor, &l->n_slots));
     if (!l->paged.n) return STATUS_OK;
-    return executor_attach_pages(l->executor, cache->memory.limit ? cache->memory.limit : INT64_MAX,
-                                 cache->memory.page_share, &cache->n_pages);
+    const double share = cache->own_memory.is_stated ? POOL_SHARE_OF_LIMIT : POOL_SHARE_OF_HOST;
+    return executor_attach_pages(l->executor, limit_for(cache, executor_program(l->executor)),
+                                 cache->memory.has_pages ? share : 0, &cache->n_pages);
 }
 
 static Status bind_fresh(ProgramCache *cache) {

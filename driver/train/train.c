@@ -47,6 +47,7 @@ struct Trainer {
     const World *world;
     Router router;
     int threads;
+    int64_t memory_limit; /* As the user states it for this rank; 0 for none. */
     Phase train, eval;
 
     /* On rank 0: */
@@ -191,7 +192,7 @@ Status trainer_adapt(Trainer *t, Model *model, NamedTensors *inputs) {
 
 /* The compiler has counted one program at a time, and no examples. */
 static Status check_memory(const Trainer *t) {
-    int64_t limit = t->options->memory_limit, bytes = 0;
+    int64_t limit = t->memory_limit, bytes = 0;
     const Phase *phases[] = {&t->train, &t->eval};
     for (int i = 0; i < COUNT_OF(phases) && phases[i]->session; i++) {
         const NamedTensors *examples = &phases[i]->data.all;
@@ -462,9 +463,11 @@ static Status load_evaluation(Ctx *cx, void *trainer) {
     return session_load(t->eval.session, &data->batch);
 }
 
-Status trainer_run(Trainer *t, const World *w, Session *session, const ExecutorOptions *options) {
+Status trainer_run(Trainer *t, const World *w, Session *session, const ExecutorOptions *options,
+                   int64_t memory_limit) {
     t->world = w;
     t->threads = options->threads;
+    t->memory_limit = memory_limit;
     t->train.session = session;
     if (t->options->eval) {
         if (w->rank == 0) {

@@ -19,7 +19,6 @@ typedef struct {
     int batch_size;   /* 0 for the default. */
     int epochs;
     int64_t seed;
-    int64_t memory_limit;    /* The user's own, for each rank; 0 for none. */
     StringVec train, freeze; /* Globs. */
     const char *checkpoint;  /* A folder, or NULL. */
     bool resume;
@@ -50,4 +49,5 @@ Trainer *trainer_new(Arena *a, const TrainOptions *options, const TrainReporter 
 Status trainer_adapt(Trainer *t, Model *model, NamedTensors *inputs);
 
 /* Collective, with a session that is loaded for those. Trains, and saves the model. */
-Status trainer_run(Trainer *t, const World *w, Session *session, const ExecutorOptions *options);
+Status trainer_run(Trainer *t, const World *w, Session *session, const ExecutorOptions *options,
+                   int64_t memory_limit);

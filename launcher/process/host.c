@@ -1,7 +1,5 @@
 #include "launcher/process/host.h"
 
-#include <hwloc.h>
-#include <hwloc/glibc-sched.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,29 +11,6 @@ cpu_set_t host_affinity(pid_t process) {
     cpu_set_t set;
     if (sched_getaffinity(process, sizeof set, &set) != 0) CPU_ZERO(&set);
     return set;
-}
-
-static void destroy_topology(void *topology) { hwloc_topology_destroy(topology); }
-
-Cores host_cores(Arena *a, const cpu_set_t *allowed) {
-    Cores cores = {0};
-    hwloc_topology_t topology;
-    if (hwloc_topology_init(&topology) != 0) return cores;
-    Arena *work = arena_child(a);
-    arena_defer(work, destroy_topology, topology);
-    /* This back end visits every processor in turn, and adds nothing to what Linux says. */
-    hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
-    if (hwloc_topology_load(topology) == 0) {
-        int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
-        for (hwloc_obj_t c = NULL; (c = hwloc_get_next_obj_by_depth(topology, depth, c));) {
-            cpu_set_t threads;
-            hwloc_cpuset_to_glibc_sched_affinity(topology, c->cpuset, &threads, sizeof threads);
-            CPU_AND(&threads, &threads, allowed);
-            if (CPU_COUNT(&threads)) PUSH(a, &cores, threads);
-        }
-    }
-    arena_reset(work);
-    return cores;
 }
 
 /* The start of a small system file; empty if there is none. */

@@ -6,14 +6,8 @@
 
 #include "base/context.h"
 
-/* Physical cores, each as its hardware threads, with neighbours in the machine side by side. */
-typedef VEC(cpu_set_t) Cores;
-
 /* Where a process may run; 0 is this one. Empty if the system will not say. */
 cpu_set_t host_affinity(pid_t process);
-
-/* The cores that have a hardware thread in `allowed`. */
-Cores host_cores(Arena *a, const cpu_set_t *allowed);
 
 /* How many cores' worth of time our cgroups grant, rounded up. INT_MAX without a quota. */
 int host_core_quota(Arena *a);

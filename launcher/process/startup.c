@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <linux/mempolicy.h>
 #include <mpi.h>
 #include <omp.h>
 #include <signal.h>
@@ -10,6 +11,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "launcher/process/host.h"
@@ -118,6 +120,18 @@ static void end_with_launcher(void) {
     if (!is_open_mpi && getenv(LAUNCHED_MARK)) prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
+/* Pages come from other nodes once this one is full. A policy that the user has set stays. */
+static void prefer_memory_of(int node) {
+    enum { BITS = CHAR_BIT * sizeof(long), MAX_NODES = 1024 };
+    unsigned long nodes[MAX_NODES / BITS] = {0};
+    int policy = MPOL_DEFAULT;
+    if (node < 0 || node >= MAX_NODES) return;
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0L, NULL, 0L) != 0 || policy != MPOL_DEFAULT)
+        return;
+    nodes[node / BITS] = 1UL << node % BITS;
+    syscall(SYS_set_mempolicy, (long)MPOL_PREFERRED, nodes, MAX_NODES + 1L);
+}
+
 Status world_start(Ctx *cx, const StartOptions *options, World *w, Share *share) {
     settings = *options;
     if (settings.peer_timeout <= 0) settings.peer_timeout = DEFAULT_PEER_TIMEOUT;
@@ -134,10 +148,18 @@ Status world_start(Ctx *cx, const StartOptions *options, World *w, Share *share)
     end_with_launcher();
     if (task.size > 1) TRY(join_job(cx, task, &mpi, w));
 
-    *share = share_of_host(a, w, options->threads);
-    if (widen || getenv(UNBOUND_MARK)) bind_to(&share->slice);
-    start_openmp(a, w->oversubscribed);
+    *share = share_of_host(a, w, options->threads, widen || getenv(UNBOUND_MARK));
     return world_agree(cx, w, enter_folder(cx, w));
+}
+
+void world_take_share(Arena *a, const World *w, const Share *share) {
+    if (!w->oversubscribed) {
+        const cpu_set_t before = host_affinity(0);
+        bind_to(&share->slice);
+        if (CPU_COUNT(&share->slice) && !CPU_EQUAL(&before, &share->slice))
+            prefer_memory_of(share->node);
+    }
+    start_openmp(a, w->oversubscribed);
 }
 
 void world_stop(Ctx *cx, World *w) {

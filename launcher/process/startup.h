@@ -13,9 +13,11 @@ typedef struct {
     void (*report)(Ctx *cx);
 } StartOptions;
 
-/* Collective. Joins the launcher's job, or makes a lone world, and binds the rank to its cores,
- * so it must come before any use of OpenMP. */
+/* Collective. Joins the launcher's job, or makes a lone world. */
 Status world_start(Ctx *cx, const StartOptions *options, World *w, Share *share);
+
+/* Binds the rank to its cores and their memory, so it must come before any use of OpenMP. */
+void world_take_share(Arena *a, const World *w, const Share *share);
 
 /* Collective. Also needed after world_start has failed. */
 void world_stop(Ctx *cx, World *w);

@@ -142,11 +142,7 @@ static void note_overridden_settings(const Lowering *l) {
             "the meshes are given, so --split %s decides neither their number nor their "
             "sizes; it only says whether their unused dimensions split data, tensors or positions",
             strategy_text(&l->cx->scratch, s));
-    if (!o->config) return;
-    int listed = o->config->host_of_rank.n;
-    if (listed && listed < rank_count(l->module, o))
-        ctx_notice(l->cx, "%s: no host lists the ranks from %d on; assuming the first host",
-                   o->config->path, listed);
+    if (o->config) note_unlisted_ranks(l->cx, o->config, rank_count(l->module, o));
 }
 
 Status pass_apply_rules(Lowering *l) {

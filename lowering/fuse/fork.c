@@ -94,7 +94,10 @@ static void add_costs(const Lowering *l, Vertex *tree, int exit) {
 
 Status pass_fork(Lowering *l) {
     Module *m = l->module;
-    if (l->options->no_auto_fork || l->options->threads < 2) return STATUS_OK;
+    int threads = 1; /* Forks cost a rank with fewer nothing. */
+    for (int rank = 0; rank < rank_count(m, l->options); rank++)
+        threads = (int)max_i64(threads, rank_threads(l->options, rank));
+    if (l->options->no_auto_fork || threads < 2) return STATUS_OK;
     EACH_NESTED_NODE(n, main_body(m))
         if (n->fork) return STATUS_OK;
     int exit = 0, n_forks = 0;
@@ -102,7 +105,7 @@ Status pass_fork(Lowering *l) {
     add_costs(l, tree, exit);
     for (int i = exit - 1; i >= 0; i--) {
         const Vertex *v = &tree[i], *parent = &tree[v->parent];
-        bool starts = is_branch(v) && is_worth_forking(parent, l->options->threads);
+        bool starts = is_branch(v) && is_worth_forking(parent, threads);
         v->node->fork = starts ? ++n_forks : parent->node ? parent->node->fork : 0;
     }
     EACH_NODE(n, main_body(m))

@@ -2,17 +2,18 @@
  * mesh; and, unless the user gave meshes, makes one per pipeline stage of the strategy.
  *
  * A stage is [data, spatial, tensor]. The tensor dimension talks most, so it is innermost, and
- * devices are dealt to ranks host by host: its groups then share a host wherever they can. */
+ * devices are dealt to ranks host by host, and there domain by domain: its groups then share a NUMA
+ * domain, or at least a host, wherever they can. */
 #include <stdlib.h>
 
 #include "lowering/graph.h"
 #include "lowering/passes.h"
 
-static int compare_by_host(const void *a, const void *b, void *host_of_rank) {
-    const IntVec *hosts = host_of_rank;
-    int x = *(const int *)a, y = *(const int *)b;
-    int host_x = x < hosts->n ? hosts->at[x] : 0, host_y = y < hosts->n ? hosts->at[y] : 0;
-    return host_x != host_y ? (host_x > host_y) - (host_x < host_y) : x - y;
+static int compare_by_site(const void *a, const void *b, void *config) {
+    const int x = *(const int *)a, y = *(const int *)b;
+    const int hosts = config_host(config, x) - config_host(config, y);
+    const int domains = config_site(config, x)->domain - config_site(config, y)->domain;
+    return hosts ? hosts : domains ? domains : x - y;
 }
 
 static Status complete_assignment(Lowering *l, int n_ranks, bool by_host) {
@@ -34,8 +35,8 @@ static Status complete_assignment(Lowering *l, int n_ranks, bool by_host) {
     for (int rank = 0; rank < n_ranks; rank++)
         if (!taken[rank]) PUSH(m->arena, &m->assignment, rank);
     if (by_host && l->options->config)
-        qsort_r(m->assignment.at + given, (size_t)(n_ranks - given), sizeof(int), compare_by_host,
-                (void *)&l->options->config->host_of_rank);
+        qsort_r(m->assignment.at + given, (size_t)(n_ranks - given), sizeof(int), compare_by_site,
+                (void *)l->options->config);
     return STATUS_OK;
 }
 
@@ -86,8 +87,9 @@ Status pass_make_meshes(Lowering *l) {
     if (n_ranks > MAX_DEVICES)
         return REFUSE(l->cx, NO_LOC, "%d ranks are more than the limit of %d", n_ranks,
                       MAX_DEVICES);
+    const MeshConfig *config = l->options->config;
     if (n_ranks < needed && (given || m->assignment.n))
-        return REFUSE(l->cx, FILE_LOC(l->options->config ? l->options->config->path : m->path),
+        return REFUSE(l->cx, FILE_LOC(config && config->path ? config->path : m->path),
                       "needs %d ranks, but has %d; start it with -n %d", needed, n_ranks, needed);
     TRY(complete_assignment(l, n_ranks, !given));
     if (!given) TRY(add_stages(l, n_ranks));

@@ -97,14 +97,9 @@ typedef struct {
     Progress progress;
 } Search;
 
-/* Times are predicted without the hosts of the job, so it gets the split that `explain` shows. */
 static Search search_start(const Lowering *typed) {
     Arena *a = typed->module->arena;
-    LowerOptions *options = COPY_ARRAY(a, LowerOptions, typed->options, 1);
-    options->job_hosts = (IntVec){0};
-    Lowering *anywhere = COPY_ARRAY(a, Lowering, typed, 1);
-    anywhere->options = options;
-    Search s = {.typed = anywhere, .trial = arena_child(a), .all = list_splits(typed)};
+    Search s = {.typed = typed, .trial = arena_child(a), .all = list_splits(typed)};
     s.tried = NEW_ARRAY(a, bool, s.all.n);
     return s;
 }
@@ -216,13 +211,13 @@ Status rank_splits(const Lowering *typed, const Strategy *near, Candidates *out)
     return predict_times(&s, false, near, out);
 }
 
-/* Keeps the lowering in the candidate if it needs at most `limit` bytes. */
-static Status measure(const Lowering *typed, MemoryMeter *meter, int64_t limit, Candidate *c) {
+/* Keeps the lowering in the candidate if that fits, and `keeps`. */
+static Status measure(const Lowering *typed, MemoryMeter *meter, bool keeps, Candidate *c) {
     Arena *trial = arena_child(typed->module->arena);
     const Lowering *l = NULL;
     Status status = lower_copy(trial, typed, FORM_LOWERED, c, &l);
     if (status == STATUS_OK) status = meter(trial, l->module, l->options, c);
-    if (status == STATUS_OK && c->peak_bytes <= limit)
+    if (status == STATUS_OK && keeps && c->excess_bytes <= 0)
         c->lowering = l;
     else
         arena_reset(trial);
@@ -230,12 +225,12 @@ static Status measure(const Lowering *typed, MemoryMeter *meter, int64_t limit, 
 }
 
 Status measure_memory(const Lowering *typed, MemoryMeter *meter, Candidate *c) {
-    return measure(typed, meter, -1, c);
+    return measure(typed, meter, false, c);
 }
 
 /* Far more than any rank can need: several copies of every value, with room for padding. */
 static double generous_bytes(const Lowering *typed) {
-    enum { COPIES = 4, PADDING_PER_OP = 16 << 10, SCRATCH_PER_THREAD = 16 << 20 };
+    enum { COPIES = 4, PADDING_PER_OP = 16 << 10 };
     const LowerOptions *options = typed->options;
     const Region *body = main_body(typed->module);
     double bytes = 0;
@@ -245,7 +240,19 @@ static double generous_bytes(const Lowering *typed) {
             bytes += (double)type_bytes(&n->out[i]->type) + PADDING_PER_OP;
     /* A backward pass has about two ops for each forward one. */
     int copies = COPIES * (options->grad.n ? 3 : 1) + options->moments;
-    return copies * bytes + (double)SCRATCH_PER_THREAD * (options->threads + 1);
+    return copies * bytes;
+}
+
+static bool surely_fits(const Lowering *typed) {
+    enum { SCRATCH_PER_THREAD = 16 << 20 };
+    const LowerOptions *options = typed->options;
+    const double bytes = generous_bytes(typed);
+    for (int rank = rank_count(typed->module, options) - 1; rank >= 0; rank--) {
+        const double scratch = (double)SCRATCH_PER_THREAD * (rank_threads(options, rank) + 1);
+        const int64_t limit = rank_memory_limit(options, rank);
+        if (limit && bytes + scratch >= (double)limit) return false;
+    }
+    return true;
 }
 
 Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, bool *fits,
@@ -254,13 +261,12 @@ Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, b
     Candidates list = s.all;
     if (list.n > 1) TRY(predict_times(&s, false, NULL, &list));
     *compared = list.n > 1 ? list : (Candidates){0};
-    int64_t limit = memory_limit(typed->options);
     *out = list.at[0];
     *fits = true;
-    if (!limit || generous_bytes(typed) < (double)limit) return STATUS_OK;
+    if (surely_fits(typed)) return STATUS_OK;
     if (list.n < s.all.n) {
-        TRY(measure(typed, meter, limit, out));
-        if (out->peak_bytes <= limit) return STATUS_OK;
+        TRY(measure(typed, meter, true, out));
+        if (out->excess_bytes <= 0) return STATUS_OK;
         /* The fastest that fits may be anywhere. */
         TRY(predict_times(&s, true, NULL, &list));
         *compared = list;
@@ -272,11 +278,11 @@ Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, b
     for (int i = 0; i < n_tries && !*fits; i++) {
         Candidate c = list.at[i % list.n];
         if (i >= list.n) c.microbatches = MICROBATCHES_TO_SAVE_MEMORY;
-        Status status = measure(typed, meter, limit, &c);
+        Status status = measure(typed, meter, true, &c);
         if (status == STATUS_REFUSED && i >= list.n) break; /* Its rows are not independent. */
         TRY(status);
-        if (i == 0 || c.peak_bytes < out->peak_bytes) *out = c;
-        *fits = c.peak_bytes <= limit;
+        if (i == 0 || c.excess_bytes < out->excess_bytes) *out = c;
+        *fits = c.excess_bytes <= 0;
         ctx_advance(typed->cx, &progress, 1);
     }
     ctx_finish(typed->cx, progress);
@@ -303,7 +309,11 @@ static Status fits_on(const Lowering *typed, MemoryMeter *meter, int n_ranks, bo
 /* Rank 0 holds the inputs and outputs whole, and some rank holds each weight. */
 static int fewest_conceivable(const Module *typed, const LowerOptions *options) {
     enum { MOST_QUANTISE_SAVES = 8 };
-    const int64_t limit = memory_limit(options);
+    int64_t limit = 0; /* The greatest, of the listed ranks and of further ones. */
+    for (int rank = options->config ? options->config->sites.n : 0; rank >= 0; rank--) {
+        const int64_t own = rank_memory_limit(options, rank);
+        limit = max_i64(limit, own ? own : INT64_MAX);
+    }
     const Region *body = main_body(typed);
     double inputs = 0, largest_output = 0, weights = 0;
     for (int i = 0; i < body->args.n; i++) inputs += (double)type_bytes(&body->args.at[i]->type);

@@ -9,13 +9,15 @@ typedef struct {
     int chosen_microbatches;
     double predicted_ms;
     int64_t peak_bytes; /* Of the fullest rank; 0 if it was not worked out. */
-    int fullest_rank;
+    /* The rank that is furthest above its limit, or least below it, and by how much it is above. */
+    int tightest_rank;
+    int64_t excess_bytes;
     const Lowering *lowering; /* The finished one, if choose_split had to make it. */
 } Candidate;
 
 typedef VEC(Candidate) Candidates;
 
-/* Sets the candidate's peak_bytes and fullest_rank. That takes the binder, a layer above this. */
+/* Sets the candidate's memory. That takes the binder, a layer above this. */
 typedef Status MemoryMeter(Arena *a, const Module *lowered, const LowerOptions *options,
                            Candidate *c);
 
@@ -36,8 +38,8 @@ Status rank_splits(const Lowering *typed, const Strategy *near, Candidates *out)
 /* Sets the candidate's peak_bytes. */
 Status measure_memory(const Lowering *typed, MemoryMeter *meter, Candidate *c);
 
-/* The fastest candidate within the memory limit. If there is none, `*fits` is false, and `out` is
- * the one that needs least. `compared` is like the list of rank_splits, or empty if there was no
+/* The fastest candidate within every rank's limit. If there is none, `*fits` is false, and `out` is
+ * the one that comes nearest. `compared` is like the list of rank_splits, or empty if there was no
  * choice. */
 Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, bool *fits,
                     Candidates *compared);

@@ -73,9 +73,7 @@ static bool spans_hosts(Members list) {
 }
 
 Trees trees_for(Module *m, const LowerOptions *options) {
-    Trees trees = {.module = m, .model = cost_model(m, options)};
-    if (!trees.model.host_of_rank.n) trees.model.host_of_rank = options->job_hosts;
-    return trees;
+    return (Trees){.module = m, .model = cost_model(m, options)};
 }
 
 Tree *tree_of(Trees *trees, const Mesh *mesh, unsigned dims) {

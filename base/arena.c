@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/arena_blocks.h"
 #include "base/context.h"
 
 #if defined(__has_feature)
@@ -15,17 +16,20 @@
 #define EXACT_BLOCKS
 #endif
 
-enum { HEADER_BYTES = 64, SMALL_ALIGNMENT = 16 };
+enum { BULK_ALIGNMENT = 64, SMALL_ALIGNMENT = 16 };
 
 #ifdef EXACT_BLOCKS /* One block per allocation, so that the sanitizer sees each one's end. */
-enum { BLOCK_BYTES = 0 };
+enum { BLOCK_BYTES = 0, FIRST_BLOCK_BYTES = 0 };
 #else
-enum { BLOCK_BYTES = 64 << 10 };
+/* Many arenas stay tiny. Freeing 64 KiB or more makes glibc tidy its whole heap. */
+enum { BLOCK_BYTES = 32 << 10, FIRST_BLOCK_BYTES = 4 << 10 };
 #endif
 
 struct ArenaBlock {
     struct ArenaBlock *older;
+    size_t bytes; /* With this header. */
 };
+_Static_assert(sizeof(struct ArenaBlock) <= SMALL_ALIGNMENT, "a header fits before any block");
 
 struct ArenaCleanup {
     struct ArenaCleanup *older;
@@ -33,38 +37,56 @@ struct ArenaCleanup {
     void *resource;
 };
 
-void *arena_try_bulk(Arena *a, size_t bytes) {
-    if (bytes > PTRDIFF_MAX - HEADER_BYTES || !ctx_may_allocate(a->cx)) return NULL;
+static char *try_block(Arena *a, size_t bytes, size_t alignment) {
+    if (bytes > PTRDIFF_MAX - alignment || !ctx_may_allocate(a->cx)) return NULL;
     void *memory = NULL;
-    if (posix_memalign(&memory, HEADER_BYTES, bytes + HEADER_BYTES) != 0) return NULL;
+    if (posix_memalign(&memory, alignment, bytes + alignment) != 0) return NULL;
     struct ArenaBlock *block = memory;
-    block->older = a->blocks;
+    *block = (struct ArenaBlock){.older = a->blocks, .bytes = bytes + alignment};
     a->blocks = block;
-    return (char *)memory + HEADER_BYTES;
+    return (char *)memory + alignment;
+}
+
+static size_t padded(size_t bytes) {
+    return (bytes + SMALL_ALIGNMENT - 1) & -(size_t)SMALL_ALIGNMENT;
+}
+
+void *arena_try_bulk(Arena *a, size_t bytes) {
+    if (!a->next || bytes > FIRST_BLOCK_BYTES) return try_block(a, bytes, BULK_ALIGNMENT);
+    const size_t skipped = -(uintptr_t)a->next % BULK_ALIGNMENT;
+    if (skipped + bytes >= (size_t)(a->end - a->next)) return try_block(a, bytes, BULK_ALIGNMENT);
+    char *memory = a->next + skipped;
+    a->next = memory + padded(bytes);
+    return memory;
 }
 
 static _Noreturn void out_of_memory(Arena *a) {
     ctx_escape(a->cx, ctx_fail(a->cx, STATUS_FAILED, NO_LOC, "out of memory"));
 }
 
-static char *new_block(Arena *a, size_t bytes) {
-    char *memory = arena_try_bulk(a, bytes);
+static char *zeroed_block(Arena *a, size_t bytes, size_t alignment) {
+    char *memory = try_block(a, bytes, alignment);
     if (!memory) out_of_memory(a);
+    return memset(memory, 0, bytes);
+}
+
+static __attribute__((noinline)) void *alloc_in_new_block(Arena *a, size_t bytes) {
+    if (bytes >= BLOCK_BYTES / 4 + 1 || BLOCK_BYTES == 0)
+        return zeroed_block(a, bytes, BULK_ALIGNMENT);
+    const size_t room = !a->next && bytes < FIRST_BLOCK_BYTES ? FIRST_BLOCK_BYTES : BLOCK_BYTES;
+    char *memory = zeroed_block(a, room, SMALL_ALIGNMENT);
+    a->next = memory + padded(bytes);
+    a->end = memory + room;
     return memory;
 }
 
 void *arena_alloc(Arena *a, size_t count, size_t size) {
     size_t bytes;
     if (__builtin_mul_overflow(count, size, &bytes)) out_of_memory(a);
-    if (bytes >= BLOCK_BYTES / 4 + 1 || BLOCK_BYTES == 0)
-        return memset(new_block(a, bytes), 0, bytes);
-    size_t padded = (size_t)round_up((int64_t)bytes, SMALL_ALIGNMENT);
-    if (!a->next || padded > (size_t)(a->end - a->next)) {
-        a->next = new_block(a, BLOCK_BYTES);
-        a->end = a->next + BLOCK_BYTES;
-    }
-    a->next += padded;
-    return memset(a->next - padded, 0, bytes);
+    if (bytes >= (uintptr_t)a->end - (uintptr_t)a->next) return alloc_in_new_block(a, bytes);
+    char *memory = a->next;
+    a->next += padded(bytes);
+    return memory;
 }
 
 void *arena_copy(Arena *a, const void *from, size_t count, size_t size) {
@@ -119,6 +141,22 @@ void arena_reset(Arena *a) {
         a->blocks = older;
     }
     *a = (Arena){.cx = a->cx};
+}
+
+int64_t arena_bytes(const Arena *a) {
+    int64_t bytes = 0;
+    for (const struct ArenaBlock *b = a->blocks; b; b = b->older) bytes += (int64_t)b->bytes;
+    for (const struct ArenaCleanup *c = a->cleanups; c; c = c->older)
+        if (c->run == reset_child) bytes += arena_bytes(c->resource);
+    return bytes;
+}
+
+bool arena_holds(const Arena *a, const void *address) {
+    for (const struct ArenaBlock *b = a->blocks; b; b = b->older)
+        if ((uintptr_t)address - (uintptr_t)b < b->bytes) return true;
+    for (const struct ArenaCleanup *c = a->cleanups; c; c = c->older)
+        if (c->run == reset_child && arena_holds(c->resource, address)) return true;
+    return false;
 }
 
 void *vec_grow(Arena *a, void *at, int n, int *capacity, size_t size) {

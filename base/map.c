@@ -10,11 +10,28 @@ struct MapEntry {
     void *value;
 };
 
-static struct MapEntry *probe(const Map *m, uint64_t hash, const void *key, size_t length) {
+/* The hashes of such keys differ if the keys do, so they are neither copied nor compared. */
+static bool is_number(size_t length) {
+    return length == sizeof(uint32_t) || length == sizeof(uint64_t);
+}
+
+static inline uint64_t hash_of(const void *key, size_t length) {
+    if (!is_number(length)) return XXH3_64bits(key, length);
+    uint32_t halves[2] = {0};
+    memcpy(&halves[0], key, sizeof *halves);
+    if (length > sizeof *halves) memcpy(&halves[1], (const char *)key + 4, sizeof *halves);
+    const uint64_t golden_ratio = UINT64_C(0x9e3779b97f4a7c15);
+    uint64_t hash = ((uint64_t)halves[1] << 32 | halves[0]) * golden_ratio;
+    hash = (hash ^ hash >> 32) * golden_ratio;
+    return hash ^ hash >> 32;
+}
+
+static inline struct MapEntry *probe(const Map *m, uint64_t hash, const void *key, size_t length) {
     for (size_t i = hash;; i++) {
         struct MapEntry *e = &m->entries[i & (m->capacity - 1)];
         if (!e->key) return e;
-        if (e->hash == hash && e->length == length && memcmp(e->key, key, length) == 0) return e;
+        if (e->hash != hash || e->length != length) continue;
+        if (is_number(length) || memcmp(e->key, key, length) == 0) return e;
     }
 }
 
@@ -29,16 +46,16 @@ static void grow(Arena *a, Map *m) {
 }
 
 void *map_get(const Map *m, const void *key, size_t length) {
-    return m->n ? probe(m, XXH3_64bits(key, length), key, length)->value : NULL;
+    return m->n ? probe(m, hash_of(key, length), key, length)->value : NULL;
 }
 
 void **map_slot(Arena *a, Map *m, const void *key, size_t length) {
     if (m->n * 4 >= m->capacity * 3) grow(a, m);
-    uint64_t hash = XXH3_64bits(key, length);
+    uint64_t hash = hash_of(key, length);
     struct MapEntry *e = probe(m, hash, key, length);
     if (!e->key) {
-        *e = (struct MapEntry){
-            .hash = hash, .key = arena_copy(a, key, length, 1), .length = length, .value = NULL};
+        const void *kept = is_number(length) ? "" : arena_copy(a, key, length, 1);
+        *e = (struct MapEntry){.hash = hash, .key = kept, .length = length, .value = NULL};
         m->n++;
     }
     return &e->value;

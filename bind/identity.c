@@ -1,20 +1,12 @@
 #include "bind/identity.h"
 
-#define XXH_STATIC_LINKING_ONLY /* For a state on the stack. */
-#include <xxhash.h>
-
 #include "ir/sketch.h"
 #include "ops/build.h"
 
-static Sketch begin(XXH3_state_t *state) {
-    XXH3_INITSTATE(state);
-    XXH3_128bits_reset(state);
-    return (Sketch){.hash = state};
-}
-
 static Key key_of(const Sketch *s) {
-    XXH128_hash_t digest = XXH3_128bits_digest(s->hash);
-    return (Key){digest.low64, digest.high64};
+    uint64_t digest[2];
+    sketch_digest(s, digest);
+    return (Key){digest[0], digest[1]};
 }
 
 /* Which elements of `v` the device holds. */
@@ -47,8 +39,7 @@ static void sketch_operands(Sketch *s, Values values, int device) {
 
 Key job_key(const Call *c, int index, int device) {
     const CallJob *job = &c->jobs.at[index];
-    XXH3_state_t state;
-    Sketch s = begin(&state);
+    Sketch s = {.hash = &(Hasher){0}};
     sketch_text(&s, job->recipe ? job->recipe : "");
     if (!job->recipe) {
         sketch_word(&s, (uint64_t)index);
@@ -67,8 +58,7 @@ Key job_key(const Call *c, int index, int device) {
 }
 
 static Key first_key(const Buffer *b, int device) {
-    XXH3_state_t state;
-    Sketch s = begin(&state);
+    Sketch s = {.hash = &(Hasher){0}};
     sketch_word(&s, (uint64_t)b->bytes);
     if (b->source) {
         sketch_op(&s, b->source->def);
@@ -84,8 +74,7 @@ const Key *constant_keys(Arena *a, const RankProgram *p) {
             keys[id] = first_key(p->buffers.at[id], p->device);
     for (int k = 0; k < p->setup.n; k++) {
         const Kernel *kernel = &p->setup.at[k];
-        XXH3_state_t state;
-        Sketch s = begin(&state);
+        Sketch s = {.hash = &(Hasher){0}};
         sketch_bytes(&s, &kernel->key, sizeof(Key));
         for (int i = 0; i < kernel->n_operands; i++)
             if (kernel->operands[i].buffer)

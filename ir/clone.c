@@ -1,12 +1,13 @@
+#include "base/id_table.h"
 #include "ir/ir.h"
 
 void cloner_map(Cloner *c, const Value *from, Value *to) {
-    *map_slot(c->arena, &c->copies, &from->id, sizeof from->id) = to;
+    *(Value **)id_table_entry(c->arena, &c->copies, from->id, sizeof(Value *)) = to;
 }
 
 Value *cloner_get(const Cloner *c, Value *v) {
-    Value *copy = v ? map_get(&c->copies, &v->id, sizeof v->id) : NULL;
-    return copy ? copy : v;
+    Value *const *copy = v ? id_table_find(&c->copies, v->id, sizeof(Value *)) : NULL;
+    return copy && *copy ? *copy : v;
 }
 
 /* Uses may precede definitions, so copying takes two steps: first the nodes, with operands that

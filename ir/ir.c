@@ -137,7 +137,9 @@ Value *region_add_arg(Module *m, Region *r, const Type *type, const char *name) 
 
 const Attr *node_attr(const Node *n, const char *name) {
     for (int i = 0; i < n->n_attrs; i++)
-        if (same_text(n->attrs[i].name, name)) return &n->attrs[i];
+        if (*n->attrs[i].name == *name &&
+            (n->attrs[i].name == name || same_text(n->attrs[i].name, name)))
+            return &n->attrs[i];
     return NULL;
 }
 
@@ -187,7 +189,8 @@ Value *value_resolve(Value *v) {
 }
 
 static void resolve_all(Value **values, int n) {
-    for (int i = 0; i < n; i++) values[i] = value_resolve(values[i]);
+    for (int i = 0; i < n; i++)
+        if (values[i] && values[i]->forward) values[i] = value_resolve(values[i]);
 }
 
 void node_resolve(Node *n) {

@@ -13,19 +13,23 @@ const OpDef *op_list_find(const OpList *ops, const char *name) {
     return found ? *found : NULL;
 }
 
+/* Entries are short, so plain loops beat the library's. */
 bool next_attr_entry(const char **list, AttrEntry *entry) {
-    const char *at = *list ? *list + strspn(*list, " ") : "";
-    if (!*at) return false;
-    size_t length = strcspn(at, ":");
-    *list = at + strcspn(at, " ");
-    *entry = (AttrEntry){at, length, at[length + 1], (*list)[-1] == '!'};
+    const char *name = *list ? *list : "";
+    while (*name == ' ') name++;
+    if (!*name) return false;
+    const char *colon = name;
+    while (*colon != ':') colon++;
+    *entry = (AttrEntry){name, (size_t)(colon - name), colon[1], colon[2] == '!'};
+    *list = colon + 2 + entry->required;
     return true;
 }
 
 int op_attr_kind(const OpDef *op, const char *name) {
-    size_t length = strlen(name);
     AttrEntry entry;
     for (const char *list = op->attrs; next_attr_entry(&list, &entry);)
-        if (entry.length == length && memcmp(entry.name, name, length) == 0) return entry.kind;
+        if (*entry.name == *name && strncmp(entry.name, name, entry.length) == 0 &&
+            !name[entry.length])
+            return entry.kind;
     return 0;
 }

@@ -20,10 +20,6 @@ static int next_serial(Printer *p, const char *name) {
     return ++*(int *)*count;
 }
 
-static const char *printed_name(const Printer *p, const Value *v) {
-    return !v || (p->options->brief && v->def && v->layout) ? NULL : v->name;
-}
-
 /* Values that share a name are %x, %x#2, %x#3; those without one are %#1, %#2. */
 static void print_value(Printer *p, const Value *v) {
     if (!v) {
@@ -31,7 +27,7 @@ static void print_value(Printer *p, const Value *v) {
         return;
     }
     int *serial = &p->serials[v->id];
-    const char *name = printed_name(p, v);
+    const char *name = v->name;
     if (!*serial) *serial = next_serial(p, name);
     if (name) print_name(p->out, "%", name);
     if (!name || *serial > 1) print_numbered(p, name ? "#" : "%#", *serial);
@@ -138,8 +134,8 @@ static void print_body(Printer *p, const Region *region, const Func *f) {
         put(p, i ? ", " : f ? "return " : "yield ");
         print_value(p, v);
         const char *output = f && i < f->result_names.n ? f->result_names.at[i] : NULL;
-        const char *name = printed_name(p, v);
-        if (output && !(name && same_text(name, output))) print_optional_string(p, " as ", output);
+        if (output && !(v->name && same_text(v->name, output)))
+            print_optional_string(p, " as ", output);
     }
     p->depth--;
     new_line(p);

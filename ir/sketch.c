@@ -2,21 +2,42 @@
 
 #include <xxhash.h>
 
+static void hash_bytes(const void *data, size_t bytes, uint64_t digest[2]) {
+    const XXH128_hash_t hash = XXH3_128bits(data, bytes);
+    digest[0] = hash.low64, digest[1] = hash.high64;
+}
+
+void sketch_digest(const Sketch *s, uint64_t digest[2]) {
+    hash_bytes(s->hash->words, (size_t)s->hash->n * sizeof(uint64_t), digest);
+}
+
 void sketch_word(Sketch *s, uint64_t word) {
-    if (s->hash)
-        XXH3_128bits_update(s->hash, &word, sizeof word);
-    else
+    Hasher *h = s->hash;
+    if (!h) {
         PUSH(s->arena, &s->words, word);
+        return;
+    }
+    if (h->n == COUNT_OF(h->words)) sketch_digest(s, h->words), h->n = 2;
+    h->words[h->n++] = word;
 }
 
 void sketch_bytes(Sketch *s, const void *data, int64_t bytes) {
+    enum { WORD = sizeof(uint64_t), FEW_BYTES = 6 * WORD };
     sketch_word(s, (uint64_t)bytes);
-    if (s->hash && bytes) XXH3_128bits_update(s->hash, data, (size_t)bytes);
-    for (int64_t at = 0; !s->hash && at < bytes; at += sizeof(uint64_t)) {
-        uint64_t word = 0;
-        memcpy(&word, (const char *)data + at, (size_t)min_i64(sizeof word, bytes - at));
+    uint64_t digest[2];
+    if (s->hash && bytes > FEW_BYTES) {
+        hash_bytes(data, (size_t)bytes, digest);
+        data = digest, bytes = sizeof digest;
+    }
+    const uint8_t *next = data;
+    uint64_t word = 0;
+    for (; bytes >= WORD; bytes -= WORD, next += WORD) {
+        memcpy(&word, next, WORD);
         sketch_word(s, word);
     }
+    if (!bytes) return;
+    for (word = 0; bytes > 0; bytes--) word = word << 8 | next[bytes - 1];
+    sketch_word(s, word);
 }
 
 void sketch_text(Sketch *s, const char *text) { sketch_bytes(s, text, (int64_t)strlen(text)); }

@@ -5,12 +5,21 @@
 
 #include "ir/ir.h"
 
-/* Start one as `Sketch s = {.arena = a}`, or with `hash`. */
+/* The numbers that are yet to be hashed, after the hash of all before them. */
+typedef struct {
+    int n;
+    uint64_t words[30];
+} Hasher;
+
+/* Start one as `Sketch s = {.arena = a}`, or with a zeroed `hash`. */
 typedef struct {
     Arena *arena;
-    struct XXH3_state_s *hash; /* If set, it takes the numbers, and `words` stays empty. */
+    Hasher *hash; /* If set, it takes the numbers, and `words` stays empty. */
     VEC(uint64_t) words;
 } Sketch;
+
+/* 128 bits, for all that a sketch with a `hash` has taken so far. */
+void sketch_digest(const Sketch *s, uint64_t digest[2]);
 
 void sketch_word(Sketch *s, uint64_t word);
 void sketch_bytes(Sketch *s, const void *data, int64_t bytes);

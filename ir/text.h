@@ -16,7 +16,6 @@ Status ir_read(Ctx *cx, const OpList *ops, const char *path, const char *text, s
 
 typedef struct {
     bool origins; /* Print where each node came from, so that messages survive a round trip. */
-    bool brief;   /* Leave out the names of the results that have a layout. */
     /* Optional. Returns true and sets both to print a tensor as a reference to that place. By
      * default a tensor is printed where it is. */
     bool (*relocate)(void *user, const Tensor *tensor, const char **path, int64_t *offset);

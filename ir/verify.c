@@ -79,6 +79,7 @@ static Status verify_attrs(Ctx *cx, const Node *n) {
         if (node_attr(n, a->name) != a)
             return REFUSE_NODE(cx, n, "attribute \"%s\" is given twice", a->name);
     }
+    if (!n->op->attrs || !strchr(n->op->attrs, '!')) return STATUS_OK;
     AttrEntry entry;
     for (const char *list = n->op->attrs; next_attr_entry(&list, &entry);)
         if (entry.required && !has_attr(n, &entry))

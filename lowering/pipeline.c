@@ -87,7 +87,7 @@ static Status run_row(Ctx *cx, void *lowering) {
     TRY(pass->run(l));
     for (int i = 0; !l->unchanged && i < COUNT_OF(pass->then) && pass->then[i]; i++)
         TRY(pass->then[i](l));
-    module_resolve(l->module);
+    if (!l->unchanged) module_resolve(l->module);
     if (l->module->form < pass->leaves) l->module->form = pass->leaves;
     double milliseconds = clock_ms() - start;
     if (l->verify_each || pass->leaves == FORM_LOWERED) TRY(verify_module(l->module));

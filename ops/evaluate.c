@@ -1,5 +1,6 @@
 #include "ops/evaluate.h"
 
+#include "base/id_table.h"
 #include "ops/call.h"
 
 typedef struct {
@@ -24,9 +25,7 @@ Evaluator *evaluator_new(Module *m) {
 }
 
 static Fact *fact_of(Evaluator *e, const Value *v) {
-    void **slot = map_slot(e->arena, &e->facts, &v->id, sizeof v->id);
-    if (!*slot) *slot = NEW(e->arena, Fact);
-    return *slot;
+    return id_table_entry(e->arena, &e->facts, v->id, sizeof(Fact));
 }
 
 void evaluator_offer_input(Evaluator *e, const Value *input, const Tensor *tensor) {
@@ -93,7 +92,16 @@ static Operand *operand_of(Call *c, const Tensor *t) {
     return operand;
 }
 
+/* Most of a model's arithmetic on shapes only adds and drops axes, which needs no kernel. */
+static Status evaluate_reshape(Evaluator *e, const Node *n) {
+    const Tensor same = {.type = n->out[0]->type, .data = fact_of(e, n->in[0])->tensor->data};
+    fact_of(e, n->out[0])->tensor = COPY_ARRAY(e->module->arena, Tensor, &same, 1);
+    return STATUS_OK;
+}
+
 static Status evaluate_node(Evaluator *e, const Node *n) {
+    if (node_is(n, &op_reshape) && fact_of(e, n->in[0])->dependence == DEPENDS_ON_CONSTANTS)
+        return evaluate_reshape(e, n);
     Call c = {.cx = e->module->cx, .arena = e->work, .target = &(Target){.threads = 1}, .node = n};
     c.in = NEW_ARRAY(c.arena, const Operand *, n->n_in);
     c.out = NEW_ARRAY(c.arena, Operand *, n->n_out);

@@ -1,11 +1,10 @@
 /* A serialised module is a row of items, each a length and then its bytes, both padded to
- * ITEM_ALIGNMENT: the module's path, its text, and then one record per place that holds tensors.
- * The text names a place by its number. */
+ * ITEM_ALIGNMENT: the module in its binary form, and then one record per place that holds tensors.
+ */
 #include "driver/model/serialise.h"
 
-#include <stdlib.h>
-
-#include "ir/text.h"
+#include "base/arena_blocks.h"
+#include "ir/binary.h"
 #include "launcher/comm/remote_reader.h"
 #include "ops/registry.h"
 
@@ -16,10 +15,12 @@ typedef struct {
     size_t bytes;
 } Bytes;
 
-/* A file's record goes on with its path and its checksums; that of memory, with the bytes. */
+/* A file's record goes on with its path and its checksums; that of memory, with the bytes,
+ * unless they are lent. */
 typedef struct {
-    int64_t is_file, index; /* For remote_reader_attach. */
-    int64_t reopens, size, checked_from, chunk_bytes;
+    int64_t is_file, is_lent;
+    int64_t index; /* For remote_reader_attach. */
+    int64_t size, checked_from, chunk_bytes;
     Stamp stamp;
 } Place;
 
@@ -27,8 +28,9 @@ typedef struct {
     Arena *arena, *lasting;
     const World *world;
     VEC(Bytes) items;
-    Map names;             /* Of places, by the address of their file or memory. */
-    VEC(DataFile *) files; /* By place. */
+    const Arena *fleeting; /* What lies elsewhere outlives the copy. */
+    Map numbers;           /* Of places, by the address of their file or memory. */
+    VEC(Tensor) originals; /* By place. */
     Status status;
 } Packer;
 
@@ -42,17 +44,17 @@ static void add_place(Packer *p, const Tensor *t) {
     DataFile *f = t->file;
     Place *place = NEW(p->arena, Place);
     add_item(p, place, sizeof *place);
-    PUSH(p->lasting, &p->files, f);
+    PUSH(p->lasting, &p->originals, *t);
     if (!f) {
-        add_item(p, t->data, (size_t)type_bytes(&t->type));
+        place->is_lent = p->world->size == 1 && !arena_holds(p->fleeting, t->data);
+        if (!place->is_lent) add_item(p, t->data, (size_t)type_bytes(&t->type));
         return;
     }
-    if (p->status == STATUS_OK) p->status = data_file_hold(f);
+    if (p->status == STATUS_OK && p->world->size > 1) p->status = data_file_hold(f);
     /* File stamps differ between hosts, so only checksums can show that a copy is stale. */
     if (p->status == STATUS_OK && p->world->several_hosts) p->status = data_file_add_checksums(f);
     *place = (Place){.is_file = true,
                      .index = p->world->reader ? remote_reader_offer(p->lasting, p->world, f) : -1,
-                     .reopens = f->reopens,
                      .size = f->size,
                      .checked_from = f->checked_from,
                      .chunk_bytes = f->chunk_bytes,
@@ -62,19 +64,17 @@ static void add_place(Packer *p, const Tensor *t) {
     add_item(p, f->checksums, (size_t)n_checksums * sizeof *f->checksums);
 }
 
-static bool relocate(void *user, const Tensor *t, const char **path, int64_t *offset) {
-    Packer *p = user;
+static int find_place(void *packer, const Tensor *t) {
+    Packer *p = packer;
     int64_t bytes = type_bytes(&t->type);
-    if (!t->file && bytes <= INLINE_BYTES) return false;
+    if (!t->file && bytes <= INLINE_BYTES) return -1;
     const int64_t key[] = {(intptr_t)t->file, (intptr_t)t->data, t->file ? 0 : bytes};
-    void **name = map_slot(p->arena, &p->names, key, sizeof key);
-    if (!*name) {
-        *name = arena_printf(p->arena, "%d", p->files.n);
+    void **number = map_slot(p->arena, &p->numbers, key, sizeof key);
+    if (!*number) {
+        *number = COPY_ARRAY(p->arena, int, &p->originals.n, 1);
         add_place(p, t);
     }
-    *path = *name;
-    *offset = t->file ? t->offset : 0;
-    return true;
+    return *(const int *)*number;
 }
 
 static size_t padded_size(Bytes item) {
@@ -82,16 +82,11 @@ static size_t padded_size(Bytes item) {
 }
 
 Status module_serialise(Arena *a, const World *w, const Module *m, SerialisedModule *out) {
-    Packer p = {.arena = arena_child(a), .lasting = a, .world = w};
-    add_string(&p, m->path);
-    int text_item = p.items.n;
+    Packer p = {.arena = arena_child(a), .lasting = a, .world = w, .fleeting = &m->cx->arena};
     add_item(&p, NULL, 0);
-    Text text = {.arena = p.arena};
-    /* Names are half of a lowered text, and a run needs only those within manual regions. */
-    bool brief = m->form == FORM_LOWERED;
-    ir_print(m, &(PrintOptions){.origins = true, .brief = brief, .relocate = relocate, .user = &p},
-             &text);
-    p.items.at[text_item] = (Bytes){text_string(&text), text.length + 1};
+    Text binary = {.arena = p.arena};
+    ir_write_binary(m, find_place, &p, &binary);
+    p.items.at[0] = (Bytes){binary.data, binary.length};
 
     size_t bytes = 0;
     for (int i = 0; i < p.items.n; i++) bytes += padded_size(p.items.at[i]);
@@ -103,7 +98,7 @@ Status module_serialise(Arena *a, const World *w, const Module *m, SerialisedMod
         next += padded_size(item);
     }
     arena_reset(p.arena);
-    *out = (SerialisedModule){.data = data, .bytes = bytes, .files = p.files.at};
+    *out = (SerialisedModule){.data = data, .bytes = bytes, .originals = p.originals.at};
     return p.status;
 }
 
@@ -146,11 +141,17 @@ static bool checksums_cover(const Place *place, size_t bytes) {
            (size_t)ceil_div(covered, place->chunk_bytes) == bytes / sizeof(uint64_t);
 }
 
-static Status take_place(Reader *r, const World *w, DataFile *const *originals, Source *out) {
+static Status take_place(Reader *r, const World *w, const Tensor *originals, Source *out) {
     Bytes record = {0}, item = {0}, checksums = {0};
     TRY(take_item(r, &record));
     if (record.bytes != sizeof(Place)) return refuse_damaged(r);
     const Place *place = record.data;
+    if (place->is_lent) {
+        if (w->size > 1) return refuse_damaged(r);
+        const Tensor *lent = &originals[r->places.n];
+        *out = (Source){{.data = lent->data}, (size_t)type_bytes(&lent->type)};
+        return STATUS_OK;
+    }
     if (!place->is_file) {
         TRY(take_item(r, &item));
         *out = (Source){{.data = (void *)item.data}, item.bytes};
@@ -163,12 +164,12 @@ static Status take_place(Reader *r, const World *w, DataFile *const *originals, 
         (checksums.bytes && !checksums_cover(place, checksums.bytes)))
         return refuse_damaged(r);
     if (w->rank == 0) {
-        out->tensor.file = originals[r->places.n];
+        out->tensor.file = originals[r->places.n].file;
         return STATUS_OK;
     }
     DataFile *f = out->tensor.file = data_file_refer(&r->cx->arena, item.data, place->size);
     f->checksums = checksums.bytes ? checksums.data : NULL;
-    f->reopens = place->reopens;
+    f->reopens = true; /* A session keeps more programs than files may be open. */
     f->checked_from = place->checked_from;
     f->chunk_bytes = place->chunk_bytes;
     f->stamp = place->stamp;
@@ -176,28 +177,24 @@ static Status take_place(Reader *r, const World *w, DataFile *const *originals, 
     return STATUS_OK;
 }
 
-static Status open_place(void *reader, Loc loc, const char *path, Tensor *tensor) {
-    (void)loc;
+static bool open_place(void *reader, int index, Tensor *tensor) {
     const Reader *r = reader;
-    long index = strtol(path, NULL, 10);
-    if (index < 0 || index >= r->places.n) return refuse_damaged(r);
+    if (index >= r->places.n) return false;
     const Source *place = &r->places.at[index];
     tensor->file = place->tensor.file;
     tensor->data = place->tensor.data;
-    return tensor->file || (size_t)type_bytes(&tensor->type) <= place->bytes ? STATUS_OK
-                                                                             : refuse_damaged(r);
+    return tensor->file || (size_t)type_bytes(&tensor->type) <= place->bytes;
 }
 
 Status module_deserialise(Ctx *cx, const World *w, SerialisedModule serialised, Module **out) {
     Reader r = {cx, {serialised.data, serialised.bytes}};
-    Bytes path = {0}, text = {0};
-    TRY(take_string(&r, &path));
-    TRY(take_string(&r, &text));
+    Bytes binary = {0};
+    TRY(take_item(&r, &binary));
     while (r.rest.bytes) {
         Source place = {0};
-        TRY(take_place(&r, w, serialised.files, &place));
+        TRY(take_place(&r, w, serialised.originals, &place));
         PUSH(&cx->arena, &r.places, place);
     }
-    return ir_read(cx, all_ops(), path.data, text.data, text.bytes - 1,
-                   &(TensorOpener){open_place, &r}, out);
+    *out = ir_read_binary(cx, all_ops(), binary.data, binary.bytes, open_place, &r);
+    return *out ? STATUS_OK : refuse_damaged(&r);
 }

@@ -9,11 +9,11 @@
 typedef struct {
     const void *data;
     size_t bytes;
-    DataFile **files; /* On rank 0 alone: by place, NULL for memory. */
+    const Tensor *originals; /* On rank 0 alone: a tensor of each place. */
 } SerialisedModule;
 
-/* On rank 0. The module's files must outlive what is unpacked. Of a lowered module, the results
- * of ops lose their names, but for those in manual regions. */
+/* On rank 0. The module's files must outlive what is unpacked. So must, on a lone rank, its
+ * tensors in memory, but for those in the arena of its context. */
 Status module_serialise(Arena *a, const World *w, const Module *m, SerialisedModule *out);
 
 /* The module lives in `cx`, and refers to those bytes. */

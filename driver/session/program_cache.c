@@ -1,5 +1,6 @@
 #include "driver/session/program_cache.h"
 
+#include "base/arena_blocks.h"
 #include "driver/inputs.h"
 #include "driver/model/serialise.h"
 #include "driver/session/job_config.h"
@@ -12,14 +13,19 @@
 
 /* A loop may be cut any number of times. Its later parts make room for each other, so that they do
  * not drive out the programs that hold the model's weights. */
-enum { MAX_LASTING_PARTS = MAX_CACHED_PROGRAMS / 2 };
+enum { MAX_LASTING_PARTS = FEW_CACHED_PROGRAMS / 2 };
+
+/* So much of the programs' steps is left out of the memory limit, as meshc's own code and MPI are.
+ */
+enum { UNCOUNTED_BYTES = 16 << 20 };
 
 typedef struct {
     Ctx own;    /* So that a lowering can be freed by itself. */
     Arena kept; /* Holds what is still needed when `own` is freed after the passes. */
     bool is_loaded;
     int64_t last_used;
-    const Rest *part; /* What it was lowered from; NULL for the model itself. */
+    int64_t step_bytes, constant_bytes; /* On this rank. The latter leaves out the weights. */
+    const Rest *part;                   /* What it was lowered from; NULL for the model itself. */
     bool is_fleeting, cuts_at_slices;
     NamedTensors shape_values; /* Copies of the inputs that decided shapes. */
     /* If it is a carried decoder, with its next run: */
@@ -38,14 +44,17 @@ struct ProgramCache {
     /* For each part of the model, the split of its first lowering and its first stages. The last
      * stands for all the parts from there on. */
     Placement kept[MAX_LASTING_PARTS + 1];
+    bool has_loaded[MAX_LASTING_PARTS + 1];
     Rest *part;
     int64_t n_parts_before;
     bool cuts_at_slices;
     struct {
-        bool has_pages;    /* Whether the model has a use for a pool of them. */
-        bool is_fleeting;  /* Of the load under way. */
-    } memory;              /* Known to every rank from the first load on. */
-    RankMemory own_memory; /* Likewise. */
+        bool has_pages; /* Whether the model has a use for a pool of them. */
+        /* Of the load under way: */
+        bool is_fleeting;
+        bool brings_weights; /* It is the first of its part. */
+    } memory;                /* Known to every rank from the first load on. */
+    RankMemory own_memory;   /* Likewise. */
     bool knows_own_memory;
     int n_pages;
     Workspace *workspace;
@@ -54,7 +63,8 @@ struct ProgramCache {
     bool told_of_growth, checked_tuning;
     /* One is always spare, so that a new lowering takes its weights over before an old one ends. */
     Entry *entries[MAX_CACHED_PROGRAMS + 1];
-    int n_entries;
+    int n_entries, n_loaded;
+    int64_t step_bytes, constant_bytes; /* Of those that are loaded. */
 
     /* Of the load under way: */
     Entry *fresh;
@@ -64,6 +74,11 @@ struct ProgramCache {
 };
 
 static void drop(ProgramCache *cache, Entry *entry) {
+    if (entry->is_loaded) {
+        cache->n_loaded--;
+        cache->step_bytes -= entry->step_bytes;
+        cache->constant_bytes -= entry->constant_bytes;
+    }
     ctx_destroy(&entry->own);
     arena_reset(&entry->kept);
     entry->is_loaded = false;
@@ -117,6 +132,7 @@ void program_cache_select_part(ProgramCache *cache, const Parts *parts) {
     cache->n_parts_before = parts->n_done;
     cache->cuts_at_slices = parts->cuts_at_slices;
     cache->memory.is_fleeting = parts->n_done >= MAX_LASTING_PARTS;
+    cache->memory.brings_weights = !cache->has_loaded[min_i64(parts->n_done, MAX_LASTING_PARTS)];
 }
 
 static bool decoder_suits(const ProgramCache *cache, Entry *entry, const NamedTensors *inputs) {
@@ -266,7 +282,7 @@ static void free_passes_work(Entry *entry) {
     c->placement = copy_placement(a, c->placement);
     c->lowered = NULL;
     c->compared = (Candidates){0};
-    arena_reset(&entry->own.arena);
+    ctx_destroy(&entry->own);
 }
 
 static Status lower_part(Ctx *cx, ProgramCache *cache, const LowerOptions *options) {
@@ -297,7 +313,6 @@ static Status lower_and_pack(Ctx *cx, void *program_cache) {
         TRY(tune_note_unused(cx, cache->options.tuning, compiled->lowered));
     cache->checked_tuning = true;
     remember_shape_values(&entry->kept, cache->inputs, entry);
-    if (cache->world->size == 1) return STATUS_OK;
     TRY(module_serialise(&entry->kept, cache->world, compiled->lowered, &entry->serialised));
     free_passes_work(entry);
     return STATUS_OK;
@@ -345,12 +360,11 @@ static Status check_memory(Ctx *cx, const ProgramCache *cache, const RankProgram
                   bytes_text(&cx->arena, (double)limit));
 }
 
-/* Rank 0 unpacks too, so that all ranks bind the very same module. */
+/* Rank 0 unpacks too, so that all ranks bind the very same module, which is as small as can be. */
 static Status bind_own_part(Ctx *cx, void *program_cache) {
     ProgramCache *cache = program_cache;
     LoadedProgram *l = &cache->fresh->loaded;
-    if (cache->world->size > 1)
-        TRY(module_deserialise(cx, cache->world, cache->fresh->serialised, &l->compiled.lowered));
+    TRY(module_deserialise(cx, cache->world, cache->fresh->serialised, &l->compiled.lowered));
     if (cache->world->rank == 0) make_room_for_results(&cx->arena, l);
     l->tiles = tile_arguments(&cx->arena, l->compiled.lowered);
     const Module *lowered = l->compiled.lowered;
@@ -369,6 +383,7 @@ static Status bind_own_part(Ctx *cx, void *program_cache) {
     TRY(bind_rank(&cx->arena, l->compiled.lowered, cache->world->rank, target, &program));
     TRY(check_memory(cx, cache, program));
     l->executor = executor_new(&cx->arena, cache->workspace, program);
+    arena_reset(&cx->scratch);
     return STATUS_OK;
 }
 
@@ -387,16 +402,61 @@ static Status count_slots(Ctx *cx, const ProgramCache *cache, LoadedProgram *l) 
     return world_least(cx, cache->world, &l->n_slots);
 }
 
+static int64_t step_bytes_of(const Entry *entry) {
+    const Rest *rest = entry->loaded.compiled.rest;
+    return (int64_t)sizeof *entry + arena_bytes(&entry->own.arena) + arena_bytes(&entry->kept) +
+           (rest ? arena_bytes(&rest->arena) : 0);
+}
+
+static int64_t counted(int64_t step_bytes) { return max_i64(step_bytes - UNCOUNTED_BYTES, 0); }
+
+/* On this rank, beside the programs that are loaded. */
+static bool has_room_for_fresh(const ProgramCache *cache) {
+    const Entry *fresh = cache->fresh;
+    const int64_t steps = cache->step_bytes + step_bytes_of(fresh);
+    if (cache->n_loaded == MAX_CACHED_PROGRAMS) return false;
+    if (cache->n_loaded >= FEW_CACHED_PROGRAMS &&
+        steps + cache->constant_bytes + fresh->constant_bytes > MAX_CACHED_BYTES)
+        return false;
+    const int n_slots = fresh->loaded.n_slots;
+    const Executor *e = fresh->loaded.executor;
+    const int64_t limit = limit_for(cache, executor_program(e)) - counted(steps);
+    return n_slots > 0 && executor_slots_that_fit(e, n_slots, limit) == n_slots;
+}
+
+/* The program with the lowest goes first. */
+static int64_t worth(const ProgramCache *cache, const Entry *entry) {
+    if (!entry->is_loaded) return INT64_MAX;
+    return entry->last_used - (entry->is_fleeting ? cache->clock : 0);
+}
+
+static void drop_least_worthy(ProgramCache *cache) {
+    Entry *least = cache->entries[0];
+    for (int i = 1; i < cache->n_entries; i++)
+        if (worth(cache, cache->entries[i]) < worth(cache, least)) least = cache->entries[i];
+    drop(cache, least);
+}
+
+static Status make_room(Ctx *cx, ProgramCache *cache) {
+    LoadedProgram *l = &cache->fresh->loaded;
+    for (;; drop_least_worthy(cache)) {
+        TRY(count_slots(cx, cache, l));
+        if (!cache->n_loaded) break;
+        int has_room = has_room_for_fresh(cache);
+        TRY(world_least(cx, cache->world, &has_room));
+        if (has_room) break;
+    }
+    if (l->n_slots) return STATUS_OK;
+    workspace_shrink(cache->workspace);
+    return count_slots(cx, cache, l);
+}
+
 static Status open_slots(Ctx *cx, void *program_cache) {
     ProgramCache *cache = program_cache;
     LoadedProgram *l = &cache->fresh->loaded;
-    TRY(count_slots(cx, cache, l));
-    if (l->n_slots == 0) {
-        for (int i = 0; i < cache->n_entries; i++)
-            if (cache->entries[i] != cache->fresh) drop(cache, cache->entries[i]);
-        workspace_shrink(cache->workspace);
-        TRY(count_slots(cx, cache, l));
-    }
+    cache->fresh->constant_bytes =
+        cache->memory.brings_weights ? 0 : executor_missing_bytes(l->executor);
+    TRY(make_room(cx, cache));
     l->n_slots = (int)max_i64(l->n_slots, 1);
     return executor_open(l->executor, l->n_slots);
 }
@@ -408,8 +468,11 @@ static Status load_own_part(Ctx *cx, void *program_cache) {
     TRY(executor_load(l->executor, &l->n_slots));
     if (!l->paged.n) return STATUS_OK;
     const double share = cache->own_memory.is_stated ? POOL_SHARE_OF_LIMIT : POOL_SHARE_OF_HOST;
-    return executor_attach_pages(l->executor, limit_for(cache, executor_program(l->executor)),
-                                 cache->memory.has_pages ? share : 0, &cache->n_pages);
+    /* Steps come in nearly so many sizes. */
+    const int64_t for_programs = counted(FEW_CACHED_PROGRAMS * step_bytes_of(cache->fresh));
+    const int64_t limit = limit_for(cache, executor_program(l->executor)) - for_programs;
+    return executor_attach_pages(l->executor, limit, cache->memory.has_pages ? share : 0,
+                                 &cache->n_pages);
 }
 
 static Status bind_fresh(ProgramCache *cache) {
@@ -438,20 +501,9 @@ int program_cache_pages(const ProgramCache *cache) { return cache->n_pages; }
 
 bool program_cache_blames_host(const ProgramCache *cache) { return cache->blames_host; }
 
-/* The program with the lowest goes first. */
-static int64_t worth(const ProgramCache *cache, const Entry *entry) {
-    if (!entry->is_loaded) return INT64_MIN;
-    return entry->last_used - (entry->is_fleeting && entry != cache->fresh ? cache->clock : 0);
-}
-
 static void choose_next_spare(ProgramCache *cache) {
-    Entry *oldest = cache->entries[0];
-    for (int i = 1; i < cache->n_entries; i++)
-        if (worth(cache, cache->entries[i]) < worth(cache, oldest)) oldest = cache->entries[i];
-    if (oldest->is_loaded && cache->n_entries <= MAX_CACHED_PROGRAMS)
-        add_entry(cache);
-    else
-        drop(cache, cache->fresh = oldest);
+    if (cache->n_loaded == cache->n_entries) add_entry(cache);
+    for (int i = 0; cache->fresh->is_loaded; i++) cache->fresh = cache->entries[i];
 }
 
 Status program_cache_load(ProgramCache *cache, bool overlaps, int *index) {
@@ -465,6 +517,11 @@ Status program_cache_load(ProgramCache *cache, bool overlaps, int *index) {
     fresh->is_loaded = true;
     fresh->is_fleeting = cache->memory.is_fleeting;
     fresh->last_used = ++cache->clock;
+    fresh->step_bytes = step_bytes_of(fresh);
+    cache->n_loaded++;
+    cache->step_bytes += fresh->step_bytes;
+    cache->constant_bytes += fresh->constant_bytes;
+    cache->has_loaded[min_i64(cache->n_parts_before, MAX_LASTING_PARTS)] = true;
     for (*index = 0; cache->entries[*index] != fresh;) ++*index;
     choose_next_spare(cache);
     return STATUS_OK;

@@ -7,8 +7,10 @@
 #include "launcher/run/executor.h"
 #include "lowering/decoder/carried.h"
 
-/* Beyond this many, the one that has gone unused for longest is dropped. */
-enum { MAX_CACHED_PROGRAMS = 32 };
+/* The one that has gone unused for longest is dropped when there are too many, when more than a few
+ * take too many bytes on some rank, or to keep to the memory limit. A program's bytes are those of
+ * its steps, and of the constants that depend on its shapes. */
+enum { FEW_CACHED_PROGRAMS = 32, MAX_CACHED_PROGRAMS = 1024, MAX_CACHED_BYTES = 256 << 20 };
 
 typedef struct {
     Compiled compiled; /* On other ranks than 0, only `lowered` is set. */

@@ -83,9 +83,11 @@ int64_t executor_held_bytes(const Executor *e) {
     return held;
 }
 
+int64_t executor_missing_bytes(const Executor *e) { return weight_refs_missing_bytes(e->weights); }
+
 int executor_slots_that_fit(const Executor *e, int wanted, int64_t limit) {
     const Workspace *ws = e->workspace;
-    int64_t held = executor_held_bytes(e) + weight_refs_missing_bytes(e->weights);
+    int64_t held = executor_held_bytes(e) + executor_missing_bytes(e);
     for (int n = 0; n < wanted; n++) {
         held += max_i64(slot_bytes(e) - ws->slots[n].bytes, 0);
         for (int i = 0; i < e->inputs.n; i++) held += e->inputs.at[i]->bytes;

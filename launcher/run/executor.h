@@ -29,6 +29,9 @@ Executor *executor_new(Arena *a, Workspace *ws, const RankProgram *program);
 /* How many slots, up to `wanted`, the rank could load it on and hold at most `limit` bytes. */
 int executor_slots_that_fit(const Executor *e, int wanted, int64_t limit);
 
+/* Of the constants that loading it would add to the store. */
+int64_t executor_missing_bytes(const Executor *e);
+
 /* Frees the working memory. All executors that were loaded must have ended. */
 void workspace_shrink(Workspace *ws);
 

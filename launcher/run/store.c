@@ -12,8 +12,9 @@
 
 enum { ALIGNMENT = 64 };
 
-typedef struct {
+typedef struct StoreEntry {
     Key key;
+    struct StoreEntry *next; /* In its bucket. */
     struct Slab *slab;
     char *data;
     int64_t bytes;
@@ -23,7 +24,6 @@ typedef struct {
 /* It lives in its own arena. */
 typedef struct Slab {
     Arena arena;
-    struct Slab *next;
     int n_entries, n_in_use;
     Entry entries[];
 } Slab;
@@ -48,17 +48,24 @@ static void give_back_pages(char *data, int64_t bytes) {
         madvise(data + skipped, (size_t)((bytes - skipped) / page * page), MADV_DONTNEED);
 }
 
+static Entry **bucket_of(Store *store, Key key) { return &store->buckets[key.low % STORE_BUCKETS]; }
+
+static Entry *find(Store *store, Key key) {
+    Entry *e = *bucket_of(store, key);
+    while (e && (e->key.low != key.low || e->key.high != key.high)) e = e->next;
+    return e;
+}
+
 static void release(Store *store, Entry *e) {
     if (--e->references) return;
+    Entry **link = bucket_of(store, e->key);
+    while (*link != e) link = &(*link)->next;
+    *link = e->next;
     store->bytes -= e->bytes;
-    if (--e->slab->n_in_use) {
+    if (--e->slab->n_in_use)
         give_back_pages(e->data, e->bytes);
-        return;
-    }
-    Slab **link = &store->slabs;
-    while (*link != e->slab) link = &(*link)->next;
-    *link = e->slab->next;
-    free_slab(e->slab);
+    else
+        free_slab(e->slab);
 }
 
 static void release_all(void *refs) {
@@ -75,17 +82,11 @@ WeightRefs *weight_refs_new(Arena *a, Store *store, const RankProgram *program) 
                       .keys = constant_keys(a, program),
                       .entries = NEW_ARRAY(a, Entry *, program->buffers.n)};
     arena_defer(a, release_all, r);
-    Arena *work = arena_child(a);
-    Map present = {0};
-    for (Slab *slab = store->slabs; slab; slab = slab->next)
-        for (Entry *e = slab->entries; e < slab->entries + slab->n_entries; e++)
-            if (e->references) *map_slot(work, &present, &e->key, sizeof e->key) = e;
     for (int id = 0; id < program->buffers.n; id++) {
         if (program->buffers.at[id]->kind == BUFFER_CONSTANT)
-            r->entries[id] = map_get(&present, &r->keys[id], sizeof(Key));
+            r->entries[id] = find(store, r->keys[id]);
         if (r->entries[id]) r->entries[id]->references++;
     }
-    arena_reset(work);
     return r;
 }
 
@@ -188,17 +189,16 @@ static void add_slab_to_store(Loader *l) {
         if (!is_missing(r, id)) continue;
         Entry *e = r->entries[id] = &slab->entries[slab->n_entries++];
         *e = (Entry){.key = r->keys[id],
+                     .next = *bucket_of(r->store, r->keys[id]),
                      .slab = slab,
                      .data = l->memory.addresses[id],
                      .bytes = l->program->buffers.at[id]->bytes,
                      .references = 1};
+        *bucket_of(r->store, e->key) = e;
         r->store->bytes += e->bytes;
     }
     slab->n_in_use = slab->n_entries;
-    if (!slab->n_in_use) return;
-    slab->next = r->store->slabs;
-    r->store->slabs = slab;
-    l->slab = NULL;
+    if (slab->n_in_use) l->slab = NULL;
 }
 
 static bool is_unfilled(const Loader *l, const Buffer *b) {

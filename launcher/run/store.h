@@ -4,10 +4,12 @@
 
 #include "bind/program.h"
 
+enum { STORE_BUCKETS = 4096 };
+
 /* Zero is an empty store. It is empty again once all references to it have ended. */
 typedef struct {
-    struct Slab *slabs;
-    int64_t bytes; /* Of the constants that it holds. */
+    struct StoreEntry *buckets[STORE_BUCKETS]; /* By key. */
+    int64_t bytes;                             /* Of the constants that it holds. */
 } Store;
 
 /* One program's references to the store's constants. */

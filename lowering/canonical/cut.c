@@ -1,8 +1,5 @@
 #include "lowering/canonical/cut.h"
 
-#define XXH_STATIC_LINKING_ONLY /* For a state on the stack. */
-#include <xxhash.h>
-
 #include "ir/sketch.h"
 #include "lowering/graph.h"
 #include "lowering/passes.h"
@@ -40,20 +37,22 @@ bool may_be_cut(const Module *source, const LowerOptions *options) {
 typedef struct {
     Module *module;
     Sketch sketch;
+    const char *file, *own_file; /* The latest. Most nodes name the same. */
 } Detacher;
 
 static const char *own_text(const Detacher *d, const char *text) {
     return text ? arena_strdup(d->module->arena, text) : NULL;
 }
 
-static Loc own_loc(const Detacher *d, Loc loc) {
-    loc.file = own_text(d, loc.file);
+static Loc own_loc(Detacher *d, Loc loc) {
+    if (loc.file != d->file) d->file = loc.file, d->own_file = own_text(d, loc.file);
+    loc.file = d->own_file;
     loc.node = own_text(d, loc.node);
     loc.op = own_text(d, loc.op);
     return loc;
 }
 
-static Status own_mesh(const Detacher *d, const Mesh *mesh) {
+static Status own_mesh(Detacher *d, const Mesh *mesh) {
     Arena *a = d->module->arena;
     int64_t *devices = NEW_ARRAY(&a->cx->scratch, int64_t, mesh->n_devices);
     for (int i = 0; i < mesh->n_devices; i++) devices[i] = mesh->devices[i];
@@ -127,10 +126,7 @@ static void own_region(Detacher *d, Region *r) {
 }
 
 static Status detach(Rest *rest, const Module *part, const Deferral *deferral) {
-    XXH3_state_t state;
-    XXH3_INITSTATE(&state);
-    XXH3_128bits_reset(&state);
-    Detacher d = {.module = rest->module, .sketch = {.hash = &state}};
+    Detacher d = {.module = rest->module, .sketch = {.hash = &(Hasher){0}}};
     for (int i = 0; i < part->meshes.n; i++) TRY(own_mesh(&d, part->meshes.at[i]));
     for (int i = 0; i < part->assignment.n; i++)
         PUSH(&rest->arena, &rest->module->assignment, part->assignment.at[i]);
@@ -143,8 +139,7 @@ static Status detach(Rest *rest, const Module *part, const Deferral *deferral) {
     rest->module->path = own_text(&d, part->path);
     rest->loc = own_loc(&d, deferral->first->loc);
     rest->wanted = own_text(&d, deferral->first_wanted);
-    XXH128_hash_t digest = XXH3_128bits_digest(&state);
-    rest->key[0] = digest.low64, rest->key[1] = digest.high64;
+    sketch_digest(&d.sketch, rest->key);
     return STATUS_OK;
 }
 

@@ -1,4 +1,5 @@
 /* A session over many shapes, on one rank: what it keeps, what it drops, and its queue. */
+#include <inttypes.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -118,15 +119,73 @@ static void new_shapes_read_no_weight_again(void **state) {
     assert_in_range(f->loaded_bytes, 1, WEIGHT_BYTES / 8);
 }
 
+/* Sums a row of a constant that has `width` of them, each of which counts from 1 to n. */
+static Session *open_sum(Fixture *f, int64_t width, int64_t memory_limit) {
+    Arena *a = &f->cx->arena;
+    char *path = arena_printf(a, "%s.sum.meshir", f->model.source->path);
+    const char *text = arena_printf(a,
+                                    "func @main(%%k: i64[n]) {\n"
+                                    " %%width = Constant() {value = i64[1] [%" PRId64 "]}\n"
+                                    " %%n = Shape(%%k)\n"
+                                    " %%shape = Concat(%%width, %%n) {axis = 0}\n"
+                                    " %%ones = ConstantOfShape(%%shape) {value = i64[1] [1]}\n"
+                                    " %%axis = Constant() {value = i64[] [1]}\n"
+                                    " %%counts = CumSum(%%ones, %%axis)\n"
+                                    " %%row = ReduceMin(%%k)\n"
+                                    " %%picked = Gather(%%counts, %%row)\n"
+                                    " %%y = ReduceSum(%%picked)\n"
+                                    " return %%y\n}",
+                                    width);
+    arena_defer(a, remove_path, path);
+    write_file(path, text, strlen(text));
+    LowerOptions *options = COPY_ARRAY(a, LowerOptions, &(LowerOptions){0}, 1);
+    options->memory_limit = memory_limit;
+    Model m;
+    assert_ok(f->cx, model_open(f->cx, path, NULL, options, &m));
+    return session_new(a, &lone, &m, &one_thread);
+}
+
+/* Returns whether it had to lower the program. */
+static bool run_sum(Fixture *f, Session *s, int64_t n) {
+    const NamedTensors inputs = indices(f->cx, n, 0);
+    const double before = session_loading_ms(s);
+    NamedTensors outputs;
+    assert_ok(f->cx, session_run(s, &inputs, &outputs));
+    assert_int_equal(tensor_int(&outputs.at[0].tensor, 0), n * (n + 1) / 2);
+    return session_loading_ms(s) > before;
+}
+
 static void the_lowering_unused_for_longest_is_dropped(void **state) {
     Fixture *f = fixture_new(*state);
-    Session *s = session_new(&f->cx->arena, &lone, &f->model, &one_thread);
-    for (int n = 1; n <= MAX_CACHED_PROGRAMS; n++) assert_true(run_rows(f, s, n));
-    for (int n = MAX_CACHED_PROGRAMS; n >= 1; n--) assert_false(run_rows(f, s, n));
-    assert_true(run_rows(f, s, MAX_CACHED_PROGRAMS + 1));
-    assert_false(run_rows(f, s, 1));
-    assert_false(run_rows(f, s, MAX_CACHED_PROGRAMS - 1));
-    assert_true(run_rows(f, s, MAX_CACHED_PROGRAMS));
+    Session *s = open_sum(f, 1, 0);
+    for (int n = 1; n <= MAX_CACHED_PROGRAMS; n++) assert_true(run_sum(f, s, n));
+    assert_false(run_sum(f, s, 1));
+    assert_true(run_sum(f, s, MAX_CACHED_PROGRAMS + 1));
+    assert_false(run_sum(f, s, 1));
+    assert_false(run_sum(f, s, 3));
+    assert_true(run_sum(f, s, 2));
+}
+
+/* Each program has a constant of about 4 MiB. */
+static void programs_are_kept_up_to_so_many_bytes(void **state) {
+    enum { FIRST = 100, WIDTH = 4096, COUNT = 80 };
+    Fixture *f = fixture_new(*state);
+    Session *s = open_sum(f, WIDTH, 0);
+    for (int n = FIRST; n < FIRST + COUNT; n++) assert_true(run_sum(f, s, n));
+    const int64_t held = executor_held_bytes(session_executor(s));
+    assert_in_range(held, MAX_CACHED_BYTES / 4 * 3, MAX_CACHED_BYTES);
+    assert_false(run_sum(f, s, FIRST + COUNT - 40));
+    assert_true(run_sum(f, s, FIRST));
+}
+
+/* The constants and working memory of all these programs would fit, but not their steps. */
+static void the_memory_limit_counts_the_steps_of_many_programs(void **state) {
+    enum { COUNT = 1000 };
+    Fixture *f = fixture_new(*state);
+    Session *s = open_sum(f, 1, 6 << 20);
+    for (int n = 1; n <= COUNT; n++) run_sum(f, s, n);
+    assert_false(run_sum(f, s, COUNT - 20));
+    assert_true(run_sum(f, s, 1));
 }
 
 static void the_memory_limit_drops_lowerings_but_not_weights(void **state) {
@@ -219,6 +278,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         CONTEXT_TEST(new_shapes_read_no_weight_again),
         CONTEXT_TEST(the_lowering_unused_for_longest_is_dropped),
+        CONTEXT_TEST(programs_are_kept_up_to_so_many_bytes),
+        CONTEXT_TEST(the_memory_limit_counts_the_steps_of_many_programs),
         CONTEXT_TEST(the_memory_limit_drops_lowerings_but_not_weights),
         CONTEXT_TEST(the_queue_outlives_bad_requests_and_a_failed_leader),
         CONTEXT_TEST(a_request_has_a_reply_for_each_run_until_one_fails),

@@ -1,7 +1,9 @@
-/* The text form: what is printed reads back as the same module. Messages are tested in lit/. */
+/* The text and binary forms: what is written reads back as the same module. Messages are tested in
+ * lit/. */
 #include <math.h>
 #include <time.h>
 
+#include "ir/binary.h"
 #include "ir/text.h"
 #include "tests/unit/unit.h"
 
@@ -100,6 +102,64 @@ static const char late_form[] =
 static void every_spelling_survives(void **state) {
     assert_string_equal(print(parse(*state, source_form), false), source_form);
     assert_string_equal(print(parse(*state, late_form), true), late_form);
+}
+
+static int place_of_file(void *unused, const Tensor *t) {
+    (void)unused;
+    return t->file ? 7 : -1;
+}
+
+static bool open_place(void *cx, int place, Tensor *t) {
+    t->file = data_file_refer(&((Ctx *)cx)->arena, "w.bin", 0);
+    return place == 7;
+}
+
+static Text binary_of(const Module *m) {
+    Text bytes = {.arena = m->arena};
+    ir_write_binary(m, place_of_file, NULL, &bytes);
+    return bytes;
+}
+
+static Module *read_binary(Ctx *cx, const char *bytes, size_t length) {
+    return ir_read_binary(cx, &ops, bytes, length, open_place, cx);
+}
+
+static void the_binary_form_keeps_all_that_the_text_has(void **state) {
+    const char *const texts[] = {
+        source_form, late_form,
+        "context_length 9\nend_tokens [2, 300]\nmesh @a [x=3 shares [2, 1, 1]] devices [2, 0, 1]\n"
+        "func @main(%x: f32[9] <@a: x>) { Any(%x) }"};
+    for (int i = 0; i < COUNT_OF(texts); i++) {
+        Module *m = parse(*state, texts[i]);
+        if (i == 2) {
+            RangeVec lists[] = {{(Range[]){{0, 2}, {7, 9}}, 2}, {0}, {(Range[]){{1, 8}}, 1}};
+            Value *x = module_main(m)->body.args.at[0];
+            Layout *halo = COPY_ARRAY(m->arena, Layout, x->layout, 1);
+            halo->splits[0] = split_listed(0, part_ranges_new(m->arena, lists, 3));
+            halo->star = true;
+            x->layout = halo;
+        }
+        const Text bytes = binary_of(m);
+        const Module *copy = read_binary(*state, bytes.data, bytes.length);
+        assert_non_null(copy);
+        assert_string_equal(print(copy, true), print(m, true));
+    }
+}
+
+/* The sanitizers' build shows that nothing is read or written out of bounds. */
+static void a_damaged_binary_form_is_read_safely(void **state) {
+    Ctx *cx = *state;
+    const Text whole = binary_of(parse(cx, source_form));
+    for (size_t length = 0; length < whole.length; length++)
+        assert_null(read_binary(cx, COPY_ARRAY(&cx->arena, char, whole.data, length), length));
+    uint64_t seed = 3;
+    int n_refused = 0;
+    for (int round = 0; round < 2000; round++) {
+        char *bytes = COPY_ARRAY(&cx->arena, char, whole.data, whole.length);
+        bytes[random_below(&seed, (int64_t)whole.length)] = (char)random_below(&seed, 256);
+        n_refused += !read_binary(cx, bytes, whole.length);
+    }
+    assert_true(n_refused > 500);
 }
 
 static void the_text_means_what_it_says(void **state) {
@@ -220,6 +280,8 @@ static void time_is_linear(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         CONTEXT_TEST(every_spelling_survives),
+        CONTEXT_TEST(the_binary_form_keeps_all_that_the_text_has),
+        CONTEXT_TEST(a_damaged_binary_form_is_read_safely),
         CONTEXT_TEST(the_text_means_what_it_says),
         CONTEXT_TEST(the_innermost_definition_wins),
         CONTEXT_TEST(any_bits_of_any_type_survive),

@@ -1,5 +1,6 @@
 #include "lowering/shard/cost.h"
 
+#include "lowering/shard/work.h"
 #include "ops/control/counted.h"
 #include "ops/control/manual.h"
 #include "ops/quant/block_product.h"
@@ -8,13 +9,18 @@
 #include <math.h>
 #include <stdlib.h>
 
-static const double START_SECONDS = 0.2e-6;   /* Of any kernel. */
-static const double BLOCK_SECONDS = 15e-6;    /* The least work that is worth another thread. */
-static const double BARRIER_SECONDS = 1.5e-6; /* After an op that several threads share. */
+static const double START_SECONDS = 0.4e-6;     /* Of any kernel. */
+static const double BLOCK_SECONDS = 15e-6;      /* The least work that is worth another thread. */
+static const double BARRIER_SECONDS = 1.5e-6;   /* After an op that several threads share. */
+static const double FIRST_FETCH_SECONDS = 2e-6; /* Until weights stream at full speed. */
 /* A matrix kernel fetches its next weights while it computes, and so hides part of that. */
-static const double EXPOSED_WEIGHT_SHARE = 0.5;
-/* The speed of an f32 product that unpacks quantised weights, over that of a plain one. */
-static const double UNPACKING_SPEED = 0.9;
+static const double HIDDEN_WEIGHT_SHARE = 0.3;
+/* A step of a vector loop loads and stores, and takes as long as so much of a matrix product. */
+static const double FLOPS_PER_STEP = 6;
+/* Over that of an f32 product: the speeds of one that unpacks quantised weights to f32, and of one
+ * that multiplies vectors of bytes. */
+static const double UNPACKING_SPEED = 0.9, BYTE_VECTOR_SPEED = 2.5;
+static const double UNPACKING_ROWS = 24;   /* What unpacking for a matrix unit is worth. */
 static const double CACHE_BYTES = 1 << 20; /* For each thread. */
 
 /* ---- Devices */
@@ -125,68 +131,38 @@ static JudgedVec judged_positions(const CostModel *model, const Mesh *mesh) {
 
 /* ---- Ops */
 
-/* Of one device's tiles. */
-typedef struct {
-    double read, weights, written; /* In bytes. */
-    double share;                  /* Of the whole op's arithmetic. */
-} Footprint;
-
-/* A `device` of -1 stands for whichever has the largest tile. */
-static double tile_bytes(const Value *v, int device, double *share) {
-    double whole = (double)type_bytes(&v->type);
-    if (!v->layout || v->layout->mesh->n_devices == 1 || whole == 0) return whole;
-    const Mesh *mesh = v->layout->mesh;
-    int position = device < 0 ? -1 : mesh_position(mesh, device);
-    Tile tile = layout_tile(v->layout, &v->type, position < 0 ? mesh->fullest : position);
-    *share = fmin(*share, (double)type_bytes(&tile.type) / whole);
-    return (double)type_bytes(&tile.type);
+static double arithmetic_seconds(const Costs *c, const Node *n, double flops) {
+    double gflops = c->gflops;
+    if (is_integer_product(n)) gflops = c->int8_gflops;
+    if (is_block_product(n))
+        gflops = rounds_activations(n) ? c->quantised_gflops : gflops * UNPACKING_SPEED;
+    return flops / (gflops * 1e9);
 }
 
-static Footprint footprint(const bool *constants, const Node *n, int device) {
-    Footprint f = {.share = 1};
-    for (int i = 0; i < n->n_out; i++) f.written += tile_bytes(n->out[i], device, &f.share);
-    for (int i = 0; i < n->n_in; i++)
-        if (n->in[i])
-            *(constants[n->in[i]->id] ? &f.weights : &f.read) +=
-                tile_bytes(n->in[i], device, &f.share);
-    return f;
+/* Matrix units, which alone are far faster than f32 vectors, pay off only for many rows. */
+static double few_rows_seconds(const Costs *c, const Node *n, const OpWork *w) {
+    if (!rounds_activations(n)) return 0;
+    const double seconds = arithmetic_seconds(c, n, w->flops);
+    const double on_vectors = w->flops / (BYTE_VECTOR_SPEED * c->gflops * 1e9);
+    return fmin(fmax(on_vectors - seconds, 0), seconds * UNPACKING_ROWS / w->rows);
 }
 
-/* Of a product's weights, the most that it reads: of experts, only those that are chosen. */
-static double share_chosen(const Node *n) {
-    const Value *chosen = node_is(n, &op_GroupedMatMul) ? n->in[2]
-                          : is_block_product(n)         ? node_input(n, PRODUCT_CHOSEN)
-                                                        : NULL;
-    if (!chosen) return 1;
-    return fmin(1, (double)type_elements(&chosen->type) / (double)n->in[1]->type.dims[0]);
-}
-
-static double gflops_for(const Costs *c, const Node *n) {
-    if (is_integer_product(n)) return c->int8_gflops;
-    if (rounds_activations(n)) return c->quantised_gflops;
-    if (is_block_product(n)) return c->gflops * UNPACKING_SPEED;
+static OpCost kernel_cost(const Costs *c, int threads, const Node *n, const OpWork *w) {
     /* A vector holds half as many doubles. */
-    return c->gflops / (n->out[0]->type.dtype == DTYPE_F64 ? 2 : 1);
-}
-
-/* What the op before has written is still in the cache, as far as it fits there. */
-static double pass_seconds(const Costs *c, int threads, double bytes) {
-    double cached = fmin(bytes, CACHE_BYTES * threads);
-    return (cached / c->cache_gbps + (bytes - cached) / c->memory_gbps) * 1e-9;
-}
-
-static OpCost kernel_cost(const Costs *c, int threads, const Node *n, Footprint f) {
-    OpCost cost = {.fixed = START_SECONDS, .threads = threads};
-    if (f.written == 0) return cost;
-    if (!n->op->flops) { /* Such an op reads no more of a table than it writes. */
-        cost.scaling = pass_seconds(c, threads, f.read + fmin(f.weights, f.written) + f.written);
-        return cost;
-    }
-    double arithmetic = n->op->flops(n) * f.share / (gflops_for(c, n) * 1e9);
-    double streaming = f.weights * share_chosen(n) / (c->memory_gbps * 1e9);
-    cost.scaling = fmax(arithmetic, pass_seconds(c, threads, f.read + f.written));
-    cost.fixed += fmax(streaming * EXPOSED_WEIGHT_SHARE, streaming - arithmetic);
-    return cost;
+    const double width = n->out[0]->type.dtype == DTYPE_F64 ? 2 : 1;
+    const double arithmetic = width * arithmetic_seconds(c, n, w->flops);
+    const double steps = width * w->steps * FLOPS_PER_STEP / (c->gflops * 1e9);
+    /* What the op before has written is still in the cache, as far as it fits there. */
+    const double cached = fmin(w->bytes, CACHE_BYTES * threads);
+    const double moving =
+        ((cached + w->reread_bytes) / c->cache_gbps + (w->bytes - cached) / c->memory_gbps) * 1e-9;
+    const double streaming = w->weight_bytes / (c->memory_gbps * 1e9);
+    const double extra = w->flops > 0 ? few_rows_seconds(c, n, w) : 0;
+    const double hidden = fmin(streaming, arithmetic + extra) * HIDDEN_WEIGHT_SHARE;
+    return (OpCost){.scaling = arithmetic + steps + moving,
+                    .fixed = START_SECONDS + fmin(streaming, FIRST_FETCH_SECONDS) + streaming +
+                             extra - hidden,
+                    .threads = threads};
 }
 
 double predicted_trips(const Node *n) {
@@ -225,7 +201,8 @@ static OpCost cost_on(const CostModel *alike, const bool *constants, const Node 
     if (!n->op->prepare || (n->op->flags & OP_VIEW) || node_is(n, &op_transfer) ||
         constants[n->out[0]->id])
         return cost;
-    return kernel_cost(&alike->costs, alike->threads, n, footprint(constants, n, device));
+    const OpWork work = op_work(constants, n, device);
+    return kernel_cost(&alike->costs, alike->threads, n, &work);
 }
 
 OpCost op_cost(const CostModel *model, const bool *constants, const Node *n) {

@@ -68,11 +68,6 @@ static bool window(const Node *n, int input, int axis, AxisWindow *out) {
     return true;
 }
 
-static double flops(const Node *n) {
-    return (double)type_elements(&n->out[0]->type) * (double)node_int(n, "count", 0) *
-           node_attr(n, "steps")->n;
-}
-
 static Patch patch_of(const Operand *operand) {
     Patch patch = {.view = operand->view};
     memcpy(patch.origin, operand->origin, sizeof patch.origin);
@@ -103,5 +98,4 @@ static Status prepare(Call *c) {
 
 DEFINE_OP(sweeps, .min_in = 1, .max_in = VARIADIC,
           .attrs = "count:i! offsets:I! fill:f steps:S! lean:i may_fuse:i", .flags = OP_LOWERED,
-          .infer = infer, .window = window, .flops = flops, .prepare = prepare,
-          .strided = ALL_STRIDED);
+          .infer = infer, .window = window, .prepare = prepare, .strided = ALL_STRIDED);

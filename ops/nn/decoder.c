@@ -24,9 +24,6 @@
 enum { QUERY, KEY, VALUE, PLACES };
 enum { BATCH, TOKENS, HEADS, COLUMNS, N_AXES };
 
-/* For the cost model, which does not know the sequences. */
-enum { USUAL_CONTEXT = 256 };
-
 static Status expand_positions(Builder *b, const Node *n, Value **out) {
     const Type *ids = &n->in[0]->type;
     const int64_t context = b->module->language.context_length;

@@ -1,10 +1,9 @@
-"""Times models split inside a mesh, and the automatic choice of split. Prints tables.
+"""Times models split inside a mesh. Prints tables.
 
     python bench/sharding.py            # everything
     python bench/sharding.py tensor
 
 tensor   BERT-base on 2 ranks beside one rank, PyTorch's DTensor and ONNX Runtime
-auto     the automatic split beside the named ones, and predicted against measured time
 scaling  predicted times up to 1,024 ranks; nothing is run
 large    a generated model of 6 GB on 4 ranks, and each rank's peak resident memory
 """
@@ -12,7 +11,6 @@ large    a generated model of 6 GB on 4 ranks, and each rank's peak resident mem
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 import sys
 from pathlib import Path
@@ -35,7 +33,7 @@ from common import (
     time_calls,
     time_meshc,
 )
-from models import LENGTH, TITLES, make_feeds, model_options, model_path, print_tables, save_feeds
+from models import LENGTH, make_feeds, model_options, model_path, print_tables, save_feeds
 
 MIB = 2**20
 
@@ -87,40 +85,6 @@ def tensor(args: argparse.Namespace) -> None:
     part = max(peak_resident(args.folder, 2, model, *two))
     print_header(["Peak resident MiB", "1 rank", "Each of 2, at most", "Share"])
     print_row(["BERT-base", f"{whole / MIB:.0f}", f"{part / MIB:.0f}", f"{part / whole:.2f}"])
-
-
-def auto(args: argparse.Namespace) -> None:
-    splits = ["pipeline", "tensor", "data"]
-    config = args.folder / "costs.textproto"
-    config.write_text(f"costs {{ {args.costs} }}")
-    print_header(
-        ["2 ranks, best ms", "Batch", *splits, "auto takes", "Over the best", "Predicted", "Error"]
-    )
-    for name in args.models:
-        model = model_path(name, args.cache)
-        for batch in args.batches:
-            inputs = save_feeds(make_feeds(model, batch), args.folder)
-            options = ["--inputs", inputs, "--threads", 1, "-n", 2, "--mesh", config]
-            chosen = meshc_json("explain", model, *options)
-            turns = {
-                s: functools.partial(
-                    time_meshc, model, *options, "--split", s, iterations=args.iterations
-                )
-                for s in splits
-            }
-            with pinned(2):
-                ms = {s: t.best_ms for s, t in interleave(turns, args.rounds).items()}
-            # `auto` gives the very plan of the split that it names.
-            taken = chosen["split"].partition("=")[0]
-            cells = [f"{ms[s]:.1f}" for s in splits] + [
-                taken,
-                f"{ms[taken] / min(ms.values()) - 1:+.0%}",
-            ]
-            cells += [
-                f"{chosen['predicted_ms']:.1f}",
-                f"{chosen['predicted_ms'] / ms[taken] - 1:+.0%}",
-            ]
-            print_row([TITLES[name], batch, *cells])
 
 
 def scaling(args: argparse.Namespace) -> None:
@@ -194,9 +158,7 @@ def large(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = model_options(__doc__, rounds=2, iterations=10)
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4])
-    parser.add_argument("--costs", default="", help='for auto, such as "gflops: 180"')
-    print_tables(parser, [tensor, auto, scaling, large])
+    print_tables(parser, [tensor, scaling, large])
 
 
 if __name__ == "__main__":

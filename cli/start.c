@@ -73,6 +73,7 @@ static Status read_model_and_inputs(Ctx *cx, void *start) {
     if (requested.n_ranks && requested.n_ranks != r->world.size)
         return REFUSE(cx, NO_LOC, "-n asks for %d ranks, but the job has %d; leave -n out",
                       requested.n_ranks, r->world.size);
+    if (s->steps.without_model) return STATUS_OK;
     requested.n_ranks = r->world.size;
     TRY(check_targets(&cx->arena, args));
     if (!r->model.source) TRY(open_model(cx, s, &requested));
@@ -106,6 +107,7 @@ static Status take_steps(Ctx *cx, Start *s) {
     TRY(job_settle(&cx->arena, &r->world, r->found, r->model.options, &r->share));
     world_take_share(&cx->arena, &r->world, &r->share);
     r->options.threads = r->share.threads;
+    if (s->steps.without_model) return s->steps.on_every_rank(cx, r);
     if (r->args->tuning) TRY(share_tuning(cx, s));
     TRY(world_together(cx, &r->world, check_pins, s));
     r->session = session_new(&cx->arena, &r->world, &r->model, &r->options);
@@ -142,6 +144,8 @@ static void flag_notice(void *flag, const char *text) {
 
 /* Rank 0 gives the notices, so a model that has any is dropped, and opened again there. */
 static Status count_ranks(Ctx *cx, Start *s, int *out) {
+    *out = 1;
+    if (s->steps.without_model) return STATUS_OK;
     Model *model = &s->rank.model;
     void (*listener)(void *, const char *) = cx->on_notice;
     void *user = cx->user;

@@ -29,6 +29,7 @@ typedef struct {
     Status (*lead)(Ctx *, Rank *), (*on_every_rank)(Ctx *, Rank *);
     bool loads; /* The model is first loaded for the inputs, so none may be missing. */
     bool overlaps;
+    bool without_model; /* There is then no session either, and only `on_every_rank`. */
     void *user;
 } JobSteps;
 

@@ -54,6 +54,7 @@ def test_each_rule_acts_only_under_its_condition(outcome, command, options, hold
             words = [*words, given(fact)]
         model = ["absent.onnx"] if has_fact or fact != "MODEL" else []
         model += ["absent.txt"] * (command == "embed")
+        model *= command != "probe"
         if fact != "job":
             return meshc(command, *model, *words, status=None)
         job = {"OMPI_COMM_WORLD_SIZE": "1", "OMPI_COMM_WORLD_RANK": "0"}  # As mpirun sets them.

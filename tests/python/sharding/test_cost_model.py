@@ -157,16 +157,14 @@ def test_a_domain_has_no_link_of_its_own(tmp_path):
 
 
 def test_each_kind_of_product_has_its_own_speed(predict):
-    costs = "costs { gflops: 0.1 int8_gflops: 0.4 quantised_gflops: 0.8 }"
     operations = 2 * 256 * 512 * 512
     floats, bytes_ = Graph(), Graph()
     x, w = np.ones((256, 512), np.float32), np.ones((512, 512), np.float32)
     floats.output(floats.MatMul(floats.input(x), w))
     bytes_.output(bytes_.MatMulInteger(bytes_.input(x.astype(np.uint8)), w.astype(np.int8)))
-    for g, options, gflops in [
-        (floats, {}, 0.1),
-        (bytes_, {}, 0.4),
-        (floats, {"quantize": "q4_0"}, 0.8),
-    ]:
-        predicted = predict(g.model(), costs, g.feeds, **options)
-        assert predicted == pytest.approx(operations / gflops / 1e6, rel=0.05)
+    kinds = {"gflops": floats, "int8_gflops": bytes_, "quantised_gflops": floats}
+    for kind, g in kinds.items():
+        costs = " ".join(f"{field}: {0.1 if field == kind else 100}" for field in kinds)
+        quantize = "q4_0" if kind == "quantised_gflops" else None
+        predicted = predict(g.model(), f"costs {{ {costs} }}", g.feeds, quantize=quantize)
+        assert predicted == pytest.approx(operations / 0.1e6, rel=0.01)

@@ -22,7 +22,6 @@ typedef struct {
     GemmProduct product; /* Without addresses. */
     View batch[GEMM_OPERANDS], a_rows;
     Parts matrices, rows, columns;
-    int threads;
     SumLoop sum_rows;    /* If set, A is one row, and this takes the place of the schedule. */
     size_t table_offset; /* Where in scratch the table of A's rows lies. */
 } GemmPlan;
@@ -71,8 +70,8 @@ static bool run_gemm(const void *params, const Work *work) {
     int64_t across = work->block % plan->columns.count, rest = work->block / plan->columns.count;
     int64_t down = rest % plan->rows.count, group = rest / plan->rows.count;
     int64_t row = part_begin(plan->rows, down), column = part_begin(plan->columns, across);
-    /* Threads take blocks in turn, so this is likely to be where this one goes on. */
-    int64_t next_column = part_begin(plan->columns, (across + plan->threads) % plan->columns.count);
+    /* This is likely to be where the thread goes on. */
+    int64_t next_column = part_begin(plan->columns, (across + 1) % plan->columns.count);
 
     GemmProduct p = plan->product;
     GemmTile *t = &p.tile;
@@ -248,7 +247,6 @@ Job gemm_job(Arena *a, const Target *target, const Gemm *g, const GemmConfig *co
         memcpy(plan->batch[i].strides, g->batch_strides[i], sizeof plan->batch[i].strides);
     }
     views_coalesce(plan->batch, GEMM_OPERANDS);
-    plan->threads = target->threads;
     cut_blocks(plan, &shape, target->threads);
 
     const int64_t largest[GEMM_AXES] = {part_begin(plan->rows, 1), part_begin(plan->columns, 1),

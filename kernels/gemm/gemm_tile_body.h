@@ -340,9 +340,17 @@ static void find_rows(const GemmTile *t, Strip *s) {
 
 static uintptr_t in_bytes(int64_t reals) { return (uintptr_t)reals * sizeof(Real); }
 
-/* One of the parts in which the next piece of B is fetched: some of its steps, and of each panel
- * one line's worth of columns. */
-static Fetch fetch_of_next(const GemmTile *t, int64_t part) {
+/* One of the parts in which the next piece of B is fetched: some of its steps. Packed panels are
+ * gone through in order, in longer paces if the parts are few, and the hardware fetches the lines
+ * between. Of other panels a part takes one line's worth of columns. */
+static Fetch fetch_of_next(const GemmTile *t, int64_t part, int64_t parts) {
+    if (t->prefetch.step <= NR) {
+        const uintptr_t pace = in_bytes(STEPS_PER_FETCH * t->prefetch.step) / (uintptr_t)parts;
+        const uintptr_t paces_before = (uintptr_t)(part * t->k / STEPS_PER_FETCH);
+        return (Fetch){.start = (uintptr_t)t->prefetch.b + paces_before * pace,
+                       .per_panel = in_bytes(t->prefetch.panel),
+                       .pace = pace};
+    }
     int64_t step = part % STEPS_PER_FETCH * (t->k / STEPS_PER_FETCH);
     int64_t offset = step * t->prefetch.step + part / STEPS_PER_FETCH * LINE_REALS;
     return (Fetch){.start = (uintptr_t)t->prefetch.b + in_bytes(offset),
@@ -370,15 +378,16 @@ static void multiply(const GemmTile *t) {
     /* The strips that fetch B are spread out, so that memory is busy all the time. */
     const int64_t spacing = max_i64(1, t->m / GEMM_MR / PARTS);
     const int64_t offset = t->packing.b_copy ? 1 : 0; /* The strip that packs has enough to read. */
-    int64_t part = t->prefetch.b ? 0 : PARTS;
+    const int64_t parts = max_i64(1, min_i64(PARTS, ceil_div(t->m, GEMM_MR) - offset));
+    int64_t part = t->prefetch.b ? 0 : parts;
     GemmTile rest;
     Strip s;
     s.first = 0;
     for (int64_t strip = 0; s.first < t->m; strip++, s.first += s.n_rows) {
         s.n_rows = strip_rows(t, t->m - s.first);
         find_rows(t, &s);
-        if (part < PARTS && strip == part * spacing + offset)
-            s.fetch = fetch_of_next(t, part++);
+        if (part < parts && strip == part * spacing + offset)
+            s.fetch = fetch_of_next(t, part++, parts);
         else
             s.fetch = (Fetch){.start = (uintptr_t)s.a[GEMM_MR - 1] + rows.start,
                               .per_panel = rows.per_panel,

@@ -5,7 +5,7 @@
 
 /* A square of results needs a patch of SIDE x SIDE pixels, which becomes POINTS factors. */
 enum { SQUARE = 2, SIDE = 4, POINTS = SIDE * SIDE, TAPS = 9, LANES = 4 };
-enum { MIN_CHANNELS = 32, MIN_SQUARES = 12, BLOCK_SQUARES = 48, CHUNK_COLUMNS = 128 };
+enum { MIN_CHANNELS = 32, MIN_SQUARES = 12, BLOCK_SQUARES = 54, CHUNK_COLUMNS = 128 };
 
 /* Each block transforms 16-bit weights anew, a piece at a time. So such blocks are larger. */
 enum { PIECE_DEPTH = 512, PIECE_ELEMENTS = 8192, HALF_BLOCK_SQUARES = 144 };

@@ -12,8 +12,7 @@
 #include <stdatomic.h>
 
 #include "launcher/comm/backoff.h"
-
-enum { CACHE_LINE = 64 };
+#include "launcher/run/parallel_job.h"
 
 /* An MPI call that found nothing to do returns sooner than this. */
 static const double IDLE_CALL_SECONDS = 4e-6;
@@ -22,8 +21,11 @@ static const double IDLE_CALL_SECONDS = 4e-6;
 static const double TURN_SECONDS = 1e-3;
 
 typedef struct Strand {
-    atomic_llong next_block;
+    atomic_llong n_claims; /* On the kernel's blocks. Those up to their number get one. */
     char padding[CACHE_LINE];
+
+    Stretch *stretches;    /* By thread. */
+    int64_t blocks_before; /* In the strand's earlier kernels. */
 
     const Step *step;
     int next_await, next_kernel;
@@ -93,7 +95,7 @@ static void lock(Engine *e) {
 
 static bool has_free_block(Strand *s) {
     return s->kernel &&
-           atomic_load_explicit(&s->next_block, memory_order_relaxed) < s->kernel->job.n_blocks;
+           atomic_load_explicit(&s->n_claims, memory_order_relaxed) < s->kernel->job.n_blocks;
 }
 
 static bool is_set(atomic_bool *flag) { return atomic_load_explicit(flag, memory_order_relaxed); }
@@ -163,7 +165,7 @@ static void find_operands(const Engine *e, const Kernel *kernel, void **data) {
 static void start_kernel(Engine *e, Strand *s) {
     s->kernel = &s->step->kernels.at[s->next_kernel++];
     find_operands(e, s->kernel, s->data);
-    atomic_store_explicit(&s->next_block, 0, memory_order_relaxed);
+    atomic_store_explicit(&s->n_claims, 0, memory_order_relaxed);
     s->place = e->computing.n;
     add_strand(&e->computing, s);
 }
@@ -171,6 +173,7 @@ static void start_kernel(Engine *e, Strand *s) {
 static void end_kernel(Engine *e, Strand *s) {
     Strand *last = e->computing.at[s->place] = e->computing.at[--e->computing.n];
     last->place = s->place;
+    s->blocks_before += s->kernel->job.n_blocks;
     s->kernel = NULL;
 }
 
@@ -395,8 +398,12 @@ static Strand *pick(const Engine *e, Strand *previous) {
     return best;
 }
 
-static int64_t claim_block(Strand *s) {
-    return atomic_fetch_add_explicit(&s->next_block, 1, memory_order_relaxed);
+/* Gives the number of blocks if none is left. */
+static int64_t claim_block(const Engine *e, Strand *s, int thread) {
+    const int64_t count = s->kernel->job.n_blocks;
+    const int64_t claim = atomic_fetch_add_explicit(&s->n_claims, 1, memory_order_relaxed);
+    if (claim >= count || count == 1 || e->threads == 1) return min_i64(claim, count);
+    return take_block(s->stretches, e->threads, thread, s->blocks_before, count);
 }
 
 static bool turn_is_due(const Engine *e) { return !e->alone && now_seconds() > e->turn_ends; }
@@ -444,7 +451,7 @@ static const Kernel *next_small_kernel(Strand *s) {
 static void run_blocks(Engine *e, Strand *s, int64_t block, int thread) {
     const Kernel *kernel = s->kernel;
     double start = clock_if_recording(e);
-    for (; block < kernel->job.n_blocks; block = claim_block(s)) {
+    for (; block < kernel->job.n_blocks; block = claim_block(e, s, thread)) {
         run_block(e, kernel, s->data, block, thread);
         if (is_set(&e->pausing)) break;
     }
@@ -480,7 +487,7 @@ static void work(Engine *e, int thread) {
         }
         s = next;
         s->n_workers++;
-        int64_t block = claim_block(s);
+        int64_t block = claim_block(e, s, thread);
         unlock(e);
         run_blocks(e, s, block, thread);
         lock(e);
@@ -507,8 +514,10 @@ Engine *engine_new(Arena *a, const World *w, const RankProgram *program, const M
                   .milestones = NEW_ARRAY(a, Milestone, program->steps.n),
                   .round = NEW_ARRAY(a, int64_t, program->steps.n),
                   .trips = NEW_ARRAY(a, int64_t, program->n_counted_loops)};
-    for (int i = 0; i < n; i++)
+    for (int i = 0; i < n; i++) {
         e->strands[i].data = NEW_ARRAY(a, void *, program->max_operands + CACHE_LINE / 8);
+        e->strands[i].stretches = NEW_ARRAY(a, Stretch, threads);
+    }
     return e;
 }
 

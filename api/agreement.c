@@ -95,6 +95,7 @@ bool gives_copies(const GivenInputs *g) {
 Status gather_digests(Arena *a, GivenInputs *g) {
     const World *w = g->world;
     const int n = g->ports->n;
+    g->has_copies = true;
     Digest *own = NEW_ARRAY(a, Digest, n);
     for (int i = 0; w->rank != 0 && i < n; i++)
         if (count_tiles(g->tiles, g->ports->at[i].name) < w->size)
@@ -130,4 +131,34 @@ static Status compare_input(Ctx *cx, const GivenInputs *g, int index) {
 Status compare_digests(Ctx *cx, const GivenInputs *g) {
     for (int i = 0; g->digests && i < g->ports->n; i++) TRY(compare_input(cx, g, i));
     return STATUS_OK;
+}
+
+/* For the first rank that has an input or a tile: how many others give it. */
+static int count_copies(const GivenInputs *g, int index) {
+    const char *name = g->ports->at[index].name;
+    if (tile_spec_find(g->tiles, name)) return g->world->size / count_tiles(g->tiles, name) - 1;
+    int n = 0;
+    for (int rank = 1; g->digests && rank < g->world->size; rank++)
+        n += g->digests[(int64_t)rank * g->ports->n + index] != 0;
+    return n;
+}
+
+CopyTerm *copy_terms(Arena *a, const GivenInputs *g) {
+    CopyTerm *terms = NEW_ARRAY(a, CopyTerm, g->own->n);
+    for (int i = 0; i < g->own->n; i++) {
+        const char *name = g->own->at[i].name;
+        const int index = (int)(port_find(g->ports, name) - g->ports->at);
+        const int rank = g->world->rank, tile = rank % count_tiles(g->tiles, name);
+        terms[i] = (CopyTerm){.factor = (uint64_t)(rank == tile ? -count_copies(g, index) : 1),
+                              .seed = (uint64_t)index << 32 | (uint64_t)tile};
+    }
+    return terms;
+}
+
+uint64_t copy_checksum(CopyTerm term, const Tensor *input) {
+    if (!term.factor) return 0;
+    /* Mixed, since a short input's hash under one seed can be another's under another. */
+    const uint64_t words[] = {XXH3_64bits(input->data, (size_t)type_bytes(&input->type)),
+                              term.seed};
+    return term.factor * XXH3_64bits(words, sizeof words);
 }

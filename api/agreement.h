@@ -16,6 +16,7 @@ typedef struct {
     const Ports *ports;
     TileSpecs tiles;
     const NamedTensors *own;
+    bool has_copies;   /* On some rank; known once they have been gathered. */
     uint64_t *digests; /* On rank 0, once gathered: by rank and then by port. */
 } GivenInputs;
 
@@ -27,3 +28,14 @@ Status gather_digests(Arena *a, GivenInputs *g);
 
 /* On rank 0. Refuses a copy that differs from that of the first rank to have it. */
 Status compare_digests(Ctx *cx, const GivenInputs *g);
+
+/* Copies can also be compared by one sum over all ranks. Of the k ranks that give the same input or
+ * tile, the first adds 1 - k times its hash and each other its hash, so equal copies cancel. */
+typedef struct {
+    uint64_t factor, seed;
+} CopyTerm;
+
+/* One for each of this rank's inputs, for runs in which every rank gives what it has given now. */
+CopyTerm *copy_terms(Arena *a, const GivenInputs *g);
+
+uint64_t copy_checksum(CopyTerm term, const Tensor *input);

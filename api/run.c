@@ -8,34 +8,18 @@ typedef struct {
     const meshc_tensor *given;
     size_t n_given;
     const char *refusal; /* The caller's own. */
-    Arena *arena;
-    NamedTensors own; /* This rank's tiles, and the whole inputs that it gives. */
+    NamedTensors own;    /* This rank's tiles, and the whole inputs that it gives. */
     GivenInputs copies;
-    const Type *tile_types; /* On rank 0. */
-    NamedTensors outputs;
+
+    /* On rank 0: */
+    const Type *tile_types;
+    NamedTensors whole, outputs;
 } Run;
-
-static bool overlap(const Tensor *a, const Tensor *b) {
-    uintptr_t start = (uintptr_t)a->data, other = (uintptr_t)b->data;
-    return start < other + (uintptr_t)type_bytes(&b->type) &&
-           other < start + (uintptr_t)type_bytes(&a->type);
-}
-
-/* Copies the tensor if it shares memory with one of the others. */
-static Status move_apart(Arena *a, const NamedTensors *others, Tensor *t) {
-    for (int i = 0; i < others->n; i++) {
-        if (!overlap(t, &others->at[i].tensor)) continue;
-        const Tensor old = *t;
-        TRY(tensor_allocate(a, NO_LOC, &old.type, t));
-        return tensor_read(&old, 0, type_bytes(&old.type), t->data);
-    }
-    return STATUS_OK;
-}
 
 static Status take_inputs(Ctx *cx, void *run) {
     Run *r = run;
     meshc_session *s = r->session;
-    Arena *a = r->arena;
+    Arena *a = s->per_call;
     if (r->refusal) return REFUSE(cx, NO_LOC, "%s", r->refusal);
     TRY(require_names(cx, r->given, r->n_given));
     InputTally tally = input_tally_new(a, &s->signature);
@@ -43,8 +27,7 @@ static Status take_inputs(Ctx *cx, void *run) {
         bool is_needed = s->world.rank == 0 || tile_spec_find(s->settings.tiles, r->given[i].name);
         if (!is_needed && !r->given[i].data) continue;
         TRY(admit_input(&tally, &r->given[i], &r->own));
-        /* The run would overwrite a result of the run before. */
-        TRY(move_apart(a, &s->gathered, &r->own.at[r->own.n - 1].tensor));
+        TRY(results_release_input(a, &s->latest, &r->own.at[r->own.n - 1].tensor));
     }
     return STATUS_OK;
 }
@@ -53,23 +36,27 @@ static Status take_inputs(Ctx *cx, void *run) {
 static Status lead_run(Ctx *cx, void *run) {
     Run *r = run;
     meshc_session *s = r->session;
-    Request request = {.runs = 1, .call = s->settings.tiles.n ? "" : NULL};
-    TRY(tiles_join(r->arena, &s->world, s->settings.tiles, r->tile_types, &r->own,
-                   &request.inputs));
-    TRY(signature_check(r->arena, &s->signature, &request.inputs));
+    TRY(tiles_join(s->per_call, &s->world, s->settings.tiles, r->tile_types, &r->own, &r->whole));
+    TRY(signature_check(s->per_call, &s->signature, &r->whole));
     TRY(compare_digests(cx, &r->copies));
     const Reply *reply;
-    session_submit(s->session, request);
+    session_submit(
+        s->session,
+        (Request){.inputs = r->whole, .runs = 1, .call = s->settings.tiles.n ? "" : NULL});
     TRY(session_wait(s->session, &reply));
-    s->gathered = reply->outputs;
+    r->outputs = reply->outputs;
     return STATUS_OK;
 }
 
 static Status place_tiles(Ctx *cx, void *run) {
     (void)cx;
     Run *r = run;
-    const meshc_session *s = r->session;
-    return tiles_place(r->arena, &s->world, s->settings.tiles, s->session, &r->own, &r->outputs);
+    meshc_session *s = r->session;
+    Results *results = &s->latest;
+    TRY(tiles_allocate(results->arena, &s->world, s->settings.tiles, s->session,
+                       &results->tensors));
+    tiles_attach(s->settings.tiles, s->session, &r->own, &results->tensors);
+    return STATUS_OK;
 }
 
 static Status place_all_tiles(Ctx *cx, void *run, const void *call) {
@@ -77,33 +64,15 @@ static Status place_all_tiles(Ctx *cx, void *run, const void *call) {
     return world_together(cx, &((Run *)run)->session->world, place_tiles, run);
 }
 
-/* An output that is just an input lies in the caller's memory, so it is copied to outlast the call.
- */
-static Status publish_results(Ctx *cx, void *run) {
+static Status complete_results(Ctx *cx, void *run) {
     (void)cx;
     Run *r = run;
-    meshc_session *s = r->session;
-    for (int i = 0; i < s->gathered.n; i++) {
-        NamedTensor output = s->gathered.at[i];
-        TRY(move_apart(r->arena, &r->own, &output.tensor));
-        PUSH(r->arena, &r->outputs, output);
-    }
-    s->results = publish_tensors(r->arena, &r->outputs);
-    return STATUS_OK;
+    return results_complete(&r->session->latest, &r->outputs, &r->own);
 }
 
-static Status run_once(Ctx *cx, void *run) {
-    Run *r = run;
+/* Rank 0 checks what all ranks give, and commands the run. */
+static Status run_anew(Ctx *cx, Run *r, Status taken) {
     meshc_session *s = r->session;
-    r->arena = s->per_run[1];
-    s->per_run[1] = s->per_run[0];
-    s->per_run[0] = r->arena;
-    arena_reset(r->arena);
-
-    Status taken = ctx_guard(cx, take_inputs, r);
-    if (taken != STATUS_OK && s->world.rank != 0)
-        ctx_fail(cx, taken, NO_LOC, "on rank %d: %s", s->world.rank, cx->message);
-    forget_results(s);
     r->copies = (GivenInputs){.world = &s->world,
                               .ports = &s->signature.inputs,
                               .tiles = s->settings.tiles,
@@ -111,11 +80,25 @@ static Status run_once(Ctx *cx, void *run) {
     CallKind call = gives_copies(&r->copies) ? CALL_RUN_WITH_COPIES : CALL_RUN;
     TRY(vote_on_call(s, taken == STATUS_OK ? call : CALL_RUN_REFUSED, &call));
     if (call == CALL_RUN_REFUSED) return world_agree(cx, &s->world, taken);
-    if (call == CALL_RUN_WITH_COPIES) TRY(gather_digests(r->arena, &r->copies));
-    TRY(tiles_gather(r->arena, &s->world, s->settings.tiles, &r->own, &r->tile_types));
-    Status status = session_lead(s->session, &(Leader){lead_run, place_all_tiles, .user = r});
-    if (status == STATUS_OK) status = world_together(cx, &s->world, publish_results, r);
-    if (status != STATUS_OK) forget_results(s);
+    if (call == CALL_RUN_WITH_COPIES) TRY(gather_digests(s->per_call, &r->copies));
+    TRY(tiles_gather(s->per_call, &s->world, s->settings.tiles, &r->own, &r->tile_types));
+    swap_results(s);
+    results_clear(&s->latest);
+    TRY(session_lead(s->session, &(Leader){lead_run, place_all_tiles, .user = r}));
+    TRY(world_together(cx, &s->world, complete_results, r));
+    return repeat_arrange(s, &r->copies, &r->whole);
+}
+
+static Status run_once(Ctx *cx, void *run) {
+    Run *r = run;
+    meshc_session *s = r->session;
+    Status taken = ctx_guard(cx, take_inputs, r);
+    if (taken != STATUS_OK && s->world.rank != 0)
+        ctx_fail(cx, taken, NO_LOC, "on rank %d: %s", s->world.rank, cx->message);
+    s->has_results = false;
+    Status status = repeat_run(s, taken == STATUS_OK ? &r->own : NULL);
+    if (status == STATUS_DIFFERS) status = run_anew(cx, r, taken);
+    s->has_results = status == STATUS_OK;
     return status;
 }
 
@@ -128,17 +111,38 @@ meshc_status meshc_private_refuse(meshc_session *session, const char *why) {
 }
 
 const meshc_tensor *meshc_result(const meshc_session *session, const char *name) {
-    return session ? public_tensor_find(&session->results, name) : NULL;
+    return session && session->has_results ? public_tensor_find(&session->latest.published, name)
+                                           : NULL;
 }
 
-static Status forget_state(Ctx *cx, void *session) {
+typedef struct {
+    meshc_session *session;
+    NamedTensors saved;
+} Reset;
+
+static Status save_outputs(Ctx *cx, void *reset) {
     (void)cx;
-    meshc_session *s = session;
+    Reset *r = reset;
+    const meshc_session *s = r->session;
+    if (!s->repeat.is_due || !s->has_results) return STATUS_OK;
+    return results_save(s->per_call, &s->latest, &r->saved);
+}
+
+/* The results outlast a reset, so they are put back after the repeat that it declines. */
+static Status forget_state(Ctx *cx, void *reset) {
+    Reset *r = reset;
+    meshc_session *s = r->session;
+    const Status saved = ctx_guard(cx, save_outputs, r);
+    s->has_results &= saved == STATUS_OK;
+    const Status declined = repeat_run(s, NULL);
+    results_restore(&s->latest, &r->saved);
+    if (declined != STATUS_DIFFERS) return declined;
     TRY(vote_on_call(s, CALL_RESET, &(CallKind){0}));
+    TRY(world_agree(cx, &s->world, saved == STATUS_OK ? saved : STATUS_FAILED));
     if (s->world.rank == 0) session_forget_state(s->session);
     return STATUS_OK;
 }
 
 meshc_status meshc_reset(meshc_session *session) {
-    return call_together(session, forget_state, session);
+    return call_together(session, forget_state, &(Reset){session});
 }

@@ -7,6 +7,7 @@
 #include "api/modes.h"
 #include "api/status.h"
 #include "base/source.h"
+#include "driver/model/tiled.h"
 #include "driver/option.h"
 #include "driver/session/job_config.h"
 #include "driver/session/warm_up.h"
@@ -34,7 +35,7 @@ static meshc_status collectively(meshc_session *s, Status (*body)(Ctx *, void *)
 static void end_session(meshc_session *s) {
     if (s->has_ended) return;
     s->has_ended = true;
-    forget_results(s);
+    s->has_results = false;
     if (s->running && !world_is_lost(&s->world)) arena_reset(s->running);
     world_close(&s->cx, &s->world);
 }
@@ -61,7 +62,10 @@ meshc_status call_together(meshc_session *s, Status (*body)(Ctx *, void *), void
     if (s->has_ended)
         return fail_early(MESHC_LOST, "the session has ended, since a rank closed it or MPI ended");
     s->cx.message[0] = '\0';
-    return collectively(s, body, argument);
+    meshc_status status = collectively(s, body, argument);
+    /* MPI may still read the memory of a call whose messages never ended. */
+    if (!world_is_lost(&s->world)) arena_reset(s->per_call);
+    return status;
 }
 
 /* ---- Closing */
@@ -69,7 +73,8 @@ meshc_status call_together(meshc_session *s, Status (*body)(Ctx *, void *), void
 static void leave(void *session) {
     meshc_session *s = session;
     s->finalize_hook.call = NULL;
-    if (!s->has_ended) vote_on_call(s, CALL_CLOSE, &(CallKind){0});
+    if (!s->has_ended && repeat_run(s, NULL) == STATUS_DIFFERS)
+        vote_on_call(s, CALL_CLOSE, &(CallKind){0});
     end_session(s);
 }
 
@@ -117,7 +122,7 @@ static Status read_model(Ctx *cx, void *opening) {
     TRY(job_configure(&cx->arena, o->found, &o->share, &s->model));
     if (s->settings.save_mesh)
         TRY(job_save_config(&cx->arena, &s->model, o->path, s->settings.save_mesh));
-    return tiles_check_request(cx, s->model.options);
+    return tiles_check_request(cx, &s->model);
 }
 
 static Status join(Ctx *cx, Opening *o) {
@@ -183,7 +188,10 @@ static Status open_session(Ctx *cx, void *opening) {
     if (s->settings.tuning) TRY(tune_share(cx, w, s->settings.tuning, &options.tuning));
     s->running = arena_child(a);
     s->session = session_new(s->running, w, &s->model, &options);
-    for (int i = 0; i < COUNT_OF(s->per_run); i++) s->per_run[i] = arena_child(a);
+    s->per_call = arena_child(a);
+    s->repeat.arena = arena_child(a);
+    s->latest.arena = arena_child(a);
+    s->spare.arena = arena_child(a);
     TRY(session_lead(s->session, &(Leader){load_model, .user = s}));
     TRY(share_signature(a, w, &s->signature));
     TRY(tiles_check_names(a, s->settings.tiles, &s->signature));

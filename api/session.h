@@ -1,6 +1,8 @@
 /* A session of meshc.h, as opening it and running it both know it. */
 #pragma once
 
+#include "api/repeat.h"
+#include "api/results.h"
 #include "api/settings.h"
 #include "api/tiles.h"
 #include "base/notices.h"
@@ -22,15 +24,17 @@ struct meshc_session {
     Arena *running; /* All that must end before the world does. */
     Session *session;
     bool has_ended; /* Nothing collective can follow. */
+    Repeat repeat;
 
-    Arena *per_run[2]; /* Of the latest run and of the one before, whose results it may read. */
-    PublicTensors results;
-    NamedTensors gathered; /* On rank 0: the whole ones, in the memory that runs work in. */
+    Arena *per_call;
+    Results latest, spare; /* A run fills the spare ones, since it may read the latest. */
+    bool has_results;      /* The latest run has succeeded. */
 };
 
-static inline void forget_results(meshc_session *s) {
-    s->results = (PublicTensors){0};
-    s->gathered = (NamedTensors){0};
+static inline void swap_results(meshc_session *s) {
+    const Results older = s->latest;
+    s->latest = s->spare;
+    s->spare = older;
 }
 
 /* Sets `inputs` and `outputs`. */
@@ -46,8 +50,9 @@ typedef enum {
 } CallKind;
 
 /* Collective. Ranks in different calls would wait for each other for ever, so each call begins with
- * this vote. Fails unless all ranks run, or all reset. */
+ * repeat_run, and unless that has settled it, with this vote. Fails unless all ranks run, or all
+ * reset. */
 Status vote_on_call(meshc_session *s, CallKind own, CallKind *first);
 
-/* Runs `body`, which is collective and must vote first. */
+/* Runs `body`, which is collective and must begin so. */
 meshc_status call_together(meshc_session *s, Status (*body)(Ctx *, void *), void *argument);

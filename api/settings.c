@@ -3,27 +3,10 @@
 #include "driver/environment.h"
 #include "driver/option.h"
 
-/* NAME=AxB... */
-static const char *read_tile_spec(Ctx *cx, const char *text, void *field) {
-    TileSpecs *tiles = field;
-    char *name = arena_strdup(&cx->arena, text), *rest = strrchr(name, '=');
-    const char *wanted = "expected a name and the number of parts of each axis, such as u=2x3";
-    if (!rest || rest == name) return wanted;
-    *rest++ = '\0';
-    if (tile_spec_find(*tiles, name)) return "it was given tiles before";
-    TileSpec tile = {name};
-    for (int parts; rest && tile.parts.n < MAX_RANK;) {
-        if (read_ranks(cx, strsep(&rest, "x"), &parts)) return wanted;
-        PUSH(&cx->arena, &tile.parts, parts);
-    }
-    PUSH(&cx->arena, tiles, tile);
-    return rest ? "no tensor has that many axes" : NULL;
-}
-
 #define FIELD(member) offsetof(Settings, member)
 
 static const Option options[] = {
-    OPTION("--tile", "NAME=AxB", read_tile_spec, tiles, NULL),
+    OPTION("--tile", "NAME=AxB", read_tiles, tiles, NULL),
 #include "driver/session/session_options.def"
 };
 

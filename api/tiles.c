@@ -1,35 +1,6 @@
 #include "api/tiles.h"
 
-#include "driver/option.h"
 #include "launcher/run/distributed.h"
-
-Status tiles_check_request(Ctx *cx, const LowerOptions *options) {
-    const int n_ranks = options->n_ranks;
-    const CarryPairs state = options->resident.carried;
-    const TileSpecs specs = options->resident.tiled;
-    for (const TileSpec *s = specs.at; s && s < specs.at + specs.n; s++) {
-        int64_t n_tiles = 1;
-        for (int d = 0; d < s->parts.n; d++)
-            n_tiles = min_i64(n_tiles * s->parts.at[d], MAX_ELEMENTS / MAX_DEVICES);
-        if (n_ranks % n_tiles)
-            return USAGE(cx, "--tile %s: the number of tiles must divide that of the ranks, %d",
-                         s->name, n_ranks);
-        if (carried_input(state, s->name) || carried_output(state, s->name))
-            return USAGE(cx, "--tile %s: it is carried, so it stays inside the session", s->name);
-    }
-    return STATUS_OK;
-}
-
-Status tiles_check_names(Arena *a, TileSpecs specs, const Signature *signature) {
-    Ports all = {0};
-    for (int i = 0; i < signature->inputs.n; i++) PUSH(a, &all, signature->inputs.at[i]);
-    for (int i = 0; i < signature->outputs.n; i++) PUSH(a, &all, signature->outputs.at[i]);
-    const Port *port;
-    for (int i = 0; i < specs.n; i++)
-        if (port_require(a, &all, "input or output", specs.at[i].name, &port))
-            return REFUSE(a->cx, NO_LOC, "--tile: %s", a->cx->message);
-    return STATUS_OK;
-}
 
 /* A tile that is not given has no element type. */
 Status tiles_gather(Arena *a, const World *w, TileSpecs specs, const NamedTensors *own,
@@ -90,23 +61,29 @@ Status tiles_join(Arena *a, const World *w, TileSpecs specs, const Type *types,
     return STATUS_OK;
 }
 
-Status tiles_place(Arena *a, const World *w, TileSpecs specs, Session *session,
-                   const NamedTensors *own, NamedTensors *outputs) {
+Status tiles_allocate(Arena *a, const World *w, TileSpecs specs, const Session *session,
+                      NamedTensors *outputs) {
     const TileArguments *all = session_tile_arguments(session);
     for (const TileArgument *tile = all->at; tile && tile < all->at + all->n; tile++) {
         const TileSpec *spec = tile_spec_find(specs, tile->name);
-        if (!spec) continue; /* It is carried state. */
-        if (tile->is_output) {
-            DistTensor t;
-            TRY(dist_like(a, session_compiled(session)->lowered, tile->value, &t));
-            NamedTensor output = {spec->name};
-            Type type = dist_tile(&t, w->rank);
-            TRY(tensor_allocate(a, NO_LOC, &type, &output.tensor));
-            PUSH(a, outputs, output);
-        }
-        session_set_tile(
-            session, tile,
-            named_tensor_find(tile->is_output ? outputs : own, spec->name)->tensor.data);
+        if (!spec || !tile->is_output) continue;
+        DistTensor t;
+        TRY(dist_like(a, session_compiled(session)->lowered, tile->value, &t));
+        NamedTensor output = {spec->name};
+        Type type = dist_tile(&t, w->rank);
+        TRY(tensor_allocate(a, NO_LOC, &type, &output.tensor));
+        PUSH(a, outputs, output);
     }
     return STATUS_OK;
+}
+
+void tiles_attach(TileSpecs specs, Session *session, const NamedTensors *own,
+                  const NamedTensors *outputs) {
+    const TileArguments *all = session_tile_arguments(session);
+    for (const TileArgument *tile = all->at; tile && tile < all->at + all->n; tile++) {
+        if (!tile_spec_find(specs, tile->name)) continue; /* It is carried state. */
+        session_set_tile(
+            session, tile,
+            named_tensor_find(tile->is_output ? outputs : own, tile->name)->tensor.data);
+    }
 }

@@ -5,12 +5,6 @@
 #include "api/tensors.h"
 #include "driver/session/session.h"
 
-/* Refuses tiles that do not divide the ranks, or that are carried. */
-Status tiles_check_request(Ctx *cx, const LowerOptions *options);
-
-/* Refuses a name that is no input or output. */
-Status tiles_check_names(Arena *a, TileSpecs specs, const Signature *signature);
-
 /* Collective. Rank 0 gets the types of all ranks' `own` tiles, by rank and then by spec. */
 Status tiles_gather(Arena *a, const World *w, TileSpecs specs, const NamedTensors *own,
                     const Type **types);
@@ -20,7 +14,10 @@ Status tiles_gather(Arena *a, const World *w, TileSpecs specs, const NamedTensor
 Status tiles_join(Arena *a, const World *w, TileSpecs specs, const Type *types,
                   const NamedTensors *own, NamedTensors *whole);
 
-/* For a prepared session: hands it this rank's tiles of the inputs, and allocates its tiles of the
- * outputs, which it adds to `outputs`. */
-Status tiles_place(Arena *a, const World *w, TileSpecs specs, Session *session,
-                   const NamedTensors *own, NamedTensors *outputs);
+/* For a prepared session: adds memory for this rank's tiles of the outputs to `outputs`. */
+Status tiles_allocate(Arena *a, const World *w, TileSpecs specs, const Session *session,
+                      NamedTensors *outputs);
+
+/* Hands it those, and this rank's `own` tiles of the inputs. */
+void tiles_attach(TileSpecs specs, Session *session, const NamedTensors *own,
+                  const NamedTensors *outputs);

@@ -3,6 +3,7 @@
 #include "base/out_file.h"
 #include "cli/report.h"
 #include "cli/start.h"
+#include "driver/model/tiled.h"
 
 static Status run(Ctx *cx, const Args *args) {
     if (!args->plan) return USAGE(cx, "missing -o PLAN, the file to write");
@@ -10,9 +11,10 @@ static Status run(Ctx *cx, const Args *args) {
     NamedTensors inputs;
     TRY(start_alone(cx, args, &model, &inputs));
     if (!model.plan.description && same_file(args->plan, args->operand))
-        return USAGE(cx, "-o %s would overwrite the model; name another file", args->plan);
+        return USAGE(cx, "--tile -o %s would overwrite the model; name another file", args->plan);
     Compiled compiled;
     TRY(model_lower(cx, &model, &inputs, NULL, &compiled));
+    TRY(tiles_check_model(cx, &model, &compiled));
     TRY(model_save_plan(&cx->arena, &model, &compiled, args->plan));
     printf("%s: %s\n", printable(&cx->arena, args->plan), distribution_text(&cx->arena, &compiled));
     return STATUS_OK;

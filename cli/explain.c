@@ -8,6 +8,7 @@
 #include "cli/page/page.h"
 #include "cli/report.h"
 #include "cli/start.h"
+#include "driver/model/tiled.h"
 #include "ir/text.h"
 #include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
@@ -80,8 +81,22 @@ static void print_ranks(Arena *a, const Explanation *e) {
     }
 }
 
+/* As --tile has it. */
+static const char *tiles_text(Arena *a, const Layout *layout, const Type *type) {
+    Text text = {.arena = a};
+    for (int axis = 0; axis < max_i64(type->rank, 1); axis++) {
+        int parts = 1;
+        for (int d = 0; d < layout->mesh->n_dims; d++)
+            if (layout->splits[d].kind != SPLIT_WHOLE && layout->splits[d].axis == axis)
+                parts *= layout->mesh->dims[d].size;
+        text_printf(&text, "%s%d", axis ? "x" : "the callers' tiles ", parts);
+    }
+    return text.data;
+}
+
 static const char *place_text(Arena *a, const Layout *layout, const Type *type) {
     if (same_text(layout->mesh->name, HOST_MESH)) return "rank 0";
+    if (after_prefix(layout->mesh->name, TILE_MESH_PREFIX)) return tiles_text(a, layout, type);
     const char *name = printable(a, layout->mesh->name);
     Layout shown = *layout;
     shown.star = false;
@@ -168,6 +183,7 @@ static Status run(Ctx *cx, const Args *args) {
     TRY(start_alone(cx, args, &model, &inputs));
     Compiled compiled;
     TRY(model_lower(cx, &model, &inputs, NULL, &compiled));
+    TRY(tiles_check_model(cx, &model, &compiled));
     Explanation e;
     TRY(explain(cx, &model, &inputs, &compiled, args->html != NULL, &e));
     if (args->html) TRY(page_write(&cx->arena, args->html, &model, &compiled, &e));
@@ -182,4 +198,4 @@ static Status run(Ctx *cx, const Args *args) {
 
 DEFINE_COMMAND(explain, .operand = "MODEL",
                .summary = "Show placement, memory, traffic and predicted time, without running",
-               .options = LOWERING_OPTIONS "--carry --json --html --names ");
+               .options = LOWERING_OPTIONS "--carry --tile --json --html --names ");

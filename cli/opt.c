@@ -2,6 +2,7 @@
 
 #include "bind/bind.h"
 #include "cli/start.h"
+#include "driver/model/tiled.h"
 #include "ir/text.h"
 #include "lowering/canonical/cut.h"
 #include "lowering/pipeline.h"
@@ -46,6 +47,7 @@ static Status check_options_apply(Ctx *cx, const Args *args, const Module *m) {
         {"--split", !strategy_is_auto(o->split) && m->form > FORM_PLACED},
         {"--microbatches", o->microbatches && m->form > FORM_SHARDED},
         {"--carry", o->carry.n && m->form > FORM_SHARDED},
+        {"--tile", o->resident.tiled.n && m->form != FORM_SOURCE},
     };
     for (int i = 0; i < COUNT_OF(options); i++)
         if (options[i].too_late)
@@ -60,6 +62,7 @@ static Status run(Ctx *cx, const Args *args) {
     NamedTensors inputs;
     TRY(start_alone(cx, args, &model, &inputs));
     TRY(check_options_apply(cx, args, model.source));
+    TRY(tiles_check_model(cx, &model, NULL));
     Lowering l =
         lowering_start(cx, model.source, model.options, model_shapes(&cx->arena, &model, &inputs));
     l.may_cut = may_be_cut(model.source, model.options);
@@ -81,5 +84,5 @@ static void list_passes(void) {
 }
 
 DEFINE_COMMAND(opt, .operand = "FILE", .summary = "Run passes and print the IR",
-               .options = LOWERING_OPTIONS "--carry --pass --print-after-all --time-passes ",
+               .options = LOWERING_OPTIONS "--carry --tile --pass --print-after-all --time-passes ",
                .more_help = list_passes);

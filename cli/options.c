@@ -106,6 +106,8 @@ static const Option options[] = {
     OPTION("--inputs", "FILE", read_each_text, inputs.archives,
            "named inputs, as .npz or .safetensors"),
     OPTION("--random-inputs", NULL, read_flag, inputs.random, "make up the other inputs, seeded"),
+    OPTION("--tile", "NAME=AxB", read_tiles, lowering.resident.tiled,
+           "as for meshc_open: each rank's caller has a tile of this input or output"),
 
 #include "driver/session/session_options.def"
 

@@ -6,6 +6,7 @@
 #include "cli/report.h"
 #include "cli/terminal.h"
 #include "driver/model/pins.h"
+#include "driver/model/tiled.h"
 #include "driver/outputs.h"
 #include "driver/session/job_config.h"
 #include "driver/trace.h"
@@ -19,6 +20,7 @@ Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs
         request.threads = threads_in_environment();
     request.guess_dims = true;
     TRY(model_set_request(&cx->arena, model, request));
+    TRY(tiles_check_request(cx, model));
     return inputs_gather(&cx->arena, model, &args->inputs, inputs);
 }
 

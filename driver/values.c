@@ -127,6 +127,22 @@ const char *read_dim(Ctx *cx, const char *text, void *field) {
     return NULL;
 }
 
+const char *read_tiles(Ctx *cx, const char *text, void *field) {
+    TileSpecs *tiles = field;
+    char *name = arena_strdup(&cx->arena, text), *rest = strrchr(name, '=');
+    const char *wanted = "expected a name and the number of parts of each axis, such as u=2x3";
+    if (!rest || rest == name) return wanted;
+    *rest++ = '\0';
+    if (tile_spec_find(*tiles, name)) return "it was given tiles before";
+    TileSpec tile = {name};
+    for (int parts; rest && tile.parts.n < MAX_RANK;) {
+        if (read_ranks(cx, strsep(&rest, "x"), &parts)) return wanted;
+        PUSH(&cx->arena, &tile.parts, parts);
+    }
+    PUSH(&cx->arena, tiles, tile);
+    return rest ? "no tensor has that many axes" : NULL;
+}
+
 const char *read_rows(Ctx *cx, const char *text, void *field) {
     RowRange *rows = field;
     *rows = (RowRange){.given = true, .end = INT64_MAX};

@@ -23,5 +23,6 @@ ValueReader read_fork;        /* LowerOptions */
 ValueReader read_quantize;    /* const char * */
 ValueReader read_activations; /* const char * */
 ValueReader read_dim;         /* LowerOptions */
+ValueReader read_tiles;       /* TileSpecs: one more NAME=AxB... */
 ValueReader read_rows;        /* RowRange */
 ValueReader read_input;       /* StringVec: one more NAME=FILE */

@@ -48,5 +48,9 @@ foreach(name api_client solver)
   add_dependencies(unit_tests ${name})
 endforeach()
 
+add_library(count_calls MODULE EXCLUDE_FROM_ALL api/count_calls.c)
+target_link_libraries(count_calls PRIVATE MPI::MPI_C)
+add_dependencies(unit_tests count_calls)
+
 # Nothing runs the benchmarks' programs here, but they must keep building.
 add_dependencies(unit_tests matmul_timer quantised_timer fma_peak memory_peak transfers_mpi jacobi_mpi)

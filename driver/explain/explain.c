@@ -68,6 +68,8 @@ static Status best_time_on(const Lowering *typed, int n_ranks, const Strategy *n
 }
 
 static Status advise(const Lowering *typed, Explanation *out) {
+    if (typed->options->resident.tiled.n)
+        return STATUS_OK; /* Other ranks would have other tiles. */
     int n = typed->options->n_ranks, fewer = n / 2;
     const Strategy *best = &out->alternatives.at[0].split;
     double now = out->alternatives.at[0].predicted_ms, other = 0;

@@ -195,5 +195,6 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     describe_dims(a, m->source, compiled->lowered, &d);
     const bool depends_on_values =
         compiled->shape_inputs.n || compiled->rest || compiled->assumes_unclamped;
-    return plan_write(a, path, d, m->source, depends_on_values ? NULL : compiled->lowered);
+    const bool is_reusable = !depends_on_values && !any_resident(o->resident);
+    return plan_write(a, path, d, m->source, is_reusable ? compiled->lowered : NULL);
 }

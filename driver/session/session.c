@@ -22,7 +22,7 @@ struct Session {
 
     Leader leader;
     CommandQueue *commands; /* NULL for a lone rank, and before the first session_lead. */
-    RankCommand command;
+    RankCommand command, last_run;
     enum { NO_COMMAND, COMMAND_IS_NEW, COMMAND_REPEATS } command_state;
     bool is_in_collective; /* A jump that leaves this set has left the others waiting. */
     bool has_moved;        /* In this poll. */
@@ -58,10 +58,12 @@ static void give_reply(Session *s, Reply reply) {
 
 /* ---- On every rank: executing commands */
 
+static const NamedTensors *command_inputs(const Session *s, const RankCommand *c) {
+    return c->carries ? &s->carry.inputs : part_inputs(&s->parts, &s->request.inputs);
+}
+
 static Status prepare_run(Session *s, const RankCommand *c) {
-    const NamedTensors *inputs =
-        c->carries ? &s->carry.inputs : part_inputs(&s->parts, &s->request.inputs);
-    LoadedProgram *p = program_cache_use(s->programs, c->program, inputs);
+    LoadedProgram *p = program_cache_use(s->programs, c->program, command_inputs(s, c));
     if (c->carries && !s->state) TRY(state_open(s->lasting, s->world, s->carry.pairs, &s->state));
     const StateRun run = {.restarts = c->restarts,
                           .relinks = c->relinks,
@@ -77,9 +79,16 @@ static uint64_t next_random_key(Session *s) {
     return random_at(random_at(random_at(seed, 0), s->n_runs), (uint64_t)s->parts.n_done);
 }
 
+static void start_run(Session *s, int slot) {
+    LoadedProgram *p = program_cache_latest(s->programs);
+    if (s->world->rank == 0) loaded_set_random_key(p, slot, next_random_key(s));
+    scheduler_start(&s->scheduler, p, slot, s->request.tag, s->is_recording ? &s->record : NULL);
+}
+
 static void execute_run(Session *s, RankCommand *c) {
     Status status = s->command_state == COMMAND_IS_NEW ? prepare_run(s, c) : STATUS_OK;
     s->command_state = NO_COMMAND;
+    s->last_run = *c;
     s->is_recording = status == STATUS_OK && c->records && c->runs == 1;
     if (s->is_recording) status = record_begin(s->lasting, s->world, &s->record);
     if (status != STATUS_OK || c->runs == 0) {
@@ -90,10 +99,7 @@ static void execute_run(Session *s, RankCommand *c) {
                               .is_internal_error = status == STATUS_FAILED});
         return;
     }
-    if (s->world->rank == 0)
-        loaded_set_random_key(program_cache_latest(s->programs), c->slot, next_random_key(s));
-    scheduler_start(&s->scheduler, program_cache_latest(s->programs), c->slot, s->request.tag,
-                    s->is_recording ? &s->record : NULL);
+    start_run(s, c->slot);
     if (--c->runs) s->command_state = COMMAND_REPEATS;
 }
 
@@ -160,8 +166,8 @@ static Status send_command(Session *s, RankCommand *c) {
     return s->commands ? command_queue_send(s->commands, c, waits) : STATUS_OK;
 }
 
-/* Sets the command's program, or -1. In that case it compiles one, once no run is in flight. */
-static Status choose_program(Ctx *cx, void *session) {
+/* Sets the command's program, or -1. */
+static Status find_program(Ctx *cx, void *session) {
     (void)cx;
     Session *s = session;
     const Model *model = program_cache_model(s->programs);
@@ -177,7 +183,15 @@ static Status choose_program(Ctx *cx, void *session) {
     }
     c->program = program_cache_find(s->programs, inputs, c->carries && !c->restarts);
     if (c->program >= 0) s->carry.n_misses = 0;
-    if (c->program >= 0 || is_running(s)) return STATUS_OK;
+    return STATUS_OK;
+}
+
+/* If there is none, it compiles one, once no run is in flight. */
+static Status choose_program(Ctx *cx, void *session) {
+    Session *s = session;
+    TRY(find_program(cx, s));
+    if (s->command.program >= 0 || is_running(s)) return STATUS_OK;
+    const NamedTensors *inputs = command_inputs(s, &s->command);
     s->has_compiled = true;
     bool pages = s->state && !s->avoids_pages && carry_wants_pages(&s->carry, s->state);
     TRY(program_cache_compile(s->programs, inputs, pages ? s->carry.growing : (StringVec){0}));
@@ -231,6 +245,9 @@ static Status dispatch_request(Session *s) {
     s->parts.is_running = part->rest || part->assumes_unclamped || parts_have_begun(&s->parts);
     c->runs = c->carries || s->parts.is_running ? min_i64(r->runs, 1) : r->runs;
     c->records = r->records && c->runs == r->runs && !part->rest;
+    c->may_repeat = !part->rest && !parts_have_begun(&s->parts) &&
+                    (!c->carries || r->inputs.n == s->carry.others.n);
+    c->speculates = part->assumes_unclamped;
     c->calls = r->call != NULL;
     if (r->call) memcpy(c->call, r->call, r->call_bytes);
     r->call = NULL;
@@ -391,4 +408,38 @@ const TileArguments *session_tile_arguments(const Session *s) {
 
 void session_set_tile(Session *s, const TileArgument *tile, void *data) {
     program_cache_latest(s->programs)->arguments[tile->index].data = data;
+}
+
+/* ---- Repeating a run */
+
+bool session_may_repeat(Session *s) {
+    return s->last_run.may_repeat &&
+           (!s->state || state_is_steady(s->state, program_cache_latest(s->programs)));
+}
+
+bool session_prepare_repeat(Session *s, const NamedTensors *inputs) {
+    const RankCommand *c = &s->last_run;
+    if (s->world->rank != 0) return true;
+    s->request = (Request){.inputs = *inputs};
+    if (ctx_guard(s->cx, find_program, s) != STATUS_OK) return false;
+    if (s->command.program != c->program || s->command.restarts) return false;
+    /* It is the most recently used program already, so the other ranks need not note this use. */
+    program_cache_use(s->programs, c->program, command_inputs(s, c));
+    return true;
+}
+
+Status session_repeat(Session *s, Vote vote, NamedTensors *outputs) {
+    if (world_is_lost(s->world)) return world_loss(s->cx, s->world);
+    const RankCommand *c = &s->last_run;
+    LoadedProgram *p = program_cache_latest(s->programs);
+    if (s->state) TRY(state_arrange(s->state, p, (StateRun){0}));
+    const uint64_t n_runs = s->n_runs;
+    executor_vote(p->executor, c->slot, vote);
+    start_run(s, c->slot);
+    const Reply *reply;
+    Status status = session_wait(s, &reply);
+    if (status == STATUS_OK) *outputs = reply->outputs;
+    if (status != STATUS_OK && c->speculates && !world_is_lost(s->world)) status = STATUS_DIFFERS;
+    if (status == STATUS_DIFFERS) s->n_runs = n_runs;
+    return status;
 }

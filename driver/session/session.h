@@ -105,3 +105,19 @@ Executor *session_executor(const Session *s);
  * Each one in whose mesh the rank lies needs dense memory for its tile, shared with no other. */
 const TileArguments *session_tile_arguments(const Session *s);
 void session_set_tile(Session *s, const TileArgument *tile, void *data);
+
+/* ---- Repeating a run. Every rank makes these calls, outside session_lead. No command is sent, so
+ * the run's own end is the only collective. */
+
+/* After a request for one run has succeeded: whether it can be repeated, which stays so until
+ * another request is made. All ranks get the same answer. */
+bool session_may_repeat(Session *s);
+
+/* Not collective, and due before a repeat that this rank does not decline. Rank 0 gives inputs with
+ * the names and types of that request's. Returns whether they want the same program. */
+bool session_prepare_repeat(Session *s, const NamedTensors *inputs);
+
+/* Collective. Runs the latest program again, with the tiles that have been set. A rank that
+ * declines needs only those of the outputs. STATUS_DIFFERS means that the run is void: it has
+ * changed nothing but the memory of the outputs, old and new. */
+Status session_repeat(Session *s, Vote vote, NamedTensors *outputs);

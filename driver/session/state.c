@@ -265,6 +265,18 @@ Status state_arrange(State *s, LoadedProgram *program, StateRun run) {
     return STATUS_OK;
 }
 
+bool state_is_steady(State *s, const LoadedProgram *program) {
+    const TileArguments tiles = program->tiles;
+    for (const TileArgument *tile = tiles.at; tile && tile < tiles.at + tiles.n; tile++) {
+        const Entry *e = map_get_name(tile->is_output ? &s->by_output : &s->by_input, tile->name);
+        DistTensor wanted;
+        if (e && (e->is_paged || describe(s, program->compiled.lowered, tile->value, &wanted) ||
+                  !lies_as(tile->is_output ? &e->next : &e->kept, &wanted)))
+            return false;
+    }
+    return program->paged.n == 0;
+}
+
 void state_advance(State *s) {
     s->grown_to = 0;
     for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {

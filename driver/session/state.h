@@ -41,6 +41,10 @@ typedef struct {
  * is copied only if the program wants it to lie otherwise than it does. */
 Status state_arrange(State *s, LoadedProgram *program, StateRun run);
 
+/* Whether that would need no message and no memory, for a run that restarts nothing. All ranks get
+ * the same answer. */
+bool state_is_steady(State *s, const LoadedProgram *program);
+
 /* Call this once that run has succeeded. Until then, the state is what it was before the run. */
 void state_advance(State *s);
 

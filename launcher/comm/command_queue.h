@@ -22,6 +22,8 @@ typedef struct {
 
     /* Of a run: */
     bool carries, restarts, relinks, records, calls;
+    bool may_repeat; /* It is a whole run of the model, and is given no state. */
+    bool speculates; /* If it fails, rank 0 tries another program. */
     int program, slot;
     int64_t runs;
     _Alignas(8) char call[MAX_CALL_BYTES];

@@ -19,7 +19,17 @@ Status messages_prepare(Arena *a, Messenger *m, const RankProgram *program, cons
 
 void messenger_begin_run(Messenger *m, Messages *messages);
 
-/* Starts the messages of a STEP_SEND or STEP_RECV. */
+/* What a rank says to a run that it has begun without knowing that the others want it too. */
+typedef struct {
+    bool declines;     /* It takes part as a rank that has failed does, and reads no input. */
+    uint64_t checksum; /* Those of all ranks must add up to 0, modulo 2^64. */
+} Vote;
+
+/* Optional, right after the run has begun. */
+void messenger_vote(Messenger *m, Vote vote);
+
+/* Starts the messages of a STEP_SEND or STEP_RECV. A rank that knows of a failure sends empty ones,
+ * except for decisions, and so their receivers know of it too. */
 void messenger_start(Messenger *m, const Step *step);
 
 /* Whether they are done. */
@@ -28,10 +38,14 @@ bool messenger_test(Messenger *m, const Step *step);
 /* Whether any are under way, and need calls to MPI to move on. */
 bool messenger_is_busy(const Messenger *m);
 
-/* Lets messages move on. Returns whether another rank has said that the run has failed. */
+/* Whether this rank knows that the run has failed, or that some rank has declined it. */
+bool messenger_knows_of_failure(const Messenger *m);
+
+/* Lets messages move on, and returns the same. Ranks pass the news of a failure on to each other,
+ * so one that waits must call this now and then. */
 bool messenger_poll(Messenger *m);
 
-/* Says so to all the others, at most once a run. */
+/* Tells the others of this rank's own failure. */
 void messenger_announce_failure(Messenger *m);
 
 typedef enum { TRIP_GO, TRIP_STOP, TRIP_NOT_KNOWN_YET } TripAnswer;
@@ -51,6 +65,11 @@ void messenger_end_run(Messenger *m);
 /* Whether all ranks have. */
 bool messenger_run_has_ended(Messenger *m);
 
-/* Collective, once the run has ended. Sets `culprit` to the rank whose failure is to be reported,
- * or to -1. Of the ranks that announced one, that is the one with the lowest `precedence`. */
-void messenger_agree(Messenger *m, int precedence, int *culprit);
+typedef struct {
+    bool is_void; /* The votes were against it, so neither its results nor its failures count. */
+    int culprit;  /* The rank whose failure is to be reported, or -1. */
+} RunVerdict;
+
+/* Collective, once the run has ended, but needs no message unless it has failed or been declined.
+ * Of the ranks that announced a failure, the culprit is the one with the lowest `precedence`. */
+RunVerdict messenger_agree(Messenger *m, int precedence);

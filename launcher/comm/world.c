@@ -183,13 +183,20 @@ static void name_host(Ctx *cx, Status status) {
     ctx_fail(cx, status, NO_LOC, "%s (host %s)", cx->message, host);
 }
 
-Status world_least(Ctx *cx, const World *w, int *number) {
+static Status reduce(Ctx *cx, const World *w, void *number, MPI_Datatype type, MPI_Op op) {
     if (w->size == 1) return STATUS_OK;
     if (world_is_lost(w)) return world_loss(cx, w);
     MPI_Request request;
-    int code =
-        MPI_Iallreduce(MPI_IN_PLACE, number, 1, MPI_INT, MPI_MIN, MPI_Comm_f2c(w->comm), &request);
+    int code = MPI_Iallreduce(MPI_IN_PLACE, number, 1, type, op, MPI_Comm_f2c(w->comm), &request);
     return world_wait(cx, w, ANY_PEER, code, &request);
+}
+
+Status world_least(Ctx *cx, const World *w, int *number) {
+    return reduce(cx, w, number, MPI_INT, MPI_MIN);
+}
+
+Status world_sum(Ctx *cx, const World *w, uint64_t *number) {
+    return reduce(cx, w, number, MPI_UINT64_T, MPI_SUM);
 }
 
 Status world_gather(Ctx *cx, const World *w, const void *own, int bytes, void *all) {

@@ -70,6 +70,9 @@ Status world_agree(Ctx *cx, const World *w, Status status);
 /* Collective. Replaces the number with the least that any rank has. */
 Status world_least(Ctx *cx, const World *w, int *number);
 
+/* Collective. Replaces the number with the sum of all ranks', modulo 2^64. */
+Status world_sum(Ctx *cx, const World *w, uint64_t *number);
+
 /* Collective. Rank 0 gets each rank's `bytes`, which are few, one after another in `all`. */
 Status world_gather(Ctx *cx, const World *w, const void *own, int bytes, void *all);
 

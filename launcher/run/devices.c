@@ -33,7 +33,7 @@ typedef struct {
 } Flight;
 
 typedef struct {
-    int64_t sent, received, under_way, progress, unfinished;
+    int64_t sent, received, under_way, progress, unfinished, failed;
 } Census;
 
 enum { CENSUS_NUMBERS = sizeof(Census) / sizeof(int64_t) };
@@ -204,6 +204,7 @@ static void take_census(Devices *d, Visit *v, bool finished) {
         v->offered = v->own;
         v->offered.under_way = v->n_flights[false];
         v->offered.unfinished = !finished;
+        v->offered.failed = messenger_knows_of_failure(d->messenger);
         CHECK(d, MPI_Iallreduce(&v->offered, &v->total, CENSUS_NUMBERS, MPI_INT64_T, MPI_SUM,
                                 v->comm, &v->census_request));
     }
@@ -211,7 +212,7 @@ static void take_census(Devices *d, Visit *v, bool finished) {
     if (!CHECK(d, MPI_Test(&v->census_request, &done, MPI_STATUS_IGNORE)) || !done) return;
     bool arrived = v->total.sent == v->total.received;
     v->over = arrived && v->total.unfinished == 0;
-    v->stuck = arrived && !v->total.under_way && !finished &&
+    v->stuck = arrived && !v->total.under_way && !v->total.failed && !finished &&
                v->own.progress == v->offered.progress &&
                memcmp(&v->total, &v->last_total, sizeof v->total) == 0;
     v->last_total = v->total;
@@ -242,7 +243,7 @@ static Outcome leave(Devices *d, Visit *v, bool failed, char *error) {
     if (!v->over || v->n_flights[false]) return OUTCOME_BLOCKED;
     v->inside = false;
     d->n_polling -= v->comm != MPI_COMM_NULL;
-    for (int i = 0; !failed && i < v->region->semaphores.n; i++) {
+    for (int i = 0; !failed && !v->last_total.failed && i < v->region->semaphores.n; i++) {
         const Place *all = &v->region->semaphores.at[i];
         for (int64_t at = 0; at < type_bytes(&all->view.type); at += (int64_t)sizeof(int64_t)) {
             if (*semaphore_in(d, all, at) == 0) continue;

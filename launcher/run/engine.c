@@ -14,6 +14,10 @@
 #include "launcher/comm/backoff.h"
 #include "launcher/run/parallel_job.h"
 
+/* A rank that waits for a message looks for notices of failure only this rarely, to see it sooner.
+ */
+enum { TESTS_PER_POLL = 16 };
+
 /* An MPI call that found nothing to do returns sooner than this. */
 static const double IDLE_CALL_SECONDS = 4e-6;
 
@@ -64,6 +68,7 @@ struct Engine {
     bool alone;
     double turn_ends;
     StrandList served; /* Thread 0's own: strands at a step that needs MPI. */
+    unsigned n_idle_tests;
 
     /* Idle threads watch these. */
     char padding_before[CACHE_LINE];
@@ -335,8 +340,13 @@ static bool call_mpi(Engine *e, Strand *s) {
                     ? try_device_step(e, step)
                     : step->kind != STEP_WAIT || messenger_test(e->messenger, step->request);
     /* The rank that this one waits for may be waiting for it to hear of a failure. */
-    if (step->kind == STEP_DECIDE || (!done && e->program->n_counted_loops)) hear_failures(e);
-    if (step->messages.n) messenger_start(e->messenger, step);
+    if (step->kind == STEP_DECIDE || (!done && ++e->n_idle_tests % TESTS_PER_POLL == 0))
+        hear_failures(e);
+    if (messenger_knows_of_failure(e->messenger)) atomic_store(&e->failed, true);
+    if (step->messages.n) {
+        announce_own_failure(e);
+        messenger_start(e->messenger, step);
+    }
     if (!e->record) return done;
     double took = clock_if_recording(e) - start;
     if (done || took > IDLE_CALL_SECONDS) e->record->times->transfer += took;
@@ -527,7 +537,7 @@ void engine_start(Engine *e, bool alone, Record *record) {
     e->start = record ? now_seconds() : 0;
     e->finished = false;
     e->failure.node = NULL;
-    atomic_store(&e->failed, false);
+    atomic_store(&e->failed, messenger_knows_of_failure(e->messenger));
     atomic_store(&e->n_events, 0);
     go_to(&e->strands[0], e->program->first);
     lock(e);

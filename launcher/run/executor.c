@@ -27,6 +27,7 @@ typedef struct {
     Devices *devices;
     Engine *engine;
     bool engine_ended;
+    Vote vote; /* On the next run. */
 } ExecutionContext;
 
 struct Executor {
@@ -192,8 +193,12 @@ void executor_start(Executor *e, int slot, const Tensor *inputs, bool alone, Rec
         t->memory.addresses[e->inputs.at[i]->id] = inputs[e->inputs.at[i]->input].data;
     t->engine_ended = false;
     messenger_begin_run(e->workspace->slots[slot].messenger, t->messages);
+    messenger_vote(e->workspace->slots[slot].messenger, t->vote);
+    t->vote = (Vote){0};
     engine_start(t->engine, alone, record);
 }
+
+void executor_vote(Executor *e, int slot, Vote vote) { e->contexts[slot].vote = vote; }
 
 RunState executor_advance(Executor *e, int slot) {
     ExecutionContext *t = &e->contexts[slot];
@@ -220,10 +225,11 @@ Status executor_finish(Executor *e, int slot, Tensor *outputs) {
     const ExecutionContext *t = &e->contexts[slot];
     const Failure *failure = engine_failure(t->engine);
     /* A failure may cause others downstream, so the earliest in the program is the one to tell. */
-    int culprit = -1;
     int precedence = failure->node ? failure->node->order + (failure->secondary << 30) : 0;
-    messenger_agree(ws->slots[slot].messenger, precedence, &culprit);
+    const RunVerdict verdict = messenger_agree(ws->slots[slot].messenger, precedence);
     if (world_is_lost(ws->world)) return world_loss(cx, ws->world);
+    if (verdict.is_void) return STATUS_DIFFERS;
+    const int culprit = verdict.culprit;
     if (culprit == p->rank && failure->node)
         ctx_fail(cx, STATUS_FAILED, node_loc(failure->node), "on rank %d: %s", p->rank,
                  failure->cause);

@@ -3,6 +3,7 @@
 
 #include "bind/program.h"
 #include "kernels/paged/pages.h"
+#include "launcher/comm/messenger.h"
 #include "launcher/run/record.h"
 
 typedef struct {
@@ -61,6 +62,9 @@ bool executor_met_data_error(const Executor *e);
  * `record` is optional, and comes from record_begin. */
 void executor_start(Executor *e, int slot, const Tensor *inputs, bool alone, Record *record);
 
+/* Optional: this rank's vote on the slot's next run. */
+void executor_vote(Executor *e, int slot, Vote vote);
+
 typedef enum {
     RUN_BLOCKED,
     RUN_MOVED,    /* Its messages did. */
@@ -81,7 +85,8 @@ bool executor_is_past_pages(const Executor *e, int slot);
 /* Collective: every rank finishes the runs in one order, and they agree on the status. A data
  * error, such as an index out of range, fails this run alone, with a message that names the node
  * and the rank. On rank 0, `outputs` gets one tensor per result, valid until the slot's next run or
- * the next load. Other ranks pass NULL. */
+ * the next load. Other ranks pass NULL. STATUS_DIFFERS, with no message, if the votes were against
+ * the run. */
 Status executor_finish(Executor *e, int slot, Tensor *outputs);
 
 const RankProgram *executor_program(const Executor *e);

@@ -235,7 +235,7 @@ Status pass_microbatch(Lowering *l) {
     if (asked == 1 || (!asked && !may_choose(l))) return STATUS_OK;
     if (any_resident(l->options->resident) && asked)
         return FAIL(l->cx, STATUS_USAGE, NO_LOC,
-                    "values that stay on the ranks, as with --carry, cannot be cut into "
+                    "values that stay on the ranks, as with --carry or --tile, cannot be cut into "
                     "micro-batches; leave out --microbatches");
     if (any_resident(l->options->resident)) return STATUS_OK;
     Batcher b = {.module = l->module};

@@ -271,7 +271,9 @@ Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, b
         TRY(predict_times(&s, true, NULL, &list));
         *compared = list;
     }
-    int n_tries = (typed->placement.microbatches ? 1 : 2) * list.n;
+    const bool may_cut_batch =
+        !typed->placement.microbatches && !any_resident(typed->options->resident);
+    int n_tries = (may_cut_batch ? 2 : 1) * list.n;
     Progress progress = {"Fitting the memory limit", "splits", 0, n_tries};
     ctx_progress(typed->cx, progress);
     *fits = false;
@@ -306,7 +308,8 @@ static Status fits_on(const Lowering *typed, MemoryMeter *meter, int n_ranks, bo
     return choose_split(&other, meter, &(Candidate){0}, fits, &(Candidates){0});
 }
 
-/* Rank 0 holds the inputs and outputs whole, and some rank holds each weight. */
+/* Rank 0 holds the inputs and outputs whole, unless some are tiled, and some rank holds each
+ * weight. */
 static int fewest_conceivable(const Module *typed, const LowerOptions *options) {
     enum { MOST_QUANTISE_SAVES = 8 };
     int64_t limit = 0; /* The greatest, of the listed ranks and of further ones. */
@@ -316,8 +319,10 @@ static int fewest_conceivable(const Module *typed, const LowerOptions *options) 
     }
     const Region *body = main_body(typed);
     double inputs = 0, largest_output = 0, weights = 0;
-    for (int i = 0; i < body->args.n; i++) inputs += (double)type_bytes(&body->args.at[i]->type);
-    for (int i = 0; i < body->results.n; i++)
+    const bool is_tiled = options->resident.tiled.n > 0;
+    for (int i = 0; !is_tiled && i < body->args.n; i++)
+        inputs += (double)type_bytes(&body->args.at[i]->type);
+    for (int i = 0; !is_tiled && i < body->results.n; i++)
         if ((double)type_bytes(&body->results.at[i]->type) > largest_output)
             largest_output = (double)type_bytes(&body->results.at[i]->type);
     EACH_NESTED_NODE(n, body)
@@ -332,6 +337,8 @@ static int fewest_conceivable(const Module *typed, const LowerOptions *options) 
  * fits, and the counts below it are then tried in turn. */
 Status fewest_ranks_that_fit(const Lowering *typed, MemoryMeter *meter, int *out) {
     int step = strategy_ranks(typed->placement.split);
+    while (step <= MAX_SUGGESTED_RANKS && !tiles_divide(typed->options->resident.tiled, step))
+        step += strategy_ranks(typed->placement.split);
     int low = (int)round_up(fewest_conceivable(typed->module, typed->options), step), high = low;
     bool fits = false;
     *out = 0;

@@ -108,6 +108,15 @@ const TileSpec *tile_spec_find(TileSpecs specs, const char *name) {
     return NULL;
 }
 
+bool tiles_divide(TileSpecs specs, int n_ranks) {
+    for (int i = 0; i < specs.n; i++) {
+        const IntVec parts = specs.at[i].parts;
+        for (int d = 0, left = n_ranks; d < parts.n; left /= parts.at[d++])
+            if (left % parts.at[d]) return false;
+    }
+    return true;
+}
+
 Status tile_spec_layout(Arena *a, Loc loc, const TileSpec *spec, const Type *type,
                         const int *assignment, int n_ranks, Layout *out) {
     *out = (Layout){0};
@@ -127,7 +136,7 @@ Status tile_spec_layout(Arena *a, Loc loc, const TileSpec *spec, const Type *typ
         dims[0].size /= parts;
     }
     Text name = {.arena = a};
-    text_put(&name, OWN_MESH_PREFIX "ranks");
+    text_put(&name, TILE_MESH_PREFIX);
     for (int d = 0; d < n_dims; d++) text_printf(&name, ".%s.%d", dims[d].name, dims[d].size);
     int64_t *devices = NEW_ARRAY(a, int64_t, n_ranks);
     for (int i = 0; i < n_ranks; i++) devices[assignment ? assignment[i] : i] = i;

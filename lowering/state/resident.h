@@ -32,6 +32,11 @@ typedef VEC(TileSpec) TileSpecs;
 /* NULL if there is none. */
 const TileSpec *tile_spec_find(TileSpecs specs, const char *name);
 
+/* Whether each one's count of tiles divides that number. */
+bool tiles_divide(TileSpecs specs, int n_ranks);
+
+#define TILE_MESH_PREFIX OWN_MESH_PREFIX "ranks"
+
 /* Its layout on a new mesh, in `a`, whose position r is rank r. `assignment` has the rank of each
  * device, or is NULL if devices are ranks. */
 Status tile_spec_layout(Arena *a, Loc loc, const TileSpec *spec, const Type *type,

@@ -260,6 +260,20 @@ static void funneled(void) {
 
 /* ---- Tiles */
 
+/* Even if the other rank runs instead, and has sent its part of new ones. */
+static void check_results_outlast_a_reset(void) {
+    meshc_session *s = open_model("turn.meshir", world(), WORDS("--tile=x=2", "--split=data"));
+    float row[] = {1, 2, 3};
+    const meshc_tensor x = {"x", MESHC_F32, 2, SHAPE(1, 3), row};
+    CHECK(meshc_run(s, &x, 1) == MESHC_OK);
+    const float *y = rank ? NULL : floats(s, "y");
+    row[0] = 7;
+    if (rank == 0) usleep(50000);
+    CHECK_FAILS(rank ? meshc_run(s, &x, 1) : meshc_reset(s), MESHC_USAGE, "rank 0 resets");
+    CHECK(rank || (floats(s, "y") == y && y[0] == 2 && y[1] == 2));
+    meshc_close(s);
+}
+
 /* Two ranks hold two rows and one. Each run takes the tiles that the run before gave. */
 static void tiles(void) {
     meshc_session *s = open_model("turn.meshir", world(), WORDS("--tile", "x=2", "--tile", "y=2"));
@@ -273,6 +287,7 @@ static void tiles(void) {
     CHECK(x.shape[0] == 2 - rank && x.shape[1] == 3);
     for (int i = 0; i < 6 - 3 * rank; i++) CHECK(floats(s, "y")[i] == 16 * all[6 * rank + i]);
     meshc_close(s);
+    check_results_outlast_a_reset();
 }
 
 /* ---- Several sessions */

@@ -169,7 +169,8 @@ def together():
     )  # Unclosed.
 
 
-{"beside_mpi": beside_mpi, "together": together}[sys.argv[1]]()
-WORLD.Barrier()
-if WORLD.rank == 0:
-    print("passed")
+if __name__ == "__main__":
+    {"beside_mpi": beside_mpi, "together": together}[sys.argv[1]]()
+    WORLD.Barrier()
+    if WORLD.rank == 0:
+        print("passed")

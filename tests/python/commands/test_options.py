@@ -30,7 +30,7 @@ def rule_table():
 
 
 VALUES = {"--split": "data", "--fork": "off", "--input": "x=f", "--dim": "b=1", "--top-p": "0.5"}
-VALUES |= {"--quantize": "q4_0", "--activations": "f32"}
+VALUES |= {"--quantize": "q4_0", "--activations": "f32", "--tile": "x=1"}
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 """meshc.h, through programs of a user: tests/api/client.c, and the example solver."""
 
+import json
 import re
+import subprocess
 import tempfile
 
 import numpy as np
 import pytest
 
-from harness import MESHC, ROOT, finish, mpirun_words, start
+from harness import MESHC, ROOT, finish, meshc, mpirun_words, start
+from staged import python
 
 MODELS = ROOT / "tests" / "api"
 
@@ -44,6 +47,41 @@ def test_client(case, ranks):
 def test_a_silent_rank_is_left_to_the_caller():
     result = run_program("api_client", 2, "silence", MODELS)
     assert result.returncode == 7, result.stderr
+
+
+LAYER = MESHC.parent / "tests" / "libcount_calls.so"
+
+
+def test_the_counting_layer_sees_all_that_the_library_sends():
+    def names(which, path):
+        listing = subprocess.check_output(["nm", "-D", which, path], text=True)
+        return set(re.findall(r" (MPI_\w+)", listing))
+
+    sending = "send|barrier|bcast|reduce|gather|scatter|alltoall|scan|_win_|_file_|_start"
+    sending += "|comm_(i?dup|split|create$|create_group)"
+    used = names("--undefined-only", MESHC.parent / "libmeshc.so.0")
+    wanted = {name for name in used if re.search(sending, name, re.I)}
+    assert {"MPI_Iallreduce"} < wanted <= names("--defined-only", LAYER)
+
+
+def test_runs_of_unchanged_shapes(tmp_path):
+    cases = [
+        {"tiles": {}, "split": "data", "all_give": False},
+        {"tiles": {"u": [2], "y": [1, 2, 2], "total": []}, "split": "pipeline", "all_give": True},
+        {"tiles": {"u": [4], "v": [2, 2], "turned": [4]}, "split": "auto", "all_give": False},
+    ]
+    for case in cases:
+        tiles = [
+            f"{name}={'x'.join(map(str, parts)) or 1}" for name, parts in case["tiles"].items()
+        ]
+        options = {"n": 4, "threads": 1, "dim": ["a=7", "b=5", "c=6"], "split": case["split"]}
+        report = meshc("explain", MODELS / "blend.meshir", "--json", tile=tiles, **options)
+        case["report"] = json.loads(report.stdout)
+    (tmp_path / "cases.json").write_text(json.dumps(cases))
+    script = python("-m", "mpi4py", MODELS / "repeats.py", LAYER, tmp_path / "cases.json")
+    with tempfile.TemporaryDirectory(prefix="meshc-test-") as private:
+        result = finish(start([*mpirun_words("-np", 4), *script], {"TMPDIR": private}))
+    assert (result.returncode, result.stdout) == (0, "passed\n"), result.stderr
 
 
 def peaks_of_the_plate():

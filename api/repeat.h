@@ -1,0 +1,30 @@
+/* Runs of unchanged shapes, with one collective.
+ *
+ * Once a run has succeeded, every rank begins its next call, whichever that is, by repeating that
+ * run. A rank that was asked for something else declines: it takes part as one that has failed
+ * does. The sum that ends every run then tells all ranks whether the repeat counts. If it is void,
+ * they vote on the call and go on as if it had not been made. */
+#pragma once
+
+#include "api/agreement.h"
+#include "api/meshc.h"
+
+typedef struct {
+    bool is_due; /* The same on all ranks, as is the next. */
+    /* Inputs that differ from their copies could keep a loop from ending, so they cannot wait to be
+     * compared until the run's end. */
+    bool compares_first;
+    Arena *arena;
+    NamedTensors own;   /* The inputs that this rank gave, without data. */
+    CopyTerm *terms;    /* For each of those. */
+    NamedTensors whole; /* On rank 0: the request's inputs. */
+} Repeat;
+
+/* Collective, after a run has succeeded with these inputs. Makes a repeat due, unless the run is of
+ * a kind that needs rank 0's commands, or a rank lacks the memory. Fails if the world is lost. */
+Status repeat_arrange(meshc_session *s, const GivenInputs *given, const NamedTensors *whole);
+
+/* Collective. `own` are this rank's inputs, or NULL if it declines. Returns STATUS_DIFFERS if no
+ * repeat was due or it is void, and none is due after that. Needs no guard. It may overwrite the
+ * whole outputs of the run before, even if it is void. */
+Status repeat_run(meshc_session *s, const NamedTensors *own);

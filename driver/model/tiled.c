@@ -1,0 +1,43 @@
+#include "driver/model/tiled.h"
+
+#include "driver/model/model_signature.h"
+
+Status tiles_check_request(Ctx *cx, const Model *m) {
+    const int n_ranks = rank_count(m->source, m->options);
+    const CarryPairs state = m->options->resident.carried;
+    const TileSpecs specs = m->options->resident.tiled;
+    for (TileSpec *s = specs.at; s && s < specs.at + specs.n; s++) {
+        if (!tiles_divide((TileSpecs){.at = s, .n = 1}, n_ranks))
+            return FAIL(cx, STATUS_USAGE, NO_LOC,
+                        "--tile %s: the number of tiles must divide that of the ranks, %d", s->name,
+                        n_ranks);
+        if (carried_input(state, s->name) || carried_output(state, s->name))
+            return FAIL(cx, STATUS_USAGE, NO_LOC,
+                        "--tile %s: it is carried, so it stays inside the session", s->name);
+    }
+    return STATUS_OK;
+}
+
+Status tiles_check_names(Arena *a, TileSpecs specs, const Signature *signature) {
+    Ports all = {0};
+    for (int i = 0; i < signature->inputs.n; i++) PUSH(a, &all, signature->inputs.at[i]);
+    for (int i = 0; i < signature->outputs.n; i++) PUSH(a, &all, signature->outputs.at[i]);
+    const Port *port;
+    for (int i = 0; i < specs.n; i++)
+        if (port_require(a, &all, "input or output", specs.at[i].name, &port))
+            return REFUSE(a->cx, NO_LOC, "--tile: %s", a->cx->message);
+    return STATUS_OK;
+}
+
+Status tiles_check_model(Ctx *cx, const Model *m, const Compiled *compiled) {
+    const TileSpecs specs = m->options->resident.tiled;
+    if (!specs.n) return STATUS_OK;
+    Signature signature;
+    TRY(model_signature(cx, m, compiled, &signature));
+    for (int i = 0; !compiled && m->options->grad.n && i < specs.n; i++) {
+        const char *dot = strrchr(specs.at[i].name, '.');
+        if (dot && same_text(dot, ".grad"))
+            PUSH(&cx->arena, &signature.outputs, (Port){.name = specs.at[i].name});
+    }
+    return tiles_check_names(&cx->arena, specs, &signature);
+}

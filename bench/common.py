@@ -99,6 +99,25 @@ def interleave(contenders: Mapping[str, Callable[[], Timing]], rounds: int) -> d
     }
 
 
+def take_turns(
+    sessions: Sequence[Any], requests: Sequence[Any], per_turn: int
+) -> tuple[list[list[float]], list[list[Any]]]:
+    """Gives each session's milliseconds for each request, and its answers.
+
+    Threads and ranks spin for a while after their work, so there is a rest before each turn.
+    """
+    times: list[list[float]] = [[] for _ in sessions]
+    answers: list[list[Any]] = [[] for _ in sessions]
+    for first in range(0, len(requests), per_turn):
+        for session, own_times, own_answers in zip(sessions, times, answers, strict=True):
+            time.sleep(0.25 if len(os.sched_getaffinity(0)) > 1 else 0)
+            for feeds in requests[first : first + per_turn]:
+                start = time.perf_counter()
+                own_answers.append(session.run(None, feeds))
+                own_times.append(1e3 * (time.perf_counter() - start))
+    return times, answers
+
+
 def ort_session(model: Path, threads: int) -> Any:
     """ONNX Runtime with all its graph optimisations. Make it while pinned."""
     # First imported on fewer cores than there are, it runs 8-bit models about 40% slower.

@@ -19,7 +19,6 @@ import argparse
 import json
 import statistics
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
-from common import MESHC, ROOT, cpu_name, ort_session, pinned, print_header, print_row
+from common import MESHC, ROOT, cpu_name, ort_session, pinned, print_header, print_row, take_turns
 
 sys.path.insert(0, str(MESHC.parent / "python"))
 import meshc
@@ -188,15 +187,10 @@ def check(name: str, path: Path, arguments: argparse.Namespace) -> bool:
 
 
 def speed(name: str, path: Path, threads: int, count: int) -> None:
-    """The two take turns at each request. The first loads the weights, and is not counted."""
-    times: list[list[float]] = [[], []]
+    """The first request loads the weights, and is not counted."""
     with pinned(threads), meshc.InferenceSession(path, ranks=1, threads=threads) as session:
         runtimes = [session, ort_session(path, threads)]
-        for feeds in make_requests(name, count + 1):
-            for runtime, series in zip(runtimes, times, strict=True):
-                start = time.perf_counter()
-                runtime.run(None, feeds)
-                series.append(1e3 * (time.perf_counter() - start))
+        times, _ = take_turns(runtimes, make_requests(name, count + 1), per_turn=3)
     ours, theirs = (series[1:] for series in times)
     cells = [f"{min(series):.1f} / {statistics.median(series):.1f}" for series in (ours, theirs)]
     print_row([TITLES[name], threads, *cells, f"{sum(theirs) / sum(ours):.2f}x"])

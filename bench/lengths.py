@@ -5,7 +5,7 @@
 
 The texts have 200 different lengths in random order, from a query of 4 tokens to a passage of 256,
 which is where sentence-transformers cuts this model's input. One more text loads the weights, and
-is not counted. Both run from Python on the same cores, and take turns at each text. Then the same
+is not counted. Both run from Python on the same cores, and take turns at 20 texts. Then the same
 texts come again. A speed-up compares total times, and each answer is checked.
 
 Floor for new lengths: 1.1x. Target: 1.25x.
@@ -16,19 +16,18 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
-import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from common import MESHC, ROOT, cpu_name, ort_session, pinned, print_header, print_row
+from common import MESHC, ROOT, cpu_name, ort_session, pinned, print_header, print_row, take_turns
 from models import Feeds, model_path
 
 sys.path.insert(0, str(MESHC.parent / "python"))
 import meshc
 
 SHORTEST, LONGEST, FIRST = 4, 256, 128
+TEXTS_PER_TURN = 20
 
 
 def make_text(rng: np.random.Generator, length: int) -> Feeds:
@@ -37,19 +36,6 @@ def make_text(rng: np.random.Generator, length: int) -> Feeds:
         "attention_mask": np.ones((1, length), np.int64),
         "token_type_ids": np.zeros((1, length), np.int64),
     }
-
-
-def take_turns(runtimes: list[Any], texts: list[Feeds]) -> list[list[float]]:
-    """Each runtime's milliseconds for each text."""
-    times: list[list[float]] = [[] for _ in runtimes]
-    for text in texts:
-        answers = []
-        for runtime, series in zip(runtimes, times, strict=True):
-            start = time.perf_counter()
-            answers.append(runtime.run(None, text)[0])
-            series.append(1e3 * (time.perf_counter() - start))
-        np.testing.assert_allclose(answers[0], answers[1], atol=1e-4 * np.abs(answers[1]).max())
-    return times
 
 
 def compare(model: Path, ranks: int, threads: int, arguments: argparse.Namespace) -> None:
@@ -61,9 +47,11 @@ def compare(model: Path, ranks: int, threads: int, arguments: argparse.Namespace
         meshc.InferenceSession(model, ranks=ranks, threads=threads) as session,
     ):
         runtimes = [session, ort_session(model, ranks * threads)]
-        take_turns(runtimes, [make_text(rng, FIRST)])
+        take_turns(runtimes, [make_text(rng, FIRST)], 1)
         for title in ["New", "Seen before"]:
-            times = take_turns(runtimes, texts)
+            times, answers = take_turns(runtimes, texts, TEXTS_PER_TURN)
+            for (got,), (wanted,) in zip(*answers, strict=True):
+                np.testing.assert_allclose(got, wanted, atol=1e-4 * np.abs(wanted).max())
             cells = [
                 f"{min(ms):.1f} / {statistics.median(ms):.1f} / {statistics.mean(ms):.1f}"
                 for ms in times

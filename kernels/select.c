@@ -109,12 +109,23 @@ typedef struct {
     float low[2], high[2];
 } Box;
 
-/* Kept boxes lie in groups, so that one pass of vector comparisons rules most of a group out. */
-enum { GROUP = 32 };
+/* Kept boxes are sorted into bands by their middles along the first axis, so that a box is compared
+ * with those near it alone. They lie in groups, for vector comparisons. */
+enum { GROUP = 16, KEPT_PER_BAND = 24, MAX_BANDS = 256 };
+
+typedef struct BoxGroup {
+    float low[2][GROUP], high[2][GROUP];
+    struct BoxGroup *older;
+} BoxGroup;
 
 typedef struct {
-    float low[2][GROUP], high[2][GROUP];
-} BoxGroup;
+    int n;
+    float least, per_unit;                 /* From a middle to its band. */
+    float low[MAX_BANDS], high[MAX_BANDS]; /* What each band's boxes cover. */
+    int32_t counts[MAX_BANDS];
+    BoxGroup *newest[MAX_BANDS];
+    BoxGroup *spare;
+} Bands;
 
 typedef struct {
     float score;
@@ -136,10 +147,6 @@ static inline float greater(float x, float y) { return x > y ? x : y; }
 /* Whether the area that `box` shares with any of the group, over the area that the two cover, is
  * above `most`. Unused places hold empty boxes. */
 static bool overlaps_any(const BoxGroup *g, Box box, float most) {
-    int touches = 0;
-    for (int k = 0; k < GROUP; k++)
-        touches |= (g->low[0][k] < box.high[0]) & (box.low[0] < g->high[0][k]);
-    if (!touches) return false;
     const float area = (box.high[0] - box.low[0]) * (box.high[1] - box.low[1]);
     int found = 0;
     for (int k = 0; k < GROUP; k++) {
@@ -150,6 +157,53 @@ static bool overlaps_any(const BoxGroup *g, Box box, float most) {
         found |= (height > 0) & (width > 0) & (shared / (other + area - shared) > most);
     }
     return found;
+}
+
+static float middle_of(Box box) { return box.low[0] / 2 + box.high[0] / 2; }
+
+static int count_bands(int64_t most_kept) {
+    return (int)min_i64(most_kept / KEPT_PER_BAND + 1, MAX_BANDS);
+}
+
+static void open_bands(Bands *b, const Suppression *s, const float *boxes, const Candidate *all,
+                       int64_t n) {
+    b->n = count_bands(min_i64(s->most_kept, n));
+    float least = INFINITY, most = -INFINITY;
+    for (int64_t i = 0; b->n > 1 && i < n; i++) {
+        const float middle = middle_of(read_box(boxes + 4 * (int64_t)all[i].index, s->centred));
+        if (isfinite(middle)) least = lesser(middle, least), most = greater(middle, most);
+    }
+    b->least = least;
+    b->per_unit = most > least ? (float)b->n / (most - least) : 0;
+    for (int i = 0; i < b->n; i++)
+        b->low[i] = INFINITY, b->high[i] = -INFINITY, b->counts[i] = 0, b->newest[i] = NULL;
+}
+
+static bool is_suppressed(const Bands *b, Box box, float most) {
+    for (int i = 0; i < b->n; i++) {
+        if (!((b->low[i] < box.high[0]) & (box.low[0] < b->high[i]))) continue;
+        for (const BoxGroup *g = b->newest[i]; g; g = g->older)
+            if (overlaps_any(g, box, most)) return true;
+    }
+    return false;
+}
+
+static void keep(Bands *b, Box box) {
+    const float place = (middle_of(box) - b->least) * b->per_unit;
+    const int band = place > 0 ? (int)lesser(place, (float)(b->n - 1)) : 0;
+    const int k = b->counts[band]++ % GROUP;
+    if (k == 0) {
+        *b->spare = (BoxGroup){.older = b->newest[band]};
+        b->newest[band] = b->spare++;
+    }
+    for (int i = 0; i < 2; i++)
+        b->newest[band]->low[i][k] = box.low[i], b->newest[band]->high[i][k] = box.high[i];
+    b->low[band] = lesser(box.low[0], b->low[band]);
+    b->high[band] = greater(box.high[0], b->high[band]);
+}
+
+static int64_t count_groups(const Suppression *s) {
+    return s->most_kept / GROUP + count_bands(s->most_kept);
 }
 
 static bool is_better(Candidate a, Candidate b) {
@@ -176,23 +230,20 @@ static bool run_suppress(const void *params, const Work *w) {
     if (!(most >= 0 && most <= 1))
         return job_fail(w, "iou_threshold is %g, but must be from 0 to 1", (double)most);
     int64_t *list = (int64_t *)w->data[4] + w->block * s->most_kept, n = 0, n_kept = 0;
-    BoxGroup *kept = w->scratch;
-    Candidate *heap = (Candidate *)(kept + ceil_div(s->most_kept, GROUP));
+    Bands *kept = w->scratch;
+    kept->spare = (BoxGroup *)(kept + 1);
+    Candidate *heap = (Candidate *)(kept->spare + count_groups(s));
     for (int32_t i = 0; i < s->boxes; i++)
         if (!isnan(scores[i]) && !(scores[i] <= least)) heap[n++] = (Candidate){scores[i], i};
+    open_bands(kept, s, boxes, heap, n);
     for (int64_t i = n / 2 - 1; i >= 0; i--) sift_down(heap, n, i);
     while (n && n_kept < s->most_kept) {
-        const int64_t index = heap[0].index, n_groups = ceil_div(n_kept, GROUP);
+        const int64_t index = heap[0].index;
         heap[0] = heap[--n];
         sift_down(heap, n, 0);
         const Box box = read_box(boxes + 4 * index, s->centred);
-        int64_t g = 0;
-        while (g < n_groups && !overlaps_any(&kept[g], box, most)) g++;
-        if (g < n_groups) continue;
-        BoxGroup *last = &kept[n_kept / GROUP];
-        if (n_kept % GROUP == 0) memset(last, 0, sizeof *last);
-        for (int i = 0; i < 2; i++)
-            last->low[i][n_kept % GROUP] = box.low[i], last->high[i][n_kept % GROUP] = box.high[i];
+        if (is_suppressed(kept, box, most)) continue;
+        keep(kept, box);
         list[n_kept++] = w->block * s->boxes + index;
     }
     for (int64_t i = n_kept; i < s->most_kept; i++) list[i] = -1;
@@ -203,6 +254,6 @@ Job suppress_job(Arena *a, Suppression s) {
     return (Job){.run = run_suppress,
                  .params = COPY_ARRAY(a, Suppression, &s, 1),
                  .n_blocks = s.images * s.classes,
-                 .scratch_bytes = (size_t)ceil_div(s.most_kept, GROUP) * sizeof(BoxGroup) +
+                 .scratch_bytes = sizeof(Bands) + (size_t)count_groups(&s) * sizeof(BoxGroup) +
                                   (size_t)s.boxes * sizeof(Candidate)};
 }

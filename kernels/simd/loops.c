@@ -241,7 +241,7 @@ static const Function functions[] = {
 
 const Function *function_find(const char *name) {
     for (int i = 0; i < COUNT_OF(functions); i++)
-        if (same_text(functions[i].name, name)) return &functions[i];
+        if (*functions[i].name == *name && same_text(functions[i].name, name)) return &functions[i];
     return NULL;
 }
 
@@ -272,6 +272,8 @@ Loop function_loop(const Function *f, DType t) {
 }
 
 Loop select_loop(int size) {
+    Loop fast = size == sizeof(float) ? vector_loop("Where", false) : NULL;
+    if (fast) return fast;
     switch (size) {
     case 1: return select_8;
     case 2: return select_16;

@@ -64,9 +64,37 @@ EXACT_FUNCTIONS(DEFINE_LOOP)
 #ifdef REAL_IS_DOUBLE
 #define TABLE_ROWS EXACT_FUNCTIONS(TABLE_ROW)
 #else
-#define TABLE_ROWS {"Gelu", loop_gelu}, CURVES(TABLE_ROW) EXACT_FUNCTIONS(TABLE_ROW)
+#define TABLE_ROWS                                                                                 \
+    {"Gelu", loop_gelu}, {"Where", loop_where},                                                    \
+        COMPARISONS(TABLE_ROW) CURVES(TABLE_ROW) EXACT_FUNCTIONS(TABLE_ROW)
 
 CURVES(DEFINE_LOOP)
+
+/* The compiler vectorises these and the next. */
+#define COMPARISONS(F)                                                                             \
+    F(Less, 2, a[i] < b[i])                                                                        \
+    F(LessOrEqual, 2, a[i] <= b[i])                                                                \
+    F(Greater, 2, a[i] > b[i])                                                                     \
+    F(GreaterOrEqual, 2, a[i] >= b[i])
+
+#define DEFINE_COMPARISON(name, arity, expression)                                                 \
+    static bool loop_##name(int64_t n, void *out, const void *const *in) {                         \
+        const float *a = in[0], *b = in[1];                                                        \
+        for (int64_t i = 0; i < n; i++) ((uint8_t *)out)[i] = expression;                          \
+        return true;                                                                               \
+    }
+COMPARISONS(DEFINE_COMPARISON)
+
+/* For any elements of four bytes. */
+static bool loop_where(int64_t n, void *out, const void *const *in) {
+    const uint8_t *condition = in[0];
+    const uint32_t *x = in[1], *y = in[2];
+    for (int64_t i = 0; i < n; i++) {
+        const uint32_t a = x[i], b = y[i];
+        ((uint32_t *)out)[i] = condition[i] ? a : b;
+    }
+    return true;
+}
 
 static inline Vec apply_tail(Vec a, Vec b, Vec c) {
     return (void)b, (void)c, vec_log2_normal_tail(a);

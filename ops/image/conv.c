@@ -92,15 +92,17 @@ static const Operand *channels_last(Call *c, bool adjacent) {
     return adjacent && view.strides[last] != 1 ? call_dense(c, image) : image;
 }
 
-/* The same with its padding in place and its channels adjacent. */
-static const Operand *padded_image(Call *c, const Window *w, const Type *type) {
-    const Operand *given = channels_last(c, false);
-    if (same_shape(&given->view.type, type)) return channels_last(c, true);
-    const Operand *padded = call_temporary(c, type);
+/* Such an image with its padding in place and its channels adjacent. */
+static const Operand *padded_image(Call *c, const Window *w, const Operand *given) {
+    Type type = given->view.type;
+    for (int i = 0; i < w->rank; i++) type.dims[1 + i] = padded_length(&w->axes[i]);
+    if (same_shape(&given->view.type, &type))
+        return given->view.strides[type.rank - 1] == 1 ? given : call_dense(c, given);
+    const Operand *padded = call_temporary(c, &type);
     View inside = padded->view;
     inside.type = given->view.type;
     for (int i = 0; i < w->rank; i++) inside.offset += w->axes[i].before * inside.strides[1 + i];
-    call_job(c, zero_border_job(c->arena, w, type), NO_OPERANDS, OPERANDS(padded));
+    call_job(c, zero_border_job(c->arena, w, &type), NO_OPERANDS, OPERANDS(padded));
     if (type_elements(&inside.type)) call_copy(c, given, call_view(c, padded, &inside));
     return padded;
 }
@@ -146,11 +148,67 @@ Product product_of_windows(const Call *c, const Window *window, const Operand *i
     return p;
 }
 
-static void convolve_directly(Call *c, const Window *window, const Operand *image) {
+/* Narrows a signal and its window to what the results from `first` to before `end` read. */
+static const Operand *stretch_of(Call *c, const Operand *signal, Window *w, int64_t first,
+                                 int64_t end) {
+    WindowAxis *a = &w->axes[0];
+    const int64_t from = window_start(a, first);
+    const int64_t to = window_start(a, end - 1) + (a->kernel - 1) * a->dilation + 1;
+    const Range read = range_overlap((Range){from, to}, (Range){0, a->in});
+    a->in = range_length(read);
+    a->out = end - first;
+    a->before = a->in ? read.begin - from : 0;
+    a->after = to - from - a->before - a->in;
+    View view = signal->view;
+    view.type.dims[1] = a->in;
+    view.offset += a->in ? read.begin * view.strides[1] : 0;
+    return call_view(c, signal, &view);
+}
+
+/* The results whose windows have no padding, if it pays to read those in place: of one long signal.
+ * Otherwise there are none. */
+static Range unpadded_results(const Window *w, const View *image) {
+    enum { LEAST_BYTES = 128 << 10 };
+    const WindowAxis *a = &w->axes[0];
+    if (w->rank != 1 || image->type.dims[0] != 1 || image->strides[2] != 1 ||
+        type_bytes(&image->type) < LEAST_BYTES)
+        return (Range){0};
+    const IndexRange inside =
+        range_inside(-a->before, a->stride, a->out, a->in - (a->kernel - 1) * a->dilation);
+    return (Range){inside.first, inside.first + inside.count};
+}
+
+static const Operand *rows_from(Call *c, const Operand *operand, int64_t offset) {
+    if (!operand || !offset) return operand;
+    View view = operand->view;
+    view.offset += offset;
+    return call_view(c, operand, &view);
+}
+
+static void convolve_directly(Call *c, const Window *window) {
+    const Operand *image = channels_last(c, false);
+    const Range inner = unpadded_results(window, &image->view);
+    const bool in_stretches = range_length(inner) > 0;
+    if (!in_stretches) image = padded_image(c, window, image);
     Product p = product_of_windows(c, window, image);
     product_use_packed(&p, call_packed(c, call_grouped_weights(c, p.gemm.batch.dims[0]), 1));
     product_add_epilogue(c, &p, 1);
-    product_call(c, &p, gemm_job(c->arena, c->target, &p.gemm, NULL));
+    if (!in_stretches) product_call(c, &p, gemm_job(c->arena, c->target, &p.gemm, NULL));
+    const int64_t ends[] = {0, inner.begin, inner.end, window->axes[0].out};
+    for (int i = 0; in_stretches && i + 1 < COUNT_OF(ends); i++) {
+        if (ends[i] == ends[i + 1]) continue;
+        Window narrow = *window;
+        const Operand *stretch = stretch_of(c, image, &narrow, ends[i], ends[i + 1]);
+        Product part = p;
+        part.operands[GEMM_A] = padded_image(c, &narrow, stretch);
+        const Gemm own = product_of_windows(c, &narrow, part.operands[GEMM_A]).gemm;
+        part.gemm.a_rows = own.a_rows;
+        part.gemm.a_depth = own.a_depth;
+        const int64_t offset = ends[i] * p.gemm.c_row;
+        part.operands[GEMM_RESIDUAL] = rows_from(c, p.operands[GEMM_RESIDUAL], offset);
+        call_job(c, gemm_job(c->arena, c->target, &part.gemm, NULL),
+                 (Operands){part.operands, GEMM_C}, OPERANDS(rows_from(c, c->out[0], offset)));
+    }
 }
 
 static void convolve_by_winograd(Call *c, const Window *window) {
@@ -210,7 +268,7 @@ static Status prepare_conv(Call *c) {
         winograd_suits(&window, w->dims[1], w->dims[0]))
         convolve_by_winograd(c, &window);
     else
-        convolve_directly(c, &window, padded_image(c, &window, &padded));
+        convolve_directly(c, &window);
     return STATUS_OK;
 }
 

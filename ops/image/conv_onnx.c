@@ -34,14 +34,17 @@ static Status check_operands(Ctx *cx, const Node *n) {
 }
 
 /* The bias is an Add of its own, so that it is added once however the sum is split. */
-static Status finish_conv(Builder *b, const Node *n, Value *y, Value **out) {
+static Value *build_biased(Builder *b, Value *y, Value *bias) {
+    return bias ? build2(b, &op_Add, y, build_along(b, bias, 0, y->type.rank - 1)) : y;
+}
+
+/* Sets NULL if there is none. */
+static Status read_bias(Builder *b, const Node *n, int64_t channels, Value **out) {
     Value *bias = node_input(n, 2);
-    if (bias && (bias->type.rank != 1 || bias->type.dims[0] != y->type.dims[1]))
+    if (bias && (bias->type.rank != 1 || bias->type.dims[0] != channels))
         return REFUSE_NODE(b->cx, n, "the bias is %s, but there are %" PRId64 " output channels",
-                           type_text(&b->cx->scratch, &bias->type), y->type.dims[1]);
-    if (bias)
-        y = build2(b, &op_Add, y, build_along(b, build_widened(b, bias), 0, y->type.rank - 1));
-    *out = build_cast(b, y, n->in[0]->type.dtype);
+                           type_text(&b->cx->scratch, &bias->type), channels);
+    *out = bias ? build_widened(b, bias) : NULL;
     return STATUS_OK;
 }
 
@@ -50,7 +53,10 @@ static Status expand_conv(Builder *b, const Node *n, Value **out) {
     TRY(check_operands(b->cx, n));
     TRY(conv_shape(b->cx, n, 0, 1, &shape));
     Value *x = build_widened(b, n->in[0]), *w = build_widened(b, n->in[1]);
-    return finish_conv(b, n, build_conv(b, &shape, x, w), out);
+    Value *y = build_conv(b, &shape, x, w), *bias = NULL;
+    TRY(read_bias(b, n, y->type.dims[1], &bias));
+    *out = build_cast(b, build_biased(b, y, bias), n->in[0]->type.dtype);
+    return STATUS_OK;
 }
 
 /* A transposed convolution adds input i times tap t to position i * stride + t * dilation, of
@@ -107,7 +113,7 @@ typedef struct {
     const Node *node;
     Window window;
     PhasedAxis axes[MAX_RANK];
-    Value *x;
+    Value *x, *bias;
     int64_t groups, channels;
     const Phases *chosen[MAX_RANK];
 } Transposed;
@@ -160,19 +166,36 @@ static Value *build_phase_taps(Builder *b, Value *w, int axis, const PhasedAxis 
     return build_gather(b, w, build_tensor(b, table), axis);
 }
 
-/* [inputs, outputs of a group, (phase, taps)...] as [outputs x phases, inputs of a group, taps...].
- */
-static Value *build_phase_weights(Builder *b, Value *w, int64_t groups) {
+/* A convolution's channels are adjacent. With the phases outside them, those of one position stay
+ * so, and along one axis the phases interleave without a copy. Groups must be outermost. */
+static bool has_phases_outside(const Transposed *t) {
+    return t->groups == 1 && t->window.rank == 1;
+}
+
+/* [inputs, outputs of a group, (phase, taps)...] as [outputs x phases, inputs of a group, taps...],
+ * or with phases x outputs. */
+static Value *build_phase_weights(Builder *b, const Transposed *t, Value *w) {
+    const int64_t groups = t->groups;
     int rank = (w->type.rank - 2) / 2;
     int64_t dims[MAX_RANK] = {groups, w->type.dims[0] / groups}, perm[MAX_RANK] = {0, 2};
     memcpy(dims + 2, w->type.dims + 1, (size_t)(w->type.rank - 1) * sizeof *dims);
     perm[2 + rank] = 1;
     for (int i = 0; i < rank; i++) perm[2 + i] = 3 + 2 * i, perm[3 + rank + i] = 4 + 2 * i;
+    if (has_phases_outside(t)) perm[1] = 3, perm[2] = 2;
     w = build_transpose(b, build_reshape(b, w, (Ints){dims, 3 + 2 * rank}),
                         (Ints){perm, 3 + 2 * rank});
     dims[0] = dims_product(w->type.dims, 0, 2 + rank);
     memcpy(dims + 1, w->type.dims + 2 + rank, (size_t)(rank + 1) * sizeof *dims);
     return build_reshape(b, w, (Ints){dims, 2 + rank});
+}
+
+/* For each channel of the convolution, so that it can be added there. */
+static Value *build_phase_bias(Builder *b, const Transposed *t, int64_t n_phases) {
+    if (!t->bias) return NULL;
+    const int axis = has_phases_outside(t);
+    int64_t dims[2] = {n_phases, n_phases};
+    dims[axis] = t->channels;
+    return build_expand(b, build_along(b, t->bias, axis, 2), (Ints){dims, 2});
 }
 
 /* One convolution computes the chosen phases as channels, so no zeros are put between the pixels.
@@ -191,10 +214,14 @@ static Status build_chosen_phases(Builder *b, const Transposed *t, Value *w, Val
         perm[2 + 2 * i] = 2 + rank + i;
         perm[3 + 2 * i] = 2 + i;
     }
-    w = build_phase_weights(b, w, t->groups);
+    w = build_phase_weights(b, t, w);
     TRY(window_result(b->cx, t->node, &shape.window, w->type.dtype, apart[0], w->type.dims[0],
                       &shape.result));
-    Value *y = build_reshape(b, build_conv(b, &shape, t->x, w), (Ints){apart, 2 + 2 * rank});
+    Value *bias = build_phase_bias(b, t, dims_product(apart, 2, 2 + rank));
+    Value *y = build_biased(b, build_conv(b, &shape, t->x, w), bias);
+    if (has_phases_outside(t))
+        apart[1] = apart[2], apart[2] = t->channels, perm[1] = 2, perm[3] = 1;
+    y = build_reshape(b, y, (Ints){apart, 2 + 2 * rank});
     for (int i = 0; i < rank; i++)
         y = build_slice(b, y, 2 + rank + i, skipped[i], t->axes[i].count);
     *out = build_transpose(b, y, (Ints){perm, 2 + 2 * rank});
@@ -209,7 +236,8 @@ static Status build_phases(Builder *b, Transposed *t, int axis, Value *w, Value 
             dims[2 + 2 * i] = t->axes[i].count;
             dims[3 + 2 * i] = i < axis ? t->chosen[i]->count : t->window.axes[i].stride;
         }
-        *out = build_full(b, w->type.dtype, (Ints){dims, 2 + 2 * t->window.rank}, 0);
+        Value *zeros = build_full(b, w->type.dtype, (Ints){dims, 2 + 2 * t->window.rank}, 0);
+        *out = build_biased(b, zeros, t->bias);
         return STATUS_OK;
     }
     if (axis == t->window.rank) return build_chosen_phases(b, t, w, out);
@@ -235,6 +263,7 @@ static Status expand_conv_transpose(Builder *b, const Node *n, Value **out) {
                            type_text(&b->cx->scratch, w), x->dims[1], t.groups);
     t.x = build_widened(b, n->in[0]);
     t.channels = t.groups * w->dims[1];
+    TRY(read_bias(b, n, t.channels, &t.bias));
     for (int i = 0; i < t.window.rank; i++)
         TRY(find_phases(b->cx, n, &t.window.axes[i], &t.axes[i]));
     Value *y;
@@ -244,7 +273,8 @@ static Status expand_conv_transpose(Builder *b, const Node *n, Value **out) {
         y = build_slice(b, build_merge_axes(b, y, 2 + i, 4 + i), 2 + i, a->before % a->stride,
                         a->out);
     }
-    return finish_conv(b, n, y, out);
+    *out = build_cast(b, y, n->in[0]->type.dtype);
+    return STATUS_OK;
 }
 
 #define CONV_LIMITS "At most 4 spatial axes"

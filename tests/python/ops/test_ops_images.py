@@ -237,6 +237,13 @@ def test_suppression(rng):
     for centred in [0, 1]:
         for limits in [[], [ints(5)], [ints(99), np.float32([0.3]), np.float32([-0.2])]]:
             g.output(g.NonMaxSuppression(boxes, scores, *limits, center_point_box=centred))
+    # Many boxes of all sizes, in clusters far apart, as torchvision separates its classes.
+    corners = rng.random((1, 2000, 2)) + 9 * rng.integers(0, 7, (1, 2000, 1))
+    many = np.concatenate([corners, corners + rng.random((1, 2000, 2)) ** 3], -1).astype("f")
+    many[0, :3] = [[-1e30, 0, 1e30, 1], [0, 0, 60, 60], [5, 5, 5, 5]]
+    boxes, scores = g.input(many), g.input(floats(rng, 1, 2, 2000))
+    for most, overlap in [(2000, 0.0), (2000, 0.3), (100, 0.1)]:
+        g.output(g.NonMaxSuppression(boxes, scores, ints(most), np.float32([overlap])))
     check_alone(g)
 
 

@@ -155,6 +155,23 @@ def test_wide_three_by_three_convolutions(rng, options):
     assert_matches_reference(g.model(), g.feeds, **options)
 
 
+@pytest.mark.parametrize("options", [{"threads": 2}, {"n": 2, "split": "spatial"}], ids=str)
+def test_long_signals(rng, options):
+    """Only their ends are copied to be padded. The first convolution makes channels adjacent."""
+    g, channels, length = Graph(), 32, 2500
+    x = g.Conv(g.input(whole(rng, 1, 8, length)), whole(rng, channels, 8, 1))
+    for _ in range(16):
+        kernel, stride, dilation = (int(n) for n in rng.integers(1, [8, 4, 13]))
+        pads, groups = rng.integers(0, 40, 2) * rng.integers(0, 2, 2), int(rng.choice([1, 2, 32]))
+        w = whole(rng, channels, channels // groups, kernel)
+        y = g.Conv(x, w, pads=pads.tolist(), strides=[stride], dilations=[dilation], group=groups)
+        results = (length + pads.sum() - (kernel - 1) * dilation - 1) // stride + 1
+        g.output(random_tail(g, rng, y, (1, channels, results), (channels, 1)))
+    w, bias = whole(rng, channels, 5, 8), whole(rng, 5)
+    g.output(g.ConvTranspose(x, w, bias, strides=[4], pads=[2, 2]))
+    assert_matches_reference(g.model(), g.feeds, **options)
+
+
 @under_every_setting
 def test_random_transposed_convolutions(rng, options):
     g = Graph()

@@ -132,6 +132,12 @@ void meshc_private_cancel(meshc_request *request) {
 
 int meshc_private_is_up(meshc_session *session) { return pool_wait(session->pool, 0) == POOL_UP; }
 
+void meshc_private_standing(meshc_session *session, int *n_ranks, int *n_restarts) {
+    const PoolStanding standing = pool_standing(session->pool);
+    *n_ranks = standing.n_ranks;
+    *n_restarts = standing.n_restarts;
+}
+
 const meshc_tensor *meshc_private_result(const meshc_request *request, const char *name) {
     return public_tensor_find(&request->results, name);
 }

@@ -37,6 +37,9 @@ void meshc_private_cancel(meshc_request *request);
 
 int meshc_private_is_up(meshc_session *session);
 
+/* As pool_standing. */
+void meshc_private_standing(meshc_session *session, int *n_ranks, int *n_restarts);
+
 /* Waits at most that long for a stream to be whole, and takes nothing from it. */
 void meshc_private_await_end(meshc_request *request, int timeout_ms);
 

@@ -114,6 +114,8 @@ static const Option options[] = {
     OPTION("--hostfile", "FILE", read_text, hostfile, "the hosts, for mpirun"),
     OPTION("--ranks-per-host", "N", read_ranks, ranks_per_host, "ranks on each host"),
     OPTION("--mpirun-args", "WORDS", read_text, mpirun_args, "further arguments for mpirun"),
+    OPTION("--min-ranks", "N", read_ranks, min_ranks,
+           "go on without a lost host while N ranks are left"),
     OPTION("--no-guess", NULL, read_flag, no_guess, "leave open shapes to the first request"),
     OPTION("--generator", NULL, read_flag, is_generator, "take prompts, and stream their tokens"),
 };

@@ -18,7 +18,7 @@ typedef struct {
     InputSources inputs;
 
     const char *hostfile, *mpirun_args;
-    int ranks_per_host;
+    int ranks_per_host, min_ranks;
     double peer_timeout;
     bool no_guess;
 

@@ -7,6 +7,7 @@
 #include "driver/batches/folder.h"
 #include "driver/batches/run.h"
 #include "driver/outputs.h"
+#include "launcher/process/lifeline.h"
 
 static Status guard_folder(Ctx *cx, Rank *r) {
     const Args *args = r->args;
@@ -75,6 +76,8 @@ static Status run_data_set(Ctx *cx, const Args *args) {
                                                 : NULL;
     if (clash) return USAGE(cx, "%s is for one batch; leave out --batch-size and --rows", clash);
     if (args->resume && !args->output_dir) return USAGE(cx, "--resume needs --output-dir DIR");
+    if (args->min_ranks && !args->output_dir)
+        return USAGE(cx, "--min-ranks needs --output-dir DIR, where finished batches are kept");
     if (args->resume && args->lowering.carry.n)
         return USAGE(cx, "--resume cannot restore the state of --carry; leave one out");
     if (args->per_batch && args->lowering.carry.n)
@@ -85,12 +88,14 @@ static Status run_data_set(Ctx *cx, const Args *args) {
                             .rows = args->rows,
                             .batch_size = args->batch_size,
                             .per_batch = args->per_batch};
-    EarlierWork earlier = args->resume    ? EARLIER_RESUMED
+    const bool resumes = args->resume || lifeline_facts(&cx->arena).has_begun;
+    EarlierWork earlier = resumes         ? EARLIER_RESUMED
                           : args->restart ? EARLIER_DISCARDED
                                           : EARLIER_REFUSED;
     d.run = batch_run_new(&cx->arena, &(BatchOptions){.request = request,
                                                       .folder = args->output_dir,
                                                       .earlier = earlier,
+                                                      .on_any_ranks = args->min_ranks > 0,
                                                       .observe = d.summarises ? summarise : NULL,
                                                       .user = &d.summary});
     Args job = *args;
@@ -119,7 +124,7 @@ static Status run(Ctx *cx, const Args *args) {
     return start_job(cx, args, (JobSteps){.adapt = guard_folder, .lead = run_once, .loads = true});
 }
 
-DEFINE_COMMAND(run, .operand = "MODEL",
-               .summary = "Run a model once, or over a data set in batches",
-               .options = JOB_OPTIONS
-               "--carry --output-dir --trace --batch-size --rows --per-batch --resume --restart ");
+DEFINE_COMMAND(
+    run, .operand = "MODEL", .summary = "Run a model once, or over a data set in batches",
+    .options = JOB_OPTIONS
+    "--carry --output-dir --trace --batch-size --rows --per-batch --resume --restart --min-ranks ");

@@ -11,6 +11,7 @@
 #include "cli/text.h"
 #include "cli/worker.h"
 #include "driver/model/pins.h"
+#include "driver/workers/wire.h"
 #include "driver/workers/worker.h"
 #include "launcher/process/mpirun.h"
 #include "service/janitor.h"
@@ -129,6 +130,7 @@ static Status start_front(Ctx *cx, void *front) {
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
         return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot make a socket: %s", strerror(errno));
     f->socket = ends[0];
+    wire_send_standing(f->socket, f->rank->world.size, false, "");
     TRY(service_attach(cx, f->service, ends[1]));
     ctx_init(&f->cx);
     int cause = pthread_create(&f->thread, NULL, run_front, f);
@@ -186,4 +188,5 @@ static Status run(Ctx *cx, const Args *args) {
 }
 
 DEFINE_COMMAND(serve, .operand = "[MODEL]", .summary = "Keep a model loaded, and answer over HTTP",
-               .options = SERVICE_OPTIONS JOB_OPTIONS POOLING_OPTIONS "--draft --cache-tokens ");
+               .options = SERVICE_OPTIONS JOB_OPTIONS POOLING_OPTIONS
+               "--draft --cache-tokens --min-ranks ");

@@ -5,12 +5,14 @@
 #include "base/out_file.h"
 #include "cli/report.h"
 #include "cli/terminal.h"
+#include "driver/model/fewer_ranks.h"
 #include "driver/model/pins.h"
 #include "driver/model/tiled.h"
 #include "driver/outputs.h"
 #include "driver/session/job_config.h"
 #include "driver/trace.h"
 #include "driver/tune/tune.h"
+#include "launcher/process/lifeline.h"
 #include "launcher/process/mpirun.h"
 
 Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs) {
@@ -66,19 +68,33 @@ static Status check_pins(Ctx *cx, void *start) {
     return pins_check(&cx->arena, s->files, s->rank.model.source);
 }
 
+/* With --min-ranks, the options and the model's files speak of all ranks, lost ones included. */
+static Status fit_to_ranks_left(Ctx *cx, Rank *r, const JobFacts *job) {
+    if (job->ranks.n != r->world.size)
+        return REFUSE(cx, NO_LOC, "mpirun has started %d ranks in place of %d; check --mpirun-args",
+                      r->world.size, job->ranks.n);
+    TRY(model_check_min_ranks(cx, &r->model, r->args->min_ranks));
+    if (job->ranks.n == job->n_all_ranks) return STATUS_OK;
+    return model_keep_ranks(&cx->arena, &r->model, job->ranks);
+}
+
 static Status read_model_and_inputs(Ctx *cx, void *start) {
     Start *s = start;
     Rank *r = &s->rank;
     if (r->world.rank != 0) return STATUS_OK;
     const Args *args = r->args;
-    LowerOptions requested = args->lowering;
-    if (requested.n_ranks && requested.n_ranks != r->world.size)
-        return REFUSE(cx, NO_LOC, "-n asks for %d ranks, but the job has %d; leave -n out",
-                      requested.n_ranks, r->world.size);
+    const JobFacts job = lifeline_facts(&cx->arena);
+    const int asked = args->lowering.n_ranks,
+              n_ranks = job.socket ? job.n_all_ranks : r->world.size;
+    if (asked && asked != n_ranks)
+        return REFUSE(cx, NO_LOC, "-n asks for %d ranks, but the job has %d; leave -n out", asked,
+                      n_ranks);
     if (s->steps.without_model) return STATUS_OK;
-    requested.n_ranks = r->world.size;
     TRY(check_targets(&cx->arena, args));
+    LowerOptions requested = args->lowering;
+    requested.n_ranks = n_ranks;
     if (!r->model.source) TRY(open_model(cx, s, &requested));
+    if (job.socket) TRY(fit_to_ranks_left(cx, r, &job));
     TRY(job_configure(&cx->arena, r->found, &r->share, &r->model));
     if (args->save_mesh)
         TRY(job_save_config(&cx->arena, &r->model, args->operand, args->save_mesh));
@@ -100,7 +116,9 @@ static Status load(Ctx *cx, void *start) {
 static Status take_steps(Ctx *cx, Start *s) {
     Rank *r = &s->rank;
     StartOptions start = {r->args->lowering.threads, r->args->peer_timeout, report_error};
+    if (launcher_task().rank == 0) lifeline_connect(&cx->arena);
     TRY(world_start(cx, &start, &r->world, &r->share));
+    lifeline_tell(RANKS_HAVE_MET);
     if (r->world.rank != 0) cx->on_notice = NULL;
     const char *sync = getenv("MESHC_SYNC_SENDS");
     r->options.synchronous_sends = sync && same_text(sync, "1");
@@ -130,6 +148,7 @@ static Status be_a_rank(Ctx *cx, Start *s) {
     Status status = ctx_guard(cx, take_part, s);
     if (status == STATUS_OK) status = flush_output(cx);
     world_name_rank(cx, &s->rank.world);
+    if (s->agreed) lifeline_conclude(status);
     /* Before MPI ends: once any rank has exited with a failure, the launcher kills the rest. */
     if (status != STATUS_OK && (launcher_task().rank == 0 || !s->agreed)) report_error(cx);
     if (!s->agreed) world_abort(&s->rank.world, status);
@@ -161,19 +180,30 @@ static Status count_ranks(Ctx *cx, Start *s, int *out) {
     return STATUS_OK;
 }
 
+static Status survive(Ctx *cx, const Args *args, JobSteps steps, const Launch *launch) {
+    const SurvivalOptions options = {.launch = *launch,
+                                     .min_ranks = args->min_ranks,
+                                     .peer_timeout = args->peer_timeout > 0 ? args->peer_timeout
+                                                                            : DEFAULT_PEER_TIMEOUT};
+    cx->sources = NULL; /* The ranks' errors quote them already. */
+    return steps.survive ? steps.survive(cx, args, &options) : survival_run(cx, &options);
+}
+
 Status start_job(Ctx *cx, const Args *args, JobSteps steps) {
     Start start = {
         {.args = args, .world.size = 1, .user = steps.user}, steps, .files = pins_log(&cx->arena)};
     if (launcher_task().size) return be_a_rank(cx, &start);
     int n_ranks = args->lowering.n_ranks;
     if (!n_ranks) TRY(count_ranks(cx, &start, &n_ranks));
-    if (n_ranks == 1 && !args->hostfile && !args->mpirun_args) return be_a_rank(cx, &start);
+    if (n_ranks == 1 && !args->hostfile && !args->mpirun_args && !args->min_ranks)
+        return be_a_rank(cx, &start);
     terminal_expect_relay();
-    return mpirun_launch(cx, &(Launch){.n_ranks = n_ranks,
-                                       .ranks_per_host = args->ranks_per_host,
-                                       .hostfile = args->hostfile,
-                                       .extra = args->mpirun_args,
-                                       .arguments = args->words,
-                                       .error_prefix = ERROR_PREFIX,
-                                       .relay = terminal_relay});
+    const Launch launch = {.n_ranks = n_ranks,
+                           .ranks_per_host = args->ranks_per_host,
+                           .hostfile = args->hostfile,
+                           .extra = args->mpirun_args,
+                           .arguments = args->words,
+                           .error_prefix = ERROR_PREFIX,
+                           .relay = terminal_relay};
+    return args->min_ranks ? survive(cx, args, steps, &launch) : mpirun_launch(cx, &launch);
 }

@@ -4,6 +4,7 @@
 #include "cli/options.h"
 #include "driver/session/session.h"
 #include "launcher/process/startup.h"
+#include "launcher/process/survival.h"
 
 /* For a command that runs nothing. Gives the model and whatever inputs were named; dimensions
  * that stay unbound get a size, with a notice. */
@@ -27,6 +28,8 @@ typedef struct {
     /* One of these two. `lead` is for rank 0, while the others follow; see Leader for `overlaps`.
      * `on_every_rank` leads sessions itself, and the ranks must leave it with one status. */
     Status (*lead)(Ctx *, Rank *), (*on_every_rank)(Ctx *, Rank *);
+    /* With --min-ranks, in place of survival_run: in the process that starts the jobs. */
+    Status (*survive)(Ctx *, const Args *, const SurvivalOptions *);
     bool loads; /* The model is first loaded for the inputs, so none may be missing. */
     bool overlaps;
     bool without_model; /* There is then no session either, and only `on_every_rank`. */

@@ -6,8 +6,10 @@
 #include "base/notices.h"
 #include "cli/report.h"
 #include "driver/generate/serve.h"
+#include "driver/model/pins.h"
 #include "driver/session/warm_up.h"
 #include "driver/workers/child.h"
+#include "driver/workers/relay.h"
 #include "driver/workers/wire.h"
 #include "driver/workers/worker.h"
 
@@ -47,6 +49,7 @@ static Status adapt(Ctx *cx, Rank *rank) {
 static Status work(Ctx *cx, Rank *rank) {
     Caller *c = rank->user;
     TRY(worker_connect(&cx->arena, &c->socket));
+    wire_send_standing(c->socket, rank->world.size, false, "");
     for (size_t i = 0; notices_at(c->early, i); i++) notify_caller(c, notices_at(c->early, i));
     if (c->generator)
         return generator_serve(cx, c->generator, rank->session, &rank->options, c->socket);
@@ -66,6 +69,15 @@ static Status check_python_options(Ctx *cx, const Args *args) {
     return STATUS_OK;
 }
 
+static Status relay_requests(Ctx *cx, const Args *args, const SurvivalOptions *options) {
+    cx->on_notice = report_notice; /* The pool passes them on, and an event may recur. */
+    if (!pins_log(&cx->arena)) TRY(pins_create(cx));
+    return relay_run(cx, options,
+                     args->is_generator ? RELAY_STREAMS
+                     : args->no_guess   ? RELAY_UNLOADED_RUNS
+                                        : RELAY_RUNS);
+}
+
 static Status run(Ctx *cx, const Args *args) {
     if (!launcher_task().size) {
         if (!getenv(POOL_SOCKET_VARIABLE))
@@ -79,8 +91,13 @@ static Status run(Ctx *cx, const Args *args) {
     cx->user = caller;
     arena_defer(&cx->arena, print_notices_again, cx); /* The caller and its socket end with it. */
     return start_job(cx, args,
-                     (JobSteps){.adapt = adapt, .lead = work, .overlaps = true, .user = caller});
+                     (JobSteps){.adapt = adapt,
+                                .lead = work,
+                                .survive = relay_requests,
+                                .overlaps = true,
+                                .user = caller});
 }
 
 DEFINE_COMMAND(worker, .operand = "MODEL",
-               .options = JOB_OPTIONS "--carry --no-guess --generator --draft --cache-tokens ");
+               .options = JOB_OPTIONS
+               "--carry --no-guess --generator --draft --cache-tokens --min-ranks ");

@@ -71,6 +71,7 @@ static void write_model(Text *t, const struct Counts *c, const Gauges *now) {
         int64_t value;
     } rows[] = {
         {"meshc_ready", "gauge", "Whether inference requests are being taken.", now->ready},
+        {"meshc_ranks", "gauge", "Ranks that the model is ready on.", now->ranks},
         {"meshc_queued_requests", "gauge", "Inference requests waiting or running.", now->queued},
         {"meshc_restarts_total", "counter", "Times the ranks were started again.", now->restarts},
         {"meshc_merged_requests_total", "counter", "Requests that shared a batch.", now->merged},

@@ -41,7 +41,7 @@ struct Counts metrics_counts(Metrics *m);
 typedef struct {
     const char *model; /* NULL without one. */
     bool ready;
-    int queued, restarts;
+    int queued, ranks, restarts;
     int64_t merged;
 } Gauges;
 

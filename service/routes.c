@@ -28,16 +28,19 @@ static const char *redacted(const Service *s, Exchange *x, const char *message) 
     return redact_paths(a, message, s->options.model_path, s->options.settings.name, paths);
 }
 
-static Status require_ranks(Service *s, Exchange *x) {
+static Status refuse_unready(const Service *s, Exchange *x, const char *cause) {
+    if (!*cause || !access_is_authorised(&s->access, x))
+        return ANSWER_FAILURE(x, HTTP_UNAVAILABLE, "the model is not ready; try again soon");
+    return ANSWER_FAILURE(x, HTTP_UNAVAILABLE, "the model is not ready: %s", redacted(s, x, cause));
+}
+
+static Status require_pool(Service *s, Exchange *x) {
     Ctx *cx = x->arena->cx;
     if (!s->pool || pool_check(cx, s->pool) == STATUS_OK) return STATUS_OK;
     pthread_mutex_lock(&s->lock);
     memcpy(cx->message, s->outage, MESSAGE_BYTES);
     pthread_mutex_unlock(&s->lock);
-    if (!cx->message[0] || !access_is_authorised(&s->access, x))
-        return ANSWER_FAILURE(x, HTTP_UNAVAILABLE, "the model is not ready; try again soon");
-    return ANSWER_FAILURE(x, HTTP_UNAVAILABLE, "the model is not ready: %s",
-                          redacted(s, x, cx->message));
+    return refuse_unready(s, x, cx->message);
 }
 
 static Status refuse_ending(Exchange *x) {
@@ -50,13 +53,24 @@ static Status live(Service *s, Exchange *x) {
     return answer_json(x, "{\"live\":true}");
 }
 
+/* A pool that is replacing its ranks takes requests, but they would wait. */
+static Status require_ranks(Service *s, Exchange *x, int *n_ranks) {
+    TRY(s->asked_to_end ? refuse_ending(x) : require_pool(s, x));
+    Ctx *cx = x->arena->cx;
+    *n_ranks = 0;
+    if (!s->pool || pool_count_ranks(cx, s->pool, n_ranks) == STATUS_OK) return STATUS_OK;
+    return refuse_unready(s, x, cx->message);
+}
+
 static Status ready(Service *s, Exchange *x) {
-    TRY(s->asked_to_end ? refuse_ending(x) : require_ranks(s, x));
-    return answer_json(x, "{\"ready\":true}");
+    int n_ranks = 0;
+    TRY(require_ranks(s, x, &n_ranks));
+    return answer_json(x, arena_printf(x->arena, "{\"ready\":true,\"ranks\":%d}", n_ranks));
 }
 
 static Status model_ready(Service *s, Exchange *x) {
-    TRY(s->asked_to_end ? refuse_ending(x) : require_ranks(s, x));
+    int n_ranks = 0;
+    TRY(require_ranks(s, x, &n_ranks));
     return answer_json(x, arena_printf(x->arena, "{\"name\":%s,\"ready\":true}",
                                        json_quoted(x->arena, s->options.settings.name)));
 }
@@ -92,7 +106,7 @@ static Status statistics(Service *s, Exchange *x) {
 }
 
 static bool is_up(Service *s) {
-    return s->pool && !s->asked_to_end && pool_wait(s->pool, 0) == POOL_UP;
+    return s->pool && !s->asked_to_end && pool_standing(s->pool).n_ranks;
 }
 
 static Status repository_index(Service *s, Exchange *x) {
@@ -102,12 +116,14 @@ static Status repository_index(Service *s, Exchange *x) {
 }
 
 static Status metrics(Service *s, Exchange *x) {
+    const PoolStanding standing = s->pool ? pool_standing(s->pool) : (PoolStanding){0};
     Text text = {.arena = x->arena};
     metrics_write(&s->metrics,
                   &(Gauges){.model = s->options.settings.name,
                             .ready = is_up(s),
                             .queued = s->queued,
-                            .restarts = s->restarts,
+                            .ranks = standing.n_ranks,
+                            .restarts = s->restarts + standing.n_restarts,
                             .merged = s->pool ? pool_merged_requests(s->pool) : 0},
                   &text);
     exchange_add_header(x, "Content-Type", "text/plain; version=0.0.4; charset=utf-8");
@@ -127,7 +143,7 @@ static Status enter(Exchange *x, Arena *stay, _Atomic int *counter, int limit, c
 }
 
 static Status run_inference(Service *s, Exchange *x, double start) {
-    TRY(require_ranks(s, x));
+    TRY(require_pool(s, x));
     Signature signature;
     TRY(pool_signature(x->arena, s->pool, &signature));
     Inference request;

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "driver/batches/settings.h"
+#include "launcher/process/lifeline.h"
 
 struct BatchRun {
     Arena *arena;
@@ -50,7 +51,9 @@ static Status start(Ctx *cx, BatchRun *run) {
         Settings settings;
         TRY(list_settings(run->arena, run->model, session_compiled(run->session),
                           run->executor_options, &run->batching, &settings));
+        if (run->options.on_any_ranks) allow_other_ranks(run->arena, &settings);
         TRY(batch_files_start(run->files, &settings, run->batches, &run->kept));
+        lifeline_tell(WORK_BEGUN);
     }
     run->finished = run->kept;
     run->offered = run->kept - (run->files && batch_files_need_confirming(run->files));
@@ -111,6 +114,7 @@ static Status accept_batch(BatchRun *run, const Reply *reply) {
     if (run->files) TRY(batch_files_append(run->files, batch, &run->trimmed));
     if (run->options.observe) run->options.observe(run->options.user, &run->trimmed);
     run->finished++;
+    lifeline_tell(WORK_ADVANCED);
     ctx_advance(run->arena->cx, &run->progress, rows);
     return STATUS_OK;
 }

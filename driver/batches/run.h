@@ -8,6 +8,7 @@ typedef struct {
     BatchRequest request;
     const char *folder;  /* For the outputs; may be NULL. */
     EarlierWork earlier; /* A model that carries state cannot be resumed. */
+    bool on_any_ranks;   /* The earlier work may have had other ranks, and another split. */
     /* Optional: sees each batch's outputs. Where there are no rows it sees an empty batch. */
     void (*observe)(void *user, const NamedTensors *outputs);
     void *user;

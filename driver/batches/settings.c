@@ -8,7 +8,7 @@
 #include "ir/text.h"
 #include "kernels/gemm/gemm_tuning.h"
 
-static const char version_setting[] = "meshc";
+static const char version_setting[] = "meshc", any_ranks_setting[] = "--min-ranks";
 
 typedef struct {
     Ctx *cx;
@@ -120,6 +120,17 @@ Status list_settings(Arena *a, const Model *m, const Compiled *compiled,
     return STATUS_OK;
 }
 
+void allow_other_ranks(Arena *a, Settings *settings) {
+    add_text(a, settings, any_ranks_setting, "on");
+}
+
+static bool may_differ(const char *name, const Settings *now) {
+    if (same_text(name, version_setting) || same_text(name, any_ranks_setting)) return true;
+    return setting_value(now, any_ranks_setting) &&
+           (has_word("-n --threads --split", name) ||
+            same_text(name, "the number of micro-batches"));
+}
+
 Status refuse_to_resume(Ctx *cx, const char *folder, const char *cause) {
     return REFUSE(cx, FILE_LOC(folder),
                   "cannot resume the run there: %s; undo that, or use --restart to start again",
@@ -133,7 +144,7 @@ static Status check_setting(Arena *a, const char *folder, const char *name, cons
     const char *change = is_digest ? arena_printf(a, "%s has changed", name)
                                    : arena_printf(a, "%s was %s, but is now %s", name,
                                                   then ? then : "not set", now ? now : "not set");
-    return same_text(name, version_setting) ? STATUS_OK : refuse_to_resume(a->cx, folder, change);
+    return refuse_to_resume(a->cx, folder, change);
 }
 
 const char *other_version(const Settings *then) {
@@ -144,10 +155,11 @@ const char *other_version(const Settings *then) {
 Status check_settings(Arena *a, const char *folder, const Settings *then, const Settings *now) {
     for (int i = 0; i < now->n; i++) {
         const Setting *s = &now->at[i];
-        TRY(check_setting(a, folder, s->key, setting_value(then, s->key), s->value));
+        if (!may_differ(s->key, now))
+            TRY(check_setting(a, folder, s->key, setting_value(then, s->key), s->value));
     }
     for (int i = 0; i < then->n; i++)
-        if (!setting_value(now, then->at[i].key))
+        if (!setting_value(now, then->at[i].key) && !may_differ(then->at[i].key, now))
             TRY(check_setting(a, folder, then->at[i].key, then->at[i].value, NULL));
     return STATUS_OK;
 }

@@ -10,6 +10,9 @@
 Status list_settings(Arena *a, const Model *m, const Compiled *compiled,
                      const ExecutorOptions *options, const Batching *batching, Settings *out);
 
+/* Adds the setting under which the ranks, and what follows from them, may differ. */
+void allow_other_ranks(Arena *a, Settings *settings);
+
 /* Refuses, naming the first that differs. The version of meshc may differ. */
 Status check_settings(Arena *a, const char *folder, const Settings *then, const Settings *now);
 

@@ -69,6 +69,12 @@ static Status adopt_mesh(Ctx *cx, Model *m, LowerOptions *o) {
                   own ? "another" : "no", requested->path);
 }
 
+Strategy planned_split_request(const Model *m) {
+    const PlanDescription *d = m->plan.description;
+    const Strategy asked = strategy_of(d->requested_split);
+    return strategy_is_auto(asked) ? asked : strategy_of(d->chosen_split);
+}
+
 int64_t planned_dim(const Model *m, const char *name) {
     const PlanDescription *d = m->plan.description;
     for (size_t i = 0; i < d->n_dims; i++)
@@ -88,6 +94,7 @@ bool plan_is_usable(const Model *m) {
     const PlanDescription *d = m->plan.description;
     const LowerOptions *o = m->options;
     if (!d || !d->has_lowered || !same_text(d->producer, MESHC_VERSION)) return false;
+    if (o->n_ranks != d->ranks) return false;
     for (int i = 0; i < o->dims.n; i++)
         if (o->dims.at[i].size != planned_dim(m, o->dims.at[i].name)) return false;
     return !m->is_edited && !any_resident(o->resident) && o->gradient_use == GRADIENTS_RETURNED &&

@@ -9,6 +9,9 @@ Status adopt_plan(Ctx *cx, Model *m, LowerOptions *o);
 /* Whether the model has a plan whose lowered program suits this meshc and the request. */
 bool plan_is_usable(const Model *m);
 
+/* The plan's split if one was asked for when it was compiled, and else auto. */
+Strategy planned_split_request(const Model *m);
+
 /* The size that the plan was compiled for, or -1. */
 int64_t planned_dim(const Model *m, const char *name);
 

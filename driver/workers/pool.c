@@ -1,17 +1,15 @@
 #include "driver/workers/pool.h"
 
-#include <inttypes.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
-#include <sys/random.h>
 
-#include "base/build.h"
 #include "base/clock.h"
 #include "base/descriptor.h"
+#include "base/local_socket.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "driver/workers/child.h"
@@ -52,7 +50,8 @@ struct WorkerPool {
     uint64_t last_tag;
     double due_since; /* The last reply, or the start of the wait for one. */
     Frame ready;
-    Status status; /* Why it is down. */
+    PoolStanding standing;
+    Status status; /* Why it is down, or has no ranks. */
     char message[MESSAGE_BYTES];
 
     /* The watcher's, while there is one. */
@@ -60,8 +59,7 @@ struct WorkerPool {
     pthread_t watcher;
     Child child;
     int listener, socket, wake;
-    Frame incoming;
-    size_t received;   /* Of its header and body. */
+    FrameReader incoming;
     char verdict[256]; /* Why the pool itself gave up on the ranks. */
 };
 
@@ -124,10 +122,18 @@ static bool extend_stream(WorkerPool *c, Frame frame) {
     return unread || give_up(c, "out of memory for a stream");
 }
 
-static bool deliver(WorkerPool *c) {
-    Frame frame = c->incoming;
-    c->incoming = (Frame){0};
-    c->received = 0;
+static bool take_standing(WorkerPool *c, Frame frame) {
+    pthread_mutex_lock(&c->lock);
+    c->standing.n_ranks = (int)frame.header.tag;
+    c->standing.n_restarts += (int)frame.header.n_items;
+    snprintf(c->message, sizeof c->message, "%s", frame.body);
+    pthread_mutex_unlock(&c->lock);
+    free(frame.body);
+    return true;
+}
+
+static bool deliver(WorkerPool *c, Frame frame) {
+    if (frame.header.kind == FRAME_STANDING) return take_standing(c, frame);
     if (frame.header.kind == FRAME_STREAM) return extend_stream(c, frame);
     if (frame.header.kind == FRAME_NOTICE) {
         if (c->options.on_notice) c->options.on_notice(c->options.user, frame.body);
@@ -150,30 +156,16 @@ static bool deliver(WorkerPool *c) {
 
 /* Reads what has arrived, without waiting. False at the end of the ranks. */
 static bool receive(WorkerPool *c) {
-    Frame *f = &c->incoming;
-    const size_t head = sizeof f->header;
-    char *to =
-        c->received < head ? (char *)&f->header + c->received : f->body + (c->received - head);
-    size_t wanted = head + (c->received < head ? 0 : f->header.body_bytes) - c->received;
-    ssize_t got = recv(c->socket, to, wanted, MSG_DONTWAIT);
-    if (got <= 0) return got < 0 && (errno == EAGAIN || errno == EINTR);
-    c->received += (size_t)got;
-    if (c->received == head) {
-        if (strncmp(f->header.build, this_build, sizeof f->header.build) != 0)
-            return give_up(c, "the meshc program is another build than this process has loaded; "
-                              "restart this process, or install meshc again");
-        if (posix_memalign((void **)&f->body, FRAME_ALIGNMENT, f->header.body_bytes + 1) != 0)
-            return give_up(c, "out of memory for a run's outputs");
-    }
-    return c->received < head + f->header.body_bytes || deliver(c);
+    Frame frame;
+    const Arrival arrival = wire_receive_some(c->socket, &c->incoming, &frame);
+    if (arrival == ARRIVAL_WHOLE) return deliver(c, frame);
+    if (arrival == ARRIVAL_PENDING || arrival == ARRIVAL_CLOSED) return arrival == ARRIVAL_PENDING;
+    return give_up(c, arrival_failure(arrival));
 }
 
 static void accept_rank_0(WorkerPool *c) {
-    int socket = accept4(c->listener, NULL, NULL, SOCK_CLOEXEC);
-    if (socket >= 0 && !wire_peer_is_us(socket)) close_once(&socket);
-    if (socket < 0) return;
-    c->socket = socket;
-    close_once(&c->listener);
+    c->socket = local_accept(c->listener);
+    if (c->socket >= 0) close_once(&c->listener);
 }
 
 static bool is_overdue(WorkerPool *c) {
@@ -253,7 +245,7 @@ static void *watch(void *pool) {
     pthread_mutex_lock(&c->lock);
     close_once(&c->socket);
     close_once(&c->listener);
-    free(c->incoming.body);
+    frame_reader_reset(&c->incoming);
     record_reason(c);
     const FrameHeader lost = {.kind = FRAME_RANKS_LOST, .status = STATUS_FAILED};
     while (c->first) end_ticket(c, &c->first, (Frame){lost, strdup(c->message)});
@@ -312,8 +304,6 @@ static void set_state(WorkerPool *c, PoolState state) {
 }
 
 static Status start_watcher(Ctx *cx, WorkerPool *c) {
-    c->incoming = (Frame){0};
-    c->received = 0;
     c->verdict[0] = '\0';
     set_state(c, POOL_STARTING);
     c->wake = eventfd(0, EFD_CLOEXEC);
@@ -329,15 +319,8 @@ static Status start_watcher(Ctx *cx, WorkerPool *c) {
 
 static Status start_ranks(Ctx *cx, void *pool) {
     WorkerPool *c = pool;
-    uint64_t unique = (uint64_t)(clock_ms() * 1e6);
-    if (getrandom(&unique, sizeof unique, GRND_NONBLOCK) < 0) unique ^= (uintptr_t)c;
-    const char *name = arena_printf(&cx->scratch, "meshc-%d-%" PRIx64, (int)c->owner, unique);
-    struct sockaddr_un address;
-    socklen_t length = wire_address(name, &address);
-    c->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (c->listener < 0 || bind(c->listener, (struct sockaddr *)&address, length) != 0 ||
-        listen(c->listener, SOMAXCONN) != 0)
-        return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot make a socket: %s", strerror(errno));
+    const char *name = local_socket_name(&cx->scratch);
+    TRY(local_listen(cx, name, &c->listener));
     TRY(child_start(&cx->scratch, c->options.words.at,
                     arena_printf(&cx->scratch, POOL_SOCKET_VARIABLE "=%s", name), &c->child));
     return start_watcher(cx, c);
@@ -386,6 +369,25 @@ Status pool_check(Ctx *cx, WorkerPool *c) {
                     "these ranks belong to the process that this one was forked from");
     pthread_mutex_lock(&c->lock);
     Status status = require_up(cx, c);
+    pthread_mutex_unlock(&c->lock);
+    return status;
+}
+
+PoolStanding pool_standing(WorkerPool *c) {
+    if (in_forked_child(c)) return (PoolStanding){0};
+    pthread_mutex_lock(&c->lock);
+    PoolStanding standing = c->standing;
+    if (c->state != POOL_UP) standing.n_ranks = 0;
+    pthread_mutex_unlock(&c->lock);
+    return standing;
+}
+
+Status pool_count_ranks(Ctx *cx, WorkerPool *c, int *out) {
+    if (in_forked_child(c)) return pool_check(cx, c);
+    pthread_mutex_lock(&c->lock);
+    Status status = require_up(cx, c);
+    *out = c->standing.n_ranks;
+    if (status == STATUS_OK && !*out) status = FAIL(cx, STATUS_FAILED, NO_LOC, "%s", c->message);
     pthread_mutex_unlock(&c->lock);
     return status;
 }

@@ -47,6 +47,17 @@ PoolState pool_wait(WorkerPool *c, int timeout_ms);
 /* Fails unless the pool is up, with the status and the message that the ranks ended with. */
 Status pool_check(Ctx *cx, WorkerPool *c);
 
+/* With --min-ranks a pool stays up while its ranks are replaced (driver/workers/relay.h). */
+typedef struct {
+    int n_ranks;    /* 0 unless they are ready. */
+    int n_restarts; /* Other than by pool_start. */
+} PoolStanding;
+
+PoolStanding pool_standing(WorkerPool *c);
+
+/* Fails, with the cause, if there are none. */
+Status pool_count_ranks(Ctx *cx, WorkerPool *c, int *out);
+
 /* Ends the ranks, and waits until they are gone. Requests without a reply fail. */
 void pool_stop(WorkerPool *c);
 

@@ -3,8 +3,8 @@
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/build.h"
 
@@ -142,15 +142,55 @@ bool wire_receive(int socket, void *to, size_t bytes) {
     return true;
 }
 
-socklen_t wire_address(const char *name, struct sockaddr_un *out) {
-    *out = (struct sockaddr_un){.sun_family = AF_UNIX};
-    size_t length = strnlen(name, sizeof out->sun_path - 1);
-    memcpy(out->sun_path + 1, name, length);
-    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
+bool wire_send_standing(int socket, int n_ranks, bool is_restart, const char *cause) {
+    return wire_send_text(
+        socket,
+        (FrameHeader){.kind = FRAME_STANDING, .tag = (uint64_t)n_ranks, .n_items = is_restart},
+        cause);
 }
 
-bool wire_peer_is_us(int socket) {
-    struct ucred peer;
-    socklen_t size = sizeof peer;
-    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+/* What follows the first `done` bytes of a frame, up to the end of its header or of its body. */
+static struct iovec rest_of(const Frame *f, size_t done) {
+    const size_t head = sizeof f->header;
+    if (done < head) return (struct iovec){(char *)&f->header + done, head - done};
+    return (struct iovec){f->body + (done - head), head + f->header.body_bytes - done};
+}
+
+bool wire_send_some(int socket, const Frame *f, size_t *n_sent) {
+    for (struct iovec rest; (rest = rest_of(f, *n_sent)).iov_len;) {
+        const ssize_t sent = send(socket, rest.iov_base, rest.iov_len, MSG_DONTWAIT | MSG_NOSIGNAL);
+        if (sent <= 0) return false;
+        *n_sent += (size_t)sent;
+    }
+    return true;
+}
+
+Arrival wire_receive_some(int socket, FrameReader *reader, Frame *out) {
+    Frame *f = &reader->frame;
+    for (struct iovec rest; (rest = rest_of(f, reader->received)).iov_len;) {
+        const ssize_t got = recv(socket, rest.iov_base, rest.iov_len, MSG_DONTWAIT);
+        if (got < 0 && (errno == EAGAIN || errno == EINTR)) return ARRIVAL_PENDING;
+        if (got <= 0) return ARRIVAL_CLOSED;
+        reader->received += (size_t)got;
+        if (reader->received != sizeof f->header) continue;
+        if (strncmp(f->header.build, this_build, sizeof f->header.build) != 0)
+            return ARRIVAL_OF_OTHER_BUILD;
+        if (posix_memalign((void **)&f->body, FRAME_ALIGNMENT, f->header.body_bytes + 1) != 0)
+            return ARRIVAL_TOO_LARGE;
+    }
+    *out = *f;
+    *reader = (FrameReader){0};
+    return ARRIVAL_WHOLE;
+}
+
+const char *arrival_failure(Arrival arrival) {
+    return arrival == ARRIVAL_TOO_LARGE
+               ? "out of memory for a run's tensors"
+               : "the meshc program is another build than this process has loaded; restart this "
+                 "process, or install meshc again";
+}
+
+void frame_reader_reset(FrameReader *reader) {
+    free(reader->frame.body);
+    *reader = (FrameReader){0};
 }

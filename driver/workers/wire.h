@@ -8,7 +8,6 @@
 #pragma once
 
 #include <sys/socket.h>
-#include <sys/un.h>
 
 #include "driver/model/signature.h"
 
@@ -27,7 +26,8 @@ typedef enum {
     FRAME_REPLY,
     FRAME_MERGED_REPLY,   /* To a request that ran in one batch with others. */
     FRAME_INTERNAL_ERROR, /* The reply to a request that failed by no fault of its own. */
-    FRAME_RANKS_LOST,     /* Never sent: the pool makes up this reply. */
+    FRAME_RANKS_LOST,     /* The reply that the pool or a relay makes up. */
+    FRAME_STANDING,       /* See wire_send_standing. */
 } FrameKind;
 
 typedef struct {
@@ -60,8 +60,33 @@ bool wire_send_text(int socket, FrameHeader header, const char *text); /* It is 
 bool wire_send_bytes(int socket, FrameHeader header, const void *body);
 bool wire_receive(int socket, void *to, size_t bytes);
 
-/* An abstract address leaves no file behind, but anyone can reach it: see wire_peer_is_us. */
-socklen_t wire_address(const char *name, struct sockaddr_un *out);
+/* How many ranks there are, and whether they have just been started again. With none, `cause` says
+ * why. The count is the frame's tag, and the flag its number of items. */
+bool wire_send_standing(int socket, int n_ranks, bool is_restart, const char *cause);
 
-/* Whether the other end belongs to the same user. */
-bool wire_peer_is_us(int socket);
+/* ---- Without waiting */
+
+/* Goes on after the `*n_sent` bytes that have gone. Returns whether all have. */
+bool wire_send_some(int socket, const Frame *f, size_t *n_sent);
+
+/* A frame on its way in. Start one as zero. */
+typedef struct {
+    Frame frame;
+    size_t received; /* Of its header and body. */
+} FrameReader;
+
+typedef enum {
+    ARRIVAL_PENDING,
+    ARRIVAL_WHOLE, /* The caller frees the body. */
+    ARRIVAL_CLOSED,
+    ARRIVAL_OF_OTHER_BUILD,
+    ARRIVAL_TOO_LARGE,
+} Arrival;
+
+/* Reads what has arrived of the next frame. */
+Arrival wire_receive_some(int socket, FrameReader *reader, Frame *out);
+
+/* The message for one of the last two. */
+const char *arrival_failure(Arrival arrival);
+
+void frame_reader_reset(FrameReader *reader);

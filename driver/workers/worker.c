@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/descriptor.h"
+#include "base/local_socket.h"
 #include "base/pages.h"
 #include "driver/workers/merge.h"
 #include "driver/workers/wire.h"
@@ -33,14 +34,10 @@ typedef struct {
 
 Status worker_connect(Arena *a, int *out) {
     const char *name = getenv(POOL_SOCKET_VARIABLE);
-    struct sockaddr_un address;
-    socklen_t length = wire_address(name ? name : "", &address);
     int *fd = NEW(a, int);
-    *out = *fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    *out = *fd = name ? local_connect(name) : -1;
     arena_defer(a, close_once, fd);
-    if (name && *fd >= 0 && connect(*fd, (struct sockaddr *)&address, length) == 0 &&
-        wire_peer_is_us(*fd))
-        return STATUS_OK;
+    if (*fd >= 0) return STATUS_OK;
     return REFUSE(a->cx, NO_LOC,
                   "rank 0 cannot reach the process that started the ranks; both must be on one "
                   "host, so name that host first in the host file");

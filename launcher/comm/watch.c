@@ -15,6 +15,7 @@
 #include <math.h>
 #include <mpi.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/thread.h"
@@ -123,6 +124,11 @@ static Account describe(Watch *w, int silent) {
              "timeout",
              who, w->options.peer_timeout, doing);
     return account;
+}
+
+int watch_silent_rank(const char *verdict) {
+    const char *number = after_prefix(verdict, "rank ");
+    return number && strstr(number, " has been silent for ") ? (int)strtol(number, NULL, 10) : -1;
 }
 
 static void weigh(Watch *w, const Account *account) {

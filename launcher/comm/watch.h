@@ -22,3 +22,6 @@ void watch_await(Watch *watch, int peer, const Node *node);
 
 /* What happened, if it was the watch that gave the world up. Else NULL. */
 const char *watch_verdict(const Watch *watch);
+
+/* The rank that such a verdict blames, or -1 for any other text. */
+int watch_silent_rank(const char *verdict);

@@ -44,8 +44,7 @@ typedef struct {
     bool in_banner, explained;
 } Supervisor;
 
-/* Splits at blanks, minding quotes and backslashes. Nothing is expanded. */
-static Status split_words(Arena *a, const char *text, StringVec *words) {
+Status mpirun_split_words(Arena *a, const char *text, StringVec *words) {
     while (*(text += strspn(text, " \t\n"))) {
         Text word = {.arena = a};
         char quote = 0;
@@ -122,7 +121,7 @@ static Status command_line(Arena *a, const Launch *l, const MpiSettings *mpi, St
     if (l->ranks_per_host)
         push_pair(a, words, is_open_mpi ? "-N" : "-ppn", arena_printf(a, "%d", l->ranks_per_host));
     StringVec extra = {0};
-    if (l->extra) TRY(split_words(a, l->extra, &extra));
+    if (l->extra) TRY(mpirun_split_words(a, l->extra, &extra));
     export_settings(a, mpi, extra, words);
     leave_folder_to_ranks(a, l->extra, words);
     for (int i = 0; i < extra.n; i++) PUSH(a, words, extra.at[i]);

@@ -25,5 +25,8 @@ typedef struct {
  * signal. */
 Status mpirun_launch(Ctx *cx, const Launch *launch);
 
+/* Splits `extra` at blanks, minding quotes and backslashes. Nothing is expanded. */
+Status mpirun_split_words(Arena *a, const char *text, StringVec *words);
+
 /* The path of the program that is running. */
 Status own_program(Arena *a, const char **out);

@@ -14,14 +14,18 @@
 
 enum { LOOKS_PER_SECOND = 50, MOST_DESCRIPTORS = 1 << 16 };
 
-void kill_process_tree(pid_t root) {
-    kill(root, SIGSTOP); /* So that it neither starts nor loses a child meanwhile. */
+void kill_descendants(pid_t root) {
     DIR *all = opendir("/proc");
     for (const struct dirent *entry; all && (entry = readdir(all));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
         if (pid > 0 && process_look_at(pid).parent == root) kill_process_tree(pid);
     }
     if (all) closedir(all);
+}
+
+void kill_process_tree(pid_t root) {
+    kill(root, SIGSTOP); /* So that it neither starts nor loses a child meanwhile. */
+    kill_descendants(root);
     kill(root, SIGKILL);
 }
 

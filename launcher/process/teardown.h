@@ -9,6 +9,8 @@ enum { TEARDOWN_SECONDS = 5 }; /* What a launcher gets to end a job in good orde
 /* Kills a process and all its descendants. */
 void kill_process_tree(pid_t root);
 
+void kill_descendants(pid_t root);
+
 /* For a rank that is about to abort. Leaves a process behind that kills this host's part of the
  * job, launcher included, unless that ends within TEARDOWN_SECONDS. */
 void ensure_teardown(void);

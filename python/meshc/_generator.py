@@ -273,6 +273,7 @@ class Generator:
     def counters(self) -> Counters:
         """Waits for the step that is under way."""
         facts = self._ask(self._live_pool())
+        self.context_length = int(facts["context_length"][0])  # Other ranks have another cache.
         return Counters(*(int(facts[field.name][0]) for field in dataclasses.fields(Counters)))
 
     def stream(

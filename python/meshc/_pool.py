@@ -129,6 +129,12 @@ class WorkerPool(Ranks):
     def is_up(self) -> bool:
         return bool(lib.meshc_private_is_up(self._pool.pointer))
 
+    def standing(self) -> tuple[int, int]:
+        """How many ranks are ready, and how often --min-ranks has replaced them."""
+        ranks, restarts = ctypes.c_int(), ctypes.c_int()
+        lib.meshc_private_standing(self._pool.pointer, ranks, restarts)
+        return ranks.value, restarts.value
+
     def refuse_run(self, error: Exception) -> None:
         """No other caller takes part in a run."""
 

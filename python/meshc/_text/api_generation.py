@@ -12,7 +12,7 @@ from typing import Any
 
 from aiohttp import web
 
-from .._errors import RefusedError
+from .._errors import RanksLostError, RefusedError
 from .._generator import Token
 from .api_errors import ApiError, as_api_error
 from .api_requests import ChatRequest, CompletionRequest
@@ -25,6 +25,7 @@ Json = dict[str, Any]
 # Each event takes a core from the ranks for a moment. So with many requests, an event waits this
 # many seconds after the one before it, and carries all the tokens that have come by then.
 _PAUSE_FOR_EACH, _LONGEST_PAUSE = 0.007, 0.1
+_MOST_LOSSES = 3  # Of the ranks, under one request.
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity.
 
 
@@ -228,9 +229,18 @@ async def _answer_in_events(
 async def answer(
     http: web.Request, generator: Generator, request: Request, name: str
 ) -> web.StreamResponse:
-    replies = _Replies(generator, request, name)
-    with contextlib.closing(_Sequences(generator, request)) as sequences:
-        await sequences.next_event()
-        if request.stream:
-            return await _answer_in_events(http, sequences, replies, request)
-        return await _answer_at_once(sequences, replies)
+    """With --min-ranks, the pool repeats a sequence that has given no token. One that has is
+    repeated here, unless the client has seen its tokens."""
+    replies, losses = _Replies(generator, request, name), 0
+    while True:
+        with contextlib.closing(_Sequences(generator, request)) as sequences:
+            await sequences.next_event()
+            if request.stream:
+                return await _answer_in_events(http, sequences, replies, request)
+            try:
+                return await _answer_at_once(sequences, replies)
+            except RanksLostError:
+                losses += 1
+                has_begun = any(stream.tokens for stream in sequences.streams)
+                if losses == _MOST_LOSSES or not has_begun or not generator.is_up:
+                    raise

@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -163,9 +164,12 @@ class Encoder:
         return bool(np.array_equal(first, second))
 
     @property
+    def pool(self) -> WorkerPool:
+        return cast(WorkerPool, self.session._ranks)
+
+    @property
     def is_up(self) -> bool:
-        ranks = self.session._ranks
-        return isinstance(ranks, WorkerPool) and ranks.is_up()
+        return self.pool.is_up()
 
     def close(self) -> None:
         self.session.close()

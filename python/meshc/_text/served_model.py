@@ -6,6 +6,7 @@ import dataclasses
 from pathlib import Path
 
 from .._errors import Error, RanksLostError, RefusedError
+from .._pool import WorkerPool
 from .api_embeddings import Merger
 from .api_errors import ApiError, log
 from .encoder import Encoder, onnx_file
@@ -53,8 +54,27 @@ class ServedModel:
                 raise RefusedError(f"--{name.replace('_', '-')} is for {kind}, unlike {path}")
         self._stamps = _stamps(path)
         self.running: Generator | Merger | None = None
-        self.restarts = 0
+        self._restarts = 0  # Without those that the running pool has made itself.
         self.counters: dict[str, int] = {}
+
+    @property
+    def _pool(self) -> WorkerPool | None:
+        if isinstance(self.running, Merger):
+            return self.running.encoder.pool
+        return self.running._pool if self.running else None
+
+    @property
+    def ranks(self) -> int:
+        """0 unless they are ready. With --min-ranks, requests then wait for the next ones."""
+        return self._pool.standing()[0] if self._pool else 0
+
+    @property
+    def restarts(self) -> int:
+        return self._restarts + (self._pool.standing()[1] if self._pool else 0)
+
+    def log_notices(self) -> None:
+        for text in self._pool.new_notices() if self._pool else ():
+            log(text)
 
     def _open(self) -> Generator | Merger:
         now = _stamps(self._path)
@@ -76,6 +96,8 @@ class ServedModel:
         return self.running
 
     async def stop(self) -> None:
+        self.log_notices()
+        self._restarts = self.restarts
         running, self.running = self.running, None
         if running:
             await asyncio.to_thread(
@@ -85,8 +107,12 @@ class ServedModel:
     async def _check(self, running: Generator | Merger) -> None:
         limit = self._options.request_timeout
         if isinstance(running, Generator):
-            counters = await asyncio.wait_for(asyncio.to_thread(running.counters), limit)
-            self.counters = dataclasses.asdict(counters)
+            try:
+                counters = await asyncio.wait_for(asyncio.to_thread(running.counters), limit)
+                self.counters = dataclasses.asdict(counters)
+            except RanksLostError:
+                if not running.is_up:  # Else the pool is finding other ranks.
+                    raise
             return
         self.counters = {"merged_requests": running.merged}
         if not running.encoder.is_up:
@@ -100,7 +126,7 @@ class ServedModel:
         while True:
             try:
                 if not self.running:
-                    self.restarts += 1
+                    self._restarts += 1
                     await self.start()
                 await self._check(self.require())
                 pause = _CHECK_SECONDS

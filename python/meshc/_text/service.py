@@ -70,10 +70,14 @@ class _Service(Collector):
 
     @property
     def _is_ready(self) -> bool:
-        return self._model.running is not None and not self._ending.is_set()
+        return self._model.ranks > 0 and not self._ending.is_set()
 
     def collect(self) -> Iterator[Metric]:
-        gauges = {"ready": int(self._is_ready), "queued_requests": self._queued}
+        gauges = {
+            "ready": int(self._is_ready),
+            "ranks": self._model.ranks,
+            "queued_requests": self._queued,
+        }
         for name, value in {
             **gauges,
             "restarts": self._model.restarts,
@@ -89,9 +93,11 @@ class _Service(Collector):
         return web.Response(body=text, content_type="text/plain", charset="utf-8")
 
     async def _health(self, http: web.Request) -> web.Response:
-        if not self._is_ready and not http.path.endswith("live"):
-            raise ApiError(503, "the service is starting or ending")
-        return web.json_response({"status": "ok"})
+        if http.path.endswith("live"):
+            return web.json_response({"status": "ok"})
+        if not self._is_ready:
+            raise ApiError(503, "the service is starting or ending, or has lost its ranks")
+        return web.json_response({"status": "ok", "ranks": self._model.ranks})
 
     def _require_name(self, name: str | None) -> None:
         if name not in (None, self._name, self._options.model):
@@ -173,6 +179,7 @@ class _Service(Collector):
             if supervisor.done():
                 supervisor.result()
             self._connections.sweep()
+            self._model.log_notices()
         supervisor.cancel()
 
     async def run(self, listener: Any, url: str) -> None:

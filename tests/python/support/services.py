@@ -176,8 +176,9 @@ class Service:
 
 
 @contextlib.contextmanager
-def serving(model, *words, program=MESHC, mpirun=None, **options):
-    """Unless the test ends it, the service must end cleanly on SIGTERM."""
+def serving(model, *words, program=MESHC, mpirun=None, hosts=None, **options):
+    """Unless the test ends it, the service must end cleanly on SIGTERM. With `hosts` it runs on
+    the first of them, and so must the threads that talk to it; see failing_hosts.py."""
     with tempfile.TemporaryDirectory(prefix="meshc-test-") as name:
         folder = Path(name)
         (folder / "tmp").mkdir()
@@ -187,7 +188,7 @@ def serving(model, *words, program=MESHC, mpirun=None, **options):
             command = mpirun_words("-np", mpirun, *command)
         # An mpirun that is killed cannot remove its shared memory.
         env = {"TMPDIR": str(folder / "tmp"), "OMPI_MCA_btl_vader_backing_directory": name}
-        process = start(command, env, folder)
+        process = (hosts.start if hosts else start)(command, env, folder)
         try:
             service = Service(process, folder)
             yield service

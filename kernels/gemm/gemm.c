@@ -11,7 +11,8 @@
 #define FAIR_BLOCK_FLOPS 8e6
 #define MAX_BLOCK_FLOPS 1.5e8
 
-enum { BLOCK_ROWS = 192, PACKING_BLOCK_ROWS = 768, BLOCKS_PER_THREAD = 6 };
+enum { BLOCK_ROWS = 192, PACKING_BLOCK_ROWS = 768, PACKING_BLOCK_COLUMNS = 256 };
+enum { BLOCKS_PER_THREAD = 6, DEEP = 256 /* A k that outweighs reading and writing C. */ };
 
 /* Of a row of B that is read in place. The hardware fetches ahead only within such stretches. */
 enum { SHORTEST_STRETCH_BYTES = 2048, FAIR_STRETCH_BYTES = 8192 };
@@ -176,21 +177,34 @@ static int64_t blocks_wanted(double flops, int threads) {
     return threads * (each < 1 ? 1 : each < BLOCKS_PER_THREAD ? (int64_t)each : BLOCKS_PER_THREAD);
 }
 
-/* Each block of rows reads all of B again, and packs it if need be; each block of columns reads
- * all of A again, and shares the rows of C with others. So the deeper the product, the narrower its
- * blocks may be. */
-static bool add_blocks(GemmPlan *plan) {
+/* Each block of rows reads all of B again; each block of columns reads all of A again, and shares
+ * the rows of C with others. So the deeper the product, the narrower its blocks may be. */
+static Parts *side_to_cut(GemmPlan *plan) {
     Parts *rows = &plan->rows, *columns = &plan->columns;
     int64_t k = plan->product.tile.k, height = rows->size / rows->count;
-    int64_t narrowest = k < 64                                       ? 4 * height
-                        : k >= 256 && height <= BLOCK_ROWS + GEMM_MR ? height / 4
-                                                                     : height;
-    bool wide = columns->size / columns->count >= narrowest;
-    Parts *cut = wide && parts_can_grow(*columns) ? columns
-                 : parts_can_grow(*rows)          ? rows
-                                                  : columns;
-    if (parts_can_grow(plan->matrices)) cut = &plan->matrices;
-    if (!parts_can_grow(*cut)) return false;
+    int64_t narrowest = k < 64                                        ? 4 * height
+                        : k >= DEEP && height <= BLOCK_ROWS + GEMM_MR ? height / 4
+                                                                      : height;
+    return columns->size / columns->count >= narrowest ? columns : rows;
+}
+
+/* A deep B that is not packed yet is packed again by each block of rows, and read in shorter
+ * stretches by narrower blocks. So blocks stay about square, and large unless they must be cut. */
+static Parts *side_to_cut_when_packing(GemmPlan *plan, bool must) {
+    Parts *rows = &plan->rows, *columns = &plan->columns;
+    int64_t height = rows->size / (rows->count + 1), width = columns->size / (columns->count + 1);
+    if (height >= width || columns->size < 2 * (int64_t)plan->kernel->nr)
+        return must || height >= BLOCK_ROWS ? rows : NULL;
+    return must || width >= PACKING_BLOCK_COLUMNS ? columns : NULL;
+}
+
+static bool add_blocks(GemmPlan *plan, bool must) {
+    Parts *cut = parts_can_grow(plan->matrices) ? &plan->matrices
+                 : plan->product.b_packed || plan->product.tile.k < DEEP
+                     ? side_to_cut(plan)
+                     : side_to_cut_when_packing(plan, must);
+    if (cut && !parts_can_grow(*cut)) cut = cut == &plan->rows ? &plan->columns : &plan->rows;
+    if (!cut || !parts_can_grow(*cut)) return false;
     cut->count++;
     return true;
 }
@@ -219,10 +233,11 @@ static void cut_blocks(GemmPlan *plan, const GemmShape *shape, int threads) {
         wanted = min_i64(wanted, max_i64(threads, n_matrices * stretches));
     }
     const int64_t plenty = wanted < threads ? 0 : 2 * (int64_t)threads * BLOCKS_PER_THREAD;
-    if (count_blocks(plan) < plenty || count_blocks(plan) < wanted) plan->columns.unit = nr;
+    if (count_blocks(plan) < plenty || count_blocks(plan) < wanted)
+        plan->columns.unit = !shape->b_packed && n > 2 * nr && n < 8 * nr ? nr / 2 : nr;
     while (count_blocks(plan) < wanted ||
            (count_blocks(plan) % threads && count_blocks(plan) < min_i64(plenty, 4 * wanted)))
-        if (!add_blocks(plan)) break;
+        if (!add_blocks(plan, count_blocks(plan) % threads != 0)) break;
 }
 
 /* In f32 the tuner chooses among schedules, so those products keep to them. */

@@ -65,6 +65,7 @@ enum {
     FEW_ROWS = 16 * GEMM_MR, /* Up to here too if B is narrow, so that it is nearly in panels. */
     NARROW_COLUMNS = 64,
     MANY_ROWS = 256,
+    LARGEST_BLOCK_BYTES = 512 << 10, /* That is packed. Its source takes as much again. */
 };
 
 /* A strip of A stays in L1, while a block of B passes by from L2. The rest of L2 is for the next
@@ -76,7 +77,8 @@ static void size_for_caches(const GemmKernel *kernel, const GemmShape *shape, in
     /* Where packing is much of the time, the source is read in fewer and longer rows. Where it is
      * little, blocks of rows are tall, and a wider block of B reads their A less often. */
     if (!shape->b_packed && m <= MANY_ROWS) depth /= 3;
-    if (!shape->b_packed && m > MANY_ROWS) block *= 2;
+    if (!shape->b_packed && m > MANY_ROWS)
+        block = min_i64(2 * block, LARGEST_BLOCK_BYTES / gemm_format_bytes(kernel->format));
     sizes[GEMM_K] = even_part(shape->sizes[GEMM_K], depth, shape->run ? shape->run : 4);
     sizes[GEMM_N] = even_part(shape->sizes[GEMM_N], block / sizes[GEMM_K], kernel->nr);
 }

@@ -365,7 +365,8 @@ static Fetch fetch_of_rows(const GemmTile *t) {
     if (t->conv.rows || t->a_step != 1 || t->a_row % PAGE_REALS == 0) return (Fetch){0};
     int64_t rows = t->a_row != t->k || t->n >= (int64_t)GEMM_MR * NR ? 1
                    : t->n >= 3 * (int64_t)NR                         ? 2
-                                                                     : 3;
+                   : t->n >= 2 * (int64_t)NR                         ? 3
+                                                                     : GEMM_MR;
     return (Fetch){.start = in_bytes(t->a_row),
                    .per_panel = in_bytes(rows * t->a_row),
                    .pace = in_bytes(rows * STEPS_PER_FETCH)};

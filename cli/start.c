@@ -12,6 +12,8 @@
 #include "driver/session/job_config.h"
 #include "driver/trace.h"
 #include "driver/tune/tune.h"
+#include "launcher/process/default_ranks.h"
+#include "launcher/process/host_list.h"
 #include "launcher/process/lifeline.h"
 #include "launcher/process/mpirun.h"
 
@@ -163,9 +165,16 @@ static void flag_notice(void *flag, const char *text) {
     *(bool *)flag = true;
 }
 
+/* What a command without -n says of its ranks. */
+typedef struct {
+    int n;
+    bool is_open; /* Any multiple of n would do. */
+    IntVec host_of_rank;
+} Needed;
+
 /* Rank 0 gives the notices, so a model that has any is dropped, and opened again there. */
-static Status count_ranks(Ctx *cx, Start *s, int *out) {
-    *out = 1;
+static Status count_ranks(Ctx *cx, Start *s, Needed *out) {
+    *out = (Needed){.n = 1, .is_open = true};
     if (s->steps.without_model) return STATUS_OK;
     Model *model = &s->rank.model;
     void (*listener)(void *, const char *) = cx->on_notice;
@@ -175,35 +184,57 @@ static Status count_ranks(Ctx *cx, Start *s, int *out) {
     Status status = open_model(cx, s, &s->rank.args->lowering);
     cx->on_notice = listener, cx->user = user;
     TRY(status);
-    *out = rank_count(model->source, model->options);
+    const LowerOptions *request = model->options;
+    *out = (Needed){.n = rank_count(model->source, request),
+                    .is_open = rank_count_is_open(model->source, request)};
+    if (request->config) out->host_of_rank = request->config->host_of_rank;
     if (has_notices) model->source = NULL;
     return STATUS_OK;
 }
 
+static double peer_timeout(const Args *args) {
+    return args->peer_timeout > 0 ? args->peer_timeout : DEFAULT_PEER_TIMEOUT;
+}
+
 static Status survive(Ctx *cx, const Args *args, JobSteps steps, const Launch *launch) {
-    const SurvivalOptions options = {.launch = *launch,
-                                     .min_ranks = args->min_ranks,
-                                     .peer_timeout = args->peer_timeout > 0 ? args->peer_timeout
-                                                                            : DEFAULT_PEER_TIMEOUT};
+    const SurvivalOptions options = {
+        .launch = *launch, .min_ranks = args->min_ranks, .peer_timeout = peer_timeout(args)};
     cx->sources = NULL; /* The ranks' errors quote them already. */
     return steps.survive ? steps.survive(cx, args, &options) : survival_run(cx, &options);
+}
+
+/* For a command without -n. */
+static Status choose_ranks(Ctx *cx, Start *s, Launch *launch) {
+    Arena *a = &cx->arena;
+    const Args *args = s->rank.args;
+    Needed needed;
+    TRY(count_ranks(cx, s, &needed));
+    launch->n_ranks = needed.n;
+    if (!launch->ranks_per_host && !host_list_is_given(a, launch)) return STATUS_OK;
+    TRY(host_list_keep_pipe(a, launch));
+    if (!needed.is_open) return launch_on_stated_hosts(a, needed.host_of_rank, launch);
+    Launch open = *launch;
+    open.n_ranks = 0;
+    /* With --min-ranks each host is asked by itself, since some may be down. */
+    if (!args->min_ranks) TRY(launch_rank_per_domain(a, peer_timeout(args), &open));
+    if (open.n_ranks ? open.n_ranks % needed.n == 0 : needed.n == 1) *launch = open;
+    return STATUS_OK;
 }
 
 Status start_job(Ctx *cx, const Args *args, JobSteps steps) {
     Start start = {
         {.args = args, .world.size = 1, .user = steps.user}, steps, .files = pins_log(&cx->arena)};
     if (launcher_task().size) return be_a_rank(cx, &start);
-    int n_ranks = args->lowering.n_ranks;
-    if (!n_ranks) TRY(count_ranks(cx, &start, &n_ranks));
-    if (n_ranks == 1 && !args->hostfile && !args->mpirun_args && !args->min_ranks)
+    Launch launch = {.n_ranks = args->lowering.n_ranks,
+                     .ranks_per_host = args->ranks_per_host,
+                     .hostfile = args->hostfile,
+                     .extra = args->mpirun_args,
+                     .arguments = args->words,
+                     .error_prefix = ERROR_PREFIX,
+                     .relay = terminal_relay};
+    if (!launch.n_ranks) TRY(choose_ranks(cx, &start, &launch));
+    if (launch.n_ranks == 1 && !args->hostfile && !args->mpirun_args && !args->min_ranks)
         return be_a_rank(cx, &start);
     terminal_expect_relay();
-    const Launch launch = {.n_ranks = n_ranks,
-                           .ranks_per_host = args->ranks_per_host,
-                           .hostfile = args->hostfile,
-                           .extra = args->mpirun_args,
-                           .arguments = args->words,
-                           .error_prefix = ERROR_PREFIX,
-                           .relay = terminal_relay};
     return args->min_ranks ? survive(cx, args, steps, &launch) : mpirun_launch(cx, &launch);
 }

@@ -101,8 +101,9 @@ Status model_open(Ctx *cx, const char *path, const char *mesh_path, const LowerO
     if (options.context) TRY(limit_context(cx, path, options.context, &out->source->language));
     if (out->plan.description) TRY(adopt_plan(cx, out, &options));
     if (options.then.n) TRY(append_graphs(cx, &options, out));
-    if (options.config && rank_count_is_open(out->source, &options))
-        options.n_ranks = options.config->sites.n;
+    const int n_listed = options.config ? options.config->sites.n : 0;
+    if (rank_count_is_open(out->source, &options) && n_listed % strategy_ranks(options.split) == 0)
+        options.n_ranks = n_listed;
     return model_set_request(&cx->arena, out, options);
 }
 

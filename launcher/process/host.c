@@ -1,6 +1,8 @@
 #include "launcher/process/host.h"
 
+#include <ifaddrs.h>
 #include <limits.h>
+#include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -66,6 +68,35 @@ int64_t host_memory(Arena *a) {
             if (limit > 0) bytes = min_i64(bytes, limit);
         }
     return bytes;
+}
+
+static bool same_address(const struct sockaddr *a, const struct sockaddr *b) {
+    if (!b || a->sa_family != b->sa_family) return false;
+    if (a->sa_family == AF_INET)
+        return ((const struct sockaddr_in *)(const void *)a)->sin_addr.s_addr ==
+               ((const struct sockaddr_in *)(const void *)b)->sin_addr.s_addr;
+    return a->sa_family == AF_INET6 &&
+           memcmp(&((const struct sockaddr_in6 *)(const void *)a)->sin6_addr,
+                  &((const struct sockaddr_in6 *)(const void *)b)->sin6_addr,
+                  sizeof(struct in6_addr)) == 0;
+}
+
+bool host_is_ours(const char *name) {
+    char own[HOST_NAME_MAX + 1] = "";
+    gethostname(own, HOST_NAME_MAX);
+    if (same_text(name, own)) return true;
+    struct addrinfo *addresses = NULL;
+    struct ifaddrs *interfaces = NULL;
+    bool is_ours = false;
+    if (getaddrinfo(name, NULL, NULL, &addresses) != 0) return false;
+    if (getifaddrs(&interfaces) == 0) {
+        for (const struct addrinfo *a = addresses; a; a = a->ai_next)
+            for (const struct ifaddrs *i = interfaces; i; i = i->ifa_next)
+                is_ours |= same_address(a->ai_addr, i->ifa_addr);
+        freeifaddrs(interfaces);
+    }
+    freeaddrinfo(addresses);
+    return is_ours;
 }
 
 int host_variable(const char *name) {

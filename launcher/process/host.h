@@ -15,5 +15,8 @@ int host_core_quota(Arena *a);
 /* The host's memory in bytes, or the limit of our cgroups if that is less. */
 int64_t host_memory(Arena *a);
 
+/* Whether a name or an address is one of this host's. It may ask the name service. */
+bool host_is_ours(const char *name);
+
 /* The number that an environment variable starts with, or -1. */
 int host_variable(const char *name);

@@ -2,8 +2,11 @@
 
 #include <limits.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 
 #include "base/data_file.h"
+#include "base/descriptor.h"
 #include "base/text.h"
 #include "launcher/process/mpi_settings.h"
 
@@ -131,6 +134,24 @@ static void put_quoted(Text *t, const char *word) {
     }
 }
 
+#define NAMING_ARGUMENTS "H host hosts hostlist"
+#define FILE_ARGUMENTS "f hostfile machinefile default-hostfile"
+
+bool host_list_has_argument(Arena *a, const Launch *launch, const char *names) {
+    StringVec words = {0};
+    if (!launch->extra || mpirun_split_words(a, launch->extra, &words) != STATUS_OK) return false;
+    for (int i = 0; i < words.n; i++) {
+        const char *name = argument_name(a, words.at[i]);
+        if (*name && has_word(names, name)) return true;
+    }
+    return false;
+}
+
+bool host_list_is_given(Arena *a, const Launch *launch) {
+    return launch->hostfile ||
+           host_list_has_argument(a, launch, NAMING_ARGUMENTS " " FILE_ARGUMENTS);
+}
+
 Status host_list_read(Arena *a, const Launch *launch, HostList *out, Launch *rest) {
     StringVec words = {0}, names = {0};
     if (launch->extra) TRY(mpirun_split_words(a, launch->extra, &words));
@@ -138,9 +159,9 @@ Status host_list_read(Arena *a, const Launch *launch, HostList *out, Launch *res
     Text others = {.arena = a};
     for (int i = 0; i < words.n; i++) {
         const char *name = argument_name(a, words.at[i]);
-        if (*name && has_word("H host hosts hostlist", name))
+        if (*name && has_word(NAMING_ARGUMENTS, name))
             PUSH(a, &names, argument_value(words, &i));
-        else if (*name && has_word("f hostfile machinefile default-hostfile", name))
+        else if (*name && has_word(FILE_ARGUMENTS, name))
             path = argument_value(words, &i);
         else
             put_quoted(&others, words.at[i]);
@@ -176,4 +197,27 @@ const char *host_list_mapping_argument(Arena *a, const Launch *launch) {
 const char *host_list_line(Arena *a, const ListedHost *host, int slots) {
     return arena_printf(a, "%s%s%d%s\n", host->name, is_open_mpi ? " slots=" : ":", slots,
                         host->settings);
+}
+
+static void close_file(void *file) { close_once(file); }
+
+Status host_list_use(Arena *a, const char *text, Launch *launch) {
+    int *file = NEW(a, int);
+    *file = -1;
+    arena_defer(a, close_file, file);
+    *file = memfd_create("hosts", MFD_CLOEXEC);
+    if (*file < 0 || !write_all(*file, text, strlen(text)))
+        return FAIL(a->cx, STATUS_FAILED, NO_LOC, "cannot make a host file: %s", strerror(errno));
+    launch->hostfile = arena_printf(a, "/proc/%d/fd/%d", (int)getpid(), *file);
+    return STATUS_OK;
+}
+
+Status host_list_keep_pipe(Arena *a, Launch *launch) {
+    struct stat info;
+    if (!launch->hostfile || stat(launch->hostfile, &info) != 0 || !S_ISFIFO(info.st_mode))
+        return STATUS_OK;
+    char *text;
+    size_t length;
+    TRY(read_whole_file(a, launch->hostfile, MAX_HOST_FILE_BYTES, &text, &length));
+    return host_list_use(a, text, launch);
 }

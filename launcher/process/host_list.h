@@ -21,3 +21,16 @@ const char *host_list_mapping_argument(Arena *a, const Launch *launch);
 
 /* The host's line in a host file, with so many slots. */
 const char *host_list_line(Arena *a, const ListedHost *host, int slots);
+
+/* Whether the launch names hosts itself, in its host file or among mpirun's arguments. */
+bool host_list_is_given(Arena *a, const Launch *launch);
+
+/* Whether one of mpirun's arguments is among the `names`, which have no dashes, and spaces between
+ * them. */
+bool host_list_has_argument(Arena *a, const Launch *launch, const char *names);
+
+/* Makes the text the launch's host file, for as long as `a` and this process last. */
+Status host_list_use(Arena *a, const char *text, Launch *launch);
+
+/* Lets a host file that is a pipe be read more than once. */
+Status host_list_keep_pipe(Arena *a, Launch *launch);

@@ -15,8 +15,10 @@
 
 #ifdef OPEN_MPI
 const bool is_open_mpi = true;
+const bool mpirun_fills_own_host_first = OMPI_MAJOR_VERSION < 5;
 #else
 const bool is_open_mpi = false;
+const bool mpirun_fills_own_host_first = false;
 #endif
 
 /* All that `report` writes to its descriptor. The text is empty if the child fails. */

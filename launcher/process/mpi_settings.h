@@ -7,6 +7,8 @@
 #include "base/context.h"
 
 extern const bool is_open_mpi; /* Whether meshc was built with that MPI. */
+/* Wherever that stands in the list of hosts. Other launchers keep to the list's order. */
+extern const bool mpirun_fills_own_host_first;
 
 /* A string is empty if nothing sets it. */
 typedef struct {

@@ -116,7 +116,7 @@ static Status command_line(Arena *a, const Launch *l, const MpiSettings *mpi, St
     if (l->hostfile && access(l->hostfile, R_OK) != 0)
         return REFUSE(a->cx, FILE_LOC(l->hostfile), "cannot open: %s", strerror(errno));
     PUSH(a, words, "mpirun");
-    push_pair(a, words, "-np", arena_printf(a, "%d", l->n_ranks));
+    if (l->n_ranks) push_pair(a, words, "-np", arena_printf(a, "%d", l->n_ranks));
     if (l->hostfile) push_pair(a, words, "-hostfile", l->hostfile);
     if (l->ranks_per_host)
         push_pair(a, words, is_open_mpi ? "-N" : "-ppn", arena_printf(a, "%d", l->ranks_per_host));

@@ -11,7 +11,7 @@
 #define FOLDER_MARK "MESHC_FOLDER"
 
 typedef struct {
-    int n_ranks;
+    int n_ranks;              /* 0: as many as mpirun sees fit. */
     int ranks_per_host;       /* 0: as mpirun sees fit. */
     const char *hostfile;     /* May be NULL. */
     const char *extra;        /* May be NULL. Words for mpirun, with a shell's quoting. */

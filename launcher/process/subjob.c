@@ -6,12 +6,12 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include "base/descriptor.h"
 #include "base/text.h"
+#include "launcher/process/host_list.h"
 #include "launcher/process/teardown.h"
 
 enum { STOP_TICK_MS = 20 };
@@ -38,12 +38,7 @@ static void close_inherited(void) {
 static Status carry_out(Ctx *cx, void *order) {
     Order *o = order;
     if (o->variable) putenv(arena_strdup(&cx->arena, o->variable));
-    if (o->hosts) {
-        const int file = memfd_create("hosts", MFD_CLOEXEC);
-        if (file < 0 || !write_all(file, o->hosts, strlen(o->hosts)))
-            return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot make a host file: %s", strerror(errno));
-        o->launch.hostfile = arena_printf(&cx->arena, "/proc/%d/fd/%d", (int)getpid(), file);
-    }
+    if (o->hosts) TRY(host_list_use(&cx->arena, o->hosts, &o->launch));
     o->launch.relay = write_to_caller;
     return mpirun_launch(cx, &o->launch);
 }

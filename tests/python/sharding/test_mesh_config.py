@@ -57,6 +57,12 @@ def test_encodings(tmp_path, encoding, mark, line_end):
         ('place { mesh: "front" }', "2:7", "needs both"),
         ('shard { tensor: "x" sharding_specs: ["x", "x"] }', "2:43", "only one axis"),
         ("host { ranks: 1 }", "2:6", "rank 0 is on no host"),
+        ('host { ranks: 0 memory_limit: "4X" }', "2:31", 'such as "512M"'),
+        ("host { ranks: 0 threads: 0 }", "2:26", "from 1 to 1024"),
+        ("host { ranks: 0 costs { gflops: 0 } }", "2:33", "gflops is 0"),
+        ("host { threads: 2 }", "2:6", "has no ranks"),
+        ("host { ranks: [0, 1] numa { ranks: 0 } }", "2:27", "rank 1 is in no numa domain"),
+        ("host { ranks: 0 } host { ranks: 1 numa { ranks: 0 } }", "2:49", "does not list"),
         ("costs { gflops: -1 }", "2:17", "gflops is -1"),
     ],
 )

@@ -1,0 +1,192 @@
+"""What a job finds of one host, and how a mesh configuration's hosts hold for each rank."""
+
+import ctypes
+import json
+import os
+import platform
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import (
+    MESHC,
+    finish,
+    live_processes,
+    meshc,
+    on_model,
+    refusal,
+    save_model,
+    start,
+    wait_until,
+)
+from staged import python
+from topologies import layers, statements, write_topology
+
+NEGATE = "func @main(%x: f32[64]) {\n %y = Neg(%x)\n return %y\n}"
+TWO_SOCKETS = "pack:2 [numa(memory=512MiB)] core:3 pu:2"
+LOCALHOST = {"mpirun_args": "-host localhost"}
+
+
+@pytest.fixture(autouse=True)
+def default_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
+def found(tmp_path, env, **options):
+    """The saved configuration, and the threads that each rank has."""
+    saved = tmp_path / "found.txt"
+    options |= {"random_inputs": True, "iterations": 1, "json": True, "save_mesh": saved}
+    report = json.loads(on_model("bench", NEGATE, env=env, **options).stdout)
+    return statements(saved), [rank["threads"] for rank in report["ranks"]]
+
+
+def mesh_file(tmp_path, text):
+    (tmp_path / "mesh.txt").write_text(text)
+    return tmp_path / "mesh.txt"
+
+
+def test_hosts_without_a_count_get_a_rank_for_each_domain(tmp_path):
+    assert found(tmp_path, {"HWLOC_SYNTHETIC": TWO_SOCKETS}, **LOCALHOST) == (
+        'host { ranks: [0, 1] threads: 3 memory_limit: "512M" '
+        "numa { ranks: [0] } numa { ranks: [1] } }",
+        [3, 3],
+    )
+
+
+def test_only_memory_with_cores_of_its_own_is_a_domain(tmp_path):
+    """Each socket has two kinds of memory, the machine a third, and the last socket no cores."""
+    node = "[numa(memory=128MiB)]"
+    machine = f"{node} pack:3 {node} {node} core:3 pu:2"
+    env = write_topology(tmp_path / "machine.xml", machine, cpus="0-7")
+    assert found(tmp_path, env, **LOCALHOST) == (
+        'host { ranks: [0, 1] memory_limit: "448M" '
+        "numa { ranks: [0] threads: 3 } numa { ranks: [1] threads: 1 } }",
+        [3, 1],
+    )
+
+
+def test_without_hosts_one_rank_has_the_whole_machine(tmp_path):
+    assert found(tmp_path, {"HWLOC_SYNTHETIC": TWO_SOCKETS}) == (
+        'host { ranks: [0] threads: 6 memory_limit: "1G" }',
+        [6],
+    )
+
+
+def test_what_the_file_states_wins_over_what_is_found(tmp_path):
+    mesh = mesh_file(tmp_path, 'host { ranks: 0 threads: 2 } host { ranks: 1 memory_limit: "3G" }')
+    assert found(tmp_path, {"HWLOC_SYNTHETIC": TWO_SOCKETS}, mesh=mesh) == (
+        'host { ranks: [0] threads: 2 memory_limit: "512M" } '
+        'host { ranks: [1] threads: 3 memory_limit: "3G" }',
+        [2, 3],
+    )
+    assert "would overwrite the file of --mesh" in refusal(
+        NEGATE, n=1, random_inputs=True, mesh=mesh, save_mesh=mesh, status=2
+    )
+
+
+def test_a_python_session_finds_the_same(tmp_path, monkeypatch):
+    monkeypatch.setenv("HWLOC_SYNTHETIC", TWO_SOCKETS)
+    options = ["--mpirun-args", "-host localhost", "--save-mesh", str(tmp_path / "found.txt")]
+    model = str(save_model(NEGATE, tmp_path))
+    script = f"import meshc; meshc.InferenceSession({model!r}, options={options!r})"
+    result = finish(start(python("-c", script)))
+    assert result.returncode == 0, result.stderr
+    assert "[0, 1] threads: 3" in statements(tmp_path / "found.txt")
+
+
+def has_memory_policies():
+    """Containers may forbid them, and kernels lack them."""
+    get_mempolicy = {"x86_64": 239, "aarch64": 236}[platform.machine()]
+    return ctypes.CDLL(None).syscall(get_mempolicy, *[ctypes.c_long(0)] * 5) == 0
+
+
+def test_threads_and_memory_are_bound_to_the_domain(tmp_path):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    if len(cpus) < 2:
+        pytest.skip("needs two processors")
+    machine = f"pack:2 [numa] core:1 pu:1(indexes={cpus[0]},{cpus[1]})"
+    words = [MESHC, "bench", save_model(NEGATE, tmp_path), "--random-inputs"]
+    words += ["--iterations=100000000", "--mpirun-args=-host localhost"]
+    job = start(words, {"HWLOC_SYNTHETIC": machine})
+
+    def bound_ranks():
+        masks = {pid: os.sched_getaffinity(pid) for pid in live_processes(job)}
+        return {min(mask): pid for pid, mask in masks.items() if len(mask) == 1}
+
+    def is_bound():
+        try:
+            ranks = bound_ranks()
+            if sorted(ranks) != cpus:
+                return False
+            maps = Path(f"/proc/{ranks[cpus[0]]}/numa_maps")
+            # This machine may lack the second node.
+            return not has_memory_policies() or " prefer:0 " in maps.read_text()
+        except OSError:  # A process has just ended.
+            return False
+
+    try:
+        wait_until(is_bound, 30)
+    finally:
+        job.terminate()
+        finish(job)
+
+
+def test_a_plan_does_not_depend_on_the_machine(tmp_path):
+    model = save_model(layers(), tmp_path)
+    for name, machine in [("a", "core:1 pu:1"), ("b", "pack:4 [numa] core:16 pu:2")]:
+        meshc("compile", model, "-o", tmp_path / name, n=2, env={"HWLOC_SYNTHETIC": machine})
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+def test_the_tensor_dimension_stays_inside_a_domain(tmp_path):
+    def assignment(hosts):
+        options = {"mesh": mesh_file(tmp_path, hosts), "split": "pipeline=2,tensor=2"}
+        text = on_model("opt", layers(), None, "--pass=all", **options).stdout
+        return re.search(r"assignment \[(.*)\]", text)[1]
+
+    host = "host {{ ranks: [0, 1, 2, 3] {} }}"
+    assert assignment(host.format("")) == "0, 1, 2, 3"
+    assert assignment(host.format("numa { ranks: [0, 2] } numa { ranks: [1, 3] }")) == "0, 2, 1, 3"
+
+
+# Rank 1 holds 32 MiB, and rank 0 next to nothing.
+LOPSIDED = """
+mesh @a [] devices [0]
+mesh @b [] devices [1]
+func @main(%x: f32[2048,1]) {
+  %y = cluster @b {
+    %shape = Constant() {value = i64[2] [1, 4096]}
+    %one = ConstantOfShape(%shape) {value = f32[1] [1]}
+    %axis = Constant() {value = i64[] [0]}
+    %wide = MatMul(%x, %one)
+    %sums = CumSum(%wide, %axis)
+    %most = ReduceMax(%sums) {keepdims = 0}
+    yield %most
+  }
+  return %y
+}
+"""
+
+
+def test_each_rank_is_held_to_its_own_limit(tmp_path):
+    def limits(first, second):
+        host = 'host {{ ranks: {} memory_limit: "{}" }}'
+        return mesh_file(tmp_path, host.format(0, first) + host.format(1, second))
+
+    plan = tmp_path / "lopsided.plan"
+    error = refusal(LOPSIDED, None, "-o", plan, command="compile", mesh=limits("1G", "16M"))
+    assert re.search("rank 1 would need .* above the memory limit of 16.0 MiB", error)
+    on_model("compile", LOPSIDED, None, "-o", plan, mesh=limits("16M", "1G"))
+    x = {"x": np.ones((2048, 1), np.float32)}
+    assert "2048" in on_model("run", plan, x).stdout
+    error = refusal(plan, None, "-o", tmp_path / "other", command="compile", memory_limit="20M")
+    assert re.search("rank 1 would need .* above the memory limit of 20.0 MiB", error)
+
+
+def test_a_rank_may_exceed_the_memory_that_was_only_found(tmp_path):
+    x = {"x": np.ones((2048, 1), np.float32)}
+    result = on_model("run", LOPSIDED, x, env={"HWLOC_SYNTHETIC": "[numa(memory=32MiB)] pu:2"})
+    assert "2048" in result.stdout
+    assert "rank 1 has 16.0 MiB of its host's memory" in result.stderr

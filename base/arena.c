@@ -1,6 +1,7 @@
 #include "base/arena.h"
 
 #include <limits.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,8 +22,7 @@ enum { BULK_ALIGNMENT = 64, SMALL_ALIGNMENT = 16 };
 #ifdef EXACT_BLOCKS /* One block per allocation, so that the sanitizer sees each one's end. */
 enum { BLOCK_BYTES = 0, FIRST_BLOCK_BYTES = 0 };
 #else
-/* Many arenas stay tiny. Freeing 64 KiB or more makes glibc tidy its whole heap. */
-enum { BLOCK_BYTES = 32 << 10, FIRST_BLOCK_BYTES = 4 << 10 };
+enum { BLOCK_BYTES = 16 << 10, FIRST_BLOCK_BYTES = 4 << 10 }; /* Many arenas stay tiny. */
 #endif
 
 struct ArenaBlock {
@@ -37,10 +37,39 @@ struct ArenaCleanup {
     void *resource;
 };
 
+/* Freed blocks of the usual size. malloc would hand them back to the system after each lowering,
+ * and the next would take a page fault for every 4 KiB. A thread that finds the list busy does
+ * without.
+ */
+enum { USUAL_BYTES = BLOCK_BYTES + SMALL_ALIGNMENT, MAX_SPARES = BLOCK_BYTES ? 1024 : 0 };
+static struct {
+    atomic_flag is_busy;
+    struct ArenaBlock *newest;
+    int n;
+} spares = {.is_busy = ATOMIC_FLAG_INIT};
+
+static void *take_spare(void) {
+    if (atomic_flag_test_and_set_explicit(&spares.is_busy, memory_order_acquire)) return NULL;
+    struct ArenaBlock *block = spares.newest;
+    if (block) spares.newest = block->older, spares.n--;
+    atomic_flag_clear_explicit(&spares.is_busy, memory_order_release);
+    return block;
+}
+
+static bool keep_spare(struct ArenaBlock *block) {
+    if (block->bytes != USUAL_BYTES ||
+        atomic_flag_test_and_set_explicit(&spares.is_busy, memory_order_acquire))
+        return false;
+    const bool has_room = spares.n < MAX_SPARES;
+    if (has_room) block->older = spares.newest, spares.newest = block, spares.n++;
+    atomic_flag_clear_explicit(&spares.is_busy, memory_order_release);
+    return has_room;
+}
+
 static char *try_block(Arena *a, size_t bytes, size_t alignment) {
     if (bytes > PTRDIFF_MAX - alignment || !ctx_may_allocate(a->cx)) return NULL;
-    void *memory = NULL;
-    if (posix_memalign(&memory, alignment, bytes + alignment) != 0) return NULL;
+    void *memory = alignment == SMALL_ALIGNMENT && bytes == BLOCK_BYTES ? take_spare() : NULL;
+    if (!memory && posix_memalign(&memory, alignment, bytes + alignment) != 0) return NULL;
     struct ArenaBlock *block = memory;
     *block = (struct ArenaBlock){.older = a->blocks, .bytes = bytes + alignment};
     a->blocks = block;
@@ -137,7 +166,7 @@ void arena_reset(Arena *a) {
     for (struct ArenaCleanup *c = a->cleanups; c; c = c->older) c->run(c->resource);
     while (a->blocks) {
         struct ArenaBlock *older = a->blocks->older;
-        free(a->blocks);
+        if (!keep_spare(a->blocks)) free(a->blocks);
         a->blocks = older;
     }
     *a = (Arena){.cx = a->cx};
@@ -151,12 +180,11 @@ int64_t arena_bytes(const Arena *a) {
     return bytes;
 }
 
-bool arena_holds(const Arena *a, const void *address) {
+void arena_list_blocks(Arena *to, const Arena *a, BlockList *list) {
     for (const struct ArenaBlock *b = a->blocks; b; b = b->older)
-        if ((uintptr_t)address - (uintptr_t)b < b->bytes) return true;
+        PUSH(to, list, (BlockSpan){(uintptr_t)b, b->bytes});
     for (const struct ArenaCleanup *c = a->cleanups; c; c = c->older)
-        if (c->run == reset_child && arena_holds(c->resource, address)) return true;
-    return false;
+        if (c->run == reset_child && c->resource != to) arena_list_blocks(to, c->resource, list);
 }
 
 void *vec_grow(Arena *a, void *at, int n, int *capacity, size_t size) {

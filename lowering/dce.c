@@ -1,5 +1,5 @@
 /* dce: removes ops whose results nothing uses. One walk backwards is enough, since uses follow
- * definitions. */
+ * definitions. It resolves the operands of those that stay. */
 #include "lowering/passes.h"
 
 static void mark_live(bool *live, Values values) {
@@ -15,6 +15,7 @@ static bool has_effect(const Node *n) {
 }
 
 static void sweep(bool *live, Region *r) {
+    for (int i = 0; i < r->results.n; i++) r->results.at[i] = value_resolve(r->results.at[i]);
     mark_live(live, VALUES_OF(r->results));
     for (Node *n = r->last, *earlier; n; n = earlier) {
         earlier = n->prev;
@@ -24,6 +25,7 @@ static void sweep(bool *live, Region *r) {
             node_unlink(n);
             continue;
         }
+        node_resolve(n);
         mark_live(live, node_inputs(n));
         for (int k = 0; k < n->n_regions; k++) sweep(live, n->regions[k]);
     }
@@ -34,7 +36,6 @@ void remove_dead_nodes(const Module *m, Region *r) {
 }
 
 Status pass_dce(Lowering *l) {
-    module_resolve(l->module);
     bool *live = NEW_ARRAY(&l->cx->scratch, bool, l->module->n_values);
     for (int f = 0; f < l->module->funcs.n; f++) sweep(live, &l->module->funcs.at[f]->body);
     return STATUS_OK;

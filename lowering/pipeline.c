@@ -79,15 +79,35 @@ Lowering lowering_copy(Arena *a, const Lowering *l) {
     return copy;
 }
 
+static void renumber_region(Module *m, const Region *r) {
+    for (int i = 0; i < r->args.n; i++) r->args.at[i]->id = m->n_values++;
+    EACH_NODE(n, r) {
+        n->id = m->n_nodes++;
+        for (int i = 0; i < n->n_out; i++) n->out[i]->id = m->n_values++;
+        for (int i = 0; i < n->n_regions; i++) renumber_region(m, n->regions[i]);
+    }
+}
+
+static void renumber(Module *m) {
+    m->n_values = m->n_nodes = 0;
+    for (int f = 0; f < m->funcs.n; f++) renumber_region(m, &m->funcs.at[f]->body);
+}
+
 static Status run_row(Ctx *cx, void *lowering) {
     Lowering *l = lowering;
     const Pass *pass = &pipeline[l->next_pass++];
     double start = clock_ms();
+    /* Typing has dropped most of what it made, and the passes keep tables by id. */
+    if (pass->begins == STAGE_RECOGNITION || pass->begins == STAGE_DISTRIBUTION)
+        renumber(l->module);
     l->unchanged = false;
     TRY(pass->run(l));
-    for (int i = 0; !l->unchanged && i < COUNT_OF(pass->then) && pass->then[i]; i++)
-        TRY(pass->then[i](l));
-    if (!l->unchanged) module_resolve(l->module);
+    Status (*last)(Lowering *) = l->unchanged ? NULL : pass->run;
+    for (int i = 0; last && i < COUNT_OF(pass->then) && pass->then[i]; i++) {
+        last = pass->then[i];
+        TRY(last(l));
+    }
+    if (last && last != pass_dce) module_resolve(l->module);
     if (l->module->form < pass->leaves) l->module->form = pass->leaves;
     double milliseconds = clock_ms() - start;
     if (l->verify_each || pass->leaves == FORM_LOWERED) TRY(verify_module(l->module));

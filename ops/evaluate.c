@@ -2,6 +2,7 @@
 
 #include "base/id_table.h"
 #include "ops/call.h"
+#include "ops/shape.h"
 
 typedef struct {
     Dependence dependence; /* 0 until it is worked out. */
@@ -92,16 +93,37 @@ static Operand *operand_of(Call *c, const Tensor *t) {
     return operand;
 }
 
-/* Most of a model's arithmetic on shapes only adds and drops axes, which needs no kernel. */
-static Status evaluate_reshape(Evaluator *e, const Node *n) {
-    const Tensor same = {.type = n->out[0]->type, .data = fact_of(e, n->in[0])->tensor->data};
-    fact_of(e, n->out[0])->tensor = COPY_ARRAY(e->module->arena, Tensor, &same, 1);
+static Status allocate_result(Evaluator *e, const Node *n, char **data) {
+    Tensor *result = NEW(e->module->arena, Tensor);
+    TRY(tensor_allocate(e->module->arena, node_loc(n), &n->out[0]->type, result));
+    fact_of(e, n->out[0])->tensor = result;
+    *data = result->data;
+    return STATUS_OK;
+}
+
+/* Most of a model's arithmetic on shapes picks from lists and joins them, which needs no kernel. */
+static bool only_moves_a_list(const Node *n) {
+    if (n->n_out != 1 || n->out[0]->type.rank > 1) return false;
+    return NODE_IS_ANY(n, &op_reshape, &op_Concat) ||
+           (node_is(n, &op_slice) && n->out[0]->type.rank == 1 && node_ints(n, "steps").at[0] == 1);
+}
+
+static Status evaluate_list(Evaluator *e, const Node *n) {
+    char *next = NULL;
+    TRY(allocate_result(e, n, &next));
+    const bool is_slice = node_is(n, &op_slice);
+    for (int i = 0; i < n->n_in; i++) {
+        const Tensor *from = fact_of(e, n->in[i])->tensor;
+        const int64_t first = is_slice ? node_ints(n, "starts").at[0] : 0;
+        const int64_t bytes = type_bytes(is_slice ? &n->out[0]->type : &from->type);
+        if (bytes) TRY(tensor_read(from, first * dtype_size(from->type.dtype), bytes, next));
+        next += bytes;
+    }
     return STATUS_OK;
 }
 
 static Status evaluate_node(Evaluator *e, const Node *n) {
-    if (node_is(n, &op_reshape) && fact_of(e, n->in[0])->dependence == DEPENDS_ON_CONSTANTS)
-        return evaluate_reshape(e, n);
+    if (only_moves_a_list(n)) return evaluate_list(e, n);
     Call c = {.cx = e->module->cx, .arena = e->work, .target = &(Target){.threads = 1}, .node = n};
     c.in = NEW_ARRAY(c.arena, const Operand *, n->n_in);
     c.out = NEW_ARRAY(c.arena, Operand *, n->n_out);

@@ -28,7 +28,7 @@ typedef struct {
     Arena *arena, *lasting;
     const World *world;
     VEC(Bytes) items;
-    const Arena *fleeting; /* What lies elsewhere outlives the copy. */
+    BlockList fleeting;    /* What lies elsewhere outlives the copy. */
     Map numbers;           /* Of places, by the address of their file or memory. */
     VEC(Tensor) originals; /* By place. */
     Status status;
@@ -46,7 +46,7 @@ static void add_place(Packer *p, const Tensor *t) {
     add_item(p, place, sizeof *place);
     PUSH(p->lasting, &p->originals, *t);
     if (!f) {
-        place->is_lent = p->world->size == 1 && !arena_holds(p->fleeting, t->data);
+        place->is_lent = p->world->size == 1 && !blocks_hold(p->fleeting, t->data);
         if (!place->is_lent) add_item(p, t->data, (size_t)type_bytes(&t->type));
         return;
     }
@@ -82,7 +82,8 @@ static size_t padded_size(Bytes item) {
 }
 
 Status module_serialise(Arena *a, const World *w, const Module *m, SerialisedModule *out) {
-    Packer p = {.arena = arena_child(a), .lasting = a, .world = w, .fleeting = &m->cx->arena};
+    Packer p = {.arena = arena_child(a), .lasting = a, .world = w};
+    if (w->size == 1) arena_list_blocks(p.arena, &m->cx->arena, &p.fleeting);
     add_item(&p, NULL, 0);
     Text binary = {.arena = p.arena};
     ir_write_binary(m, find_place, &p, &binary);

@@ -276,7 +276,8 @@ static Status differentiate(Lowering *l, Value *loss) {
 }
 
 Status pass_autodiff(Lowering *l) {
-    if (l->module->wrt.n == 0) return STATUS_OK;
+    l->unchanged = l->module->wrt.n == 0;
+    if (l->unchanged) return STATUS_OK;
     Func *entry = module_main(l->module);
     if (entry->body.results.n == 0)
         return REFUSE(l->cx, entry->loc, "has no output to differentiate");

@@ -114,7 +114,8 @@ Status pass_select_gradients(Lowering *l) {
         .lowering = l, .module = m, .scratch = &l->cx->scratch, .globs = l->options->grad};
     if (s.globs.n == 0 && l->options->loss)
         return FAIL(l->cx, STATUS_USAGE, NO_LOC, "--loss needs --grad, to say what to derive by");
-    if (s.globs.n == 0 || m->wrt.n) return STATUS_OK;
+    l->unchanged = s.globs.n == 0 || m->wrt.n;
+    if (l->unchanged) return STATUS_OK;
     s.searches = glob_searches(s.scratch, s.globs);
     for (int g = 0; g < s.globs.n; g++) *map_slot_name(s.scratch, &s.listed, s.globs.at[g]) = &s;
     s.top = main_body(m)->first;

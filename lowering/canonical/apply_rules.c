@@ -149,6 +149,7 @@ Status pass_apply_rules(Lowering *l) {
     Module *m = l->module;
     const MeshConfig *config = l->options->config;
     note_overridden_settings(l);
+    l->unchanged = !config;
     if (!config) return STATUS_OK;
     int first = m->meshes.n;
     for (int i = 0; i < config->meshes.n; i++)

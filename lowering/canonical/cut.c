@@ -151,16 +151,37 @@ typedef struct {
     Region *body; /* Of the rest. */
     Cloner cloner;
     const bool *constants;
+    Map lists;        /* The rest's short lists of integers, by their sketches. */
     ValueVec results; /* Of the part, */
     StringVec names;  /* and their names. */
 } Cutter;
 
+/* Exporters write a Constant for each axis and index, which is half of a model's nodes. So the rest
+ * gets one for all that are equal. NULL for any other value. */
+static void **slot_of_list(Cutter *c, const Value *v) {
+    const Tensor *t = value_constant(v);
+    if (!t || !t->data || t->type.dtype != DTYPE_I64 || type_elements(&t->type) > MAX_RANK ||
+        v->layout || v->def->mesh || v->def->fork)
+        return NULL;
+    Sketch s = {.hash = &(Hasher){0}};
+    uint64_t key[2];
+    sketch_tensor(&s, t);
+    sketch_digest(&s, key);
+    return map_slot(c->cloner.arena, &c->lists, key, sizeof key);
+}
+
 /* Gives the rest a value for `v`. Constants are copied, so that weights stay weights. */
 static void bring_across(Cutter *c, Value *v) {
     if (!v || value_region(v) != main_body(c->part) || cloner_get(&c->cloner, v) != v) return;
+    void **equal = slot_of_list(c, v);
+    if (equal && *equal) {
+        cloner_map(&c->cloner, v, *equal);
+        return;
+    }
     if (c->constants[v->id] || value_is_wrapped(v)) {
         for (int i = 0; i < v->def->n_in; i++) bring_across(c, v->def->in[i]);
         node_insert(c->body, NULL, clone_node(&c->cloner, v->def));
+        if (equal) *equal = cloner_get(&c->cloner, v);
         return;
     }
     Arena *a = &c->rest->arena;

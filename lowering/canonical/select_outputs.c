@@ -71,7 +71,8 @@ Status pass_select_outputs(Lowering *l) {
     Func *entry = module_main(l->module);
     Selection s = {.module = l->module, .globs = l->options->outputs};
     if (entry->body.results.n) l->first_output = entry->body.results.at[0];
-    if (s.globs.n == 0) return STATUS_OK;
+    l->unchanged = s.globs.n == 0;
+    if (l->unchanged) return STATUS_OK;
     s.searches = glob_searches(scratch, s.globs);
     s.selected = NEW_ARRAY(scratch, bool, l->module->n_values);
 

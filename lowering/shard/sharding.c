@@ -22,7 +22,13 @@ FactorPlace factor_place(const Factors *f, NodePort port, int factor) {
 }
 
 FactorSplit split_of_work(const Factors *f, const Node *n, NodePort port, Split s) {
-    for (int factor = 0; s.kind == SPLIT_AXIS && factor < f->n; factor++) {
+    _Static_assert(MAX_FACTORS <= 64, "a word has a bit for each factor");
+    uint64_t on_axis = 0;
+    for (int i = factor_last_use(f, port.result, port.index); s.kind == SPLIT_AXIS && i >= 0;
+         i = f->uses.at[i].previous)
+        if (f->uses.at[i].axis == s.axis) on_axis |= UINT64_C(1) << f->uses.at[i].factor;
+    for (; on_axis; on_axis &= on_axis - 1) {
+        const int factor = __builtin_ctzll(on_axis);
         FactorPlace place = factor_place(f, port, factor);
         if (place.axis != s.axis || f->kinds[factor] == FACTOR_WHOLE) continue;
         if (place.before * place.after * f->sizes[factor] == 0) break;

@@ -170,10 +170,15 @@ static bool is_chosen(Seeds chosen, const Value *input) {
     return false;
 }
 
+/* Of a sweep from the seeds that are chosen. */
+typedef struct {
+    double gain;
+    int n_reaching;
+} Outcome;
+
 /* The first is taken even at a loss, since the split was asked for. False if none is added. */
-static bool add_best_seed(Sweep *s, Seeds all, Seeds *chosen) {
-    double best_gain = sweep(s, *chosen);
-    const int reaching_before = s->n_reaching, n_before = chosen->n;
+static bool add_best_seed(Sweep *s, Seeds all, Seeds *chosen, Outcome *outcome) {
+    const int reaching_before = outcome->n_reaching, n_before = chosen->n;
     const Seed *best = NULL;
     for (const Seed *seed = all.at; seed && seed < all.at + all.n; seed++) {
         if (is_chosen(*chosen, seed->input)) continue;
@@ -183,8 +188,8 @@ static bool add_best_seed(Sweep *s, Seeds all, Seeds *chosen) {
         bool is_batch =
             seed->axis == 0 && seed->input->type.rank > 1 && s->n_reaching <= reaching_before;
         if (is_batch || s->work == 0) continue;
-        if ((!best && !n_before) || gain > best_gain * (best_gain > 0 ? CLEAR_GAIN : 1))
-            best = seed, best_gain = gain;
+        if ((!best && !n_before) || gain > outcome->gain * (outcome->gain > 0 ? CLEAR_GAIN : 1))
+            best = seed, *outcome = (Outcome){.gain = gain, .n_reaching = s->n_reaching};
     }
     if (best) PUSH(s->rule.arena, chosen, *best);
     return best != NULL;
@@ -198,7 +203,8 @@ const Split *find_position_split(const Module *m) {
                .marks = NEW_ARRAY(scratch, Split, m->n_values),
                .rule = {.arena = scratch, .coupled = true}};
     Seeds all = list_seeds(m), chosen = {0};
-    while (add_best_seed(&s, all, &chosen)) continue;
+    Outcome outcome = {0};
+    while (add_best_seed(&s, all, &chosen, &outcome)) continue;
     sweep(&s, chosen);
     return chosen.n ? s.marks : NULL;
 }

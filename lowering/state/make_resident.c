@@ -92,7 +92,8 @@ static Status make_tile_output(Rewriter *r, const char *name, Value *v, int argu
 
 Status pass_make_resident(Lowering *l) {
     const Resident all = l->options->resident;
-    if (!any_resident(all)) return STATUS_OK;
+    l->unchanged = !any_resident(all);
+    if (l->unchanged) return STATUS_OK;
     Module *m = l->module;
     Func *entry = module_main(m);
     Region *body = &entry->body;

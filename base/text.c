@@ -62,9 +62,9 @@ double parse_float(const char *text, char **end, bool single) {
 }
 
 bool has_word(const char *list, const char *word) {
-    for (size_t length = 0; *list; list += length + strspn(list + length, " ")) {
-        length = strcspn(list, " ");
-        if (length == strlen(word) && memcmp(list, word, length) == 0) return true;
-    }
+    const size_t length = strlen(word);
+    if (!length || strchr(word, ' ')) return false;
+    for (const char *at = list; (at = strstr(at, word)); at++)
+        if ((at == list || at[-1] == ' ') && (!at[length] || at[length] == ' ')) return true;
     return false;
 }

@@ -37,15 +37,22 @@ static void sketch_operands(Sketch *s, Values values, int device) {
     }
 }
 
-Key job_key(const Call *c, int index, int device) {
+static Key key_of_node(const Node *n, int device) {
+    Sketch s = {.hash = &(Hasher){0}};
+    sketch_op(&s, n);
+    sketch_operands(&s, node_inputs(n), device);
+    sketch_operands(&s, (Values){n->out, n->n_out}, device);
+    return key_of(&s);
+}
+
+Key job_key(const Call *c, int index, int device, Key *node_key) {
     const CallJob *job = &c->jobs.at[index];
     Sketch s = {.hash = &(Hasher){0}};
     sketch_text(&s, job->recipe ? job->recipe : "");
     if (!job->recipe) {
         sketch_word(&s, (uint64_t)index);
-        sketch_op(&s, c->node);
-        sketch_operands(&s, node_inputs(c->node), device);
-        sketch_operands(&s, (Values){c->node->out, c->node->n_out}, device);
+        if (!node_key->low) *node_key = key_of_node(c->node, device);
+        sketch_bytes(&s, node_key, sizeof *node_key);
     }
     for (int i = 0; i < job->operands.n; i++) {
         const View *view = job->operands.at[i] ? &job->operands.at[i]->view : NULL;

@@ -5,8 +5,9 @@
 #include "bind/program.h"
 #include "ops/call.h"
 
-/* Of all that job `index` of the call depends on, but for its operands' contents. */
-Key job_key(const Call *c, int index, int device);
+/* Of all that job `index` of the call depends on, but for its operands' contents. `node_key` starts
+ * as zero, and keeps what the call's jobs have in common. */
+Key job_key(const Call *c, int index, int device, Key *node_key);
 
 /* By buffer id. Zero for buffers that are not constants. */
 const Key *constant_keys(Arena *a, const RankProgram *p);

@@ -83,6 +83,7 @@ static bool reuse_derived(KernelBinder *b, const CallJob *job) {
 
 void take_jobs(KernelBinder *b, const Call *c, Step *step, bool at_load) {
     RankProgram *p = b->program;
+    Key node_key = {0};
     for (int j = 0; j < c->jobs.n; j++) {
         const CallJob *job = &c->jobs.at[j];
         for (int i = job->n_read; at_load && i < job->operands.n; i++)
@@ -101,7 +102,7 @@ void take_jobs(KernelBinder *b, const Call *c, Step *step, bool at_load) {
             if (kernel.operands[i].buffer)
                 kernel.operands[i].buffer->written_by =
                     (int)max_i64(kernel.operands[i].buffer->written_by, step->id);
-        if (in_setup) kernel.key = job_key(c, j, p->device);
+        if (in_setup) kernel.key = job_key(c, j, p->device, &node_key);
         PUSH(b->arena, in_setup ? &p->setup : &step->kernels, kernel);
         p->max_operands = (int)max_i64(p->max_operands, kernel.n_operands);
         p->scratch_bytes =

@@ -137,13 +137,20 @@ Value *require(Partitioner *p, Value *v, const Layout *layout) {
     return made;
 }
 
+static bool is_kept_as(const Layout *kept, const Layout *layout) {
+    bool same = kept->mesh == layout->mesh && kept->star == layout->star && !kept->stated_rank;
+    for (int d = 0; same && d < kept->mesh->n_dims; d++)
+        same = split_equal(kept->splits[d], layout->splits[d]);
+    return same;
+}
+
 /* Result `index` of `n` comes out as `made`; its users get it as it was declared. A declared
  * partial sum is only a hint. */
 static void deliver(Partitioner *p, Node *n, int index, Layout made) {
     Value *declared = n->out[index];
     if (layout_equal(declared->layout, &made, &declared->type) ||
         layout_has_partial(declared->layout) || keeps_terms(p, declared, &made)) {
-        declared->layout = layout_keep(p->module, made);
+        if (!is_kept_as(declared->layout, &made)) declared->layout = layout_keep(p->module, made);
         return;
     }
     Layout wanted = *declared->layout;

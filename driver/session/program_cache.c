@@ -7,6 +7,7 @@
 #include "driver/tune/tune.h"
 #include "ir/by_name.h"
 #include "lowering/canonical/cut.h"
+#include "lowering/canonical/equal_lists.h"
 #include "lowering/graph.h"
 #include "lowering/state/paged.h"
 #include "ops/tensor/random.h"
@@ -41,6 +42,7 @@ struct ProgramCache {
     const World *world;
     ExecutorOptions options;
     Model model;
+    Module *lean_source; /* For the lowerings after the first. */
     /* For each part of the model, the split of its first lowering and its first stages. The last
      * stands for all the parts from there on. */
     Placement kept[MAX_LASTING_PARTS + 1];
@@ -301,6 +303,7 @@ static Status lower_and_pack(Ctx *cx, void *program_cache) {
     const char *refusal = NULL;
     if (cache->growing.n) TRY(try_decoder(cx, cache, &refusal));
     Model model = cache->model;
+    if (cache->lean_source) model.source = cache->lean_source;
     entry->cuts_at_slices = cache->cuts_at_slices;
     if (cache->cuts_at_slices) model.options = with_cuts_at_slices(&cx->arena, model.options);
     if (cache->part)
@@ -322,6 +325,9 @@ Status program_cache_compile(ProgramCache *cache, const NamedTensors *inputs, St
     cache->inputs = inputs;
     cache->growing = growing;
     drop(cache, cache->fresh);
+    if (!cache->part && cache->has_loaded[0] && !cache->lean_source)
+        cache->lean_source =
+            with_lists_merged(cache->arena, cache->model.source, cache->model.options);
     Status status = inside(cache, lower_and_pack, false);
     cache->blames_host = status == STATUS_FAILED;
     TRY(status);

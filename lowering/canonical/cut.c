@@ -1,6 +1,7 @@
 #include "lowering/canonical/cut.h"
 
 #include "ir/sketch.h"
+#include "lowering/canonical/equal_lists.h"
 #include "lowering/graph.h"
 #include "lowering/passes.h"
 #include "lowering/state/paged.h"
@@ -151,29 +152,15 @@ typedef struct {
     Region *body; /* Of the rest. */
     Cloner cloner;
     const bool *constants;
-    Map lists;        /* The rest's short lists of integers, by their sketches. */
+    Map lists;        /* The rest's; see equal_lists.h. */
     ValueVec results; /* Of the part, */
     StringVec names;  /* and their names. */
 } Cutter;
 
-/* Exporters write a Constant for each axis and index, which is half of a model's nodes. So the rest
- * gets one for all that are equal. NULL for any other value. */
-static void **slot_of_list(Cutter *c, const Value *v) {
-    const Tensor *t = value_constant(v);
-    if (!t || !t->data || t->type.dtype != DTYPE_I64 || type_elements(&t->type) > MAX_RANK ||
-        v->layout || v->def->mesh || v->def->fork)
-        return NULL;
-    Sketch s = {.hash = &(Hasher){0}};
-    uint64_t key[2];
-    sketch_tensor(&s, t);
-    sketch_digest(&s, key);
-    return map_slot(c->cloner.arena, &c->lists, key, sizeof key);
-}
-
 /* Gives the rest a value for `v`. Constants are copied, so that weights stay weights. */
 static void bring_across(Cutter *c, Value *v) {
     if (!v || value_region(v) != main_body(c->part) || cloner_get(&c->cloner, v) != v) return;
-    void **equal = slot_of_list(c, v);
+    void **equal = slot_of_list(c->cloner.arena, &c->lists, v);
     if (equal && *equal) {
         cloner_map(&c->cloner, v, *equal);
         return;

@@ -153,7 +153,7 @@ def test_a_loop_may_be_cut_more_often_than_programs_are_kept():
         again = Less (least, most)
       }>
     }"""
-    x = np.random.default_rng(0).permutation(70).astype(np.float32)
+    x = np.random.default_rng(0).permutation(1040).astype(np.float32)
     assert_close(run(parse(model), {"x": x}), {"left": x[:0], "taken": np.sort(x)})
 
 

@@ -5,6 +5,7 @@
 
 #include "base/out_file.h"
 #include "cli/explain_json.h"
+#include "cli/explain_shares.h"
 #include "cli/page/page.h"
 #include "cli/report.h"
 #include "cli/start.h"
@@ -45,8 +46,8 @@ static void print_meshes(Arena *a, const Module *m, const Explanation *e) {
         const MeshSummary *s = &e->meshes.at[i];
         printf("  %s [", printable(a, s->mesh->name));
         for (int d = 0; d < s->mesh->n_dims; d++)
-            printf("%s%s=%d", d ? ", " : "", printable(a, s->mesh->dims[d].name),
-                   s->mesh->dims[d].size);
+            printf("%s%s=%d%s", d ? ", " : "", printable(a, s->mesh->dims[d].name),
+                   s->mesh->dims[d].size, dim_shares_text(a, &s->mesh->dims[d]));
         printf("] on rank%s %s: %d op%s, %d of %d weights split\n", plural(s->mesh->n_devices),
                ranks_text(a, m, s->mesh), s->n_ops, plural(s->n_ops), s->n_split_weights,
                s->n_weights);
@@ -54,6 +55,16 @@ static void print_meshes(Arena *a, const Module *m, const Explanation *e) {
             printf("    from %s\n    to   %s\n", printable(a, node_label(a, s->first_op)),
                    printable(a, node_label(a, s->last_op)));
     }
+}
+
+static void print_shares(Arena *a, const Explanation *e) {
+    const ShareRows rows = share_rows(a, e->shares);
+    if (rows.n)
+        printf("\nShares\n  %-11s %-11s %7s %7s %13s\n", "rank", "host", "speed", "work",
+               "memory limit");
+    for (const ShareRow *r = rows.at; r && r < rows.at + rows.n; r++)
+        printf("  %-11s %-11s %7s %7s %13s\n", r->ranks, r->hosts, r->speed, r->work,
+               r->memory_limit);
 }
 
 static void print_manual_regions(const Explanation *e) {
@@ -162,11 +173,13 @@ static void print_text(Arena *a, const Compiled *compiled, const Explanation *e)
     printf("%s: predicted %.4g ms\n", distribution_text(a, compiled), compiled->predicted_ms);
     print_cut(a, compiled->rest);
     print_meshes(a, compiled->lowered, e);
+    print_shares(a, e);
     print_manual_regions(e);
     print_ranks(a, e);
     print_transfers(a, &e->traffic, false);
     print_transfers(a, &e->traffic, true);
     print_alternatives(a, compiled, e);
+    if (e->fewer_hosts.hosts.n) printf("\n%s\n", fewer_hosts_text(a, &e->fewer_hosts));
     if (e->advice) printf("\n%s\n", e->advice);
 }
 

@@ -8,6 +8,40 @@ const char *const analysis_keys[2] = {"has_communication", "has_custom_barrier"}
 /* It lives until the arena ends, so that a lack of memory while it is filled leaks nothing. */
 static json_t *new_list(Arena *a) { return json_keep(a, json_array()); }
 
+static json_t *ints_json(Arena *a, const int *numbers, int n) {
+    json_t *list = new_list(a);
+    for (int i = 0; i < n; i++) json_array_append_new(list, json_integer(numbers[i]));
+    return list;
+}
+
+static json_t *dimensions_json(Arena *a, const Mesh *mesh) {
+    json_t *list = new_list(a);
+    for (const MeshDim *dim = mesh->dims; dim < mesh->dims + mesh->n_dims; dim++)
+        json_array_append_new(
+            list, json_pack("{ss si sO?}", "name", json_safe(a, dim->name), "size", dim->size,
+                            "shares", dim->shares ? ints_json(a, dim->shares, dim->size) : NULL));
+    return list;
+}
+
+static json_t *shares_json(Arena *a, RankShares shares) {
+    json_t *list = new_list(a);
+    for (int rank = 0; rank < shares.n; rank++) {
+        const RankShare *s = &shares.at[rank];
+        json_array_append_new(list,
+                              json_pack("{si si sf sf so?}", "rank", rank, "host", s->host, "speed",
+                                        s->speed, "work", s->work, "memory_limit",
+                                        s->memory_limit ? json_integer(s->memory_limit) : NULL));
+    }
+    return list;
+}
+
+static json_t *fewer_hosts_json(Arena *a, const FewerHosts *f) {
+    if (!f->hosts.n) return json_null();
+    return json_pack("{sO sO ss sf sf}", "hosts", ints_json(a, f->hosts.at, f->hosts.n), "ranks",
+                     ints_json(a, f->ranks.at, f->ranks.n), "split", strategy_text(a, f->split),
+                     "predicted_ms", f->predicted_ms, "with_all_ms", f->all_ms);
+}
+
 static json_t *meshes_json(Arena *a, const Module *m, const Explanation *e) {
     json_t *list = new_list(a);
     for (int i = 0; i < e->meshes.n; i++) {
@@ -15,8 +49,9 @@ static json_t *meshes_json(Arena *a, const Module *m, const Explanation *e) {
         json_t *ranks = new_list(a);
         for (int k = 0; k < s->mesh->n_devices; k++)
             json_array_append_new(ranks, json_integer(m->assignment.at[s->mesh->devices[k]]));
-        json_array_append_new(list, json_pack("{ss sO si}", "name", json_safe(a, s->mesh->name),
-                                              "ranks", ranks, "ops", s->n_ops));
+        json_array_append_new(list, json_pack("{ss sO sO si}", "name", json_safe(a, s->mesh->name),
+                                              "dimensions", dimensions_json(a, s->mesh), "ranks",
+                                              ranks, "ops", s->n_ops));
     }
     return list;
 }
@@ -85,6 +120,8 @@ json_t *explanation_json(Arena *a, const Compiled *compiled, const Explanation *
         "microbatches", compiled->placement.microbatches, "predicted_ms", compiled->predicted_ms,
         "meshes", meshes_json(a, compiled->lowered, e), "ranks", ranks, "transfers", transfers,
         "alternatives", alternatives, "advice", e->advice ? json_safe(a, e->advice) : NULL);
+    json_object_set(report, "shares", shares_json(a, e->shares));
+    json_object_set_new(report, "leave_out", fewer_hosts_json(a, &e->fewer_hosts));
     if (compiled->rest) json_object_set_new(report, "cut", cut_json(a, compiled->rest));
     return with_manual_regions(a, e, report);
 }

@@ -51,15 +51,18 @@ const char *distribution_text(Arena *a, const Compiled *compiled) {
     return text_string(&t);
 }
 
-const char *ranks_text(Arena *a, const Module *m, const Mesh *mesh) {
+const char *numbers_text(Arena *a, IntVec numbers) {
     Text t = {.arena = a};
-    for (int i = 0, end; i < mesh->n_devices; i = end) {
-        int first = m->assignment.at[mesh->devices[i]];
-        for (end = i + 1;
-             end < mesh->n_devices && m->assignment.at[mesh->devices[end]] == first + end - i;)
-            end++;
-        text_printf(&t, "%s%d", i ? ", " : "", first);
-        if (end > i + 1) text_printf(&t, "-%d", first + end - i - 1);
+    for (int i = 0, end; i < numbers.n; i = end) {
+        for (end = i + 1; end < numbers.n && numbers.at[end] == numbers.at[i] + end - i;) end++;
+        text_printf(&t, "%s%d", i ? ", " : "", numbers.at[i]);
+        if (end > i + 1) text_printf(&t, "-%d", numbers.at[end - 1]);
     }
     return text_string(&t);
+}
+
+const char *ranks_text(Arena *a, const Module *m, const Mesh *mesh) {
+    IntVec ranks = {0};
+    for (int i = 0; i < mesh->n_devices; i++) PUSH(a, &ranks, m->assignment.at[mesh->devices[i]]);
+    return numbers_text(a, ranks);
 }

@@ -26,5 +26,8 @@ Status print_json(Ctx *cx, json_t *document);
 /* "4 ranks, split pipeline=2,tensor=2, 8 micro-batches". */
 const char *distribution_text(Arena *a, const Compiled *compiled);
 
+/* With each ascending run as a range: "0-3, 7". */
+const char *numbers_text(Arena *a, IntVec numbers);
+
 /* A mesh's ranks, in the order of its devices: "0-3, 7". */
 const char *ranks_text(Arena *a, const Module *m, const Mesh *mesh);

@@ -36,6 +36,18 @@ static Status read_dimension(const Reader *r, const TextPlace *place,
                       "the mesh dimension \"%s\" needs a size from 1 to %d", proto->name,
                       MAX_DEVICES);
     *out = (MeshDim){arena_strdup(r->arena, proto->name), (int)proto->size};
+    if (!proto->n_shares) return STATUS_OK;
+    bool is_sound = proto->n_shares == (size_t)proto->size;
+    int *shares = NEW_ARRAY(r->brief, int, out->size);
+    for (int i = 0; is_sound && i < out->size; i++) {
+        is_sound = proto->shares[i] >= 1 && proto->shares[i] <= MAX_SHARE;
+        shares[i] = is_sound ? (int)proto->shares[i] : 0;
+    }
+    if (!is_sound)
+        return REFUSE(r->cx, field_loc(place, "shares"),
+                      "the mesh dimension \"%s\" needs %d share%s from 1 to %d, or none",
+                      proto->name, out->size, plural(out->size), MAX_SHARE);
+    out->shares = shares;
     return STATUS_OK;
 }
 

@@ -46,7 +46,9 @@ static void put_mesh(Text *t, const Mesh *mesh) {
     for (int d = 0; d < mesh->n_dims; d++) {
         text_put(t, " mesh_dimensions {");
         put_string(t, "name", mesh->dims[d].name);
-        text_printf(t, " size: %d }", mesh->dims[d].size);
+        text_printf(t, " size: %d", mesh->dims[d].size);
+        if (mesh->dims[d].shares) put_list(t, " shares", mesh->dims[d].shares, mesh->dims[d].size);
+        text_put(t, " }");
     }
     put_list(t, " global_device_ids", mesh->devices, mesh->n_devices);
     text_put(t, " }\n");

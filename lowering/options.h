@@ -47,6 +47,9 @@ typedef struct {
     Strategy split;
     /* NULL without a mesh file, except in a job, which adds what it finds of its hosts. */
     const MeshConfig *config;
+    /* By rank: the shares of another lowering, which then only memory limits change. Empty: they
+     * follow from the ranks' speeds. */
+    IntVec shares;
     int microbatches; /* 0: the compiler chooses. */
     bool no_auto_fork;
     bool fork_is_stated;  /* So it wins over a plan's. */
@@ -71,10 +74,6 @@ typedef struct {
     DimBindings dims;
     bool guess_dims; /* Give unbound dimensions a size, with a notice, instead of refusing. */
 } LowerOptions;
-
-static inline int64_t memory_limit(const LowerOptions *o) {
-    return o->memory_limit ? o->memory_limit : o->host_memory;
-}
 
 /* The request's, else the configuration's, else 1. */
 int rank_threads(const LowerOptions *o, int rank);
@@ -102,12 +101,13 @@ typedef struct {
     int n;
 } Cuts;
 
-/* What the compiler decides; a field that is zero is still open. Handing the split and the cuts to
- * a lowering for other shapes keeps every weight on its rank. */
+/* What the compiler decides; a field that is zero is still open. Handing the split, the shares
+ * and the cuts to a lowering for other shapes keeps every weight on its rank. */
 typedef struct {
     Strategy split;
     int microbatches;
     Cuts cuts;
+    IntVec shares; /* By rank, if the ranks differ; see lowering/shard/shares.h. */
 } Placement;
 
 /* The fewest ranks that the program's and the options' meshes, assignment and split need. */

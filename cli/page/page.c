@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/out_file.h"
+#include "cli/explain_shares.h"
 #include "cli/report.h"
 #include "lowering/graph.h"
 
@@ -59,6 +60,8 @@ static void put_summary(Text *page, const Explanation *e) {
     put_figure(page, bytes_text(a, weights), "Weights on all ranks");
     put_figure(page, bytes_text(a, total_bytes(&e->traffic)), "Traffic per run");
     text_put(page, "</dl>\n");
+    if (e->fewer_hosts.hosts.n)
+        text_printf(page, "<p class=\"advice\">%s</p>\n", fewer_hosts_text(a, &e->fewer_hosts));
     if (e->advice) text_printf(page, "<p class=\"advice\">%s</p>\n", e->advice);
 }
 
@@ -80,8 +83,9 @@ static void put_meshes(Text *page, const Module *m, const Explanation *e) {
         text_printf(page, "<tr><td><b>%s</b><td class=\"line\">",
                     html_name(a, s->mesh->name, LONG_NAME));
         for (int d = 0; d < s->mesh->n_dims; d++)
-            text_printf(page, "%s%s=%d", d ? " × " : "",
-                        html_name(a, s->mesh->dims[d].name, SHORT_NAME), s->mesh->dims[d].size);
+            text_printf(page, "%s%s=%d%s", d ? " × " : "",
+                        html_name(a, s->mesh->dims[d].name, SHORT_NAME), s->mesh->dims[d].size,
+                        dim_shares_text(a, &s->mesh->dims[d]));
         text_printf(page,
                     "%s<td class=\"line\">%s<td class=\"n\">%d<td class=\"n\">%d of %d<td "
                     "class=\"names\">%s"
@@ -93,6 +97,24 @@ static void put_meshes(Text *page, const Module *m, const Explanation *e) {
     }
     text_put(page, "</table></div>");
     put_rest(page, MAX_MESHES, e->meshes.n);
+    text_put(page, "</section>\n");
+}
+
+static void put_shares(Text *page, const Explanation *e) {
+    const ShareRows rows = share_rows(page->arena, e->shares);
+    if (!rows.n) return;
+    double most = 0;
+    for (int i = 0; i < rows.n; i++) most = fmax(most, rows.at[i].first->work);
+    text_put(page, "<section id=\"shares\"><h2>Each rank's share</h2><div class=\"wide\"><table>\n"
+                   "<tr><th>Ranks<th>Hosts<th class=\"n\">Memory limit<th class=\"n\">Speed"
+                   "<th class=\"n\">Work<th>\n");
+    for (const ShareRow *r = rows.at; r < rows.at + min_i64(rows.n, MAX_MESHES); r++) {
+        text_printf(page, "<tr><td>%s<td>%s<td class=\"n\">%s<td class=\"n\">%s<td class=\"n\">%s",
+                    r->ranks, r->hosts, r->memory_limit, r->speed, r->work);
+        put_bar(page, most > 0 ? r->first->work / most : 0);
+    }
+    text_put(page, "</table></div>");
+    put_rest(page, MAX_MESHES, rows.n);
     text_put(page, "</section>\n");
 }
 
@@ -179,6 +201,7 @@ Status page_write(Arena *a, const char *path, const Model *model, const Compiled
     put_traffic(&page, e);
     text_put(&page, "</div>");
     put_meshes(&page, compiled->lowered, e);
+    put_shares(&page, e);
     put_tensor_groups(&page, &e->tensor_groups, compiled->placement.microbatches);
     text_put(&page, "<div class=\"pair\">");
     put_transfers(&page, e);

@@ -147,6 +147,7 @@ static Status compare_outputs(Ctx *cx, void *checking) {
 static LowerOptions same_placement(const Checking *k) {
     LowerOptions o = *k->check->model->options;
     o.split = session_compiled(k->checked)->placement.split;
+    o.shares = session_compiled(k->checked)->placement.shares;
     o.microbatches = session_compiled(k->checked)->placement.microbatches;
     o.ignores_memory = true;
     return o;

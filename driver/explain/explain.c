@@ -1,9 +1,12 @@
 #include "driver/explain/explain.h"
 
+#include <math.h>
+
 #include "bind/steps.h"
 #include "driver/explain/alike.h"
 #include "ir/by_name.h"
 #include "lowering/graph.h"
+#include "lowering/shard/shares.h"
 #include "ops/build.h"
 
 /* Twice the ranks help if they are predicted to take less than this share of the time. */
@@ -106,6 +109,25 @@ static Shapes shapes_as_compiled(Ctx *cx, const Model *model, const NamedTensors
     return shapes;
 }
 
+static void sort_by_time(Candidates all) {
+    for (int i = 1; i < all.n; i++) {
+        const Candidate c = all.at[i];
+        int at = i;
+        for (; at > 0 && all.at[at - 1].predicted_ms > c.predicted_ms; at--)
+            all.at[at] = all.at[at - 1];
+        all.at[at] = c;
+    }
+}
+
+/* Of the split that was asked for, and those that fit. */
+static double best_time(const Compiled *compiled, const Explanation *e) {
+    double ms = compiled->predicted_ms;
+    for (int i = 0; i < e->alternatives.n; i++)
+        if (e->alternatives.at[i].excess_bytes <= 0)
+            ms = fmin(ms, e->alternatives.at[i].predicted_ms);
+    return ms;
+}
+
 static Status compare_splits(const Lowering *typed, const Compiled *compiled, Explanation *out) {
     out->alternatives = compiled->compared;
     if (!out->alternatives.n) TRY(rank_splits(typed, NULL, &out->alternatives));
@@ -116,10 +138,18 @@ static Status compare_splits(const Lowering *typed, const Compiled *compiled, Ex
         .work = "Planning memory", .unit = "splits", .done = 0, .total = out->alternatives.n};
     ctx_progress(typed->cx, progress);
     for (int i = 0; i < out->alternatives.n; i++) {
-        TRY(measure_memory(typed, measure_ranks, &out->alternatives.at[i]));
+        Candidate *c = &out->alternatives.at[i];
+        /* Memory limits may have given it other shares than it was compared with. */
+        if (is_chosen(compiled, c)) c->shares = compiled->placement.shares;
+        TRY(measure_memory(typed, measure_ranks, c));
         ctx_advance(typed->cx, &progress, 1);
     }
-    return advise(typed, out);
+    sort_by_time(out->alternatives);
+    TRY(find_hosts_to_leave_out(typed, best_time(compiled, out), &out->fewer_hosts));
+    /* Where ranks differ, their number alone says little. */
+    const bool is_moot =
+        out->fewer_hosts.hosts.n || ranks_differ(typed->options, typed->options->n_ranks);
+    return is_moot ? STATUS_OK : advise(typed, out);
 }
 
 Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Compiled *compiled,
@@ -143,13 +173,15 @@ Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Co
     }
     TRY(summarise_ranks(a, &index, model->options, out));
     bool has_choice = !has_given_meshes(model->source, model->options);
-    if (!has_choice && !with_figures) return STATUS_OK;
+    const bool is_unequal = has_unequal_shares(m, model->options);
+    if (!has_choice && !with_figures && !is_unequal) return STATUS_OK;
     LowerOptions options = *model->options;
     options.split = (Strategy){0};
     options.n_ranks = m->assignment.n;
     Lowering typed;
     TRY(lower_until_split(cx, model->source, &options, shapes_as_compiled(cx, model, inputs, m),
                           &typed));
+    if (is_unequal) out->shares = list_rank_shares(a, &typed, m);
     if (has_choice) TRY(compare_splits(&typed, compiled, out));
     if (!with_figures) return STATUS_OK;
     out->tensor_groups = list_tensor_groups(a, m);

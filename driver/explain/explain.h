@@ -1,6 +1,7 @@
 /* What a lowered program does, and what other splits would. Needs no MPI job. */
 #pragma once
 
+#include "driver/explain/shares.h"
 #include "driver/explain/tilings.h"
 #include "driver/explain/timeline.h"
 #include "driver/explain/traffic.h"
@@ -30,6 +31,8 @@ typedef struct {
     VEC(RankSummary) ranks;
     Candidates alternatives; /* On as many ranks; none if meshes are given. */
     const char *advice;      /* Set if more ranks will not help. */
+    RankShares shares;       /* None if the ranks are alike and get equal shares. */
+    FewerHosts fewer_hosts;
     Traffic traffic;
 
     /* Only if figures were asked for: */

@@ -1,6 +1,7 @@
 #include "driver/generate/step.h"
 
 #include "lowering/graph.h"
+#include "lowering/shard/shares.h"
 #include "lowering/state/paged.h"
 
 static const int buckets[] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, MAX_STEP_TOKENS};
@@ -97,8 +98,14 @@ typedef struct {
     Decoder decoder;
     StepSize size;
     const Model *model;
-    Strategy split;
+    Arena *arena;
+    LowerOptions request; /* Gets what is chosen. */
 } SplitSearch;
+
+static bool has_open_split(const Model *m) {
+    return strategy_is_auto(m->options->split) && rank_count(m->source, m->options) > 1 &&
+           !has_given_meshes(m->source, m->options);
+}
 
 static Status search_split(Ctx *cx, void *split_search) {
     SplitSearch *s = split_search;
@@ -106,25 +113,30 @@ static Status search_split(Ctx *cx, void *split_search) {
     const Shapes shapes = {.inputs = step_inputs(&s->decoder, &step)};
     Lowering typed;
     TRY(lower_until_split(cx, s->model->source, s->model->options, shapes, &typed));
+    s->request.shares = starting_shares(s->arena, typed.module, typed.options,
+                                        rank_count(typed.module, typed.options));
+    if (!has_open_split(s->model)) return STATUS_OK;
     Candidate best;
     bool fits = false;
     TRY(choose_split(&typed, measure_ranks, &best, &fits, &(Candidates){0}));
-    if (fits) s->split = best.split;
+    if (fits) s->request.split = best.split;
     return STATUS_OK;
 }
 
 Status decoder_choose_split(Arena *a, const Decoder *d, int n_sequences, Model *model) {
-    LowerOptions request = *model->options;
-    if (!strategy_is_auto(request.split) || rank_count(model->source, &request) == 1 ||
-        has_given_meshes(model->source, &request))
+    if (!has_open_split(model) &&
+        !ranks_differ(model->options, rank_count(model->source, model->options)))
         return STATUS_OK;
-    SplitSearch search = {.decoder = *d, .size = {n_sequences, n_sequences}, .model = model};
+    SplitSearch search = {.decoder = *d,
+                          .size = {n_sequences, n_sequences},
+                          .model = model,
+                          .arena = a,
+                          .request = *model->options};
     Ctx brief;
     ctx_init(&brief);
     ctx_guard(&brief, search_split, &search); /* Loading meets its failure again, and reports it. */
     ctx_destroy(&brief);
-    request.split = search.split;
-    return model_set_request(a, model, request);
+    return model_set_request(a, model, search.request);
 }
 
 Status decoder_load(Arena *a, Decoder *d, StepSize size) {

@@ -40,8 +40,8 @@ typedef struct {
 /* Makes a canonical decoder that. */
 Status decoder_adapt(Arena *a, const Module *canonical, Model *model);
 
-/* Where the request leaves the split open, fixes the best for steps of that many sequences. Else
- * the first program to be loaded decides. */
+/* Where the request leaves the split open, fixes the best for steps of that many sequences; and
+ * likewise the shares of unequal ranks. Else the first program to be loaded decides. */
 Status decoder_choose_split(Arena *a, const Decoder *d, int n_sequences, Model *model);
 
 /* For an idle session: loads the program that runs steps of this size. */

@@ -23,10 +23,11 @@ static int64_t trained_bytes(const Module *lowered, int device) {
     return bytes;
 }
 
-/* By rank. Of a mesh's devices with equal shares, threads and limits, the first has the largest
- * tiles. */
-static const bool *choose_ranks(Arena *a, const Module *lowered, const LowerOptions *options) {
-    bool *chosen = NEW_ARRAY(a, bool, lowered->assignment.n);
+/* By rank: the one that stands for it. Of a mesh's devices with equal shares, threads and limits,
+ * the first has the largest tiles. */
+static const int *choose_ranks(Arena *a, const Module *lowered, const LowerOptions *options) {
+    int *chosen = NEW_ARRAY(a, int, lowered->assignment.n);
+    for (int rank = 0; rank < lowered->assignment.n; rank++) chosen[rank] = -1;
     Map kinds = {0};
     for (int i = 0; i < lowered->meshes.n; i++) {
         const Mesh *mesh = lowered->meshes.at[i];
@@ -37,8 +38,8 @@ static const bool *choose_ranks(Arena *a, const Module *lowered, const LowerOpti
             for (int d = mesh->n_dims - 1, rest = position; d >= 0; rest /= mesh->dims[d--].size)
                 kind[3 + d] = dim_share(&mesh->dims[d], rest % mesh->dims[d].size);
             void **seen = map_slot(a, &kinds, kind, sizeof kind);
-            chosen[rank] |= !*seen;
-            *seen = chosen;
+            if (!*seen) chosen[rank] = rank, *seen = &chosen[rank];
+            if (chosen[rank] < 0) chosen[rank] = *(const int *)*seen;
         }
     }
     return chosen;
@@ -46,26 +47,30 @@ static const bool *choose_ranks(Arena *a, const Module *lowered, const LowerOpti
 
 Status measure_ranks(Arena *a, const Module *lowered, const LowerOptions *options, Candidate *c) {
     const int n_ranks = lowered->assignment.n;
-    const bool *chosen =
-        n_ranks > MAX_RANKS_ALL_MEASURED ? choose_ranks(a, lowered, options) : NULL;
+    const int *chosen = n_ranks > MAX_RANKS_ALL_MEASURED ? choose_ranks(a, lowered, options) : NULL;
     ModuleIndex index;
     TRY(index_module(a, lowered, &index));
     Arena *one_rank = arena_child(a);
+    int64_t *peaks = NEW_ARRAY(a, int64_t, n_ranks);
+    c->rank_peaks = peaks;
     c->peak_bytes = 0;
     c->excess_bytes = INT64_MIN;
     for (int rank = 0; rank < n_ranks; rank++) {
-        if (chosen && !chosen[rank]) continue;
+        if (chosen && chosen[rank] != rank) continue;
         const Target target = {.threads = rank_threads(options, rank)};
         RankProgram *program = NULL;
         TRY(bind_indexed_rank(one_rank, &index, rank, &target, &program));
         int64_t bytes = program->peak_bytes;
         if (options->moments) bytes += options->moments * trained_bytes(lowered, program->device);
+        peaks[rank] = bytes;
         c->peak_bytes = max_i64(c->peak_bytes, bytes);
         const int64_t limit = rank_memory_limit(options, rank);
         if (limit && bytes - limit > c->excess_bytes)
             c->excess_bytes = bytes - limit, c->tightest_rank = rank;
         arena_reset(one_rank);
     }
+    for (int rank = 0; chosen && rank < n_ranks; rank++)
+        if (chosen[rank] >= 0) peaks[rank] = peaks[chosen[rank]];
     return STATUS_OK;
 }
 
@@ -129,12 +134,17 @@ static Status choose_what_fits(Lowering *l, Candidate *best, Candidates *compare
 }
 
 Status compile_typed(Lowering *l, const Placement *kept, Compiled *out) {
-    if (kept) l->placement.split = kept->split, l->placement.cuts = kept->cuts;
+    if (kept)
+        l->placement = (Placement){.split = kept->split,
+                                   .microbatches = l->placement.microbatches,
+                                   .cuts = kept->cuts,
+                                   .shares = kept->shares};
     Candidate best;
     Candidates compared;
     TRY(choose_what_fits(l, &best, &compared));
     l->placement.split = best.split;
     l->placement.microbatches = best.microbatches;
+    l->placement.shares = best.shares;
     if (!best.lowering) TRY(lower_to(l, FORM_LOWERED));
     const Lowering *done = best.lowering ? best.lowering : l;
     if (l->options->microbatches > done->placement.microbatches)

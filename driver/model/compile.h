@@ -17,8 +17,8 @@ typedef struct {
 MemoryMeter measure_ranks;
 
 /* Chooses the split if the request leaves it open, and keeps to its memory limit. `kept` is NULL,
- * or the placement for other shapes, whose split and cuts then hold. Leaves `source` as it is. The
- * result lives in `cx`, and shares tensors with `source`. */
+ * or the placement for other shapes, whose split, shares and cuts then hold. Leaves `source` as it
+ * is. The result lives in `cx`, and shares tensors with `source`. */
 Status compile(Ctx *cx, const Module *source, const LowerOptions *options, Shapes shapes,
                const Placement *kept, Compiled *out);
 

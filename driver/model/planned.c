@@ -113,6 +113,9 @@ static bool is_plausible(const PlanDescription *d) {
     bool split_fits = fabs((double)s.pipeline * s.tensor * s.data * s.spatial) <= MAX_DEVICES;
     for (int i = 0; i < COUNT_OF(factors) && !strategy_is_auto(s); i++)
         split_fits &= factors[i] > 0 || factors[i] == STRATEGY_REST;
+    split_fits &= !d->n_shares || d->n_shares == (size_t)d->ranks;
+    for (size_t i = 0; i < d->n_shares; i++)
+        split_fits &= d->shares[i] >= 1 && d->shares[i] <= MAX_SHARE;
     bool options_fit =
         (!d->quantize || same_text(d->quantize, "q8_0") || same_text(d->quantize, "q4_0")) &&
         (!d->activations || same_text(d->activations, "int8") || same_text(d->activations, "f32"));
@@ -131,6 +134,7 @@ Status adopt_plan(Ctx *cx, Model *m, LowerOptions *o) {
                       "compile the model again with -n %d",
                       d->ranks, plural(d->ranks), o->n_ranks, d->ranks, o->n_ranks);
     o->n_ranks = d->ranks;
+    o->shares = (IntVec){d->shares, (int)d->n_shares};
     TRY(adopt_split(cx, m, o));
     TRY(adopt_mesh(cx, m, o));
     if (!o->microbatches) o->microbatches = d->requested_microbatches;
@@ -150,7 +154,8 @@ Status read_planned_lowering(Ctx *cx, const Model *m, Compiled *out) {
     const PlanDescription *d = m->plan.description;
     *out = (Compiled){.placement = {.split = strategy_of(d->chosen_split),
                                     .microbatches = d->chosen_microbatches,
-                                    .cuts = {d->cuts, (int)d->n_cuts}},
+                                    .cuts = {d->cuts, (int)d->n_cuts},
+                                    .shares = {d->shares, (int)d->n_shares}},
                       .predicted_ms = d->predicted_ms};
     TRY(plan_read_module(cx, &m->plan, d->lowered, &out->lowered));
     if (out->lowered->form == FORM_LOWERED && out->lowered->assignment.n == d->ranks)
@@ -199,6 +204,8 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     d.predicted_ms = compiled->predicted_ms;
     d.n_cuts = (size_t)compiled->placement.cuts.n;
     d.cuts = compiled->placement.cuts.at;
+    d.n_shares = (size_t)compiled->placement.shares.n;
+    d.shares = compiled->placement.shares.at;
     describe_dims(a, m->source, compiled->lowered, &d);
     const bool depends_on_values =
         compiled->shape_inputs.n || compiled->rest || compiled->assumes_unclamped;

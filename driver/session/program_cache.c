@@ -269,6 +269,7 @@ static Status try_decoder(Ctx *cx, ProgramCache *cache, const char **refusal) {
 
 static Placement copy_placement(Arena *a, Placement p) {
     p.cuts.at = COPY_ARRAY(a, int64_t, p.cuts.at, p.cuts.n);
+    p.shares.at = COPY_ARRAY(a, int, p.shares.at, p.shares.n);
     return p;
 }
 
@@ -333,7 +334,8 @@ Status program_cache_compile(ProgramCache *cache, const NamedTensors *inputs, St
     TRY(status);
     const Placement *chosen = &cache->fresh->loaded.compiled.placement;
     Placement *kept = kept_placement(cache);
-    if (!kept->cuts.n) *kept = copy_placement(cache->arena, *chosen);
+    if (!kept->cuts.n && (chosen->cuts.n || !kept->shares.n))
+        *kept = copy_placement(cache->arena, *chosen);
     kept->split = chosen->split;
     return STATUS_OK;
 }

@@ -473,6 +473,8 @@ Status trainer_run(Trainer *t, const World *w, Session *session, const ExecutorO
         if (w->rank == 0) {
             LowerOptions request = *t->eval_model.options;
             request.split = session_compiled(session)->placement.split;
+            const IntVec shares = session_compiled(session)->placement.shares;
+            request.shares = (IntVec){COPY_ARRAY(t->arena, int, shares.at, shares.n), shares.n};
             t->eval_model.options = COPY_ARRAY(t->arena, LowerOptions, &request, 1);
         }
         t->eval.session = session_new(t->arena, w, &t->eval_model, options);

@@ -3,11 +3,13 @@
  *
  * A stage is [data, spatial, tensor]. The tensor dimension talks most, so it is innermost, and
  * devices are dealt to ranks host by host, and there domain by domain: its groups then share a NUMA
- * domain, or at least a host, wherever they can. */
+ * domain, or at least a host, wherever they can. Where ranks differ, each
+ * dimension gets shares. */
 #include <stdlib.h>
 
 #include "lowering/graph.h"
 #include "lowering/passes.h"
+#include "lowering/shard/shares.h"
 
 static int compare_by_site(const void *a, const void *b, void *config) {
     const int x = *(const int *)a, y = *(const int *)b;
@@ -50,7 +52,36 @@ static Status add_mesh(Module *m, const char *name, const MeshDim *dims, int n_d
     return module_add_mesh(m, mesh);
 }
 
-static Status add_stages(Lowering *l, int n_ranks) {
+typedef struct {
+    int share, device, rank; /* The largest share on its host. */
+} Placed;
+
+static int largest_shares_first(const void *left, const void *right) {
+    const Placed *a = left, *b = right;
+    return a->share != b->share ? b->share - a->share : a->device - b->device;
+}
+
+/* Puts like hosts side by side, from the device `first` on, so that they make groups. */
+static void order_hosts_by_share(Lowering *l, int first) {
+    Arena *scratch = &l->cx->scratch;
+    IntVec *assignment = &l->module->assignment;
+    const MeshConfig *config = l->options->config;
+    Placed *placed = NEW_ARRAY(scratch, Placed, assignment->n);
+    for (int device = first, end = first; device < assignment->n; device = end) {
+        const int host = config_host(config, assignment->at[device]);
+        int share = 0;
+        while (end < assignment->n && config_host(config, assignment->at[end]) == host)
+            share = (int)max_i64(share, device_share(l->module, l->placement.shares, end++));
+        for (int i = device; i < end; i++)
+            placed[i] = (Placed){.share = share, .device = i, .rank = assignment->at[i]};
+    }
+    qsort(placed + first, (size_t)(assignment->n - first), sizeof *placed, largest_shares_first);
+    for (int device = first; device < assignment->n; device++)
+        assignment->at[device] = placed[device].rank;
+}
+
+/* The devices before `n_stated` keep their ranks. */
+static Status add_stages(Lowering *l, int n_ranks, int n_stated) {
     Strategy s = l->placement.split;
     if (strategy_is_auto(s)) s = unsplit_strategy(), s.pipeline = STRATEGY_REST;
     int *rest = s.pipeline < 0 ? &s.pipeline
@@ -68,9 +99,13 @@ static Status add_stages(Lowering *l, int n_ranks) {
     if (s.data > 1) dims[n_dims++] = (MeshDim){"data", s.data};
     if (s.spatial > 1) dims[n_dims++] = (MeshDim){"spatial", s.spatial};
     if (s.tensor > 1) dims[n_dims++] = (MeshDim){"tensor", s.tensor};
-    for (int stage = 0; stage < s.pipeline; stage++)
-        TRY(add_mesh(l->module, arena_printf(&l->cx->scratch, "stage%d", stage), dims, n_dims,
-                     stage * s.data * s.spatial * s.tensor));
+    if (l->placement.shares.n && n_dims + (s.pipeline > 1) > 1) order_hosts_by_share(l, n_stated);
+    for (int stage = 0; stage < s.pipeline; stage++) {
+        Arena *scratch = &l->cx->scratch;
+        const int first = stage * s.data * s.spatial * s.tensor;
+        share_dimensions(scratch, l->module, l->placement.shares, first, dims, n_dims);
+        TRY(add_mesh(l->module, arena_printf(scratch, "stage%d", stage), dims, n_dims, first));
+    }
     return STATUS_OK;
 }
 
@@ -91,8 +126,11 @@ Status pass_make_meshes(Lowering *l) {
     if (n_ranks < needed && (given || m->assignment.n))
         return REFUSE(l->cx, FILE_LOC(config && config->path ? config->path : m->path),
                       "needs %d ranks, but has %d; start it with -n %d", needed, n_ranks, needed);
+    if (l->placement.shares.n != n_ranks)
+        l->placement.shares = starting_shares(m->arena, m, l->options, n_ranks);
+    const int n_stated = m->assignment.n;
     TRY(complete_assignment(l, n_ranks, !given));
-    if (!given) TRY(add_stages(l, n_ranks));
+    if (!given) TRY(add_stages(l, n_ranks, n_stated));
     int host = 0;
     while (m->assignment.at[host] != 0) host++;
     return add_mesh(m, HOST_MESH, NULL, 0, host);

@@ -8,6 +8,7 @@
 
 #include "lowering/passes.h"
 #include "lowering/shard/cost.h"
+#include "lowering/shard/shares.h"
 #include "lowering/shard/split_propagation.h"
 #include "ops/build.h"
 
@@ -49,14 +50,17 @@ static const Node *find_blocker(const Batcher *b) {
     return NULL;
 }
 
-/* The most devices that divide the batch, each of which should get a row. */
-static int batch_parts(const Batcher *b, const Value *v) {
+/* The most devices that divide the batch, each of which should get a row. Notes, by mesh, a
+ * dimension that divides it by shares. */
+static int batch_parts(const Batcher *b, const Value *v, const MeshDim **unequal) {
     Split batch = b->propagation->marks[v->id];
     int parts = 1;
     for (int d = 0; d < v->layout->mesh->n_dims; d++) {
         Split s = v->layout->splits[d];
-        if (s.kind == SPLIT_AXIS && s.axis == batch.axis && s.outer == batch.outer)
-            parts *= v->layout->mesh->dims[d].size;
+        if (s.kind != SPLIT_AXIS || s.axis != batch.axis || s.outer != batch.outer) continue;
+        const MeshDim *dim = &v->layout->mesh->dims[d];
+        parts *= dim->size;
+        if (dim->shares) unequal[v->layout->mesh->index] = dim;
     }
     return parts;
 }
@@ -68,10 +72,11 @@ static int choose_count(const Lowering *l, const Batcher *b) {
     const NodeVec nodes = b->propagation->entered;
     OpCost *costs = NEW_ARRAY(&l->cx->scratch, OpCost, nodes.n);
     double *stage = NEW_ARRAY(&l->cx->scratch, double, m->meshes.n), least = INFINITY;
+    const MeshDim **unequal = NEW_ARRAY(&l->cx->scratch, const MeshDim *, m->meshes.n);
     int64_t parts = 1;
     for (int i = 0; i < nodes.n; i++) {
         costs[i] = op_cost(&model, b->propagation->constants, nodes.at[i]);
-        parts = max_i64(parts, batch_parts(b, nodes.at[i]->out[0]));
+        parts = max_i64(parts, batch_parts(b, nodes.at[i]->out[0], unequal));
     }
     int64_t rows = ceil_div(b->rows, parts);
     int64_t most = min_i64(min_i64(rows, MAX_AUTO_MICROBATCHES), MAX_AUTO_NODES / (nodes.n + 1));
@@ -84,6 +89,11 @@ static int choose_count(const Lowering *l, const Batcher *b) {
             OpCost mean = {costs[i].scaling * part, costs[i].fixed};
             stage[nodes.at[i]->mesh->index] += op_seconds(mean, costs[i].threads);
         }
+        /* A few rows cannot be dealt as the shares say. */
+        for (int s = 0; s < m->meshes.n; s++)
+            if (unequal[s])
+                stage[s] *= deal_imbalance(unequal[s], ceil_div(b->rows, count)) /
+                            deal_imbalance(unequal[s], b->rows);
         for (int s = 0; s < m->meshes.n; s++) all += stage[s], slowest = fmax(slowest, stage[s]);
         double latency = model.costs.host_latency_us * 1e-6 * m->meshes.n;
         double total = (all - slowest) * largest / part + (slowest + latency) * count;

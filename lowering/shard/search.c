@@ -2,6 +2,8 @@
 
 #include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
+#include "lowering/shard/share_fitting.h"
+#include "lowering/shard/shares.h"
 #include "lowering/shard/split_positions.h"
 #include "lowering/shard/split_propagation.h"
 #include "lowering/state/paged.h"
@@ -32,6 +34,7 @@ static Status lower_copy(Arena *a, const Lowering *typed, Form goal, Candidate *
     *l = lowering_copy(a, typed);
     l->placement.split = c->split;
     l->placement.microbatches = c->microbatches;
+    l->placement.shares = c->shares;
     TRY(lower_to(l, goal));
     c->predicted_ms = l->predicted_ms;
     c->chosen_microbatches = l->placement.microbatches;
@@ -53,8 +56,10 @@ static Candidates list_splits(const Lowering *typed) {
     Arena *a = typed->module->arena;
     const LowerOptions *options = typed->options;
     Candidates list = {0};
-    Candidate c = {typed->placement.split, typed->placement.microbatches};
+    Candidate c = {typed->placement.split, typed->placement.microbatches, typed->placement.shares};
     int n = rank_count(typed->module, options), n_ops = 0;
+    if (c.shares.n != n && n <= MAX_DEVICES)
+        c.shares = starting_shares(a, typed->module, options, n);
     if (!strategy_is_auto(typed->placement.split) || has_given_meshes(typed->module, options) ||
         n > MAX_DEVICES) {
         PUSH(a, &list, c);
@@ -211,21 +216,53 @@ Status rank_splits(const Lowering *typed, const Strategy *near, Candidates *out)
     return predict_times(&s, false, near, out);
 }
 
-/* Keeps the lowering in the candidate if that fits, and `keeps`. */
-static Status measure(const Lowering *typed, MemoryMeter *meter, bool keeps, Candidate *c) {
-    Arena *trial = arena_child(typed->module->arena);
-    const Lowering *l = NULL;
-    Status status = lower_copy(trial, typed, FORM_LOWERED, c, &l);
-    if (status == STATUS_OK) status = meter(trial, l->module, l->options, c);
-    if (status == STATUS_OK && keeps && c->excess_bytes <= 0)
-        c->lowering = l;
-    else
-        arena_reset(trial);
-    return status;
+/* Leaves the lowering in the candidate, and both in `trial`. */
+static Status measure(Arena *trial, const Lowering *typed, MemoryMeter *meter, Candidate *c) {
+    TRY(lower_copy(trial, typed, FORM_LOWERED, c, &c->lowering));
+    return meter(trial, c->lowering->module, c->lowering->options, c);
+}
+
+static void discard(Arena *trial, Candidate *c) {
+    arena_reset(trial);
+    c->lowering = NULL;
+    c->rank_peaks = NULL;
 }
 
 Status measure_memory(const Lowering *typed, MemoryMeter *meter, Candidate *c) {
-    return measure(typed, meter, false, c);
+    Arena *trial = arena_child(typed->module->arena);
+    const Status status = measure(trial, typed, meter, c);
+    discard(trial, c);
+    return status;
+}
+
+/* NULL if the shares are settled. A cache of keys and values gets what its rank has to spare. */
+static ShareFitting *start_fitting(const Lowering *typed, IntVec shares) {
+    const double fill_beside_cache = 0.75;
+    if (!shares.n || typed->placement.shares.n == shares.n) return NULL;
+    const bool has_cache = is_step_program(typed->module) || typed->options->carry.n;
+    return share_fitting_new(typed->module->arena, typed->options, shares,
+                             has_cache ? fill_beside_cache : 1);
+}
+
+/* Measures the candidate, with other shares if those fit better. Keeps its lowering if it fits. */
+static Status fit(const Lowering *typed, MemoryMeter *meter, Candidate *c) {
+    ShareFitting *fitting = start_fitting(typed, c->shares);
+    Candidate next = *c;
+    Arena *kept = NULL;
+    do {
+        Arena *trial = arena_child(typed->module->arena);
+        Candidate tried = next;
+        const Status status = measure(trial, typed, meter, &tried);
+        if (status == STATUS_OK)
+            next.shares = fitting ? share_fitting_next(fitting, tried.rank_peaks) : (IntVec){0};
+        if (status != STATUS_OK || tried.excess_bytes > 0) discard(trial, &tried);
+        TRY(status);
+        if (kept && tried.excess_bytes > 0 && tried.excess_bytes >= c->excess_bytes) continue;
+        if (kept) arena_reset(kept);
+        kept = trial;
+        *c = tried;
+    } while (next.shares.n);
+    return STATUS_OK;
 }
 
 /* Far more than any rank can need: several copies of every value, with room for padding. */
@@ -265,8 +302,8 @@ Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, b
     *fits = true;
     if (surely_fits(typed)) return STATUS_OK;
     if (list.n < s.all.n) {
-        TRY(measure(typed, meter, true, out));
-        if (out->excess_bytes <= 0) return STATUS_OK;
+        TRY(fit(typed, meter, out));
+        if (out->excess_bytes <= 0 && out->shares.at == list.at[0].shares.at) return STATUS_OK;
         /* The fastest that fits may be anywhere. */
         TRY(predict_times(&s, true, NULL, &list));
         *compared = list;
@@ -277,14 +314,19 @@ Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, b
     Progress progress = {"Fitting the memory limit", "splits", 0, n_tries};
     ctx_progress(typed->cx, progress);
     *fits = false;
-    for (int i = 0; i < n_tries && !*fits; i++) {
+    for (int i = 0; i < n_tries; i++) {
         Candidate c = list.at[i % list.n];
+        /* Other shares may have made the one that fits slower than those after it. */
+        if (*fits && (i % list.n == 0 || c.predicted_ms >= out->predicted_ms)) break;
         if (i >= list.n) c.microbatches = MICROBATCHES_TO_SAVE_MEMORY;
-        Status status = measure(typed, meter, true, &c);
+        Status status = fit(typed, meter, &c);
         if (status == STATUS_REFUSED && i >= list.n) break; /* Its rows are not independent. */
         TRY(status);
-        if (i == 0 || c.excess_bytes < out->excess_bytes) *out = c;
-        *fits = c.excess_bytes <= 0;
+        if (*fits ? c.excess_bytes <= 0 && c.predicted_ms < out->predicted_ms
+                  : i == 0 || c.excess_bytes < out->excess_bytes)
+            *out = c;
+        *fits = out->excess_bytes <= 0;
+        if (*fits && out->shares.at == list.at[0].shares.at) break;
         ctx_advance(typed->cx, &progress, 1);
     }
     ctx_finish(typed->cx, progress);

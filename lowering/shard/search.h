@@ -6,13 +6,15 @@
 typedef struct {
     Strategy split;
     int microbatches; /* As asked for; 0 leaves it to the compiler. */
+    IntVec shares;    /* Of the ranks; see shares.h. */
     int chosen_microbatches;
     double predicted_ms;
     int64_t peak_bytes; /* Of the fullest rank; 0 if it was not worked out. */
     /* The rank that is furthest above its limit, or least below it, and by how much it is above. */
     int tightest_rank;
     int64_t excess_bytes;
-    const Lowering *lowering; /* The finished one, if choose_split had to make it. */
+    const int64_t *rank_peaks; /* By rank. Only until the meter's arena is reset. */
+    const Lowering *lowering;  /* The finished one, if choose_split had to make it. */
 } Candidate;
 
 typedef VEC(Candidate) Candidates;
@@ -38,7 +40,8 @@ Status rank_splits(const Lowering *typed, const Strategy *near, Candidates *out)
 /* Sets the candidate's peak_bytes. */
 Status measure_memory(const Lowering *typed, MemoryMeter *meter, Candidate *c);
 
-/* The fastest candidate within every rank's limit. If there is none, `*fits` is false, and `out` is
+/* The fastest candidate within every rank's limit. Unless the placement has shares, those of
+ * unequal ranks are changed to that end. If there is none, `*fits` is false, and `out` is
  * the one that comes nearest. `compared` is like the list of rank_splits, or empty if there was no
  * choice. */
 Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, bool *fits,

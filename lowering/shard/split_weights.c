@@ -83,6 +83,23 @@ static bool is_ranked(const SplitPropagation *f, const Node *n) {
     return node_is(n, &op_top_k);
 }
 
+/* Unequal shares would cut columns anywhere. Whole panels of them suit the kernels better. */
+static FactorSplit in_whole_panels(SplitPropagation *f, Node *n, const Search *found) {
+    enum { PANEL = 64, LEAST_PANELS_EACH = 16 };
+    const FactorSplit best = found->best;
+    if (!n->mesh || !mesh_has_shares(n->mesh) || best.inner > 1) return best;
+    load_rule(&f->rule, n);
+    const int64_t units = f->rule.sizes[best.factor] / best.outer;
+    const MeshDim *innermost = &n->mesh->dims[n->mesh->n_dims - 1];
+    int64_t panel = PANEL;
+    while (panel > 1 && (units % panel || units / panel < LEAST_PANELS_EACH * innermost->size))
+        panel /= 2;
+    Search coarse = {
+        .propagation = f, .seed = n, .least_bytes_per_flop = INFINITY, .trials = MAX_TRIALS - 1};
+    try_split(&coarse, (FactorSplit){.factor = best.factor, .outer = best.outer, .inner = panel});
+    return coarse.least_bytes_per_flop <= found->least_bytes_per_flop ? coarse.best : best;
+}
+
 static void seed_at(SplitPropagation *f, Node *n, double model_bytes) {
     int weight = weight_operand(f, n);
     if (weight < 0) return;
@@ -94,7 +111,7 @@ static void seed_at(SplitPropagation *f, Node *n, double model_bytes) {
     Search search = {
         .propagation = f, .seed = n, .best = UNSPLIT, .least_bytes_per_flop = INFINITY};
     try_split(&search, (FactorSplit){.factor = factor, .outer = 1, .inner = 1});
-    split_propagation_enter(f, n, search.best);
+    split_propagation_enter(f, n, in_whole_panels(f, n, &search));
     split_propagation_run(f);
 }
 

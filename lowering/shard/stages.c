@@ -4,6 +4,7 @@
 
 #include "lowering/graph.h"
 #include "lowering/shard/cost.h"
+#include "lowering/shard/shares.h"
 #include "ops/build.h"
 
 /* How far a stage may be from its fair share for the sake of a narrower cut. */
@@ -98,25 +99,38 @@ static void keep_weights_in_place(const Profile *p, double bytes, int *lowest, i
     while (p->large[*highest] != p->large[*lowest]) --*highest;
 }
 
-/* Returns the most weight bytes that a device gets. */
+/* The most that a device's part of a stage's weights takes of its memory limit; 0 without any. */
+static double fullest_with(const Lowering *l, const Mesh *mesh, double bytes) {
+    double fullest = 0;
+    for (int position = 0; position < mesh->n_devices; position++) {
+        const int rank = l->module->assignment.at[mesh->devices[position]];
+        const int64_t limit = rank_memory_limit(l->options, rank);
+        if (limit) fullest = fmax(fullest, bytes * part_of_mesh(mesh, position) / (double)limit);
+    }
+    return fullest;
+}
+
+/* Returns the most that weights take of any device's memory limit. */
 static double cut_by(Lowering *l, const Profile *p, const double *load, NodeVec nodes,
                      MeshVec meshes, Cuts kept) {
-    int n_stages = (int)min_i64(meshes.n, nodes.n), devices_left = 0, start = 0;
-    for (int s = 0; s < n_stages; s++) devices_left += meshes.at[s]->n_devices;
-    double heaviest = 0;
+    int n_stages = (int)min_i64(meshes.n, nodes.n), start = 0;
+    double capacity_left = 0, fullest = 0;
+    for (int s = 0; s < n_stages; s++)
+        capacity_left += mesh_capacity(l->module, l->placement.shares, meshes.at[s]);
     for (int s = 0; s < n_stages; s++) {
-        int devices = meshes.at[s]->n_devices, stages_after = n_stages - s - 1;
-        double share = (load[p->n] - load[start]) * devices / devices_left;
+        const int stages_after = n_stages - s - 1;
+        const double capacity = mesh_capacity(l->module, l->placement.shares, meshes.at[s]);
+        double share = (load[p->n] - load[start]) * capacity / capacity_left;
         int lowest = start + 1, highest = p->n - stages_after;
         if (stages_after && kept.n == l->placement.cuts.n)
             keep_weights_in_place(p, (double)kept.at[s], &lowest, &highest);
         int end = stages_after ? choose_cut(p, load, start, lowest, highest, share) : p->n;
         if (stages_after) l->placement.cuts.at[s] = (int64_t)p->large[end];
-        heaviest = fmax(heaviest, (p->weights[end] - p->weights[start]) / devices);
+        fullest = fmax(fullest, fullest_with(l, meshes.at[s], p->weights[end] - p->weights[start]));
         for (; start < end; start++) nodes.at[start]->mesh = meshes.at[s];
-        devices_left -= devices;
+        capacity_left -= capacity;
     }
-    return heaviest;
+    return fullest;
 }
 
 void cut_into_stages(Lowering *l, const bool *constants, NodeVec nodes, MeshVec meshes) {
@@ -124,8 +138,7 @@ void cut_into_stages(Lowering *l, const bool *constants, NodeVec nodes, MeshVec 
     const Cuts kept = l->placement.cuts;
     l->placement.cuts = (Cuts){NEW_ARRAY(l->module->arena, int64_t, n_cuts), n_cuts};
     Profile p = profile(l, constants, nodes);
-    double heaviest = cut_by(l, &p, p.seconds, nodes, meshes, kept);
-    double room = WEIGHT_SHARE_OF_LIMIT * (double)memory_limit(l->options);
-    if (room > 0 && heaviest > room && cut_by(l, &p, p.weights, nodes, meshes, kept) >= heaviest)
+    const double fullest = cut_by(l, &p, p.seconds, nodes, meshes, kept);
+    if (fullest > WEIGHT_SHARE_OF_LIMIT && cut_by(l, &p, p.weights, nodes, meshes, kept) >= fullest)
         cut_by(l, &p, p.seconds, nodes, meshes, kept);
 }

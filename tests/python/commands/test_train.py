@@ -318,11 +318,15 @@ def test_a_checkpoint_resumes_on_other_ranks(task, after_20_steps):
 def test_weights_move_between_files_and_any_layout_on_any_ranks(task, after_20_steps, seed):
     rng = np.random.default_rng(seed)
 
+    def shares(n):
+        return rng.choice([1, 2, 9], n).tolist() if seed else [1] * n
+
     def random_mesh():
         """Four of five ranks, in any order; rank 0 may be the one that is left out."""
         sizes = [(2, 2), (1, 4), (4, 1)][rng.integers(3)]
         dims = [
-            f'mesh_dimensions {{ name: "{d}" size: {n} }}' for d, n in zip("xy", sizes, strict=True)
+            f'mesh_dimensions {{ name: "{d}" size: {n} shares: {shares(n)} }}'
+            for d, n in zip("xy", sizes, strict=True)
         ]
         lines = [f"mesh {{ {' '.join(dims)} global_device_ids: {rng.permutation(4).tolist()} }}"]
         lines.append(f"device_assignment: {rng.permutation(5)[:4].tolist()}")

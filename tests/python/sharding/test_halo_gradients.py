@@ -37,10 +37,11 @@ class Differentiable(Chains):
         return ",".join(self.feeds)
 
 
-@pytest.mark.parametrize("sizes", [(2,), (5,), (3, 2)], ids=str)
+@pytest.mark.parametrize("sizes", [(2,), (4,), (5,), (3, 2)], ids=str)
 def test_random_chains_have_the_gradients_of_one_rank(sizes):
     rng = np.random.default_rng(sizes)
     mesh = Mesh("m", sizes, tuple(rng.permutation(math.prod(sizes)).tolist()))
+    mesh = mesh.unequal(0) if sizes == (4,) else mesh
     g = Differentiable(rng)
     for i in range(12):
         add_random_chain(g, rng, mesh, large=i == 0)

@@ -19,6 +19,7 @@ def test_random_chains_match_onnx_runtime(seed):
     """The numbers are whole, so every order of adding gives the same result."""
     rng, sizes = np.random.default_rng(seed), MESHES[seed % len(MESHES)]
     mesh = Mesh("m", sizes, tuple(rng.permutation(math.prod(sizes)).tolist()))
+    mesh = mesh.unequal(seed) if seed >= len(MESHES) else mesh
     g = Chains()
     for i in range(20):
         add_random_chain(g, rng, mesh, large=i % 3 == 0)

@@ -13,6 +13,8 @@ MESHES = [
     Mesh("line", (4,), (2, 0, 3, 1)),
     Mesh("grid", (2, 2), (0, 1, 2, 3)),
     Mesh("three", (3, 1), (3, 1, 2)),
+    Mesh("unequal_line", (4,), (1, 0, 3, 2), ((1, 9, 1, 4),)),
+    Mesh("unequal_grid", (2, 2), (0, 2, 1, 3), ((1, 2), (12, 1))),
 ]
 MAPPINGS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 

@@ -94,6 +94,8 @@ MESHES = [
     (mesh_text("m", range(7), x=7), ["x"]),
     (mesh_text("a", [0, 1], x=2) + mesh_text("b", [4, 3, 2], x=3), ["x"]),
     (mesh_text("a", [0, 1, 2, 3], x=2, y=2) + mesh_text("b", [3, 2], z=2), ["x", "y"]),
+    (mesh_text("m", range(6), x=[1, 2], y=[1, 25, 9]), ["x", "y"]),
+    (mesh_text("a", [0, 1], x=[1, 12]) + mesh_text("b", [3, 2, 1], x=[3, 1, 2]), ["x"]),
 ]
 
 
@@ -101,7 +103,7 @@ def seeds(light, full):
     return [*range(light), *(pytest.param(s, marks=pytest.mark.full) for s in range(light, full))]
 
 
-@pytest.mark.parametrize("seed", seeds(5, 20))
+@pytest.mark.parametrize("seed", seeds(7, 21))
 def test_random_graph_with_random_shard_rules(seed, mesh_file):
     random = RandomGraph(seed)
     meshes, dims = MESHES[seed % len(MESHES)]

@@ -77,7 +77,7 @@ def add_random_attention(rng, g, mesh, specials=False, rounding=False):
     g.output(attend(g, q, repeated(k, depth), repeated(v, width), adjust, zero_nan, rounding))
 
 
-@pytest.mark.parametrize("sizes", [(2,), (7,), (3, 2), (2, 2, 2)], ids=str)
+@pytest.mark.parametrize("sizes", [(2,), (7,), (3, 2), (2, 2, 2), ([1, 20, 7], [2, 3])], ids=str)
 def test_random_attention_matches_the_runtime(rng, sizes):
     g, mesh = Chains(), mesh_of(*sizes)
     for _ in range(24):

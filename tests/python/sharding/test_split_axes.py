@@ -19,7 +19,7 @@ from split_axes import (
 
 SYNC_SENDS = {"MESHC_SYNC_SENDS": "1"}
 F32 = np.float32
-MESHES = [(2,), (7,), (2, 3), (2, 2, 2)]
+MESHES = [(2,), (7,), (2, 3), (2, 2, 2), ([1, 30], [5, 1, 8])]
 REDUCTIONS = ["Max", "Min", "Sum", "Mean", "L1", "L2", "SumSquare", "LogSumExp"]
 
 
@@ -146,7 +146,7 @@ def test_every_type_with_nan_and_extremes_matches_one_rank(rng, sizes):
     assert_close(chains.run(env=SYNC_SENDS), alone, atol=1e-4)
 
 
-@pytest.mark.parametrize("sizes", [(3,), (2, 2)], ids=str)
+@pytest.mark.parametrize("sizes", [(3,), (2, 2), ([1, 9, 4],)], ids=str)
 def test_gradients_match_one_rank(rng, sizes):
     chains = RowChains(rng, mesh_of(*sizes))
     g, losses = chains.g, []

@@ -91,14 +91,15 @@ def add_random_stencil(loops, rng, shape, dtype):
     loops.add(grid, int(rng.integers(4, 20)), body, step)
 
 
-MESHES = {"one": (1,), "three": (3,), "square": (2, 2)}
+MESHES = {"one": (1,), "three": (3,), "square": (2, 2), "unequal": (3,)}
+SHARES = {"unequal": ((200, 1, 900),)}
 
 
 @pytest.mark.parametrize("name", MESHES)
 def test_random_stencils_keep_every_bit(rng, name):
     sizes = MESHES[name]
     n = math.prod(sizes)
-    loops = Loops(Mesh("m", sizes, tuple(range(n))))
+    loops = Loops(Mesh("m", sizes, tuple(range(n)), SHARES.get(name, ())))
     rows, columns = (1, *sizes)[-2:]
     add_random_stencil(loops, rng, (401 * rows, 333 * columns + 1), np.float64)
     if len(sizes) == 1:

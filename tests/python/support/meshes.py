@@ -2,7 +2,8 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
@@ -27,10 +28,35 @@ class Mesh:
     name: str
     sizes: tuple
     devices: tuple
+    shares: tuple = ()  # For each dimension, one for each part. Empty: all are equal.
 
     def __str__(self):
-        dims = ", ".join(f"{'xyz'[dim]}={size}" for dim, size in enumerate(self.sizes))
+        dims = ", ".join(
+            f"{'xyz'[dim]}={size}" + (f" shares {list(self.shares[dim])}" if self.shares else "")
+            for dim, size in enumerate(self.sizes)
+        )
         return f"mesh @{self.name} [{dims}] devices {list(self.devices)}"
+
+    def deal(self, dim, units):
+        """How many units each part gets."""
+        size = self.sizes[dim]
+        return deal(units, self.shares[dim] if self.shares else [1] * size)
+
+    def unequal(self, seed):
+        """With random shares, of which the least often get nothing."""
+        rng = np.random.default_rng([seed, *self.devices])
+        shares = (rng.permutation([1, 2, 3, 3, 5, 8, 40, 1] * size)[:size] for size in self.sizes)
+        return replace(self, shares=tuple(tuple(part.tolist()) for part in shares))
+
+
+def deal(units, shares):
+    """Each unit goes to the part that would finish it first, unless there is one for each."""
+    if units == len(shares):
+        return [1] * units
+    counts = [units * share // sum(shares) for share in shares]
+    for _ in range(units - sum(counts)):
+        counts[min(range(len(shares)), key=lambda i: Fraction(counts[i] + 1, shares[i]))] += 1
+    return counts
 
 
 @dataclass(frozen=True)
@@ -52,7 +78,8 @@ class Layout:
                 dim, outer, inner = split
                 place = np.unravel_index(self.mesh.devices.index(device), self.mesh.sizes)
                 units = np.arange(shape[axis]).reshape(outer, -1, inner)
-                kept = np.array_split(units, self.mesh.sizes[dim], axis=1)[place[dim]]
+                ends = np.cumsum(self.mesh.deal(dim, units.shape[1]))
+                kept = np.split(units, ends[:-1], axis=1)[place[dim]]
                 mask &= np.isin(np.indices(shape)[axis], kept)
         return mask
 
@@ -71,7 +98,8 @@ def random_mesh(rng, name, ranks):
         room = ranks // math.prod(sizes)
         sizes.append(int(rng.integers(1, room + 1)))
     devices = rng.permutation(ranks)[: math.prod(sizes)]
-    return Mesh(name, tuple(sizes), tuple(devices.tolist()))
+    mesh = Mesh(name, tuple(sizes), tuple(devices.tolist()))
+    return mesh.unequal(ranks) if devices[0] % 2 else mesh
 
 
 def random_layout(rng, mesh, shape):

@@ -174,5 +174,22 @@ class RandomGraph:
 
 
 def mesh_text(name, devices, **dims):
-    listed = " ".join(f'mesh_dimensions {{ name: "{d}" size: {size} }}' for d, size in dims.items())
+    """A dimension is its size, or a list of its shares."""
+    listed = " ".join(
+        f'mesh_dimensions {{ name: "{name}" size: {dim} }}'
+        if isinstance(dim, int)
+        else f'mesh_dimensions {{ name: "{name}" size: {len(dim)} shares: {dim} }}'
+        for name, dim in dims.items()
+    )
     return f'mesh {{ name: "{name}" {listed} global_device_ids: {list(devices)} }}\n'
+
+
+def hosts_text(*hosts):
+    """One rank on each host. A host is its speed, or that and its memory limit."""
+    lines = ["costs { network_latency_us: 1 network_gbps: 6 }"]
+    for rank, host in enumerate(hosts):
+        speed, limit = host if isinstance(host, tuple) else (host, None)
+        fields = f"costs {{ gflops: {40 * speed} memory_gbps: {8 * speed} }}"
+        fields += f' memory_limit: "{limit}"' if limit else ""
+        lines.append(f"host {{ ranks: [{rank}] {fields} }}")
+    return "\n".join(lines) + "\n"

@@ -73,6 +73,15 @@ def peers(text, meshes, rank):
     return [peer for peer in devices if (held(own, near, rank) & held(other, far, peer)).any()]
 
 
+def read_mesh(name, dims, devices):
+    def numbers(text):
+        return tuple(map(int, re.findall(r"\d+", text)))
+
+    found = re.findall(r"=(\d+)(?: shares \[(.*?)\])?", dims)
+    shares = tuple(numbers(listed) or (1,) * int(size) for size, listed in found)
+    return Mesh(name, tuple(int(size) for size, _ in found), numbers(devices), shares)
+
+
 class Run:
     """What must happen before what, if each loop makes `trips` trips and each `if` takes `branch`.
 
@@ -82,10 +91,9 @@ class Run:
 
     def __init__(self, text, trips=1, branch=0):
         self.trips, self.branch = trips, branch
-        numbers = functools.partial(re.findall, r"\b\d+")
         self.meshes = tuple(
-            Mesh(name, tuple(map(int, numbers(sizes))), tuple(map(int, numbers(devices))))
-            for name, sizes, devices in re.findall(r"mesh @(\S+) \[(.*)\] devices \[(.*)\]", text)
+            read_mesh(*parts)
+            for parts in re.findall(r"mesh @(\S+) \[(.*)\] devices \[(.*)\]", text)
         )
         self.after = []  # By event: those of its own rank that it follows.
         self.posts = collections.defaultdict(list)  # By (rank, peer, tag, sends).

@@ -9,7 +9,10 @@ from meshes import Mesh, transfers
 
 
 def mesh_of(*sizes):
-    return Mesh("m", sizes, range(math.prod(sizes)))
+    """A dimension is its size, or a list of its shares."""
+    shares = tuple([1] * size if isinstance(size, int) else size for size in sizes)
+    counts = tuple(map(len, shares))
+    return Mesh("m", counts, range(math.prod(counts)), () if counts == sizes else shares)
 
 
 @dataclass(frozen=True)

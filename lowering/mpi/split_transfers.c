@@ -5,8 +5,9 @@
  * blocked, the one earliest in the order would be waiting for an end that comes earlier still,
  * which has therefore started.
  *
- * The receive starts one op early, so that the data can arrive during that op. It is waited for
- * at the first use. A send between meshes is waited for only once the next one has started. */
+ * The receive starts one op early, so that the data can arrive during that op; see
+ * crosses_both_ways for the exception. It is waited for at the first use. A send between meshes is
+ * waited for only once the next one has started. */
 #include "lowering/graph.h"
 #include "lowering/passes.h"
 #include "lowering/shard/tree.h"
@@ -23,7 +24,8 @@ typedef struct {
 typedef struct {
     Module *module;
     Arena *scratch;
-    const bool *constants; /* By value id. */
+    const bool *constants;   /* By value id. */
+    const bool *spans_hosts; /* By mesh index. */
     int n_transfers;
     Node **send_of; /* By the id of a received value, until it has been waited for. */
     ValueVec uses;
@@ -34,14 +36,33 @@ static void add_wait(Module *m, Region *r, Node *before, const Node *end) {
     add_node(m, site, &op_wait, VALUES(end->out[0]), NO_ATTRS, 0)->mesh = end->mesh;
 }
 
+/* Over TCP, a long message starts when its receiver has answered, and that answer queues behind
+ * the receiver's own data. If two hosts swap tiles and one's set out first, the two ways would so
+ * take turns. They run at once if each rank announces its message before it answers. */
+static bool crosses_both_ways(const Splitter *s, const Node *transfer) {
+    return transfer->in[0]->layout->mesh == transfer->mesh && s->spans_hosts[transfer->mesh->index];
+}
+
+static const bool *find_meshes_across_hosts(const Lowering *l) {
+    const Module *m = l->module;
+    const CostModel model = cost_model(m, l->options);
+    bool *spans = NEW_ARRAY(&l->cx->scratch, bool, m->meshes.n);
+    for (int i = 0; i < m->meshes.n; i++) {
+        const Mesh *mesh = m->meshes.at[i];
+        for (int k = 1; k < mesh->n_devices && !spans[i]; k++)
+            spans[i] = host_of(&model, mesh->devices[k]) != host_of(&model, mesh->devices[0]);
+    }
+    return spans;
+}
+
 static void split(Splitter *s, Node *transfer, LastOp receivers_last) {
     Module *m = s->module;
     Value *source = transfer->in[0], *result = transfer->out[0];
     Attr id = INT_ATTR("id", s->n_transfers++);
     Attr key = STRING_ATTR("key", node_string(transfer, "key", ""));
     Attr kind = STRING_ATTR("kind", node_string(transfer, "kind", "send"));
-    bool early =
-        receivers_last.node && id.i - receivers_last.transfers_before < MAX_TRANSFERS_AHEAD;
+    bool early = receivers_last.node && !crosses_both_ways(s, transfer) &&
+                 id.i - receivers_last.transfers_before < MAX_TRANSFERS_AHEAD;
     Site site = {.region = transfer->parent,
                  .before = early ? receivers_last.node : transfer,
                  .origin = transfer->origin,
@@ -122,6 +143,7 @@ Status pass_split_transfers(Lowering *l) {
     Splitter s = {.module = m,
                   .scratch = scratch,
                   .constants = find_constants(m, ALL_CONSTANTS),
+                  .spans_hosts = find_meshes_across_hosts(l),
                   .send_of = NEW_ARRAY(scratch, Node *, m->n_values)};
     split_region(&s, main_body(m));
     int order = 0;

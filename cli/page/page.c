@@ -186,8 +186,11 @@ static void put_foot(Text *page, const CostModel *model) {
                     c->network_gbps);
     else
         text_put(page, ", all on one host");
-    text_put(page, ". A loop counts as one trip. Written by meshc " MESHC_VERSION
-                   ".</footer>\n</body></html>\n");
+    if (!model->are_alike) text_put(page, ", except where the configuration gives a rank its own");
+    text_put(
+        page,
+        ". A loop without a constant count is taken to run once. Written by meshc " MESHC_VERSION
+        ".</footer>\n</body></html>\n");
 }
 
 Status page_write(Arena *a, const char *path, const Model *model, const Compiled *compiled,

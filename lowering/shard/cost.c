@@ -9,18 +9,18 @@
 #include <math.h>
 #include <stdlib.h>
 
-static const double START_SECONDS = 0.4e-6;     /* Of any kernel. */
-static const double BLOCK_SECONDS = 15e-6;      /* The least work that is worth another thread. */
-static const double BARRIER_SECONDS = 1.5e-6;   /* After an op that several threads share. */
-static const double FIRST_FETCH_SECONDS = 2e-6; /* Until weights stream at full speed. */
-/* A matrix kernel fetches its next weights while it computes, and so hides part of that. */
+static const double START_SECONDS = 0.4e-6;       /* Of any kernel. */
+static const double BLOCK_SECONDS = 15e-6;        /* The least work that is worth another thread. */
+static const double BARRIER_SECONDS = 1.5e-6;     /* After an op that several threads share. */
+static const double FIRST_FETCH_SECONDS = 0.5e-6; /* Until weights stream at full speed. */
 static const double HIDDEN_WEIGHT_SHARE = 0.3;
 /* A step of a vector loop loads and stores, and takes as long as so much of a matrix product. */
 static const double FLOPS_PER_STEP = 6;
 /* Over that of an f32 product: the speeds of one that unpacks quantised weights to f32, and of one
  * that multiplies vectors of bytes. */
 static const double UNPACKING_SPEED = 0.9, BYTE_VECTOR_SPEED = 2.5;
-static const double UNPACKING_ROWS = 24;   /* What unpacking for a matrix unit is worth. */
+/* A matrix unit's partly filled tiles, and readying weights for it, cost as much as these. */
+static const double EXTRA_ROWS = 24;
 static const double CACHE_BYTES = 1 << 20; /* For each thread. */
 
 /* ---- Devices */
@@ -131,34 +131,39 @@ static JudgedVec judged_positions(const CostModel *model, const Mesh *mesh) {
 
 /* ---- Ops */
 
-static double arithmetic_seconds(const Costs *c, const Node *n, double flops) {
-    double gflops = c->gflops;
-    if (is_integer_product(n)) gflops = c->int8_gflops;
-    if (is_block_product(n))
-        gflops = rounds_activations(n) ? c->quantised_gflops : gflops * UNPACKING_SPEED;
-    return flops / (gflops * 1e9);
+/* Of a product's arithmetic, if it had so many more rows. Bytes are multiplied on a matrix unit if
+ * they are stated to be far faster than floats, but its tiles never make them slower than vectors.
+ */
+static double product_seconds(const Costs *c, const Node *n, const OpWork *w, double extra_rows) {
+    const double on_floats = w->flops / (c->gflops * 1e9);
+    if (!is_integer_product(n) && !rounds_activations(n))
+        return is_block_product(n) ? on_floats / UNPACKING_SPEED : on_floats;
+    if (w->flops == 0) return 0;
+    const double gflops = is_integer_product(n) ? c->int8_gflops : c->quantised_gflops;
+    const double at_best = w->flops / (gflops * 1e9);
+    const double on_tiles = at_best / w->fill * (1 + extra_rows / w->rows);
+    return fmax(at_best, fmin(on_tiles, on_floats / BYTE_VECTOR_SPEED));
 }
 
-/* Matrix units, which alone are far faster than f32 vectors, pay off only for many rows. */
-static double few_rows_seconds(const Costs *c, const Node *n, const OpWork *w) {
-    if (!rounds_activations(n)) return 0;
-    const double seconds = arithmetic_seconds(c, n, w->flops);
-    const double on_vectors = w->flops / (BYTE_VECTOR_SPEED * c->gflops * 1e9);
-    return fmin(fmax(on_vectors - seconds, 0), seconds * UNPACKING_ROWS / w->rows);
+/* A matrix kernel fetches its next weights while it computes. That of quantised blocks reads them
+ * in order, and so takes little more than the longer of the two times. */
+static double hidden_seconds(const Node *n, double computing, double streaming) {
+    if (!is_block_product(n)) return HIDDEN_WEIGHT_SHARE * fmin(computing, streaming);
+    return fmin(computing + streaming - hypot(computing, streaming), streaming);
 }
 
 static OpCost kernel_cost(const Costs *c, int threads, const Node *n, const OpWork *w) {
     /* A vector holds half as many doubles. */
     const double width = n->out[0]->type.dtype == DTYPE_F64 ? 2 : 1;
-    const double arithmetic = width * arithmetic_seconds(c, n, w->flops);
+    const double arithmetic = width * product_seconds(c, n, w, 0);
     const double steps = width * w->steps * FLOPS_PER_STEP / (c->gflops * 1e9);
     /* What the op before has written is still in the cache, as far as it fits there. */
     const double cached = fmin(w->bytes, CACHE_BYTES * threads);
     const double moving =
         ((cached + w->reread_bytes) / c->cache_gbps + (w->bytes - cached) / c->memory_gbps) * 1e-9;
     const double streaming = w->weight_bytes / (c->memory_gbps * 1e9);
-    const double extra = w->flops > 0 ? few_rows_seconds(c, n, w) : 0;
-    const double hidden = fmin(streaming, arithmetic + extra) * HIDDEN_WEIGHT_SHARE;
+    const double extra = width * product_seconds(c, n, w, EXTRA_ROWS) - arithmetic;
+    const double hidden = hidden_seconds(n, arithmetic + extra, streaming);
     return (OpCost){.scaling = arithmetic + steps + moving,
                     .fixed = START_SECONDS + fmin(streaming, FIRST_FETCH_SECONDS) + streaming +
                              extra - hidden,
@@ -172,12 +177,18 @@ double predicted_trips(const Node *n) {
 
 /* Its target is known only at run time, so it counts as the slowest link of the job. */
 static double dma_seconds(const CostModel *model, const Node *dma) {
-    const Costs *c = &model->costs;
     const double bytes = (double)type_bytes(&dma->in[0]->type);
-    for (int rank = 1; rank < model->host_of_rank.n; rank++)
-        if (model->host_of_rank.at[rank] != model->host_of_rank.at[0])
-            return network_seconds(model, bytes);
-    return c->host_latency_us * 1e-6 + bytes / (c->host_gbps * 1e9);
+    const IntVec hosts = model->host_of_rank;
+    double between_hosts = 0;
+    bool has_several = false;
+    for (int rank = 0; rank < hosts.n; rank++) {
+        if (rank && hosts.at[rank] == hosts.at[rank - 1]) continue;
+        const CostModel own = {.costs = config_rank_costs(model->options->config, rank)};
+        between_hosts = fmax(between_hosts, network_seconds(&own, bytes));
+        has_several = rank > 0;
+    }
+    if (has_several) return between_hosts;
+    return model->costs.host_latency_us * 1e-6 + bytes / (model->costs.host_gbps * 1e9);
 }
 
 static OpCost cost_on(const CostModel *alike, const bool *constants, const Node *n, int device);

@@ -15,11 +15,18 @@ enum {
     TRANSCENDENTAL_STEPS = 14,
     CONVERSION_STEPS = 3, /* Between a float and a byte, with a scale and a zero point. */
     RESCALING_STEPS = 8,  /* Of an integer product's sums. */
-    WINOGRAD_STEPS = 14,  /* For each element of the image, and of the result. */
+    INTEGER_STEPS = 20,   /* Arithmetic on wider integers goes through 64 bits. */
+    TRANSPOSING_STEPS = 12,
+    WINOGRAD_STEPS = 14, /* For each element of the image, and of the result. */
 };
+
+/* Its 16 products are small, and so slower than one large one. */
+static const double WINOGRAD_SPEED = 0.8;
 
 /* A convolution with no more outputs in a group fills none of a matrix kernel's vectors. */
 enum { FEW_OUTPUTS = 4 };
+
+enum { MATRIX_UNIT_DEPTH = 64 };
 
 static double function_steps(const char *text) {
     char name[32] = "";
@@ -61,6 +68,10 @@ typedef struct {
 
 static double elements(const Type *t) { return (double)type_elements(t); }
 
+static bool is_elementwise(const Node *n) {
+    return node_has(n, OP_ELEMENTWISE) || node_is(n, &op_elementwise);
+}
+
 static bool takes_winograd(const bool *constants, const Node *n, const Tiles *t) {
     const Type *w = &t->in[1];
     if (t->out.rank != 4 || t->in[0].dtype != DTYPE_F32 || !constants[n->in[1]->id] ||
@@ -78,18 +89,39 @@ static bool takes_winograd(const bool *constants, const Node *n, const Tiles *t)
     return winograd_suits(&window, w->dims[1], w->dims[0]);
 }
 
+/* Matrix kernels want an image's channels adjacent, and leave them so. A sum across devices has
+ * them in the tensor's own order, for which each term is transposed, to be sent and to be kept. */
+static double transposed_elements(const Node *n, const Tiles *t) {
+    enum { MOST_OPS_BETWEEN = 4 };
+    const Node *source = n->in[0]->def;
+    for (int i = 0; i < MOST_OPS_BETWEEN && is_elementwise(source); i++)
+        source = source->in[0]->def;
+    const bool gives_terms = n->out[0]->layout && layout_has_partial(n->out[0]->layout);
+    return node_is(source, &op_reduce) * elements(&t->in[0]) + 2 * gives_terms * elements(&t->out);
+}
+
 /* Winograd's method takes 16 products for a square of 2x2 pixels, and has 16 weights for 9. */
 static void adjust_conv(const bool *constants, const Node *n, const Tiles *t, OpWork *w) {
+    w->rows = elements(&t->out) / (double)t->out.dims[1];
     const int64_t groups = n->in[0]->type.dims[1] / max_i64(n->in[1]->type.dims[1], 1);
     if (n->in[1]->type.dims[0] <= FEW_OUTPUTS * groups) {
         w->steps += w->flops / 2;
         w->flops = 0;
-    } else if (takes_winograd(constants, n, t)) {
+        return;
+    }
+    w->steps += TRANSPOSING_STEPS * transposed_elements(n, t);
+    if (takes_winograd(constants, n, t)) {
         const int64_t *out = t->out.dims;
         const double squares = (double)(ceil_div(out[2], 2) * ceil_div(out[3], 2));
-        w->flops *= 16 * squares / (9 * (double)(out[2] * out[3]));
+        w->flops *= 16 * squares / (9 * (double)(out[2] * out[3])) / WINOGRAD_SPEED;
         w->steps += WINOGRAD_STEPS * (elements(&t->in[0]) + elements(&t->out));
         if (t->in[1].dtype == DTYPE_F32) w->weight_bytes *= 16.0 / 9;
+    } else if (elements(&t->in[1]) > 0) {
+        const Type *weights = &t->in[1];
+        const int64_t line = weights->dims[1] * weights->dims[weights->rank - 1];
+        w->reread_bytes =
+            w->rows * elements(weights) / (double)weights->dims[0] * dtype_size(t->in[0].dtype);
+        w->fill = (double)line / (double)round_up(line, MATRIX_UNIT_DEPTH);
     }
 }
 
@@ -118,13 +150,14 @@ static double share_chosen(const Node *n) {
 static double count_taps(const Node *n) {
     double taps = 1;
     AxisWindow a;
-    for (int axis = 0; n->op->window && axis < n->out[0]->type.rank; axis++)
+    for (int axis = 0; n->op->window && !node_is(n, &op_sweeps) && axis < n->out[0]->type.rank;
+         axis++)
         if (node_window(n, 0, axis, &a)) taps *= (double)a.size;
     return taps;
 }
 
 OpWork op_work(const bool *constants, const Node *n, int device) {
-    OpWork w = {0};
+    OpWork w = {.fill = 1};
     Tiles t = {0};
     double share = 1, written = 0;
     for (int i = n->n_out - 1; i >= 0; i--) {
@@ -141,14 +174,21 @@ OpWork op_work(const bool *constants, const Node *n, int device) {
     w.bytes += written;
     w.steps = elements(&t.out) * (element_steps(n) + RESCALING_STEPS * is_integer_product(n) +
                                   TRANSCENDENTAL_STEPS * node_is(n, &op_softmax));
+    if ((is_elementwise(n) || node_is(n, &op_reduce)) && dtype_is_int(t.in[0].dtype) &&
+        dtype_size(t.in[0].dtype) > 1)
+        w.steps += INTEGER_STEPS * elements(&t.in[0]);
     if (!n->op->flops) { /* Such an op reads no more of a table than it writes. */
         w.bytes += fmin(w.weight_bytes, written);
         w.weight_bytes = 0;
-        w.reread_bytes = node_is(n, &op_sweeps) ? 0 : written * (count_taps(n) - 1);
+        w.reread_bytes = written * (count_taps(n) - 1);
+        w.steps += elements(&t.out) * (count_taps(n) - 1);
         return w;
     }
     w.flops = n->op->flops(n) * share;
     w.weight_bytes *= share_chosen(n);
+    /* It runs on the interior of its tile, and again beside the halos. */
+    if (n->op->window && n->in[0]->layout && layout_is_listed(n->in[0]->layout))
+        w.weight_bytes *= 2;
     w.rows = t.out.rank ? (double)dims_product(t.out.dims, 0, t.out.rank - 1) : 1;
     if (NODE_IS_ANY(n, &op_conv, &op_fused_conv, &op_integer_conv, &op_fused_integer_conv))
         adjust_conv(constants, n, &t, &w);

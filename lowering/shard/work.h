@@ -9,7 +9,8 @@ typedef struct {
     double bytes;        /* Of operands and results, which may be in a cache. */
     double reread_bytes; /* That overlapping windows read again, and so are there. */
     double weight_bytes; /* Which come from memory, as a cache of keys and values does. */
-    double rows;         /* Of a matrix product's result. */
+    double fill; /* The part of a matrix unit's depth that the windows of a convolution fill. */
+    double rows; /* Of a product's result; for a convolution, its pixels. */
 } OpWork;
 
 /* For an op with a kernel. `constants` is by value id. A `device` of -1 stands for the one with the

@@ -1,13 +1,15 @@
 #!/bin/bash
 # Runs a command on the first of N pretend hosts, between which MPI must use TCP.
 #
-#   [SLOTS=2] [RATE=100mbit] [OWN=DIR] tests/hosts.sh N COMMAND...
+#   [SLOTS=2] [RATE=100mbit] [CORES="0 1"] [OWN=DIR] tests/hosts.sh N COMMAND...
 #
 # Each host is a network and UTS namespace with one link, eth0, to a private bridge; nothing leads
 # outside. It needs root, and removes all that it made when it ends.
 #
-# SLOTS is the number of ranks per host, and RATE limits each link. Files are shared, except that
-# host i (from 2) sees the folder DIR.i in place of DIR.
+# SLOTS is the number of ranks per host. RATE limits each link in both directions, in kbit, mbit or
+# gbit; of a list such as "1gbit 100mbit", host i takes entry i, or else the last. Host i runs on
+# entry i of CORES, if that has one. Files are shared, except that host i (from 2) sees the folder
+# DIR.i in place of DIR.
 #
 # COMMAND finds the host file in HOSTS_FILE, and "$HOSTS_ENTER 10.77.0.i WORDS..." runs on host i.
 # That is the namespace ${HOSTS_NS}h$i, whose bridge port is p$i in the namespace ${HOSTS_NS}sw.
@@ -19,6 +21,13 @@ if [[ $# -lt 2 || ! $1 =~ ^[1-9][0-9]?$ ]]; then
 fi
 count=$1
 shift
+read -ra rates <<<"${RATE:-}"
+for rate in "${rates[@]}"; do
+    if [[ ! $rate =~ ^[1-9][0-9]*[kmg]bit$ ]]; then
+        echo "$0: RATE has $rate, where a rate such as 100mbit belongs" >&2
+        exit 2
+    fi
+done
 
 export HOSTS_NS=meshc$$
 switch=${HOSTS_NS}sw
@@ -44,6 +53,16 @@ add_namespace() {
     namespaces+=("$1")
 }
 
+# limit NAMESPACE DEVICE RATE. A wire saves nothing up while it is idle, so the bucket holds only
+# one frame, and what passes in the 60 microseconds by which a timer may be late. Larger packets
+# would be cut up at a cost in processor time, which a network card would spare the host.
+limit() {
+    local prefixed=${3%bit} burst
+    burst=$((1514 + $(numfmt --from=si "${prefixed^^}") * 60 / 8000000))
+    ip -n "$1" link set "$2" gso_max_segs $((burst / 1514 < 40 ? burst / 1514 : 40))
+    tc -n "$1" qdisc add dev "$2" root tbf rate "$3" burst $((burst + 86)) latency 50ms
+}
+
 add_host() {
     local host=${HOSTS_NS}h$1 address=10.77.0.$1
     add_namespace "$host"
@@ -52,8 +71,11 @@ add_host() {
     ip -n "$host" address add "$address/24" dev eth0
     ip -n "$host" link set eth0 up
     ip -n "$host" link set lo up
-    if [[ -n ${RATE:-} ]]; then
-        tc -n "$host" qdisc add dev eth0 root tbf rate "$RATE" burst 256kb latency 50ms
+    if ((${#rates[@]})); then
+        local rate=${rates[$1 - 1]:-${rates[-1]}}
+        limit "$host" eth0 "$rate"
+        # A lone sender cannot exceed the rate, unless its own link is faster.
+        ((count == 2 && ${#rates[@]} == 1)) || limit "$switch" "p$1" "$rate"
     fi
     [[ -z ${OWN:-} || $1 == 1 ]] || mkdir -p "$OWN.$1"
     echo "$address$slots_mark${SLOTS:-1}" >>"$folder/hostfile"
@@ -71,7 +93,8 @@ cat >"$folder/enter" <<'EOF'
 #!/bin/sh
 number=${1##*.}
 shift
-exec ip netns exec "${HOSTS_NS}h$number" unshare --uts sh -ec '
+cores=$(echo "${CORES:-}" | awk -v i="$number" '{print $i}')
+exec ${cores:+taskset -c "$cores"} ip netns exec "${HOSTS_NS}h$number" unshare --uts sh -ec '
     hostname "${HOSTS_NS}h$1"
     mount --bind "${0%/*}/hosts" /etc/hosts
     [ -z "$OWN" ] || [ "$1" = 1 ] || mount --bind "$OWN.$1" "$OWN"

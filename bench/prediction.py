@@ -4,26 +4,29 @@
     python bench/prediction.py --links memory --models minilm heat
 
 Two ranks of one thread run each split that `auto` compares: on shared memory, and on two pretend
-hosts (tests/hosts.sh). A cell has the median milliseconds, and the error of their prediction.
+hosts (tests/hosts.sh). Each round probes anew, predicts, and takes the median of a turn of runs.
+A cell has the best round's milliseconds, and the error of the best round's prediction: a shared
+machine's speed drifts by more than the model errs.
 """
 
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 
 from common import (
     MESHC,
     ROOT,
     cpu_name,
-    interleave,
     meshc_json,
     output_of,
     pinned,
@@ -88,36 +91,48 @@ def model_words(name: str, cache: Path) -> list[str]:
     return [str(path), *dims(batch=1 if name == "resnet" else 4)]
 
 
-def compare(name: str, words: list[str], config: Path, rounds: int) -> list[float]:
-    """Prints the model's row, and returns the errors."""
-    model, options = Path(words[0]), [*words[1:], *JOB, "--mesh", config, "--random-inputs"]
-    report = meshc_json("explain", model, *options)
-    predicted = {a["split"].partition("=")[0]: a["predicted_ms"] for a in report["alternatives"]}
-    turns = {
-        split: functools.partial(
-            time_meshc, model, *options, "--split", split, iterations=max(2, int(TURN_MS / ms))
-        )
-        for split, ms in predicted.items()
-    }
-    measured = {split: t.median_ms for split, t in interleave(turns, rounds).items()}
-    errors = {split: predicted[split] / ms - 1 for split, ms in measured.items()}
-    taken = report["split"].partition("=")[0]  # `auto` gives the very plan of that split.
-    cells = [f"{measured[s]:.1f} ({errors[s]:+.0%})" if s in measured else "" for s in SPLITS]
-    print_row([TITLES[name], *cells, taken, f"{measured[taken] / min(measured.values()) - 1:+.0%}"])
-    return list(errors.values())
+@dataclass
+class Times:
+    """Of one model, by split: the least milliseconds of any round."""
+
+    predicted: dict[str, float] = field(default_factory=dict)
+    measured: dict[str, float] = field(default_factory=dict)
+
+    def add_round(self, words: list[str], config: Path) -> None:
+        model, options = Path(words[0]), [*words[1:], *JOB, "--mesh", config, "--random-inputs"]
+        for alternative in meshc_json("explain", model, *options)["alternatives"]:
+            split, ms = alternative["split"].partition("=")[0], alternative["predicted_ms"]
+            runs = max(2, int(TURN_MS / ms))
+            timing = time_meshc(model, *options, "--split", split, iterations=runs)
+            self.predicted[split] = min(ms, self.predicted.get(split, inf))
+            self.measured[split] = min(timing.median_ms, self.measured.get(split, inf))
+
+    def errors(self) -> dict[str, float]:
+        return {split: self.predicted[split] / ms - 1 for split, ms in self.measured.items()}
+
+    def cells(self) -> list[str]:
+        ms, errors = self.measured, self.errors()
+        taken = min(self.predicted, key=self.predicted.__getitem__)  # As `auto` chooses.
+        cells = [f"{ms[s]:.1f} ({errors[s]:+.0%})" if s in ms else "" for s in SPLITS]
+        return [*cells, taken, f"{ms[taken] / min(ms.values()) - 1:+.0%}"]
 
 
 def table(link: str, models: dict[str, list[str]], rounds: int) -> None:
-    print_header([LINKS[link], *SPLITS, "auto takes", "Over the best"])
-    errors = []
+    times = {name: Times() for name in models}
+    probed = []
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder) / "probed.textproto"
-        output_of(MESHC, "probe", *JOB, "-o", config)
-        for name, words in models.items():
-            errors += map(abs, compare(name, words, config, rounds))
-        stated = (line.partition("#")[0] for line in config.read_text().splitlines())
-        print(f"\nMedian error {statistics.median(errors):.0%}, largest {max(errors):.0%}, with")
-        print(" ".join(" ".join(stated).split()), flush=True)
+        for _ in range(rounds):
+            output_of(MESHC, "probe", *JOB, "-o", config)
+            probed.append(" ".join(re.sub("#.*", "", config.read_text()).split()))
+            for name, words in models.items():
+                times[name].add_round(words, config)
+    print_header([LINKS[link], *SPLITS, "auto takes", "Over the best"])
+    for name, t in times.items():
+        print_row([TITLES[name], *t.cells()])
+    errors = [abs(error) for t in times.values() for error in t.errors().values()]
+    print(f"\nMedian error {statistics.median(errors):.0%}, largest {max(errors):.0%}. Probed:")
+    print(*probed, sep="\n", flush=True)
 
 
 def main() -> None:
@@ -126,7 +141,7 @@ def main() -> None:
     )
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
     parser.add_argument("--models", nargs="+", choices=TITLES, default=list(TITLES))
-    parser.add_argument("--rounds", type=int, default=3, help="turns that each split takes")
+    parser.add_argument("--rounds", type=int, default=3, help="of probing and timing")
     parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "models")
     parser.add_argument("--on-hosts", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -148,7 +163,8 @@ def main() -> None:
             ]
             subprocess.run(
                 [str(ROOT / "tests" / "hosts.sh"), "2", sys.executable, __file__, *inside],
-                env=os.environ | {"RATE": link},
+                env=os.environ
+                | {"RATE": link, "CORES": " ".join(map(str, os.sched_getaffinity(0)))},
                 check=True,
             )
 

@@ -52,8 +52,8 @@ static Status run(Ctx *cx, const Args *args) {
 }
 
 static void explain_rounds(void) {
-    printf("\nHere --iterations counts the rounds of measurements, of which each figure is the "
-           "median\n(default: %d). Without -o, the configuration goes to standard output.\n",
+    printf("\nHere --iterations is how often each figure is measured (default: %d).\n"
+           "Without -o, the configuration goes to standard output.\n",
            DEFAULT_PROBE_ROUNDS);
 }
 

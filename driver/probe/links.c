@@ -1,5 +1,5 @@
 /* Ranks are timed in pairs, and all pairs at once, so the time does not grow with the job. Each
- * round has other partners. Both ranks send at the same time, as they do for a sum. */
+ * round has other partners. */
 #include "driver/probe/probe.h"
 
 #include <math.h>
@@ -9,9 +9,10 @@
 #include "launcher/comm/exchange.h"
 
 /* Messages grow until one takes this long, or is as large as most that models send. */
-static const double MESSAGE_MS = 8, LATENCY_MS = 4;
-enum { FIRST_BYTES = 16 << 10, HOST_BYTES = 512 << 10, NETWORK_BYTES = 8 << 20 };
-enum { MIN_SAMPLES = 3, MAX_SAMPLES = 64 };
+static const double MESSAGE_MS = 5, LATENCIES_PER_MESSAGE = 20;
+enum { FIRST_BYTES = 4 << 10, HOST_BYTES = 512 << 10, NETWORK_BYTES = 8 << 20 };
+enum { RESULT_BYTES = 1 << 20 };
+enum { MIN_SAMPLES = 3, MAX_SAMPLES = 32 };
 
 /* With fewer, a host might meet only slow partners, or none. */
 enum { MIN_NETWORK_ROUNDS = 3 };
@@ -21,48 +22,64 @@ typedef struct {
     const World *world;
     char *sent, *received;
     int peer;
+    /* Within a host both send at once, as for a sum, since copying takes their time. Between hosts
+     * one does: the two ways disturb each other's TCP, by chance more or less. */
+    bool sends, receives;
+    int most_bytes;
 } Pair;
 
-/* The median time of an exchange, over about `total_ms`. Both ranks get the same answer. */
-static Status time_exchanges(const Pair *p, int bytes, double total_ms, double *out_ms) {
-    double samples[MAX_SAMPLES];
-    int n = 1;
-    for (int pass = 0; pass < 2; pass++) { /* The first warms up, and tells how many fit. */
-        for (int i = 0; i < n; i++) {
-            memset(p->sent, i, (size_t)bytes); /* As from an op, it is in this rank's cache. */
-            double start = clock_ms();
-            TRY(world_exchange(p->cx, p->world, p->peer, p->sent, p->received, bytes));
-            samples[i] = clock_ms() - start;
-        }
-        /* The ranks may take turns in waiting, so two exchanges make a sample. */
-        for (int i = 0; i + 1 < n; i++) samples[i] = (samples[i] + samples[i + 1]) / 2;
-        double own = median_of(samples, n > 1 ? n - 1 : 1), theirs = 0;
-        TRY(world_exchange(p->cx, p->world, p->peer, &own, &theirs, sizeof own));
-        *out_ms = fmax((own + theirs) / 2, 1e-6);
-        if (total_ms == 0) break;
-        n = (int)fmin(fmax(total_ms / *out_ms, MIN_SAMPLES), MAX_SAMPLES);
+/* Each rank's own clock, which is why a sample has two exchanges: they may take turns to wait. */
+static Status time_two_exchanges(const Pair *p, int bytes, double *each_ms) {
+    const int sent = p->sends ? bytes : 0, received = p->receives ? bytes : 0;
+    *each_ms = 0;
+    for (int i = 0; i < 2; i++) {
+        /* As after an op, the cache holds its result, and little of MPI or of the system. */
+        if (p->sends && p->receives) memset(p->sent, i, RESULT_BYTES);
+        const double start = clock_ms();
+        TRY(world_exchange(p->cx, p->world, p->peer, p->sent, sent, p->received, received));
+        *each_ms += (clock_ms() - start) / 2;
     }
     return STATUS_OK;
 }
 
-static Status time_link(const Pair *p, int most_bytes, double *latency_us, double *gbps) {
+/* The median of `n` samples. Both ranks get the same answer, which a receiver has measured. */
+static Status time_exchanges(const Pair *p, int bytes, int n, double *out_ms) {
+    double samples[MAX_SAMPLES], theirs = 0;
+    for (int i = 0; i < n; i++) TRY(time_two_exchanges(p, bytes, &samples[i]));
+    const double own = median_of(samples, n);
+    TRY(world_exchange(p->cx, p->world, p->peer, &own, sizeof own, &theirs, sizeof theirs));
+    *out_ms = fmax(!p->sends ? own : !p->receives ? theirs : (own + theirs) / 2, 1e-6);
+    return STATUS_OK;
+}
+
+/* `ms` is an estimate on entry. */
+static Status refine(const Pair *p, int bytes, double *ms) {
+    const double n = fmin(fmax(MESSAGE_MS / *ms, MIN_SAMPLES), MAX_SAMPLES);
+    return time_exchanges(p, bytes, (int)n, ms);
+}
+
+static Status time_link(const Pair *p, double *latency_us, double *gbps) {
+    Pair both = *p;
+    both.sends = both.receives = true;
     double latency_ms = 0, ms = 0;
-    TRY(time_exchanges(p, 1, 0, &ms)); /* MPI may have yet to connect the two. */
-    TRY(time_exchanges(p, 1, LATENCY_MS, &latency_ms));
+    TRY(time_exchanges(&both, 1, MIN_SAMPLES, &latency_ms)); /* MPI may have yet to connect them. */
+    TRY(refine(&both, 1, &latency_ms));
     int bytes = FIRST_BYTES;
-    for (; bytes < most_bytes; bytes *= 2) {
-        TRY(time_exchanges(p, bytes, 0, &ms));
-        /* The second test keeps a distant link from being judged by its latency alone. */
-        if (ms > MESSAGE_MS && ms > 8 * latency_ms) break;
+    for (;; bytes *= 2) {
+        TRY(time_exchanges(p, bytes, 1, &ms));
+        /* A distant link must not be judged by its latency, nor any by one disturbed sample. */
+        const double enough_ms = fmax(MESSAGE_MS, LATENCIES_PER_MESSAGE * latency_ms);
+        if (ms < enough_ms && bytes < p->most_bytes) continue;
+        TRY(refine(p, bytes, &ms));
+        if (ms > enough_ms / 2 || bytes == p->most_bytes) break;
     }
-    TRY(time_exchanges(p, bytes, MESSAGE_MS, &ms));
     *latency_us = 1e3 * latency_ms;
-    *gbps = bytes / fmax(ms - latency_ms, ms / 2) * 1e-6;
+    *gbps = bytes / ms * 1e-6;
     return STATUS_OK;
 }
 
-/* Members i and j meet when i + j is the round's number, modulo their count. One that would meet
- * itself takes the last member of an even count, and otherwise rests. Returns -1 then. */
+/* A round-robin tournament: members on a circle meet their mirror images about a fixed one. That
+ * one takes the member left over from an even count, and otherwise rests, which gives -1. */
 static int partner(IntVec members, int rank, int round, int n_rounds) {
     int own = 0, odd = (members.n - 1) | 1;
     while (own < members.n && members.at[own] != rank) own++;
@@ -79,10 +96,10 @@ typedef struct {
 
 typedef VEC(Sample) Samples;
 
-static Status time_round(Pair *pair, int peer, int most_bytes, Samples *samples) {
+static Status time_round(Pair *pair, int peer, Samples *samples) {
     Sample s = {.peer = pair->peer = peer};
     if (peer >= 0) {
-        TRY(time_link(pair, most_bytes, &s.latency_us, &s.gbps));
+        TRY(time_link(pair, &s.latency_us, &s.gbps));
         PUSH(&pair->cx->arena, samples, s);
     }
     return world_agree(pair->cx, pair->world, STATUS_OK);
@@ -113,6 +130,7 @@ static Status allocate(Ctx *cx, void *pair) {
     Pair *p = pair;
     p->sent = arena_try_bulk(&cx->arena, 2 * (size_t)NETWORK_BYTES);
     if (!p->sent) return FAIL(cx, STATUS_FAILED, NO_LOC, "out of memory");
+    memset(p->sent, 0, 2 * (size_t)NETWORK_BYTES);
     p->received = p->sent + NETWORK_BYTES;
     return STATUS_OK;
 }
@@ -130,8 +148,12 @@ Status probe_links(Ctx *cx, const Probe *p, RankFigures *own) {
     Samples near = {0}, far = {0};
     const int n_far = hosts.n > 2 ? (int)max_i64(p->rounds, MIN_NETWORK_ROUNDS) : p->rounds;
     for (int round = 0; round < n_far; round++) {
-        TRY(time_round(&pair, partner(neighbours, w->rank, round, n_far), HOST_BYTES, &near));
-        TRY(time_round(&pair, partner(hosts, w->rank, round, n_far), NETWORK_BYTES, &far));
+        pair.sends = pair.receives = true, pair.most_bytes = HOST_BYTES;
+        TRY(time_round(&pair, partner(neighbours, w->rank, round, n_far), &near));
+        const int peer = partner(hosts, w->rank, round, n_far);
+        pair.sends = (w->rank < peer) == (round % 2 == 0);
+        pair.receives = !pair.sends, pair.most_bytes = NETWORK_BYTES;
+        TRY(time_round(&pair, peer, &far));
         if (round < p->rounds) ctx_advance(cx, p->progress, 1);
     }
     Sample within = typical(near, -1);

@@ -6,7 +6,7 @@
 
 enum { DEFAULT_PROBE_ROUNDS = 5, MAX_PROBE_ROUNDS = 100 };
 
-/* Each figure is the median of `rounds` measurements, which take turns with those of the others. */
+/* Each figure is measured in each of `rounds`, so that one busy spell does not decide it. */
 typedef struct {
     const World *world;
     Share share;
@@ -15,6 +15,10 @@ typedef struct {
 } Probe;
 
 enum { PROBE_STEPS_PER_ROUND = 2 };
+
+/* Products that are so much faster set a host apart from the others, or a rank from its host. */
+#define HOSTS_DIFFER 1.15
+#define RANKS_DIFFER 1.3
 
 /* What one rank has found. A figure that it has not measured is 0. */
 typedef struct {

@@ -108,7 +108,7 @@ typedef struct {
     NamedTensors inputs;
     Session *session;
     double work;
-    double samples[MAX_PROBE_ROUNDS];
+    double best_rate; /* Per thread, in 1e9 a second. A disturbance can only lower it. */
 } Workload;
 
 typedef struct {
@@ -117,7 +117,7 @@ typedef struct {
     World alone;
     ExecutorOptions options;
     Workload all[COUNT_OF(workloads)];
-    int current, round;
+    int current;
     Costs costs;
 } Speeds;
 
@@ -152,7 +152,22 @@ static Status take_sample(Ctx *cx, void *speeds) {
         TRY(run_once(w));
         work += w->work;
     }
-    w->samples[s->round] = work / elapsed_ms * 1e-6 / s->options.threads;
+    w->best_rate = fmax(w->best_rate, work / elapsed_ms * 1e-6 / s->options.threads);
+    return STATUS_OK;
+}
+
+static Status take_round(Ctx *cx, Speeds *s) {
+    for (s->current = 0; s->current < COUNT_OF(workloads); s->current++)
+        TRY(world_together(cx, s->probe->world, take_sample, s));
+    return STATUS_OK;
+}
+
+/* In the speed of their f32 products. */
+static Status ranks_differ(Ctx *cx, const Speeds *s, bool *differ) {
+    int least = (int)fmin(1e3 * s->all[0].best_rate, INT32_MAX), most_negated = -least;
+    TRY(world_least(cx, s->probe->world, &least));
+    TRY(world_least(cx, s->probe->world, &most_negated));
+    *differ = -most_negated > HOSTS_DIFFER * least;
     return STATUS_OK;
 }
 
@@ -177,8 +192,7 @@ static Status fit_figures(Ctx *cx, void *speeds) {
     enum { PASSES = 6, MOST_RAISED = 2 };
     Speeds *s = speeds;
     Costs measured = {0};
-    for (int i = 0; i < COUNT_OF(workloads); i++)
-        *figure_of(&measured, i) = median_of(s->all[i].samples, s->probe->rounds);
+    for (int i = 0; i < COUNT_OF(workloads); i++) *figure_of(&measured, i) = s->all[i].best_rate;
     s->costs = measured;
     for (int step = 0; step < PASSES * COUNT_OF(workloads); step++) {
         const int i = step % COUNT_OF(workloads);
@@ -198,10 +212,15 @@ Status probe_speeds(Ctx *cx, const Probe *p, RankFigures *own) {
                   .alone.size = 1,
                   .options.threads = p->share.threads};
     TRY(world_together(cx, p->world, load_all, s));
-    for (s->round = 0; s->round < p->rounds; s->round++) {
-        for (s->current = 0; s->current < COUNT_OF(workloads); s->current++)
-            TRY(world_together(cx, p->world, take_sample, s));
+    for (int round = 0; round < p->rounds; round++) {
+        TRY(take_round(cx, s));
         ctx_advance(cx, p->progress, 1);
+    }
+    /* A rank that only seems slow would get too small a share, so it has a second chance. */
+    bool differ = true;
+    for (int round = 0; differ && round < p->rounds; round++) {
+        TRY(ranks_differ(cx, s, &differ));
+        if (differ) TRY(take_round(cx, s));
     }
     TRY(world_together(cx, p->world, fit_figures, s));
     own->costs = s->costs;

@@ -10,9 +10,6 @@
 #include "base/text.h"
 #include "formats/mesh_config.h"
 
-/* A rank differs from the others of its host if its products are this much faster or slower. */
-static const double RANKS_DIFFER = 1.3;
-
 typedef enum { OF_RANK, WITHIN_HOST, BETWEEN_HOSTS } Subject;
 
 typedef struct {
@@ -27,7 +24,7 @@ typedef struct {
     { #name, offsetof(Costs, name), __VA_ARGS__ }
 
 static const Field fields[] = {
-    FIELD(gflops, OF_RANK, 1.15, "GFLOP/s of f32 products, per thread"),
+    FIELD(gflops, OF_RANK, HOSTS_DIFFER, "GFLOP/s of f32 products, per thread"),
     FIELD(int8_gflops, OF_RANK, 1.3, "The same for the products of 8-bit models"),
     FIELD(quantised_gflops, OF_RANK, 1.3, "The same with block-quantised weights"),
     FIELD(memory_gbps, OF_RANK, 1.2, "Gigabytes a second from memory, per thread"),

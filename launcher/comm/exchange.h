@@ -3,6 +3,6 @@
 
 #include "launcher/comm/world.h"
 
-/* Sends `bytes` to `peer`, and at the same time receives as many. The peer makes the same call. */
-Status world_exchange(Ctx *cx, const World *w, int peer, const void *sent, void *received,
-                      int bytes);
+/* Sends one message to `peer`, and at the same time receives one. Either may be empty. */
+Status world_exchange(Ctx *cx, const World *w, int peer, const void *sent, int sent_bytes,
+                      void *received, int received_bytes);

@@ -30,7 +30,7 @@ class Traffic:
         self.bytes = Counter()
 
     def layout(self, ranks, axis):
-        """Its text, and each rank with the lengths of its tile."""
+        """Its text, and by rank the indices of its tile."""
         name = f"@m{len(self.meshes)}"
         self.meshes.append(f"mesh {name} [x={len(ranks)}] devices {list(map(int, ranks))}")
         whole = [np.arange(ROWS), np.arange(COLUMNS)]
@@ -40,7 +40,10 @@ class Traffic:
 
     def count(self, source, target, times=1):
         for (sender, had), (receiver, got) in itertools.product(source.items(), target.items()):
-            shared = [len(np.intersect1d(a, b)) for a, b in zip(had, got, strict=True)]
+            shared = [
+                max(min(a[-1], b[-1]) + 1 - max(a[0], b[0]), 0)
+                for a, b in zip(had, got, strict=True)
+            ]
             self.bytes[sender, receiver] += 4 * times * shared[0] * shared[1]
 
     def add_round_trips(self, here, there, trips):

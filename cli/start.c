@@ -98,7 +98,7 @@ static Status read_model_and_inputs(Ctx *cx, void *start) {
     if (!r->model.source) TRY(open_model(cx, s, &requested));
     if (job.socket) TRY(fit_to_ranks_left(cx, r, &job));
     TRY(job_configure(&cx->arena, r->found, &r->share, &r->model));
-    if (args->save_mesh)
+    if (args->save_mesh && job.number <= 1)
         TRY(job_save_config(&cx->arena, &r->model, args->operand, args->save_mesh));
     TRY(inputs_gather(&cx->arena, &r->model, &args->inputs, &r->inputs));
     return s->steps.adapt ? s->steps.adapt(cx, r) : STATUS_OK;

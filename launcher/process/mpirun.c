@@ -231,9 +231,11 @@ static Status spawn(Supervisor *s, const StringVec *words) {
     return FAIL(s->arena->cx, STATUS_FAILED, NO_LOC, "cannot start mpirun: %s", strerror(cause));
 }
 
+bool mpirun_is_rule(const char *line) { return strspn(line, "-") >= 40; }
+
 static void end_line(Supervisor *s) {
     const char *line = text_string(&s->line), *prefix = s->launch->error_prefix;
-    bool is_rule = strspn(line, "-") >= 40, is_error = strncmp(line, prefix, strlen(prefix)) == 0;
+    bool is_rule = mpirun_is_rule(line), is_error = strncmp(line, prefix, strlen(prefix)) == 0;
     if (is_rule) s->in_banner = !s->in_banner;
     /* Ranks that cannot confer may each report the same fault. */
     if (is_rule || (s->in_banner && !is_error))

@@ -28,5 +28,8 @@ Status mpirun_launch(Ctx *cx, const Launch *launch);
 /* Splits `extra` at blanks, minding quotes and backslashes. Nothing is expanded. */
 Status mpirun_split_words(Arena *a, const char *text, StringVec *words);
 
+/* Whether it is one of the rows of dashes between which mpirun sets its messages. */
+bool mpirun_is_rule(const char *line);
+
 /* The path of the program that is running. */
 Status own_program(Arena *a, const char **out);

@@ -19,7 +19,7 @@ enum { LEAST_PATIENCE_MS = 2000, MOST_PATIENCE_MS = 4000, LONG_PATIENCE_MS = 100
 enum { SHORTEST_PAUSE_MS = 500, LONGEST_PAUSE_MS = 10000, ABSENCE_PER_PAUSE = 8 };
 
 /* How long a lost host must answer until it is used again. An hour's work clears its record. */
-enum { FIRST_PROBATION_MS = 1000, PROBATION_GROWTH = 4, LONGEST_PROBATION_MS = 600000 };
+enum { FIRST_PROBATION_MS = 1000, PROBATION_GROWTH = 4, LONGEST_PROBATION_MS = 3600000 };
 enum { FORGIVEN_AFTER_MS = 3600000 };
 
 typedef enum { HOST_IN_DOUBT, HOST_PRESENT, HOST_LOST } Presence;
@@ -170,7 +170,9 @@ void roster_dismiss_newcomers(Roster *r) {
     }
 }
 
-void roster_blame(Roster *r, int rank) {
+void roster_blame(Roster *r, int silent_rank, bool did_work) {
+    if (did_work) r->blamed = NULL;
+    int rank = silent_rank;
     EACH_HOST(h, r) {
         if (h->is_used && rank >= 0 && (rank -= h->n_ranks) < 0) r->blamed = h;
     }

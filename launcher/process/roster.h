@@ -53,6 +53,7 @@ const char *roster_missing_text(Arena *a, const Roster *r, bool needed);
 /* The hosts that the last job had and the one before it lacked count as lost again. */
 void roster_dismiss_newcomers(Roster *r);
 
-/* A host may answer its launcher and still be cut off from other ranks. So one that is blamed for a
- * second loss counts as lost. Takes a rank of the last job, or -1 for the host last blamed. */
-void roster_blame(Roster *r, int rank);
+/* After a loss. A host may answer its launcher and still be cut off from other ranks, so one that
+ * is blamed twice counts as lost. `silent_rank` is of the last job, or -1 if unknown; a job that
+ * did no work is then put down to the same host as the one before it. */
+void roster_blame(Roster *r, int silent_rank, bool did_work);

@@ -43,11 +43,13 @@ static Status carry_out(Ctx *cx, void *order) {
     return mpirun_launch(cx, &o->launch);
 }
 
-static _Noreturn void be_subjob(Order *order, pid_t caller, int output) {
+/* Signals are blocked until the caller's handlers are gone. */
+static _Noreturn void be_subjob(Order *order, pid_t caller, int output, const sigset_t *mask) {
     static const int interrupts[] = {SIGINT, SIGHUP};
     for (int i = 0; i < COUNT_OF(interrupts); i++)
         if (signal(interrupts[i], SIG_DFL) == SIG_IGN) signal(interrupts[i], SIG_IGN);
     signal(SIGTERM, SIG_DFL);
+    sigprocmask(SIG_SETMASK, mask, NULL);
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     if (getppid() != caller) _exit(STATUS_FAILED);
     dup2(output, STDERR_FILENO);
@@ -63,18 +65,21 @@ static _Noreturn void be_subjob(Order *order, pid_t caller, int output) {
 Status subjob_start(Ctx *cx, Subjob *job, const Launch *launch, const char *hosts,
                     const char *variable) {
     int ends[2] = {-1, -1};
+    sigset_t all, mask;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, &mask);
+    signal(SIGCHLD, SIG_DFL); /* Where it is ignored, the status is lost. */
+    Order order = {.launch = *launch, .hosts = hosts, .variable = variable};
     const pid_t caller = getpid(), pid = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
-    if (pid == 0)
-        be_subjob(&(Order){.launch = *launch, .hosts = hosts, .variable = variable}, caller,
-                  ends[1]);
+    if (pid == 0) be_subjob(&order, caller, ends[1], &mask);
     const int cause = errno;
+    sigprocmask(SIG_SETMASK, &mask, NULL);
     close_once(&ends[1]);
     if (pid < 0) {
         close_once(&ends[0]);
         return FAIL(cx, STATUS_FAILED, NO_LOC, "cannot start mpirun: %s", strerror(cause));
     }
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
-    signal(SIGCHLD, SIG_DFL); /* Where it is ignored, the status is lost. */
     job->pid = pid;
     job->output = ends[0];
     job->is_killed = false;
@@ -121,9 +126,7 @@ void subjob_kill(Subjob *job) {
 
 void subjob_stop(void *subjob) {
     Subjob *job = subjob;
-    while (!subjob_poll(job)) {
-        /* Again and again, since just after the fork it still has the caller's handler. */
-        if (!job->is_killed) kill(job->pid, SIGTERM);
-        poll(&(struct pollfd){job->output, POLLIN}, 1, STOP_TICK_MS);
-    }
+    if (job->pid && !job->is_killed) kill(job->pid, SIGTERM);
+    while (!subjob_poll(job))
+        poll(&(struct pollfd){.fd = job->output, .events = POLLIN}, 1, STOP_TICK_MS);
 }

@@ -33,6 +33,7 @@ typedef struct {
     int number, n_ranks;
     bool is_running, has_advanced, is_rejected;
     bool is_trial; /* It has taken hosts back, though the others were enough. */
+    bool in_banner;
     int lifeline;
     int verdict; /* A Status. */
     double doubt_at, kill_at;
@@ -104,14 +105,17 @@ static void follow_lifeline(Survival *s) {
     }
 }
 
-/* The error is kept back, with the source that it quotes, since the command may yet succeed. */
+/* The error is kept back, with the source that it quotes, since the command may yet succeed. Once
+ * the ranks have met, mpirun's banners only say at length that it cannot go on. */
 static void take_line(void *survival, const char *line) {
     Survival *s = survival;
     Job *j = &s->job;
     const char *error = after_prefix(line, s->options.launch.error_prefix);
     const size_t used = strlen(j->error);
     const bool is_quote = used && after_prefix(line + strspn(line, " 0123456789"), "| ");
-    if (error && used) return;
+    const bool is_rule = mpirun_is_rule(line);
+    j->in_banner ^= is_rule;
+    if (error ? used > 0 : (is_rule || j->in_banner) && isinf(j->doubt_at)) return;
     if (!error && !is_quote) {
         s->options.launch.relay(line, strlen(line));
         return;
@@ -184,14 +188,18 @@ static SurvivalEvent conclude_job(Survival *s) {
 
     if (!j->error[0]) snprintf(j->error, sizeof j->error, "the ranks have ended");
     s->n_fruitless = j->has_advanced ? 0 : s->n_fruitless + 1;
-    if (is_lost) ctx_notice(s->cx, "job %d was lost: %s", j->number, j->error);
-    const int silent = is_lost ? watch_silent_rank(j->error) : -1;
-    if (silent >= 0 || (is_lost && !j->has_advanced)) roster_blame(s->roster, silent);
+    /* Other hosts may mend a failure: those that it had before, or those still on probation. */
     const bool falls_back = j->is_trial && !j->has_advanced;
-    if (falls_back && has_failed) ctx_notice(s->cx, "job %d has failed: %s", j->number, j->error);
+    const bool tries_more =
+        has_failed && !falls_back && !s->is_failing && roster_ranks(s->roster, true) > j->n_ranks;
+    if (is_lost || (has_failed && (falls_back || tries_more)))
+        ctx_notice(s->cx, "job %d %s: %s", j->number, is_lost ? "was lost" : "has failed",
+                   j->error);
+    if (is_lost) roster_blame(s->roster, watch_silent_rank(j->error), j->has_advanced);
     if (falls_back) roster_dismiss_newcomers(s->roster);
     if (j->verdict != STATUS_OK || j->process.code) roster_doubt(s->roster, j->number);
-    if (!falls_back && (has_failed || s->n_fruitless >= MOST_FRUITLESS_JOBS))
+    s->is_failing |= tries_more;
+    if (!falls_back && !tries_more && (has_failed || s->n_fruitless >= MOST_FRUITLESS_JOBS))
         return get_stuck(s, has_failed);
     ctx_fail(s->cx, STATUS_FAILED, NO_LOC, "%s", j->error);
     return SURVIVAL_JOB_ENDED;

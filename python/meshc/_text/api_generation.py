@@ -14,7 +14,7 @@ from aiohttp import web
 
 from .._errors import RanksLostError, RefusedError
 from .._generator import Token
-from .api_errors import ApiError, as_api_error
+from .api_errors import ApiError, as_api_error, log
 from .api_requests import ChatRequest, CompletionRequest
 from .generator import Generator
 from .reply import TextStream
@@ -239,8 +239,9 @@ async def answer(
                 return await _answer_in_events(http, sequences, replies, request)
             try:
                 return await _answer_at_once(sequences, replies)
-            except RanksLostError:
+            except RanksLostError as error:
                 losses += 1
                 has_begun = any(stream.tokens for stream in sequences.streams)
                 if losses == _MOST_LOSSES or not has_begun or not generator.is_up:
                     raise
+                log(f"a request runs again, since {error}")

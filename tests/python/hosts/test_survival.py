@@ -269,7 +269,10 @@ def test_text_is_generated_again_unless_it_has_been_streamed(tmp_path):
             assert "the ranks were lost" in last["error"]["message"]
             wait_until(lambda: ranks(service) == 1)
             assert service.get("/health").json == {"status": "ok", "ranks": 1}
-            hosts.revive(1)
+            before = restarts(service)
+            hosts.logins(1, "works refuses works refuses works")  # It comes and goes.
+            wait_until(lambda: hosts.next_logins(1) == ["works"])
+            assert (ranks(service), restarts(service)) == (1, before)
             wait_until(lambda: ranks(service) == 2)
         assert "starts on 1 of 2 ranks, without host" in service.end().stderr
         wait_until(hosts.are_idle)

@@ -57,6 +57,9 @@ class FailingHosts(Hosts):
         (self.folder / "next").write_text(f"{words}\n")
         (self.folder / "next").replace(self.folder / address(host))
 
+    def next_logins(self, host):
+        return (self.folder / address(host)).read_text().split()
+
     def signal(self, host, number):
         for pid in self.processes(host):
             with contextlib.suppress(ProcessLookupError):

@@ -17,6 +17,7 @@
 #define ENDED_VARIABLE "MESHC_ENDED_JOBS"
 
 enum { MOST_RANKS = 1 << 20 };
+enum { STARTERS = 2 }; /* Of a rank: the launcher's daemon, and the shell that runs that. */
 
 const char *lifeline_variable(Arena *a, const JobFacts *f) {
     Text t = {.arena = a};
@@ -87,12 +88,12 @@ static bool belongs_to_ended_job(Arena *a, const char *process, const JobFacts *
 /* Containers that are hosts of their own may still see each other's processes. */
 static bool is_on_this_host(Arena *a, const char *process) {
     struct stat ours, its;
-    return stat("/proc/self/ns/uts", &ours) != 0 ||
-           (stat(arena_printf(a, "/proc/%s/ns/uts", process), &its) == 0 &&
+    return stat("/proc/self/ns/net", &ours) != 0 ||
+           (stat(arena_printf(a, "/proc/%s/ns/net", process), &its) == 0 &&
             its.st_ino == ours.st_ino);
 }
 
-/* A stopped rank would keep its memory for good. Its daemon is woken, and ends by itself. */
+/* A stopped rank would keep its memory for good. Its starters are woken, and end by themselves. */
 void lifeline_kill_leftovers(Arena *a) {
     const JobFacts ended = read_facts(a, getenv(ENDED_VARIABLE));
     DIR *all = ended.number ? opendir("/proc") : NULL;
@@ -101,9 +102,13 @@ void lifeline_kill_leftovers(Arena *a) {
         if (pid <= 0 || !belongs_to_ended_job(a, entry->d_name, &ended) ||
             !is_on_this_host(a, entry->d_name))
             continue;
-        const pid_t parent = process_look_at(pid).parent;
+        pid_t starter = process_look_at(pid).parent;
         kill(pid, SIGKILL);
-        if (parent > 1) kill(parent, SIGCONT);
+        for (int i = 0; i < STARTERS && starter > 1; i++) {
+            const pid_t next = process_look_at(starter).parent;
+            kill(starter, SIGCONT);
+            starter = next;
+        }
     }
     if (all) closedir(all);
 }

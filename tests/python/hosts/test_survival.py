@@ -270,9 +270,10 @@ def test_text_is_generated_again_unless_it_has_been_streamed(tmp_path):
             wait_until(lambda: ranks(service) == 1)
             assert service.get("/health").json == {"status": "ok", "ranks": 1}
             before = restarts(service)
-            hosts.logins(1, "works refuses works refuses works")  # It comes and goes.
-            wait_until(lambda: hosts.next_logins(1) == ["works"])
+            hosts.logins(1, "works refuses works refuses")  # It comes and goes.
+            wait_until(lambda: hosts.next_logins(1) == ["refuses"])
             assert (ranks(service), restarts(service)) == (1, before)
+            hosts.revive(1)
             wait_until(lambda: ranks(service) == 2)
         assert "starts on 1 of 2 ranks, without host" in service.end().stderr
         wait_until(hosts.are_idle)

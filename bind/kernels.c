@@ -29,7 +29,10 @@ static Buffer *buffer_of(KernelBinder *b, Storage *storage) {
                        .last_use = -1};
     if (storage->share) {
         buffer->kind = BUFFER_PAGES;
-        b->program->page_bytes += buffer->bytes;
+        int64_t *taken = &b->program->page_kind_bytes[storage->page_kind];
+        buffer->page_offset = *taken;
+        *taken += buffer->bytes;
+        b->program->page_bytes = max_i64(b->program->page_bytes, *taken);
     }
     PUSH(b->arena, &b->program->buffers, buffer);
     return buffer;
@@ -179,7 +182,7 @@ static Status bind_compute(KernelBinder *b, Step *step) {
     TRY(call_prepare(&c));
     if (node_is(n, &op_Concat) && n->mesh == host_mesh(b->index->module)) join_in_place(b, &c);
     take_jobs(b, &c, step, at_load);
-    if (node_is(n, &op_paged_attention)) b->program->last_paged_order = n->order;
+    if (node_has(n, OP_PAGED)) b->program->last_paged_order = n->order;
     for (int i = 0; at_load && i < n->n_out; i++) c.out[i]->storage->constant = true;
     if (node_is(n, &op_variable)) variable_of(b, n)->value = ref_to(b, c.out[0]);
     if (node_is(n, &op_gradient)) variable_of(b, n)->gradient = ref_to(b, c.out[0]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bind/bind.h"
+#include "kernels/paged/pages.h"
 #include "mesh/view.h"
 
 typedef enum {
@@ -24,6 +25,7 @@ typedef struct Buffer {
     bool swapped; /* A loop swaps its address with another's. */
     int input;
     const char *share;
+    int64_t page_offset;
     /* A constant is the tile of `source` at `position`, or else is written by a setup kernel. */
     const Value *source;
     int position;
@@ -160,7 +162,8 @@ struct RankProgram {
     int64_t work_bytes, stored_bytes;
     int64_t scratch_bytes; /* For each thread. */
     int64_t weight_bytes;  /* The rank's tiles of the constants, as they are read. */
-    int64_t page_bytes;    /* Of one page of the pool. */
+    int64_t page_bytes;    /* Of one page of the pool: the most of the next. */
+    int64_t page_kind_bytes[N_PAGE_KINDS];
     int64_t working_bytes; /* What a run needs beside the constants: work, scratch and inputs. */
     int64_t peak_bytes;    /* All that it holds at once, in loading or running. */
 };

@@ -117,8 +117,8 @@ static Status adapt(Ctx *cx, Rank *r) {
         TRY(token_ids_read(&cx->arena, args->prompt_ids, &p.ids));
         PUSH(&cx->arena, &d->prompts, p);
     }
-    return generator_new(&cx->arena, &args->generator, &r->model, &r->inputs, &d->prompts,
-                         &d->generator);
+    return generator_new(&cx->arena, &args->generator, &r->model, r->encoder, &r->inputs,
+                         &d->prompts, &d->generator);
 }
 
 static void add_prompt(Arena *a, Decoding *d, int index) {
@@ -181,11 +181,8 @@ static Status run(Ctx *cx, const Args *args) {
                      (JobSteps){.adapt = adapt, .lead = decode, .overlaps = true, .user = &d});
 }
 
-DEFINE_COMMAND(
-    generate, .operand = "MODEL",
-    .summary = "Continue prompts with a decoder, and print the token ids",
-    .options =
-        "--prompt-ids --prompts --logprobs --json --carry " GENERATION_OPTIONS
-        "--input --inputs --dim --context --then -n --threads --split --mesh --fork --memory-limit "
-        "--tuning --hostfile --ranks-per-host --mpirun-args --peer-timeout "
-        "--save-mesh " QUANTISATION_OPTIONS);
+DEFINE_COMMAND(generate, .operand = "MODEL",
+               .summary = "Continue prompts with a decoder, and print the token ids",
+               .options =
+                   "--prompt-ids --prompts --logprobs --json --carry --encoder " GENERATION_OPTIONS
+                   "--input --inputs --dim --context --then " RANK_OPTIONS);

@@ -97,6 +97,8 @@ static const Option options[] = {
     OPTION("--end-token", "ID", read_each_text, end_tokens, "also stop after this token"),
     OPTION("--ignore-end-tokens", NULL, read_flag, ignore_end_tokens,
            "do not stop at the model's own end tokens"),
+    OPTION("--encoder", "MODEL", read_text, generator.encoder,
+           "the decoder's encoder, which takes the inputs"),
     OPTION("--draft", "MODEL|lookup", read_text, generator.draft,
            "guess tokens with a small model, or from the text so far"),
     OPTION("--cache-tokens", "N", read_count, generator.cache_tokens,

@@ -72,6 +72,9 @@ typedef struct {
     "--max-tokens --temperature --top-k --top-p --min-p --repetition-penalty --presence-penalty "  \
     "--frequency-penalty --seed --end-token --ignore-end-tokens --draft --cache-tokens "
 #define QUANTISATION_OPTIONS "--quantize --activations "
+#define RANK_OPTIONS                                                                               \
+    "-n --threads --split --mesh --fork --memory-limit --tuning --hostfile --ranks-per-host "      \
+    "--mpirun-args --peer-timeout --save-mesh " QUANTISATION_OPTIONS
 #define LOWERING_OPTIONS                                                                           \
     DISTRIBUTION_OPTIONS SELECTION_OPTIONS INPUT_OPTIONS QUANTISATION_OPTIONS "--then "
 #define JOB_OPTIONS                                                                                \

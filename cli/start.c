@@ -56,6 +56,16 @@ static Status open_model(Ctx *cx, Start *s, const LowerOptions *requested) {
     return status;
 }
 
+static Status open_encoder(Ctx *cx, Start *s) {
+    Rank *r = &s->rank;
+    r->encoder = NEW(&cx->arena, Model);
+    cx->file_log = s->files;
+    Status status =
+        model_open(cx, r->args->generator.encoder, NULL, &(LowerOptions){0}, r->encoder);
+    cx->file_log = NULL;
+    return status;
+}
+
 static Status share_tuning(Ctx *cx, Start *s) {
     Rank *r = &s->rank;
     cx->file_log = s->files;
@@ -100,7 +110,8 @@ static Status read_model_and_inputs(Ctx *cx, void *start) {
     TRY(job_configure(&cx->arena, r->found, &r->share, &r->model));
     if (args->save_mesh && job.number <= 1)
         TRY(job_save_config(&cx->arena, &r->model, args->operand, args->save_mesh));
-    TRY(inputs_gather(&cx->arena, &r->model, &args->inputs, &r->inputs));
+    if (args->generator.encoder) TRY(open_encoder(cx, s));
+    TRY(inputs_gather(&cx->arena, r->encoder ? r->encoder : &r->model, &args->inputs, &r->inputs));
     return s->steps.adapt ? s->steps.adapt(cx, r) : STATUS_OK;
 }
 

@@ -17,6 +17,7 @@ typedef struct {
     ExecutorOptions options;
     MeshConfig *found;   /* On rank 0: where the ranks run, and on how many threads. */
     Model model;         /* On rank 0. */
+    Model *encoder;      /* On rank 0, if the arguments name one. The inputs are then its own. */
     NamedTensors inputs; /* On rank 0. */
     Session *session;
     void *user; /* Of the JobSteps. */

@@ -3,9 +3,6 @@
 
 #include "cli/options.h"
 
-#define RANK_OPTIONS                                                                               \
-    "-n --threads --split --mesh --fork --memory-limit --tuning --hostfile --ranks-per-host "      \
-    "--mpirun-args --peer-timeout --save-mesh " QUANTISATION_OPTIONS
 #define POOLING_OPTIONS "--pooling --normalize --max-length "
 
 /* Replaces this process by the package's program meshc-text, which gets the command's words. */

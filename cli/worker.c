@@ -42,8 +42,8 @@ static void print_notices_again(void *cx) { ((Ctx *)cx)->on_notice = report_noti
 static Status adapt(Ctx *cx, Rank *rank) {
     Caller *c = rank->user;
     if (!rank->args->is_generator) return STATUS_OK;
-    return generator_new(&cx->arena, &rank->args->generator, &rank->model, &rank->inputs, NULL,
-                         &c->generator);
+    return generator_new(&cx->arena, &rank->args->generator, &rank->model, rank->encoder,
+                         &rank->inputs, NULL, &c->generator);
 }
 
 static Status work(Ctx *cx, Rank *rank) {
@@ -61,8 +61,10 @@ static Status work(Ctx *cx, Rank *rank) {
 
 static Status check_python_options(Ctx *cx, const Args *args) {
     if (args->is_generator) return STATUS_OK;
-    if (args->generator.draft || args->generator.cache_tokens)
-        return USAGE(cx, "--draft and --cache-tokens are options of a Generator, not of a session");
+    if (args->generator.draft || args->generator.cache_tokens || args->generator.encoder)
+        return USAGE(
+            cx,
+            "--encoder, --draft and --cache-tokens are options of a Generator, not of a session");
     if (args->inputs.files.n || args->inputs.archives.n || args->inputs.random)
         return USAGE(cx, "a session takes no --input, --inputs or --random-inputs; give the inputs "
                          "to run(), and fix their sizes with dims=");
@@ -100,4 +102,4 @@ static Status run(Ctx *cx, const Args *args) {
 
 DEFINE_COMMAND(worker, .operand = "MODEL",
                .options = JOB_OPTIONS
-               "--carry --no-guess --generator --draft --cache-tokens --min-ranks ");
+               "--carry --no-guess --generator --encoder --draft --cache-tokens --min-ranks ");

@@ -51,6 +51,7 @@ typedef enum {
     OP_STORED = 1 << 13,      /* Gives one of the model's tensors. */
     OP_SINK = 1 << 14,        /* Leaves its input on the ranks, in the layout of its result. */
     OP_TAKES_DEVICE_ID = 1 << 15,
+    OP_PAGED = 1 << 16, /* Reads or writes the rank's pool of pages. */
 } OpFlags;
 
 /* An op is composite (it has `expand`), core (`infer` and `prepare`), or both: its `expand` may

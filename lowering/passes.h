@@ -14,6 +14,7 @@ Status pass_dce(Lowering *l);
 Status pass_recognise(Lowering *l);
 Status pass_analyse_communication(Lowering *l);
 Status pass_wanted_rows(Lowering *l);
+Status pass_pin_pages(Lowering *l);
 Status pass_narrow_weights(Lowering *l);
 Status pass_nudge_rounding(Lowering *l);
 Status pass_make_meshes(Lowering *l);

@@ -38,6 +38,7 @@ const Pass pipeline[] = {
      .then = {pass_dce, pass_order_microbatches, pass_propagate}},
     {"fuse-sweeps",         pass_fuse_sweeps,         FORM_SHARDED,   FORM_SHARDED,   "let several trips of a stencil's loop share a pass and an exchange",
      .then = {pass_dce}},
+    {"pin-pages",           pass_pin_pages,           FORM_SHARDED,   FORM_SHARDED,   "write an encoder's keys and values where the decoder reads them"},
     {"make-resident",       pass_make_resident,       FORM_SHARDED,   FORM_SHARDED,   "keep carried and tiled inputs and outputs on their ranks"},
     {"exchange-lookups",    pass_exchange_lookups,    FORM_SHARDED,   FORM_SHARDED,   "choose what moves for a lookup along a split axis"},
     {"distribute",          pass_distribute,          FORM_SHARDED,   FORM_SHARDED,   "turn ops along split axes into local ops and small exchanges"},

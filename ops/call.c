@@ -22,9 +22,10 @@ Operand *call_temporary(Call *c, const Type *type) {
     return operand;
 }
 
-const Operand *call_pages(Call *c, const char *name, int64_t bytes) {
+const Operand *call_pages(Call *c, PageKind kind, const char *name, int64_t bytes) {
     Operand *operand = call_temporary(c, &(Type){.dtype = DTYPE_U8, .rank = 1, .dims = {bytes}});
     operand->storage->share = name;
+    operand->storage->page_kind = kind;
     return operand;
 }
 

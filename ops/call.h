@@ -7,6 +7,7 @@
 
 #include "ir/ir.h"
 #include "kernels/job.h"
+#include "kernels/paged/pages.h"
 #include "mesh/view.h"
 #include "ops/registry.h"
 
@@ -15,7 +16,8 @@ typedef struct Storage {
     int64_t bytes;
     bool constant;     /* The same in every run, and so computed once, at load. */
     void *owner;       /* For whoever runs the jobs. */
-    const char *share; /* Set by call_pages. */
+    const char *share; /* Set by call_pages, as is the next. */
+    PageKind page_kind;
 } Storage;
 
 typedef struct {
@@ -70,9 +72,10 @@ void call_job(Call *c, Job job, Operands read, Operands written);
 /* Dense, uninitialised, 64-byte aligned memory that the op's jobs share. */
 Operand *call_temporary(Call *c, const Type *type);
 
-/* `bytes` of every page in the rank's pool, which last from run to run. A job gets a PageShare
- * (kernels/paged/pages.h). All programs of a session that give one name get the same bytes. */
-const Operand *call_pages(Call *c, const char *name, int64_t bytes);
+/* `bytes` of every page of that kind in the rank's pool, which last from run to run. A job gets a
+ * PageShare (kernels/paged/pages.h). All programs of a session that give one name get the same
+ * bytes. */
+const Operand *call_pages(Call *c, PageKind kind, const char *name, int64_t bytes);
 
 /* Another view of the same buffer. Its offset counts from the buffer's start, as base's does. */
 Operand *call_view(Call *c, const Operand *base, const View *view);

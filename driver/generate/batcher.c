@@ -20,7 +20,7 @@ static void add_span(Batcher *b, TokenStep *step, Sequence *s, int end) {
     step_add(step, (Span){.sequence = s, .first = s->n_computed, .end = end, .n_rows = n_rows});
     s->n_computed = (int)min_i64(end, s->tokens.n);
     s->steps_in_flight++;
-    chain_publish(b->all->pages, &s->chain, s->tokens.at, s->n_computed);
+    if (!b->encoder) chain_publish(b->all->pages, &s->chain, s->tokens.at, s->n_computed);
 }
 
 /* ---- Sequences that decode */
@@ -44,7 +44,7 @@ static bool choose_decoding(Batcher *b, Arena *a, SequenceVec *chosen) {
     const int64_t share = min_i64(ceil_div(n_decoding, b->n_stages), b->decoder->largest.rows);
     for (int i = 0; i < running->n && chosen->n < share; i++) {
         Sequence *s = running->at[i];
-        if (uncomputed(s) != 1) continue;
+        if (uncomputed(s) != 1 || s->awaits_encoder) continue;
         if (!make_room(b->all, s)) return false;
         PUSH(a, chosen, s);
     }
@@ -73,8 +73,9 @@ static bool admit_next(Batcher *b) {
     if (!all->waiting.n || all->running.n >= b->n_stages * b->decoder->largest.rows) return false;
     Sequence *s = all->waiting.at[0];
     chain_adopt(all->pages, s->arena, &s->chain, s->tokens.at, s->tokens.n - 1);
-    if (!chain_extend(all->pages, s->arena, &s->chain, s->tokens.n, all->running.n)) {
-        chain_release(all->pages, &s->chain);
+    if (!chain_extend(all->pages, s->arena, &s->encoded, s->encoding.length, 0) ||
+        !chain_extend(all->pages, s->arena, &s->chain, s->tokens.n, all->running.n)) {
+        sequence_release(all, s);
         return false;
     }
     const bool is_new = s->n_computed == 0;
@@ -99,9 +100,9 @@ static void add_chunks(Batcher *b, TokenStep *step) {
     const int budget = (int)min_i64(largest.tokens, is_short ? SHORT_STEP_TOKENS : MAX_STEP_TOKENS);
     for (int i = 0; step->size.tokens < budget && step->size.rows < largest.rows; i++) {
         const bool is_new = i == running->n;
-        if (is_new && !admit_next(b)) return;
+        if (is_new && (b->encoder || !admit_next(b))) return;
         Sequence *s = running->at[i];
-        if (!is_new && has_read_prompt(s)) continue;
+        if (!is_new && (has_read_prompt(s) || s->awaits_encoder)) continue;
         int n = (int)min_i64(uncomputed(s), budget - step->size.tokens);
         if (i == running->n - 1 && !b->all->waiting.n)
             n = without_much_padding(step->size.tokens, n);
@@ -127,11 +128,27 @@ static Status fill_step(Batcher *b, TokenStep *step) {
     return b->draft ? draft_follow(b->draft, step) : STATUS_OK;
 }
 
+/* Its steps wait for the reply, so that inputs which the encoder cannot take fail it alone. */
+static void start_encoder(Batcher *b, TokenStep *step) {
+    Sequence *s = b->all->running.at[b->all->running.n - 1];
+    step->encodes = s->awaits_encoder = true;
+    step_add(step, (Span){.sequence = s});
+    s->steps_in_flight++;
+    Request request = encoder_request(b->encoder, step->arena, &s->encoding, &s->encoded);
+    request.tag = step;
+    session_submit(b->decoder->session, request);
+    b->n_in_flight++;
+}
+
 static Status start_step(Batcher *b) {
     TokenStep *step = b->steps;
     while (step->spans.n) step++;
     if (!step->arena) step->arena = arena_child(b->all->arena);
     step_clear(step);
+    if (b->encoder && admit_next(b)) {
+        start_encoder(b, step);
+        return STATUS_OK;
+    }
     const int64_t preemptions = b->all->counters.preemptions;
     TRY(fill_step(b, step));
     b->has_news = step->spans.n > 0 || b->all->counters.preemptions > preemptions;
@@ -175,7 +192,12 @@ static Status fail_running(Sequences *all, Status status) {
 
 static Status finish_step(Batcher *b, const Reply *reply) {
     TokenStep *step = reply->tag;
-    if (reply->status != STATUS_OK) TRY(fail_running(b->all, reply->status));
+    Sequence *first = step->spans.at[0].sequence;
+    if (step->encodes) first->awaits_encoder = false;
+    if (reply->status != STATUS_OK && !step->encodes)
+        TRY(fail_running(b->all, reply->status));
+    else if (reply->status != STATUS_OK && !first->is_over)
+        TRY(sequence_fail(b->all, first, reply->status));
     for (int i = 0, row = 0; i < step->spans.n; row += step->spans.at[i++].n_rows) {
         const Span *span = &step->spans.at[i];
         if (span->n_rows && !span->sequence->is_over)

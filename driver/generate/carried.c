@@ -7,8 +7,7 @@
 #include "lowering/graph.h"
 #include "lowering/state/paged.h"
 
-#define CACHE_PREFIX "past_key_values"
-#define DEFAULT_CARRY "present*=" CACHE_PREFIX "*"
+#define DEFAULT_CARRY PRESENT_PREFIX "*=" PAST_PREFIX "*"
 
 typedef enum { IDS, MASK, POSITIONS, CACHE_POSITIONS, USE_CACHE, N_MADE_INPUTS } MadeInput;
 
@@ -35,6 +34,10 @@ static Status check_inputs(Ctx *cx, const Module *source, CarryPairs cache,
     if (!model_input(source, made_names[IDS]))
         return REFUSE(cx, FILE_LOC(source->path),
                       "has no input \"input_ids\", so it is no decoder that generate knows");
+    if (model_input(source, STATES_INPUT) && !named_tensor_find(given, STATES_INPUT) &&
+        !named_tensor_find(&source->defaults, STATES_INPUT))
+        return FAIL(cx, STATUS_USAGE, FILE_LOC(source->path),
+                    "takes \"" STATES_INPUT "\"; give its encoder's file with --encoder");
     for (int i = 0; i < cache.n; i++)
         if (named_tensor_find(given, cache.at[i].input))
             return FAIL(cx, STATUS_USAGE, NO_LOC, "generate starts \"%s\" empty; leave it out",
@@ -71,7 +74,7 @@ static Status trim_outputs(Module *m, CarryPairs cache) {
 static bool takes_usual_cache(const Module *source) {
     const ValueVec args = main_body(source)->args;
     for (int i = 0; i < args.n; i++)
-        if (strncmp(args.at[i]->name, CACHE_PREFIX, strlen(CACHE_PREFIX)) == 0) return true;
+        if (after_prefix(args.at[i]->name, PAST_PREFIX)) return true;
     return false;
 }
 
@@ -99,7 +102,7 @@ Status carried_adapt(Arena *a, Model *model, const NamedTensors *given, CarriedD
         ctx_notice(a->cx,
                    "the model takes no %s, so each token runs the whole text again; an "
                    "export with a cache is much faster",
-                   CACHE_PREFIX);
+                   PAST_PREFIX);
     model->is_edited = true;
     return trim_outputs(model->source, cache);
 }

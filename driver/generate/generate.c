@@ -17,6 +17,7 @@ struct Generator {
     Decoder decoder, *draft_decoder;
     CarriedDecoder *carried; /* If there is one, the decoder has just its session. */
     Batcher batcher;
+    const Prompts *expected;
 
     int n_decoding; /* How many sequences are expected to decode in one step. */
     bool loads_largest_first;
@@ -59,13 +60,24 @@ static Status adapt_unpaged(Generator *g, Model *model, const NamedTensors *give
     return carried_adapt(g->arena, model, given, &g->carried);
 }
 
-Status generator_new(Arena *a, const GeneratorOptions *options, Model *model,
+static Status find_decoder(Generator *g, Model *model, const Model *encoder,
+                           const NamedTensors *given, Module **out) {
+    if (!encoder) return find_canonical_decoder(g->arena, model, given, out);
+    if (model->options->carry.n)
+        return FAIL(g->arena->cx, STATUS_USAGE, NO_LOC,
+                    "with --encoder, the cache is the outputs \"present*\"; leave --carry out");
+    g->decoder.has_encoder = true;
+    return encoder_new(g->arena, encoder, model->source, given, out, &g->batcher.encoder);
+}
+
+Status generator_new(Arena *a, const GeneratorOptions *options, Model *model, const Model *encoder,
                      const NamedTensors *given, const Prompts *expected, Generator **out) {
     Generator *g = *out = NEW(a, Generator);
-    *g = (Generator){.arena = a, .brief = arena_child(a), .options = *options};
+    *g =
+        (Generator){.arena = a, .brief = arena_child(a), .options = *options, .expected = expected};
     g->batcher = (Batcher){.all = &g->all, .decoder = &g->decoder};
     Module *canonical = NULL;
-    TRY(find_canonical_decoder(a, model, given, &canonical));
+    TRY(find_decoder(g, model, encoder, given, &canonical));
     g->all = (Sequences){.arena = a, .language = (canonical ? canonical : model->source)->language};
     if (!canonical) return adapt_unpaged(g, model, given);
     if (canonical == model->source && given->n)
@@ -91,6 +103,7 @@ Status generator_load(Generator *g, Session *s, const ExecutorOptions *executor,
     if (g->loads_largest_first) TRY(decoder_load(g->brief, d, d->largest));
     if (g->n_decoding) TRY(decoder_load(g->brief, d, (StepSize){g->n_decoding, g->n_decoding}));
     g->batcher.n_stages = count_stages(session_compiled(s)->lowered);
+    if (g->batcher.encoder) TRY(encoder_load(g->batcher.encoder, s, g->expected));
     const int most = g->options.cache_tokens ? g->options.cache_tokens : MAX_SEQUENCE_TOKENS;
     int64_t n_pages = min_i64(session_pages(s), ceil_div(most, PAGE_TOKENS));
     if (g->batcher.draft) TRY(draft_load(g->batcher.draft, d, executor, &n_pages));
@@ -133,6 +146,10 @@ GeneratorLimits generator_limits(const Generator *g) {
                              .end_tokens = g->all.language.end_tokens};
 }
 
+const Module *generator_encoder(const Generator *g) {
+    return g->batcher.encoder ? encoder_source(g->batcher.encoder) : NULL;
+}
+
 GeneratorCounters generator_counters(const Generator *g) {
     GeneratorCounters c = g->all.counters;
     const PageCounts pages = g->carried ? (PageCounts){0} : page_counts(g->all.pages);
@@ -151,7 +168,8 @@ static Status check_id(const Generator *g, const Prompt *p, const char *whose, i
                   vocabulary - 1);
 }
 
-static Status check_length(const Generator *g, const Prompt *p) {
+/* `encoded` is the room that the encoder's output takes in the cache. */
+static Status check_length(const Generator *g, const Prompt *p, int64_t encoded) {
     Ctx *cx = g->arena->cx;
     const int64_t context = g->all.language.context_length, n_new = max_i64(p->max_tokens, 1);
     int64_t length = p->ids.n + n_new;
@@ -161,13 +179,16 @@ static Status check_length(const Generator *g, const Prompt *p) {
                       "a prompt of %d token%s and %" PRId64 " new one%s exceed the model's "
                       "context length of %" PRId64,
                       p->ids.n, plural(p->ids.n), n_new, plural(n_new), context);
-    if (length <= cache_room(g)) return STATUS_OK;
+    if (length + encoded <= cache_room(g)) return STATUS_OK;
     const bool is_capped = cache_room(g) == round_up(g->options.cache_tokens, PAGE_TOKENS);
-    return REFUSE(cx, p->loc,
-                  "a prompt of %d token%s and %" PRId64 " new one%s can never fit into the cache, "
-                  "which holds %" PRId64 "; ask for fewer, or raise %s",
-                  p->ids.n, plural(p->ids.n), n_new, plural(n_new), cache_room(g),
-                  is_capped ? "--cache-tokens" : "--memory-limit or -n");
+    return REFUSE(
+        cx, p->loc,
+        "a prompt of %d token%s and %" PRId64 " new one%s%s can never fit into the cache, "
+        "which holds %" PRId64 "; ask for fewer, or raise %s",
+        p->ids.n, plural(p->ids.n), n_new, plural(n_new),
+        encoded ? arena_printf(g->brief, ", with %" PRId64 " for the encoder's output,", encoded)
+                : "",
+        cache_room(g), is_capped ? "--cache-tokens" : "--memory-limit or -n");
 }
 
 Status generator_check(const Generator *g, const Prompt *p) {
@@ -178,15 +199,26 @@ Status generator_check(const Generator *g, const Prompt *p) {
         if (!(fabs(p->biases.at[i].bias) <= 1e30))
             return REFUSE(g->arena->cx, p->loc, "a logit_bias must lie between -1e30 and 1e30");
     }
-    return check_length(g, p);
+    Encoding encoding = {0};
+    arena_reset(g->brief);
+    if (g->batcher.encoder)
+        TRY(encoder_prepare(g->batcher.encoder, g->brief, p, &encoding));
+    else if (p->encoder_inputs.n)
+        return REFUSE(g->arena->cx, p->loc, "has inputs for an encoder, but no --encoder is given");
+    return check_length(g, p, round_up(encoding.length, PAGE_TOKENS));
 }
 
 Sequence *generator_add(Generator *g, const Prompt *p, void *tag) {
-    Prompt bounded = *p;
+    Encoder *encoder = g->batcher.encoder;
+    Prompt whole = *p;
+    if (encoder) whole.encoder_inputs = encoder_inputs(encoder, p);
+    Sequence *s = sequence_add(&g->all, &whole, tag);
+    if (encoder) encoder_prepare(encoder, s->arena, &s->prompt, &s->encoding);
+    const int64_t room = cache_room(g) - round_up(s->encoding.length, PAGE_TOKENS);
     if (p->max_tokens == LEFT_OUT)
-        bounded.max_tokens = generator_limits(g).context_length - p->ids.n;
+        s->prompt.max_tokens = min_i64(generator_limits(g).context_length, room) - p->ids.n;
     g->batcher.has_news = true;
-    return sequence_add(&g->all, &bounded, tag);
+    return s;
 }
 
 void generator_cancel(Generator *g, Sequence *s) {

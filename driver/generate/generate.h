@@ -4,16 +4,18 @@
 #include "driver/generate/sequences.h"
 
 typedef struct {
-    const char *draft; /* Optional: a model's path, or "lookup". */
-    int cache_tokens;  /* The most that the pages hold; 0 leaves that to the memory limit. */
+    const char *draft;   /* Optional: a model's path, or "lookup". */
+    const char *encoder; /* Optional: the path of the decoder's encoder. */
+    int cache_tokens;    /* The most that the pages hold; 0 leaves that to the memory limit. */
 } GeneratorOptions;
 
 typedef struct Generator Generator;
 
 /* Before the session is made, whose leader `overlaps`. Turns the model into the program of a step.
- * `given` are further inputs, the same for every step. `expected` has all prompts that will come,
+ * `given` are further inputs, the same for every step; with an `encoder`, which is used up, they
+ * are its inputs for prompts that have none. `expected` has all prompts that will come,
  * so that programs are no larger than they need; it is NULL if they are not known. */
-Status generator_new(Arena *a, const GeneratorOptions *options, Model *model,
+Status generator_new(Arena *a, const GeneratorOptions *options, Model *model, const Model *encoder,
                      const NamedTensors *given, const Prompts *expected, Generator **out);
 
 /* Loads the weights. The executor's options are for a draft model. */
@@ -28,6 +30,9 @@ typedef struct {
 
 GeneratorLimits generator_limits(const Generator *g);
 GeneratorCounters generator_counters(const Generator *g);
+
+/* Its arguments are the encoder's inputs; NULL without one. */
+const Module *generator_encoder(const Generator *g);
 
 /* Refuses a prompt that is empty, has an unknown id, or can never fit. */
 Status generator_check(const Generator *g, const Prompt *p);

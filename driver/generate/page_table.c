@@ -3,8 +3,6 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "kernels/paged/pages.h"
-
 enum { N_BUCKETS = 1 << 14 };
 
 /* A page takes memory from its first use on. So cached pages give way to new ones once there are

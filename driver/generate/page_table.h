@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/arena.h"
+#include "kernels/paged/pages.h"
 
 typedef struct PageTable PageTable;
 
@@ -13,6 +14,13 @@ typedef struct {
     IntVec pages;
     int n_published; /* The first ones. Nothing may be written to them again. */
 } PageChain;
+
+static inline TokenPlace chain_place(const PageChain *c, int position) {
+    const int index = position / PAGE_TOKENS;
+    return (TokenPlace){.position = position,
+                        .page = c->pages.at[index],
+                        .previous = index ? c->pages.at[index - 1] : NO_PAGE};
+}
 
 typedef struct {
     int total, in_use, cached;

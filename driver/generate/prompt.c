@@ -8,6 +8,7 @@
 #include "base/data_file.h"
 #include "base/text.h"
 #include "formats/json.h"
+#include "lowering/decoder/decoder.h"
 
 #define SETTING(member, low, high, text)                                                           \
     {                                                                                              \
@@ -70,6 +71,13 @@ Prompt prompt_copy(Arena *a, const Prompt *p) {
     copy.end_tokens = copy_ids(a, p->end_tokens);
     copy.biases.at = COPY_ARRAY(a, LogitBias, p->biases.at, p->biases.n);
     copy.biases.capacity = p->biases.n;
+    copy.encoder_inputs = (NamedTensors){0};
+    for (int i = 0; i < p->encoder_inputs.n; i++) {
+        Tensor t = p->encoder_inputs.at[i].tensor;
+        t.data = COPY_ARRAY(a, char, t.data, type_bytes(&t.type));
+        PUSH(a, &copy.encoder_inputs,
+             (NamedTensor){arena_strdup(a, p->encoder_inputs.at[i].name), t});
+    }
     return copy;
 }
 
@@ -103,17 +111,27 @@ static Status read_biases(Arena *a, json_t *object, Prompt *p) {
     return REFUSE(a->cx, p->loc, "\"logit_bias\" must map ids to numbers, such as {\"464\": -5}");
 }
 
+static Status read_encoder_ids(Arena *a, const char *key, const json_t *list, Prompt *p) {
+    TokenIds ids = {0};
+    TRY(read_ids(a, p->loc, key, list, &ids));
+    const Tensor row = {.type = {.dtype = DTYPE_I64, .rank = 2, .dims = {1, ids.n}},
+                        .data = ids.at};
+    PUSH(a, &p->encoder_inputs, (NamedTensor){IDS_INPUT, row});
+    return STATUS_OK;
+}
+
 static Status read_member(Arena *a, const char *key, json_t *value, Prompt *p) {
     const PromptSetting *s = prompt_setting(key);
-    if (!s && !has_word("ids end_tokens logit_bias", key)) {
+    if (!s && !has_word("ids encoder_ids end_tokens logit_bias", key)) {
         Text keys = {.arena = a};
         for (s = prompt_settings; s->name; s++) text_printf(&keys, ", %s", s->name);
         return REFUSE(a->cx, p->loc,
-                      "unknown key \"%s\"; the keys are ids, end_tokens, logit_bias%s", key,
-                      keys.data);
+                      "unknown key \"%s\"; the keys are ids, encoder_ids, end_tokens, logit_bias%s",
+                      key, keys.data);
     }
     if (json_is_null(value)) return STATUS_OK;
     if (same_text(key, "logit_bias")) return read_biases(a, value, p);
+    if (same_text(key, "encoder_ids")) return read_encoder_ids(a, key, value, p);
     if (!s)
         return read_ids(a, p->loc, key, value, same_text(key, "ids") ? &p->ids : &p->end_tokens);
     long double number = json_is_integer(value) ? (long double)json_integer_value(value)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/tensors/token_ids.h"
+#include "ir/tensor.h"
 
 enum { LEFT_OUT = -1, MAX_TOP_K = 1024, MAX_ALTERNATIVES = 20 };
 
@@ -14,6 +15,7 @@ typedef struct {
     Loc loc;
     TokenIds ids, end_tokens;
     VEC(LogitBias) biases;
+    NamedTensors encoder_inputs; /* If there are none, it takes the generator's. */
     /* It is taken even if `max_tokens` would outgrow the model's positions, and fails there. */
     bool may_outgrow;
 

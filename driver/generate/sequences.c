@@ -1,6 +1,7 @@
 #include "driver/generate/sequences.h"
 
 #include <inttypes.h>
+#include <xxhash.h>
 
 #include "base/clock.h"
 #include "base/random.h"
@@ -33,8 +34,18 @@ Sequence *sequence_add(Sequences *all, const Prompt *p, void *tag) {
         PUSH(a, &s->tokens, (int)p->ids.at[i]);
         s->key = random_at(s->key, (uint64_t)p->ids.at[i]);
     }
+    /* A sum, since the order of the inputs must not matter. */
+    for (int i = 0; i < p->encoder_inputs.n; i++) {
+        const Tensor *t = &p->encoder_inputs.at[i].tensor;
+        s->key += XXH3_64bits(t->data, (size_t)type_bytes(&t->type));
+    }
     PUSH(all->arena, &all->waiting, s);
     return s;
+}
+
+void sequence_release(Sequences *all, Sequence *s) {
+    chain_release(all->pages, &s->chain);
+    chain_release(all->pages, &s->encoded);
 }
 
 Sequence *sequence_admit(Sequences *all) {
@@ -46,7 +57,7 @@ Sequence *sequence_admit(Sequences *all) {
 
 void sequence_preempt(Sequences *all) {
     Sequence *s = all->running.at[--all->running.n];
-    chain_release(all->pages, &s->chain);
+    sequence_release(all, s);
     SequenceVec *waiting = &all->waiting;
     PUSH(all->arena, waiting, s);
     for (int i = waiting->n - 1; i > 0; i--) waiting->at[i] = waiting->at[i - 1];
@@ -63,7 +74,7 @@ static void free_if_unused(Sequences *all, Sequence *s) {
 void sequence_end(Sequences *all, Sequence *s) {
     remove_from(&all->running, s);
     remove_from(&all->waiting, s);
-    chain_release(all->pages, &s->chain);
+    sequence_release(all, s);
     s->is_over = true;
     free_if_unused(all, s);
 }

@@ -41,6 +41,13 @@ typedef struct {
 
 enum { MAX_GUESSES = 7 };
 
+/* What an encoder is to run on for one sequence. */
+typedef struct {
+    NamedTensors inputs;
+    int length;  /* Of its output; 0 if the model has no encoder. */
+    Tensor mask; /* Of those rows; it has no data if the decoder sees them all. */
+} Encoding;
+
 typedef struct Sequence {
     Arena *arena;
     void *tag;
@@ -49,6 +56,10 @@ typedef struct Sequence {
     uint64_t key;  /* Of its random numbers. */
     double arrival_ms, prompt_ms;
     int n_cached;
+
+    Encoding encoding;
+    PageChain encoded;
+    bool awaits_encoder; /* It runs, but nothing is written to that chain yet. */
 
     PageChain chain;
     int n_computed; /* Its first tokens, which the ranks have seen or are about to. */
@@ -85,8 +96,11 @@ static inline int tokens_left(const Sequence *s) {
 
 double sequences_loading_ms(const Sequences *all);
 
-/* It waits. The prompt, which is copied, has its `max_tokens`. */
+/* It waits. The prompt is copied. */
 Sequence *sequence_add(Sequences *all, const Prompt *p, void *tag);
+
+/* Gives up its pages. */
+void sequence_release(Sequences *all, Sequence *s);
 
 /* Lets the first one that waits run. */
 Sequence *sequence_admit(Sequences *all);

@@ -4,6 +4,9 @@
 
 #include "driver/workers/wire.h"
 
+/* Before the names of the encoder's inputs, in a request. */
+#define ENCODER_PREFIX "encoder."
+
 /* How long an idle rank 0 waits for a request before it loads a program, or checks on its peers. */
 enum { WARM_AFTER_MS = 20, IDLE_MS = 250 };
 
@@ -92,6 +95,14 @@ static Signature signature_of(Arena *a, const Generator *g) {
     add_port(a, &s.inputs, "logit_bias", DTYPE_F64, DIM_UNKNOWN);
     for (const PromptSetting *setting = prompt_settings; setting->name; setting++)
         add_port(a, &s.inputs, setting->name, setting->is_whole ? DTYPE_I64 : DTYPE_F64, 1);
+    const Module *encoder = generator_encoder(g);
+    for (int i = 0; encoder && i < module_main(encoder)->body.args.n; i++) {
+        const Value *arg = module_main(encoder)->body.args.at[i];
+        PUSH(a, &s.inputs,
+             (Port){.name = arena_printf(a, ENCODER_PREFIX "%s", arg->name),
+                    .type = {.dtype = arg->type.dtype, .rank = RANK_UNKNOWN},
+                    .optional = true});
+    }
     const NamedTensors facts = facts_of(a, g);
     for (int i = 0; i < facts.n; i++)
         add_port(a, &s.outputs, facts.at[i].name, DTYPE_I64, DIM_UNKNOWN);
@@ -110,6 +121,10 @@ static Status read_prompt(Arena *a, const NamedTensors *inputs, Prompt *p) {
     const TokenIds biased = ids_of(inputs, "biased_tokens");
     const double *biases = named_tensor_find(inputs, "logit_bias")->tensor.data;
     for (int i = 0; i < biased.n; i++) PUSH(a, &p->biases, (LogitBias){biased.at[i], biases[i]});
+    for (int i = 0; i < inputs->n; i++) {
+        const char *name = after_prefix(inputs->at[i].name, ENCODER_PREFIX);
+        if (name) PUSH(a, &p->encoder_inputs, (NamedTensor){name, inputs->at[i].tensor});
+    }
     for (const PromptSetting *s = prompt_settings; s->name; s++) {
         const NamedTensor *given = named_tensor_find(inputs, s->name);
         if (!given) continue;

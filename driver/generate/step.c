@@ -58,27 +58,29 @@ NamedTensors step_inputs(Decoder *d, const TokenStep *step) {
     const StepSize size = padded(d, step->size);
     NamedTensors inputs = {0};
     int64_t *ids = add_input(a, &inputs, "input_ids", (Type){DTYPE_I64, 2, {1, size.tokens}});
-    TokenPlace *places =
-        add_input(a, &inputs, "places", (Type){DTYPE_I32, 2, {size.tokens, PLACE_FIELDS}});
+    const Type places_type = {DTYPE_I32, 2, {size.tokens, PLACE_FIELDS}};
+    TokenPlace *places = add_input(a, &inputs, "places", places_type);
+    TokenPlace *encoded = d->has_encoder ? add_input(a, &inputs, ENCODED_INPUT, places_type) : NULL;
     int64_t *rows = add_input(a, &inputs, "rows", (Type){DTYPE_I64, 1, {size.rows}});
     Questions questions = {0};
     int n = 0;
     for (int i = 0; i < step->spans.n; i++) {
         const Span *span = &step->spans.at[i];
-        const int *pages = span->sequence->chain.pages.at;
+        const Sequence *s = span->sequence;
         for (int position = span->first; position < span->end; position++, n++) {
-            const int page = position / PAGE_TOKENS;
-            const int id = sequence_token(span->sequence, position);
+            const int id = sequence_token(s, position);
             ids[n] = id < d->vocabulary ? id : 0; /* A draft's may be padded less. */
-            places[n] = (TokenPlace){.position = position,
-                                     .page = pages[page],
-                                     .previous = page ? pages[page - 1] : NO_PAGE};
+            places[n] = chain_place(&s->chain, position);
+            if (encoded) encoded[n] = chain_place(&s->encoded, s->encoding.length - 1);
             if (position < span->end - span->n_rows) continue;
             rows[questions.n] = n;
             PUSH(a, &questions, (Question){span->sequence, position + 1});
         }
     }
-    while (n < size.tokens) places[n++] = (TokenPlace){.page = NO_PAGE, .previous = NO_PAGE};
+    for (; n < size.tokens; n++) {
+        places[n] = (TokenPlace){.page = NO_PAGE, .previous = NO_PAGE};
+        if (encoded) encoded[n] = places[n];
+    }
     add_sampling_inputs(a, &d->room, questions, size.rows, &inputs);
     return inputs;
 }

@@ -19,6 +19,7 @@ typedef struct {
     Arena *arena; /* For this step alone. */
     VEC(Span) spans;
     StepSize size; /* Without padding. */
+    bool encodes;  /* It is a run of the encoder, for the sequence of its one empty span. */
     bool decodes;  /* It has more than chunks of prompts. */
 } TokenStep;
 
@@ -34,6 +35,7 @@ typedef struct {
     Session *session;
     StepSize largest;
     SamplingRoom room;
+    bool has_encoder;
     int64_t vocabulary; /* From the first load on. */
 } Decoder;
 

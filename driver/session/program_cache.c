@@ -27,7 +27,7 @@ typedef struct {
     int64_t last_used;
     int64_t step_bytes, constant_bytes; /* On this rank. The latter leaves out the weights. */
     const Rest *part;                   /* What it was lowered from; NULL for the model itself. */
-    bool is_fleeting, cuts_at_slices;
+    bool is_fleeting, cuts_at_slices, encodes;
     NamedTensors shape_values; /* Copies of the inputs that decided shapes. */
     /* If it is a carried decoder, with its next run: */
     PagedCarry *decoder;
@@ -47,6 +47,8 @@ struct ProgramCache {
      * stands for all the parts from there on. */
     Placement kept[MAX_LASTING_PARTS + 1];
     bool has_loaded[MAX_LASTING_PARTS + 1];
+    Model encoder; /* Zero until one is selected. */
+    bool encodes;
     Rest *part;
     int64_t n_parts_before;
     bool cuts_at_slices;
@@ -137,6 +139,32 @@ void program_cache_select_part(ProgramCache *cache, const Parts *parts) {
     cache->memory.brings_weights = !cache->has_loaded[min_i64(parts->n_done, MAX_LASTING_PARTS)];
 }
 
+/* A step program is never cut, so its encoder takes the place of a second part. */
+enum { ENCODER_PART = 1 };
+
+/* A configuration's rules name the decoder's ops. The encoder takes its meshes as stages. */
+static void adopt_encoder(ProgramCache *cache, const Module *source) {
+    LowerOptions *request = COPY_ARRAY(cache->arena, LowerOptions, cache->model.options, 1);
+    if (request->config) {
+        MeshConfig *config = COPY_ARRAY(cache->arena, MeshConfig, request->config, 1);
+        config->place.n = config->shard.n = 0;
+        request->config = config;
+    }
+    cache->encoder = (Model){.source = (Module *)source, .is_edited = true, .options = request};
+    cache->kept[ENCODER_PART] = cache->kept[0];
+    cache->kept[ENCODER_PART].cuts = (Cuts){0};
+}
+
+void program_cache_select_encoder(ProgramCache *cache, const Module *encoder) {
+    cache->encodes = encoder != NULL;
+    if (!encoder) return;
+    if (!cache->encoder.source) adopt_encoder(cache, encoder);
+    cache->n_parts_before = ENCODER_PART;
+    cache->memory.brings_weights = !cache->has_loaded[ENCODER_PART];
+    /* Its many lengths must not drive out all the programs that hold the decoder's weights. */
+    cache->memory.is_fleeting = true;
+}
+
 static bool decoder_suits(const ProgramCache *cache, Entry *entry, const NamedTensors *inputs) {
     arena_reset(entry->step);
     return paged_carry_run(entry->step, entry->decoder, inputs, &entry->run) &&
@@ -145,7 +173,8 @@ static bool decoder_suits(const ProgramCache *cache, Entry *entry, const NamedTe
 
 static bool suits(const ProgramCache *cache, Entry *entry, const NamedTensors *inputs) {
     if (entry->is_loaded && entry->decoder) return decoder_suits(cache, entry, inputs);
-    if (entry->cuts_at_slices != cache->cuts_at_slices) return false;
+    if (entry->cuts_at_slices != cache->cuts_at_slices || entry->encodes != cache->encodes)
+        return false;
     const Module *lowered = entry->loaded.compiled.lowered;
     if (!entry->is_loaded || !inputs_fit(lowered, inputs)) return false;
     for (int i = 0; i < entry->shape_values.n; i++) {
@@ -300,11 +329,12 @@ static Status lower_and_pack(Ctx *cx, void *program_cache) {
     ProgramCache *cache = program_cache;
     Entry *entry = cache->fresh;
     Compiled *compiled = &entry->loaded.compiled;
-    if (!cache->part) TRY(inputs_require_all(&cx->arena, cache->model.source, cache->inputs));
+    Model model = cache->encodes ? cache->encoder : cache->model;
+    entry->encodes = cache->encodes;
+    if (!cache->part) TRY(inputs_require_all(&cx->arena, model.source, cache->inputs));
     const char *refusal = NULL;
     if (cache->growing.n) TRY(try_decoder(cx, cache, &refusal));
-    Model model = cache->model;
-    if (cache->lean_source) model.source = cache->lean_source;
+    if (cache->lean_source && !cache->encodes) model.source = cache->lean_source;
     entry->cuts_at_slices = cache->cuts_at_slices;
     if (cache->cuts_at_slices) model.options = with_cuts_at_slices(&cx->arena, model.options);
     if (cache->part)
@@ -378,7 +408,7 @@ static Status bind_own_part(Ctx *cx, void *program_cache) {
     const Module *lowered = l->compiled.lowered;
     for (int f = 0; f < lowered->funcs.n; f++)
         EACH_NODE(n, &lowered->funcs.at[f]->body)
-            if (node_is(n, &op_paged_attention)) PUSH(&cx->arena, &l->paged, n);
+            if (node_has(n, OP_PAGED)) PUSH(&cx->arena, &l->paged, n);
     if (cache->fresh->decoder) l->carried_run = &cache->fresh->run;
     int64_t n_arguments = module_main(l->compiled.lowered)->body.args.n;
     for (int i = 0; i < l->tiles.n; i++)
@@ -479,8 +509,14 @@ static Status load_own_part(Ctx *cx, void *program_cache) {
     /* Steps come in nearly so many sizes. */
     const int64_t for_programs = counted(FEW_CACHED_PROGRAMS * step_bytes_of(cache->fresh));
     const int64_t limit = limit_for(cache, executor_program(l->executor)) - for_programs;
-    return executor_attach_pages(l->executor, limit, cache->memory.has_pages ? share : 0,
-                                 &cache->n_pages);
+    TRY(executor_attach_pages(l->executor, limit, cache->memory.has_pages ? share : 0,
+                              &cache->n_pages));
+    /* The pool was made before an encoder's weights came. */
+    const int64_t page_bytes = executor_page_bytes(l->executor);
+    const double left = (double)(limit - executor_held_bytes(l->executor)) * share;
+    if (page_bytes && node_is(l->paged.at[0], &op_write_pages))
+        cache->n_pages = (int)min_i64(cache->n_pages, max_i64((int64_t)left / page_bytes, 1));
+    return STATUS_OK;
 }
 
 static Status bind_fresh(ProgramCache *cache) {

@@ -40,6 +40,9 @@ ProgramCache *program_cache_new(Arena *a, const World *w, const Model *model,
 /* On rank 0: the calls that follow are about the part that is to run next. */
 void program_cache_select_part(ProgramCache *cache, const Parts *parts);
 
+/* After that: or else about this program, unless it is NULL. See Request. */
+void program_cache_select_encoder(ProgramCache *cache, const Module *encoder);
+
 /* On rank 0: the index of a program that suits the inputs, or -1. If the run `continues` all
  * state, that is rather a carried decoder. */
 int program_cache_find(const ProgramCache *cache, const NamedTensors *inputs, bool continues);

@@ -173,6 +173,7 @@ static Status find_program(Ctx *cx, void *session) {
     const Model *model = program_cache_model(s->programs);
     const NamedTensors *inputs = part_inputs(&s->parts, &s->request.inputs);
     program_cache_select_part(s->programs, &s->parts);
+    program_cache_select_encoder(s->programs, s->request.encoder);
     RankCommand *c = &s->command;
     *c = (RankCommand){.kind = COMMAND_RUN, .carries = model->options->carry.n > 0};
     if (c->carries) {

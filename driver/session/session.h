@@ -40,6 +40,9 @@ Status session_lead(Session *s, const Leader *leader);
 typedef struct {
     NamedTensors inputs; /* Borrowed until the last reply. */
     void *tag;           /* Comes back in each reply. */
+    /* Optional: the encoder program of the model's step program (lowering/state/paged.h), to run in
+     * its place, under the same split. A session takes only one, after it has loaded a step. */
+    const Module *encoder;
     /* Each run has a reply, and a failure is the last. The inputs' values may be changed between a
      * reply and the next poll, unless they decide shapes. With 0, the program is only loaded, and
      * the one reply has no outputs. */

@@ -137,6 +137,8 @@ void page_copy_rows(const PagedAttention *op, const PageShare *share, PageRows r
 
 /* ---- Attending */
 
+enum { QUERIES, PLACES, SHARE, BIAS, RESULT };
+
 typedef struct {
     int64_t first, count; /* Tokens. */
     int64_t head, part;
@@ -148,6 +150,7 @@ static size_t lay_out_queries(const Plan *p, char *memory, Queries *q) {
     const int64_t tops = n * p->depth, totals = tops + n, sums = totals + n * COLUMN_UNIT;
     const int64_t widened = sums + n * p->padded_width;
     const int64_t positions = widened + (p->depth + p->padded_width) * PAGE_TOKENS;
+    const int64_t biases = positions + n;
     float *floats = (float *)memory;
     if (memory)
         *q = (Queries){.depth = p->depth,
@@ -159,17 +162,22 @@ static size_t lay_out_queries(const Plan *p, char *memory, Queries *q) {
                        .totals = floats + totals,
                        .sums = floats + sums,
                        .widened = floats + widened,
-                       .positions = (int32_t *)(floats + positions)};
-    return (size_t)(positions + n) * sizeof(float);
+                       .positions = (int32_t *)(floats + positions),
+                       .biases = p->op.bias_length ? (const float **)(floats + biases) : NULL,
+                       .bias_by_key = p->op.bias_by_key};
+    return (size_t)biases * sizeof(float) + (size_t)n * sizeof(float *);
 }
 
 static void start_queries(const Plan *p, const Work *w, Piece piece, Queries *q) {
-    const TokenPlace *places = w->data[1];
+    const TokenPlace *places = w->data[PLACES];
     const float scale = p->op.scale * (float)M_LOG2E;
     q->n = 0;
     for (int64_t t = piece.first; t < piece.first + piece.count; t++)
         for (int64_t g = 0; g < p->group; g++, q->n++) {
-            const float *query = head_of_token(&p->op.q, w->data[0], t, piece.head * p->group + g);
+            const int64_t head = piece.head * p->group + g;
+            const float *query = head_of_token(&p->op.q, w->data[QUERIES], t, head);
+            if (q->biases)
+                q->biases[q->n] = (const float *)w->data[BIAS] + head * p->op.bias_length;
             float *scaled = q->scaled + q->n * p->depth;
             for (int64_t i = 0; i < p->depth; i++) scaled[i] = query[i] * scale;
             q->positions[q->n] = places[t].position;
@@ -180,9 +188,15 @@ static void start_queries(const Plan *p, const Work *w, Piece piece, Queries *q)
 }
 
 static bool follow_chain(const Plan *p, const Work *w, Piece piece, const Queries *q) {
-    const TokenPlace *places = w->data[1], last = places[piece.first + piece.count - 1];
-    const PageShare *share = w->data[2];
+    const TokenPlace *places = w->data[PLACES], last = places[piece.first + piece.count - 1];
+    const PageShare *share = w->data[SHARE];
     if (last.page == NO_PAGE) return true;
+    if (!is_sound(share, last))
+        return job_fail(w, "page %d lies outside the pool of %" PRId64 " pages", last.page,
+                        share->n_pages);
+    if (q->biases && last.position >= p->op.bias_length)
+        return job_fail(w, "position %d lies beyond the %" PRId64 " for which attention has a bias",
+                        last.position, p->op.bias_length);
     const int64_t oldest = max_i64(q->positions[0] + 1 - q->window, 0) / PAGE_TOKENS;
     const int64_t newest = last.position / PAGE_TOKENS, n = newest + 1 - oldest;
     const int64_t begin = oldest + n * piece.part / p->parts;
@@ -210,7 +224,7 @@ static void finish_queries(const Plan *p, const Work *w, Piece piece, const Quer
     const int64_t stride = p->width + (p->parts > 1 ? PART_EXTRAS : 0);
     for (int64_t row = 0; row < q->n; row++) {
         int64_t token = piece.part * p->tokens + piece.first + row / p->group;
-        float *out = (float *)w->data[3] +
+        float *out = (float *)w->data[RESULT] +
                      (token * p->heads + piece.head * p->group + row % p->group) * stride;
         float total = 0;
         for (int i = 0; i < COLUMN_UNIT; i++) total += q->totals[row * COLUMN_UNIT + i];
@@ -224,13 +238,14 @@ static void finish_queries(const Plan *p, const Work *w, Piece piece, const Quer
 
 static bool continues(TokenPlace before, TokenPlace place) {
     if (before.page == NO_PAGE || place.page == NO_PAGE) return before.page == place.page;
+    if (place.position == before.position) return place.page == before.page;
     return place.position - 1 == before.position &&
            (place.position % PAGE_TOKENS ? place.page : place.previous) == before.page;
 }
 
 static bool run_attend(const void *params, const Work *w) {
     const Plan *p = params;
-    const TokenPlace *places = w->data[1];
+    const TokenPlace *places = w->data[PLACES];
     const int64_t slice = w->block % p->slices, rest = w->block / p->slices;
     Piece piece = {.head = rest / p->parts, .part = rest % p->parts};
     Queries q;

@@ -16,6 +16,10 @@ typedef struct {
     float scale;
     float softcap;  /* 0 for none. */
     int64_t window; /* How many positions a token sees, its own among them; 0 for all. */
+    /* Added to the scores: f32 [heads, bias_length], dense, by how far the key lies behind the
+     * query, or else by the key's position. */
+    int64_t bias_length; /* 0 for none. */
+    bool bias_by_key;
 } PagedAttention;
 
 int64_t page_share_bytes(const PagedAttention *p);
@@ -36,8 +40,9 @@ void page_copy_rows(const PagedAttention *p, const PageShare *share, PageRows ro
 /* Into how many parts to cut a token's keys, so that a few tokens keep all threads busy. */
 int key_parts(const Target *target, const PagedAttention *p);
 
-/* Operands: q, the places, the PageShare, then the dense result, f32 [tokens, heads, width]. With
- * several parts, that is instead f32 [parts, tokens, heads, width + PART_EXTRAS]. */
+/* Operands: q, the places, the PageShare, any bias, then the dense result, f32 [tokens, heads,
+ * width]. A token sees its chain up to its place, whoever wrote that. With several parts, that is
+ * instead f32 [parts, tokens, heads, width + PART_EXTRAS]. */
 Job page_attend_job(Arena *a, const Target *target, const PagedAttention *p, int parts);
 
 enum { PART_TOP, PART_TOTAL, PART_EXTRAS };

@@ -14,9 +14,11 @@ typedef struct {
     int n;
     int64_t depth, width; /* The width is padded. */
     float softcap;
-    float *scaled;      /* [n][depth] */
-    int32_t *positions; /* [n], ascending. */
-    int64_t window;     /* Not 0. */
+    float *scaled;        /* [n][depth] */
+    int32_t *positions;   /* [n], ascending. */
+    int64_t window;       /* Not 0. */
+    const float **biases; /* [n], or NULL: each one's row of the bias, in natural units. */
+    bool bias_by_key;
 
     float *tops;    /* [n]: the score that has weight 1. No score is far above it. */
     float *totals;  /* [n][COLUMN_UNIT]: terms of the sum of the weights. */

@@ -147,6 +147,14 @@ static void weigh(const Queries *q, int first, int rows, float (*scores)[PAGE_TO
     }
 }
 
+static void add_bias(const Queries *q, int row, int64_t page_position, float *scores) {
+    const Seen seen = seen_by(q, row, page_position);
+    const int64_t first = q->bias_by_key ? page_position : q->positions[row] - page_position;
+    const int64_t step = q->bias_by_key ? 1 : -1;
+    for (int64_t j = seen.begin; j < seen.end; j++)
+        scores[j] += q->biases[row][first + step * j] * (float)M_LOG2E;
+}
+
 /* Slots that no query sees hold what another sequence left, perhaps NaN. So their scores are
  * overwritten, and their values are never read. */
 static void attend_tile(const Queries *q, int first, int rows, const PageHead *page,
@@ -166,6 +174,7 @@ static void attend_tile(const Queries *q, int first, int rows, const PageHead *p
     for (int r = 0; q->softcap > 0 && r < rows; r++)
         for (int j = 0; j < PAGE_TOKENS; j += LANES)
             vec_store(scores[r] + j, vec_tanh(vec_load(scores[r] + j) / q->softcap) * q->softcap);
+    for (int r = 0; q->biases && r < rows; r++) add_bias(q, first + r, page->position, scores[r]);
     for (int r = 0; (latest.begin > 0 || earliest.end < PAGE_TOKENS) && r < rows; r++) {
         Seen seen = seen_by(q, first + r, page->position);
         for (int64_t j = 0; j < seen.begin; j++) scores[r][j] = -INFINITY;

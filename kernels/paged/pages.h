@@ -5,6 +5,9 @@
 
 enum { PAGE_TOKENS = 32, NO_PAGE = -1 };
 
+/* What a page holds: a decoder's own keys and values, or those of an encoder's output. */
+typedef enum { PAGE_OF_DECODER, PAGE_OF_ENCODER, N_PAGE_KINDS } PageKind;
+
 /* One row of a step's `places`. The token lies at position % PAGE_TOKENS in its page. */
 typedef struct {
     int32_t position; /* In its sequence, from 0. */

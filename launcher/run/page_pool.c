@@ -57,17 +57,16 @@ Status page_pool_new(Arena *a, const RankProgram *program, int64_t bytes, PagePo
                         program->rank);
     }
     PageLink *links = program->page_bytes ? NEW_ARRAY(a, PageLink, pool->n_pages) : NULL;
-    for (int64_t id = 0, offset = 0; id < program->buffers.n; id++) {
+    for (int id = 0; id < program->buffers.n; id++) {
         const Buffer *b = program->buffers.at[id];
         if (b->kind != BUFFER_PAGES) continue;
         Entry *entry = NEW(a, Entry);
-        *entry = (Entry){.share = {.first = pool->memory + offset,
+        *entry = (Entry){.share = {.first = pool->memory + b->page_offset,
                                    .stride = stride,
                                    .n_pages = pool->n_pages,
                                    .links = links},
                          .bytes = b->bytes};
         *map_slot_name(a, &pool->entries, arena_strdup(a, b->share)) = entry;
-        offset += b->bytes;
     }
     *out = pool;
     return STATUS_OK;

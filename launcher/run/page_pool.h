@@ -1,7 +1,7 @@
 /* A rank's pool of pages, which all the step programs of a session share.
  *
- * A page holds the share of each of the rank's attention ops, one after another. The pool is only
- * address space until a page is first written. */
+ * A page holds the share of each of the rank's attention ops, one after another; those of the two
+ * kinds overlap. The pool is only address space until a page is first written. */
 #pragma once
 
 #include "bind/program.h"

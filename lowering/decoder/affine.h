@@ -11,6 +11,7 @@ typedef enum {
     VAR_INDEX_TIMES_PAST = VAR_INDEX + MAX_FIELD_RANK,  /* Likewise. Flat indices have these. */
     VAR_TOKENS = VAR_INDEX_TIMES_PAST + MAX_FIELD_RANK, /* How many a run adds. */
     VAR_PAST,                                           /* How many the cache has before it. */
+    VAR_ENCODED,                                        /* The length of an encoder's output. */
     VAR_MASK,                                           /* An element of the padding mask. */
     N_VARIABLES,
 } Variable;

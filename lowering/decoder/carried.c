@@ -43,7 +43,7 @@ typedef struct {
     int n_layers;
 } Rewrite;
 
-static Value *make_attention(Tracer *t, Value *q, Value *k, Value *v, Attrs attrs,
+static Value *make_attention(Tracer *t, Value *q, Value *k, Value *v, Value *bias, Attrs attrs,
                              const Cache *keys, const Cache *values) {
     Builder *b = &t->builder;
     Rewrite *r = t->user;
@@ -54,7 +54,7 @@ static Value *make_attention(Tracer *t, Value *q, Value *k, Value *v, Attrs attr
     const Type places = {
         .dtype = DTYPE_I32, .rank = 2, .dims = {d->batch * d->added, PLACE_FIELDS}};
     if (!r->places) r->places = region_add_arg(b->module, b->region, &places, PLACES_INPUT);
-    Value *in[] = {q, k, v, r->places};
+    Value *in[] = {q, k, v, r->places, bias};
     for (int i = 0; in[i] != r->places; i++)
         in[i] = build_reshape(b, in[i], INTS(1, -1, in[i]->type.dims[2], in[i]->type.dims[3]));
     const char *const names[] = {keys->names.input, values->names.input};
@@ -62,7 +62,8 @@ static Value *make_attention(Tracer *t, Value *q, Value *k, Value *v, Attrs attr
     memcpy(all, attrs.at, (size_t)attrs.n * sizeof *all);
     all[attrs.n] = INT_ATTR("layer", r->n_layers++);
     all[attrs.n + 1] = STRINGS_ATTR("carries", names, COUNT_OF(names));
-    Value *y = build(b, &op_paged_attention, (Values){in, COUNT_OF(in)}, (Attrs){all, attrs.n + 2});
+    Value *y = build(b, &op_paged_attention, (Values){in, COUNT_OF(in) - !bias},
+                     (Attrs){all, attrs.n + 2});
     const int64_t window = node_int(y->def, "window", 0);
     if (window) d->window = min_i64(d->window, window);
     return build_reshape(b, y, DIMS_OF(&result));
@@ -90,19 +91,6 @@ static bool has_zeros(const Tensor *mask) {
     for (int64_t i = 0; i < type_elements(&mask->type); i++)
         if (tensor_double(mask, i) == 0) return true;
     return false;
-}
-
-static const Field *mask_field(Tracer *t, DType dtype, const Extent *e) {
-    const Piece one =
-        dtype_is_float(dtype) ? (Piece){.number = 1} : (Piece){.value = affine_constant(1)};
-    if (!t->is_padded) return field_of(&t->lengths, dtype, e, one);
-    const Affine is_token = affine_plus(affine_variable(VAR_MASK), -1);
-    Field *f = field_begin(&t->lengths, dtype, e);
-    field_add(&t->lengths, f, one, INEQUALITIES(is_token));
-    field_add(&t->lengths, f, (Piece){0}, INEQUALITIES(affine_opposite(is_token)));
-    f->reads_mask = true;
-    f->mask_index = extent_flat_index(e);
-    return field_end(f);
 }
 
 static Traced *trace_input(Tracer *t, const Value *arg, const NamedTensor *given) {
@@ -133,7 +121,9 @@ static Traced *trace_input(Tracer *t, const Value *arg, const NamedTensor *given
     }
     e.dims[1] = affine_plus(t->past, type->dims[1] - t->present_past);
     t->is_padded = has_zeros(&given->tensor);
-    return traced_field(t, mask_field(t, type->dtype, &e));
+    return traced_field(t, t->is_padded
+                               ? padding_field(t, type->dtype, &e)
+                               : field_of(&t->lengths, type->dtype, &e, piece_of_one(type->dtype)));
 }
 
 static Status measure_caches(Ctx *cx, const Rewrite *r) {

@@ -17,7 +17,10 @@ typedef struct {
     /* The export takes one token at a time, so many tokens are traced as many rows of a batch. */
     bool by_rows;
     bool is_first_run; /* Of a merged decoder, which has a branch for that. */
-    Module *out;
+    bool has_encoder;
+    Value *states;    /* That one's output. */
+    ValueVec encoded; /* The keys and values that are made of it. */
+    Module *out, *keys;
 } Rewrite;
 
 static const LowerOptions NO_OPTIONS;
@@ -79,6 +82,12 @@ static Traced *trace_argument(Tracer *t, const Rewrite *r, const Value *arg, Val
     Extent e = {.rank = 2, .dims = {t->batch, t->added}};
     const CarryPair *pair = carried_input(r->cache, arg->name);
     if (pair) return trace_cache(t, arg, *pair);
+    if (r->has_encoder && after_prefix(arg->name, PAST_PREFIX)) return NULL;
+    if (r->has_encoder && same_text(arg->name, STATES_INPUT)) return traced_plain(t, r->states);
+    if (r->has_encoder && same_text(arg->name, STATES_MASK_INPUT)) {
+        e.dims[1] = t->encoded;
+        return traced_field(t, padding_field(t, made_dtype(t, arg, 2, ALL_TYPES), &e));
+    }
     if (same_text(arg->name, IDS_INPUT))
         return traced_plain(t, build_cast(b, ids, made_dtype(t, arg, 2, INDEX_TYPES)));
     if (same_text(arg->name, POSITIONS_INPUT)) return trace_positions(t, arg, &e);
@@ -86,18 +95,17 @@ static Traced *trace_argument(Tracer *t, const Rewrite *r, const Value *arg, Val
         return trace_positions(t, arg, &(Extent){.rank = 1, .dims = {t->added}});
     if (same_text(arg->name, MASK_INPUT)) {
         const DType dtype = made_dtype(t, arg, 2, ALL_TYPES);
-        const Piece one =
-            dtype_is_float(dtype) ? (Piece){.number = 1} : (Piece){.value = affine_constant(1)};
         e.dims[1] = affine_add(t->past, 1, t->added);
-        return traced_field(t, field_of(&t->lengths, dtype, &e, one));
+        return traced_field(t, field_of(&t->lengths, dtype, &e, piece_of_one(dtype)));
     }
     if (same_text(arg->name, BRANCH_INPUT))
         return traced_plain(
             t, build_full(b, made_dtype(t, arg, 1, ALL_TYPES), INTS(1), !r->is_first_run));
     const NamedTensor *fixed = named_tensor_find(r->given, arg->name);
     if (!fixed) fixed = named_tensor_find(&r->source->defaults, arg->name);
-    trace_require(t, fixed && type_fits(&fixed->tensor.type, &arg->type),
-                  "has an input that is not given");
+    if (!fixed || !type_fits(&fixed->tensor.type, &arg->type))
+        trace_refuse(t,
+                     arena_printf(t->arena, "has an input that is not given: \"%s\"", arg->name));
     return traced_plain(t, build_tensor(b, &fixed->tensor));
 }
 
@@ -107,15 +115,89 @@ static Value *add_whole(Tracer *t, const OpDef *op, Values in, Attrs attrs, cons
     return add_value(t->builder.module, end, op, in, attrs, type, NULL);
 }
 
-static Value *make_attention(Tracer *t, Value *q, Value *k, Value *v, Attrs attrs,
+static Value *make_attention(Tracer *t, Value *q, Value *k, Value *v, Value *bias, Attrs attrs,
                              const Cache *keys, const Cache *values) {
-    (void)keys, (void)values;
+    (void)values;
+    Rewrite *r = t->user;
     Type result = q->type;
     result.dims[CACHE_SIZE] = v->type.dims[CACHE_SIZE];
-    return add_whole(t, &op_causal_attention, VALUES(q, k, v), attrs, &result);
+    if (!keys->is_encoded)
+        return add_whole(t, &op_causal_attention, bias ? VALUES(q, k, v, bias) : VALUES(q, k, v),
+                         attrs, &result);
+    trace_require(t, q->type.dims[2] == k->type.dims[2],
+                  "its queries share heads of the encoder's keys");
+    const Node stated = {.attrs = (Attr *)attrs.at, .n_attrs = attrs.n};
+    Value *y = add_whole(t, &op_cross_attention, VALUES(q),
+                         ATTRS(*node_attr(&stated, "scale"), *node_attr(&stated, "softcap"),
+                               *node_attr(&stated, "cache"), INT_ATTR("layer", r->encoded.n / 2),
+                               INT_ATTR("width", v->type.dims[CACHE_SIZE])),
+                         &result);
+    PUSH(t->arena, &r->encoded, k);
+    PUSH(t->arena, &r->encoded, v);
+    return y;
 }
 
-static void trace_decoder(const Rewrite *r, Module *m) {
+/* ---- An encoder's side */
+
+static void add_encoder(Tracer *t, Rewrite *r) {
+    Type type = find_input(r->source, STATES_INPUT)->type;
+    trace_require(t, type.rank == 3 && type.dims[2] > 0 && type.dims[1] != 0,
+                  "its \"" STATES_INPUT "\" must be [batch, length, size], with a stated size");
+    t->encoded = type.dims[1] > 0 ? affine_constant(type.dims[1]) : affine_variable(VAR_ENCODED);
+    t->masks_encoded = find_input(r->source, STATES_MASK_INPUT);
+    assume_lengths(t, affine_plus(t->encoded, -1));
+    assume_lengths(t, affine_plus(affine_negated(t->encoded), MANY_ENCODED));
+    type.dims[0] = 1, type.dims[1] = typed_length(t, t->encoded);
+    r->states = region_add_arg(t->builder.module, t->builder.region, &type, STATES_INPUT);
+    for (int i = 0; i < r->cache.n; i++) trace_past(t, r->cache.at[i], DTYPE_F32, NULL);
+}
+
+/* Leaves a module with one of its two arguments, and refuses if it needs the other, or its length.
+ */
+static void keep_side(Tracer *t, Module *m, int side, int64_t other_length) {
+    Region *body = main_body(m);
+    Lowering l = lowering_start(t->cx, m, &NO_OPTIONS, (Shapes){0});
+    trace_must(t, pass_dce(&l));
+    EACH_NESTED_NODE(n, body) {
+        bool is_apart = true;
+        for (int i = 0; i < n->n_in; i++) is_apart &= n->in[i] != body->args.at[!side];
+        for (int i = 0; i < n->n_out; i++)
+            for (int axis = 0; axis < n->out[i]->type.rank; axis++)
+                is_apart &=
+                    !n->out[i]->type.dims[axis] || n->out[i]->type.dims[axis] % other_length;
+        t->node = n;
+        trace_require(t, is_apart,
+                      "joins the tokens and the encoder's output, but not by attention");
+    }
+    body->args.at[0] = body->args.at[side];
+    body->args.at[0]->index = 0;
+    body->args.n = 1;
+}
+
+static Module *split_off_keys(Tracer *t, const Rewrite *r, Module *m) {
+    Region *body = main_body(m);
+    trace_require(t, r->encoded.n > 0, "has no attention to \"" STATES_INPUT "\"");
+    const ValueVec logits = body->results;
+    body->results = r->encoded;
+    Module *keys = module_clone(r->arena, m);
+    body->results = logits;
+    StringVec *names = &module_main(keys)->result_names;
+    for (names->n = 0; names->n < r->encoded.n;) {
+        const char *name = arena_printf(r->arena, "meshc.encoded.%d", names->n);
+        PUSH(r->arena, names, name);
+    }
+    keep_side(t, keys, 1, MANY_TOKENS);
+    if (!affine_is_constant(t->encoded)) free_encoded_length(t, keys);
+    keep_side(t, m, 0, MANY_ENCODED);
+    Lowering l = lowering_start(t->cx, keys, &NO_OPTIONS, (Shapes){0});
+    trace_must(t, pass_dce(&l));
+    keys->form = FORM_SOURCE;
+    return keys;
+}
+
+/* ---- The decoder */
+
+static void trace_decoder(Rewrite *r, Module *m) {
     const Affine one = affine_constant(1), many = affine_variable(VAR_TOKENS);
     Region *source;
     Tracer *t =
@@ -127,6 +209,8 @@ static void trace_decoder(const Rewrite *r, Module *m) {
     Value *ids = region_add_arg(m, main_body(m), &typed, NULL);
     t->shortest_past = find_input(r->source, BRANCH_INPUT) && !r->is_first_run;
     t->make_attention = make_attention;
+    t->user = r;
+    if (r->has_encoder) add_encoder(t, r);
     t->positions = add_whole(t, &op_positions, VALUES(ids), NO_ATTRS, &typed);
     for (int i = 0; i < source->args.n; i++)
         trace_bind(t, source->args.at[i], trace_argument(t, r, source->args.at[i], ids));
@@ -136,6 +220,7 @@ static void trace_decoder(const Rewrite *r, Module *m) {
     m->symbols = (StringVec){0};
     m->symbols_by_name = (Map){0};
     m->defaults.n = 0;
+    if (r->has_encoder) r->keys = split_off_keys(t, r, m);
     free_token_count(t);
     m->form = FORM_SOURCE;
     const int64_t stated = m->language.context_length;
@@ -223,7 +308,7 @@ static Status check_typing(Arena *a, const Module *decoder) {
 static Status rewrite_and_check(Rewrite *r) {
     Arena *temporary = arena_child(r->arena);
     Status status = ctx_guard(r->arena->cx, rewrite, r);
-    if (status == STATUS_OK && find_input(r->source, BRANCH_INPUT))
+    if (status == STATUS_OK && find_input(r->source, BRANCH_INPUT) && !r->is_first_run)
         status = check_first_run(temporary, *r);
     if (status == STATUS_OK) status = check_typing(temporary, r->out);
     arena_reset(&r->arena->cx->scratch);
@@ -245,4 +330,34 @@ Status make_canonical_decoder(Arena *a, const Module *source, CarryPairs cache,
     if (status == STATUS_REFUSED && r.by_rows) status = rewrite_and_check(&r);
     if (status == STATUS_OK) *out = r.out;
     return status;
+}
+
+Status make_decoder_of_encoder(Arena *a, const Module *source, Module **out, Module **keys) {
+    const Loc loc = FILE_LOC(source->path);
+    const Func *entry = module_main(source);
+    Rewrite r = {.arena = a,
+                 .source = source,
+                 .given = &(NamedTensors){0},
+                 .is_first_run = true,
+                 .has_encoder = true};
+    for (int i = 0; i < entry->body.args.n; i++)
+        if (after_prefix(entry->body.args.at[i]->name, PAST_PREFIX) &&
+            !find_input(source, BRANCH_INPUT))
+            return REFUSE(a->cx, loc,
+                          "needs a past, so it cannot start from an encoder's output; give the "
+                          "export's decoder_model_merged.onnx or decoder_model.onnx");
+    if (!find_input(source, IDS_INPUT) || !find_input(source, STATES_INPUT) || source->meshes.n)
+        return REFUSE(a->cx, loc,
+                      "an encoder's decoder must take \"" IDS_INPUT "\" and \"" STATES_INPUT
+                      "\", and have no meshes of its own");
+    for (int i = 0; i < entry->result_names.n; i++)
+        if (after_prefix(entry->result_names.at[i], PRESENT_PREFIX))
+            PUSH(a, &r.cache, (CarryPair){.input = "", .output = entry->result_names.at[i]});
+    if (!r.cache.n)
+        return REFUSE(a->cx, loc,
+                      "gives no \"" PRESENT_PREFIX "\" keys and values; export it for a task that "
+                      "ends in -with-past");
+    TRY(rewrite_and_check(&r));
+    *out = r.out, *keys = r.keys;
+    return STATUS_OK;
 }

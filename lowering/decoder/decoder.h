@@ -10,6 +10,10 @@
 #define POSITIONS_INPUT "position_ids"
 #define CACHE_POSITIONS_INPUT "cache_position"
 #define BRANCH_INPUT "use_cache_branch"
+#define STATES_INPUT "encoder_hidden_states"
+#define STATES_MASK_INPUT "encoder_attention_mask"
+#define PAST_PREFIX "past_key_values"
+#define PRESENT_PREFIX "present"
 
 /* Leaves @main with the outputs of its cache, and "logits" or else the first other one, whose index
  * it sets. */
@@ -21,3 +25,8 @@ Status keep_logits(Module *m, CarryPairs cache, int *index);
  * Resets the scratch arena. */
 Status make_canonical_decoder(Arena *a, const Module *source, CarryPairs cache,
                               const NamedTensors *given, Module **out);
+
+/* The same for the decoder of an encoder, as it is without a past. It is taken apart: `keys` goes
+ * from STATES_INPUT, with a batch of 1, to the keys and values of each cross-attention in turn. If
+ * it takes STATES_MASK_INPUT, each of those is proved to ignore just the rows where that is 0. */
+Status make_decoder_of_encoder(Arena *a, const Module *source, Module **out, Module **keys);

@@ -26,6 +26,10 @@ typedef struct {
     double number; /* Of floats. */
 } Piece;
 
+static inline Piece piece_of_one(DType dtype) {
+    return dtype_is_float(dtype) ? (Piece){.number = 1} : (Piece){.value = affine_constant(1)};
+}
+
 typedef struct {
     DType dtype;
     Extent extent;

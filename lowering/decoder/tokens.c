@@ -6,13 +6,15 @@
 
 #define MIXES_TOKENS "a token's result may depend on other tokens, or on their number"
 
+enum { BIAS_OPERAND = 3 };
+
 typedef struct {
     Tracer *tracer;
     Module *module;
     Split *places; /* By value id: where its tokens lie. Whole if it has none. */
     Factors rule;
     Site site;
-    Value *ids; /* The decoder's argument. */
+    Value *ids; /* The decoder's argument; NULL where the tokens are an encoder's. */
 } Tokens;
 
 static bool has_tokens(const Tokens *x, const Value *v) {
@@ -64,9 +66,12 @@ static void follow_tokens(Tokens *x, const Node *n) {
     trace_require(x->tracer, !n->n_regions && !node_has(n, OP_EFFECT), MIXES_TOKENS);
     int first = 0;
     while (first < n->n_in && !has_tokens(x, n->in[first])) first++;
-    if (NODE_IS_ANY(n, &op_positions, &op_causal_attention)) {
+    if (NODE_IS_ANY(n, &op_positions, &op_causal_attention, &op_cross_attention)) {
         for (int i = 0; i < n->n_in; i++)
-            trace_require(x->tracer, same_place(x->places[n->in[i]->id], plain_place(n->out[0])),
+            trace_require(x->tracer,
+                          i == BIAS_OPERAND
+                              ? !has_tokens(x, n->in[i])
+                              : same_place(x->places[n->in[i]->id], plain_place(n->out[0])),
                           MIXES_TOKENS);
         set_place(x, n->out[0], plain_place(n->out[0]));
     } else if (first < n->n_in) {
@@ -141,6 +146,7 @@ static Value *add_expand(Tokens *x, const Node *n) {
     const int axis = x->places[n->out[0]->id].axis;
     Value *shape = add_shape_with(x, n->out[0], 1);
     if (!has_tokens(x, n->in[0])) {
+        trace_require(x->tracer, x->ids != NULL, MIXES_TOKENS);
         Value *count = add_op(x, &op_Size, VALUES(x->ids), NO_ATTRS);
         count = add_op(x, &op_Unsqueeze, VALUES(count, add_ints(x, INTS(0))), NO_ATTRS);
         shape = add_concat(
@@ -169,11 +175,10 @@ static Value *add_slice(Tokens *x, const Node *n) {
 }
 
 static Value *add_attention(Tokens *x, const Node *n) {
-    Value *in[3];
-    for (int i = 0; i < COUNT_OF(in); i++)
-        in[i] = add_by_sequence(x, n->in[i], (Ints){n->in[i]->type.dims + 2, 2});
-    return add_reshape_like(x, add_op(x, n->op, (Values){in, COUNT_OF(in)}, node_attrs(n)),
-                            n->out[0]);
+    Value **in = COPY_ARRAY(x->tracer->arena, Value *, n->in, n->n_in);
+    for (int i = 0; i < n->n_in && i < BIAS_OPERAND; i++)
+        in[i] = add_by_sequence(x, in[i], (Ints){in[i]->type.dims + 2, 2});
+    return add_reshape_like(x, add_op(x, n->op, (Values){in, n->n_in}, node_attrs(n)), n->out[0]);
 }
 
 /* NULL if the op finds its result's shape itself. */
@@ -181,7 +186,7 @@ static Value *add_for_any_count(Tokens *x, const Node *n) {
     if (node_is(n, &op_reshape)) return add_reshape_like(x, n->in[0], n->out[0]);
     if (node_is(n, &op_expand)) return add_expand(x, n);
     if (node_is(n, &op_slice)) return add_slice(x, n);
-    if (node_is(n, &op_causal_attention)) return add_attention(x, n);
+    if (NODE_IS_ANY(n, &op_causal_attention, &op_cross_attention)) return add_attention(x, n);
     if (!node_is(n, &op_positions)) return NULL;
     return add_reshape_like(x, add_op(x, n->op, VALUES(x->ids), NO_ATTRS), n->out[0]);
 }
@@ -209,8 +214,7 @@ static Value *add_logits(Tokens *x, Value *logits) {
     return add_by_sequence(x, logits, INTS(type->dims[type->rank - 1]));
 }
 
-void free_token_count(Tracer *t) {
-    Module *m = t->builder.module;
+static void free_count(Tracer *t, Module *m, bool is_decoder) {
     Region *body = main_body(m);
     Tokens x = {.tracer = t,
                 .module = m,
@@ -224,7 +228,7 @@ void free_token_count(Tracer *t) {
         keep_within_table(&x, n);
         if (n->n_out && has_tokens(&x, n->out[0])) PUSH(t->arena, &on_tokens, n);
     }
-    replace_argument(&x, body);
+    if (is_decoder) replace_argument(&x, body);
     for (int i = 0; i < on_tokens.n; i++) {
         Node *n = on_tokens.at[i];
         t->node = x.site.before = n;
@@ -233,11 +237,28 @@ void free_token_count(Tracer *t) {
         if (general) value_replace(n->out[0], general);
     }
     x.site.before = NULL;
-    body->results.at[0] = add_logits(&x, body->results.at[0]);
+    if (is_decoder) body->results.at[0] = add_logits(&x, body->results.at[0]);
     for (int i = 0; i < on_tokens.n; i++)
         for (int k = 0; k < on_tokens.at[i]->n_out; k++) {
             Value *v = on_tokens.at[i]->out[k];
             v->type.dims[x.places[v->id].axis] = DIM_UNKNOWN;
         }
     module_resolve(m);
+}
+
+void free_token_count(Tracer *t) { free_count(t, t->builder.module, true); }
+
+static void count_as_tokens(Type *type) {
+    for (int axis = 0; axis < type->rank; axis++)
+        if (type->dims[axis] % MANY_ENCODED == 0)
+            type->dims[axis] = type->dims[axis] / MANY_ENCODED * MANY_TOKENS;
+}
+
+void free_encoded_length(Tracer *t, Module *m) {
+    Type *states = &main_body(m)->args.at[0]->type;
+    count_as_tokens(states);
+    EACH_NODE(n, main_body(m))
+        for (int i = 0; i < n->n_out; i++) count_as_tokens(&n->out[i]->type);
+    free_count(t, m, false);
+    states->dims[1] = DIM_UNKNOWN;
 }

@@ -153,6 +153,8 @@ static void trace_node(Tracer *t) {
         out[0] = trace_prefix(t);
     else if (kind == TRACED_FIELD && n->n_out == 1)
         out[0] = trace_on_fields(t);
+    if (!out[0] && (kind == TRACED_FIELD || kind == TRACED_TABLE) && n->n_out == 1)
+        out[0] = trace_on_tables(t);
     if (!out[0]) trace_plain(t);
     for (int i = 0; out[0] && i < n->n_out; i++) trace_bind(t, n->out[i], out[i]);
 }
@@ -186,6 +188,7 @@ Tracer *tracer_new(Module *sorted, Affine batch, Affine added, Affine past, Regi
                   .batch = batch,
                   .added = added,
                   .past = past,
+                  .encoded.is_unknown = true,
                   .longest = INT64_MAX};
     *source = COPY_ARRAY(a, Region, &entry->body, 1);
     EACH_NODE(n, *source) n->parent = *source;

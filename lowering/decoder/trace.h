@@ -15,6 +15,9 @@
  * tokens. It is also the longest sequence for which anything is proved. */
 enum { MANY_TOKENS = 16777213 };
 
+/* Likewise, another prime for the length of an encoder's output. */
+enum { MANY_ENCODED = 16777199 };
+
 /* A cache is [batch, heads, length, size]. */
 enum { CACHE_BATCH, CACHE_HEADS, CACHE_LENGTH, CACHE_SIZE, CACHE_RANK };
 
@@ -22,6 +25,7 @@ typedef struct {
     CarryPair names;
     Value *fresh; /* The rows that a run appends; NULL until they are met. */
     bool is_attended;
+    bool is_encoded; /* Its rows are not the tokens', but those of an encoder's output. */
 } Cache;
 
 /* Views only move these about, and Expand adds copies. */
@@ -40,6 +44,17 @@ typedef struct {
     int n_parts;
 } CacheView;
 
+/* A tensor whose elements depend on how far a key lies behind a query, or else on the key's
+ * position, and perhaps on one more index, such as the head. */
+typedef struct {
+    Value *values;     /* [TABLE_ROWS, columns], a row for each distance or position. */
+    Affine index;      /* Of each element among those, in order. */
+    const Field *mask; /* Optional: it has been added to them. */
+} Table;
+
+/* The most tokens of a sequence whose attention has a bias. */
+enum { TABLE_ROWS = 1 << 16 };
+
 typedef struct {
     Value *queries; /* [batch, heads, tokens, size] */
     Cache *keys;
@@ -48,14 +63,17 @@ typedef struct {
     const Field *visible; /* With the extent of the scores. */
     double hidden;        /* The highest that a mask makes, or adds to, a score that it hides. */
     bool is_masked;
+    Value *bias; /* Optional, as causal_attention takes it. */
+    bool bias_by_key;
     int64_t window; /* After the softmax. */
 } Scores;
 
 /* An op is traced by the rules for the last of these that is among its operands. */
 typedef enum {
-    TRACED_PLAIN,   /* A value of the new graph. */
-    TRACED_FIELD,   /* It has a value too, once an ordinary op has needed one. */
-    TRACED_PREFIX,  /* The first rows of a constant table, which is its value. */
+    TRACED_PLAIN,  /* A value of the new graph. */
+    TRACED_FIELD,  /* It has a value too, once an ordinary op has needed one. */
+    TRACED_PREFIX, /* The first rows of a constant table, which is its value. */
+    TRACED_TABLE,
     TRACED_PAST,    /* A cache as it comes in. */
     TRACED_CACHE,   /* With the new rows. */
     TRACED_SCORES,  /* Of queries against a cache. */
@@ -68,6 +86,7 @@ typedef struct {
     const Extent *extent; /* NULL if plain, or a past whose sizes are not declared. */
     Value *value;
     const Field *field;
+    const Table *table;
     const CacheView *view; /* Of a past too. */
     const Scores *scores;
 } Traced;
@@ -80,8 +99,8 @@ typedef struct {
 
 typedef struct Tracer Tracer;
 
-/* Makes attention from operands that are [batch, tokens, heads, size]. */
-typedef Value *AttentionMaker(Tracer *t, Value *q, Value *k, Value *v, Attrs attrs,
+/* Makes attention from operands that are [batch, tokens, heads, size], and any bias. */
+typedef Value *AttentionMaker(Tracer *t, Value *q, Value *k, Value *v, Value *bias, Attrs attrs,
                               const Cache *keys, const Cache *values);
 
 struct Tracer {
@@ -99,6 +118,8 @@ struct Tracer {
      * taken as at that run, and the lengths are narrowed to those that agree. Else 0. */
     int64_t present_past;
     bool is_padded; /* The mask may have zeros. */
+    Affine encoded; /* The length of an encoder's output; unknown without one. */
+    bool masks_encoded;
 
     VEC(Cache *) caches;
     CacheStart *starts; /* By value id; NULL if there is a past. */
@@ -199,7 +220,23 @@ const Field *apply_to_fields(Tracer *t, const OpDef *op, const Field *a, const F
 /* True where all the inequalities hold. */
 const Field *field_where(Tracer *t, const Extent *e, Inequalities rows);
 
+/* A mask of ones and zeros, which VAR_MASK stands for. */
+const Field *padding_field(Tracer *t, DType dtype, const Extent *e);
+
+/* ---- trace_tables.c */
+
+/* For an op with a table among its operands, or with fields that have the keys' axis and give no
+ * field. NULL for any other op, and if the result is no table. */
+Traced *trace_on_tables(Tracer *t);
+
+/* The table as [heads, TABLE_ROWS], for scores of that extent. */
+Value *table_as_bias(Tracer *t, const Traced *x, const Extent *scores, int64_t heads, bool *by_key);
+
 /* ---- trace_attention.c */
+
+/* A key is hidden if its score is lowered by so much, as by -10000 in any float type. Its weight is
+ * then 0 in f32, unless the scores differ by thousands. */
+#define HIDDEN_SCORE (-9000.0)
 
 /* For an op with a past, a cache, scores or weights among its operands. */
 Traced *trace_on_cache(Tracer *t);
@@ -231,3 +268,7 @@ bool trace_attention_op(Tracer *t, Traced **out);
 /* For a graph that was traced with MANY_TOKENS, whose one argument is the ids and whose one result
  * the logits. Proves that only attention mixes tokens, and makes it a canonical decoder. */
 void free_token_count(Tracer *t);
+
+/* For a graph whose one argument is an encoder's output. Proves that no op mixes its rows, and lets
+ * it take any number. */
+void free_encoded_length(Tracer *t, Module *m);

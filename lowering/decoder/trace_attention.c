@@ -3,11 +3,8 @@
 
 #include "lowering/decoder/trace.h"
 #include "lowering/fuse/recognise.h"
+#include "ops/compose.h"
 #include "ops/half.h"
-
-/* A key is hidden if its score is lowered by so much, as by -10000 in any float type. Its weight is
- * then 0 in f32, unless the scores differ by thousands. */
-static const double HIDDEN_SCORE = -9000;
 
 #define NOT_ATTENTION "does something with a cache that attention does not"
 #define NOT_CAUSAL "its mask is not causal, or causal with a window"
@@ -15,6 +12,10 @@ static const double HIDDEN_SCORE = -9000;
 static Traced *copy_of(Tracer *t, const Traced *x) { return COPY_ARRAY(t->arena, Traced, x, 1); }
 
 static Affine total_length(const Tracer *t) { return affine_add(t->past, 1, t->added); }
+
+static Affine key_count(const Tracer *t, const Cache *cache) {
+    return cache->is_encoded ? t->encoded : total_length(t);
+}
 
 /* ---- The cache */
 
@@ -37,14 +38,15 @@ Traced *cache_append(Tracer *t, Cache *cache, DType dtype, Value *fresh) {
     trace_require(t, fresh->type.dtype == dtype && (dtype == DTYPE_F32 || dtype_is_half(dtype)),
                   "pages hold f32, f16 or bf16");
     if (t->added.is_unknown) t->added = e.dims[CACHE_LENGTH];
+    cache->is_encoded = affine_equal(e.dims[CACHE_LENGTH], t->encoded);
     trace_require(t,
                   affine_equal(e.dims[CACHE_BATCH], t->batch) &&
-                      affine_equal(e.dims[CACHE_LENGTH], t->added) &&
+                      (cache->is_encoded || affine_equal(e.dims[CACHE_LENGTH], t->added)) &&
                       affine_is_constant(e.dims[CACHE_HEADS]) &&
                       affine_is_constant(e.dims[CACHE_SIZE]) && type_elements(&fresh->type) > 0,
                   "does not add a row for each token to a cache [batch, heads, length, size]");
     cache->fresh = fresh;
-    e.dims[CACHE_LENGTH] = total_length(t);
+    e.dims[CACHE_LENGTH] = key_count(t, cache);
     CacheView view = {.cache = cache, .scale = 1};
     add_part(t, &view, (AxisPart){.role = PART_BATCH, .length = e.dims[CACHE_BATCH]});
     add_part(t, &view, (AxisPart){.role = PART_HEADS, .length = e.dims[CACHE_HEADS]});
@@ -133,9 +135,10 @@ static void check_matrices(Tracer *t, const Extent *rows, const Traced *cache,
     const int rank = rows->rank;
     trace_require(t, rank >= 2 && cache->extent->rank >= 2, NOT_ATTENTION);
     const Affine size = affine_constant(cache->view->cache->fresh->type.dims[CACHE_SIZE]);
+    const Affine keys = key_count(t, cache->view->cache);
     Extent wanted = *rows, wide;
-    wanted.dims[rank - 2] = keys_are_inner ? size : total_length(t);
-    wanted.dims[rank - 1] = keys_are_inner ? total_length(t) : size;
+    wanted.dims[rank - 2] = keys_are_inner ? size : keys;
+    wanted.dims[rank - 1] = keys_are_inner ? keys : size;
     const Affine *own = &cache->extent->dims[cache->extent->rank - 2];
     trace_require(t,
                   extent_broadcast(cache->extent, &wanted, &wide) && extent_equal(&wide, &wanted) &&
@@ -172,7 +175,7 @@ static Scores scores_of(const Tracer *t, const Traced *x) {
 Traced *scores_new(Tracer *t, Value *queries, const Traced *transposed_keys) {
     Extent e = extent_of(t, traced_plain(t, queries));
     check_matrices(t, &e, transposed_keys, true);
-    e.dims[e.rank - 1] = total_length(t);
+    e.dims[e.rank - 1] = key_count(t, transposed_keys->view->cache);
     Scores s = {.keys = transposed_keys->view->cache,
                 .scale = transposed_keys->view->scale,
                 .visible = field_where(t, &e, EVERYWHERE),
@@ -181,8 +184,9 @@ Traced *scores_new(Tracer *t, Value *queries, const Traced *transposed_keys) {
     trace_require(t, wide->type.dtype == DTYPE_F32, "attention on pages is in f32");
     for (Value *x; (x = match_scaled(wide->def, &s.scale));) wide = x;
     const int64_t *fresh = s.keys->fresh->type.dims;
-    s.queries = build_reshape(&t->builder, wide,
-                              INTS(fresh[CACHE_BATCH], -1, fresh[CACHE_LENGTH], fresh[CACHE_SIZE]));
+    s.queries =
+        build_reshape(&t->builder, wide,
+                      INTS(fresh[CACHE_BATCH], -1, typed_length(t, t->added), fresh[CACHE_SIZE]));
     return with_scores(t, &(Traced){.kind = TRACED_SCORES, .dtype = queries->type.dtype}, &s);
 }
 
@@ -191,12 +195,13 @@ Traced *scores_times(Tracer *t, const Traced *scores, double factor) {
     trace_require(t, factor > 0 && isfinite(factor), "scales the scores by no positive number");
     *(s.softcap != 0 ? &s.softcap : &s.scale) *= factor;
     s.hidden *= factor;
+    if (s.bias) s.bias = build_with(&t->builder, &op_Mul, s.bias, factor);
     return with_scores(t, scores, &s);
 }
 
 Traced *scores_tanh(Tracer *t, const Traced *scores) {
     Scores s = scores_of(t, scores);
-    trace_require(t, !s.is_masked && s.softcap == 0, NOT_ATTENTION);
+    trace_require(t, !s.is_masked && !s.bias && s.softcap == 0, NOT_ATTENTION);
     s.softcap = 1;
     return with_scores(t, scores, &s);
 }
@@ -223,8 +228,19 @@ static double highest_number(const Tracer *t, const Field *mask, bool with_zeros
     return highest;
 }
 
+static Traced *scores_bias(Tracer *t, const Traced *scores, const Traced *table, double sign) {
+    Scores s = scores_of(t, scores);
+    trace_require(t, !s.bias && !s.keys->is_encoded, "attention on pages takes no such bias");
+    s.bias =
+        table_as_bias(t, table, scores->extent, s.queries->type.dims[CACHE_HEADS], &s.bias_by_key);
+    if (sign < 0) s.bias = build1(&t->builder, &op_Neg, s.bias);
+    return with_scores(t, scores, &s);
+}
+
 Traced *scores_add(Tracer *t, const Traced *scores, const Traced *mask) {
-    const Field *terms = field_behind(t, mask);
+    if (mask->table && !mask->table->mask) return scores_bias(t, scores, mask, 1);
+    if (mask->table) scores = scores_bias(t, scores, mask, 1);
+    const Field *terms = mask->table ? mask->table->mask : field_behind(t, mask);
     const double hidden = highest_number(t, terms, false);
     const Field *zero = field_of(&t->lengths, terms->dtype, &(Extent){0}, (Piece){0});
     return scores_hide(t, scores, apply_to_fields(t, &op_Equal, terms, zero), hidden);
@@ -265,6 +281,7 @@ static int64_t find_window(const Tracer *t, const Field *visible) {
     const Affine behind = distance_behind(t, &visible->extent);
     const Affine is_token = affine_plus(affine_variable(VAR_MASK), -1);
     trace_require(t, !may_be(t, visible, true, INEQUALITIES(affine_opposite(behind))), NOT_CAUSAL);
+    trace_require(t, t->is_padded || !visible->reads_mask, NOT_CAUSAL);
     trace_require(t,
                   !t->is_padded ||
                       (visible->reads_mask && reads_own_key(t, visible) &&
@@ -283,10 +300,24 @@ static int64_t find_window(const Tracer *t, const Field *visible) {
     return window;
 }
 
+static void check_encoder_mask(const Tracer *t, const Field *visible) {
+    const Affine is_token = affine_plus(affine_variable(VAR_MASK), -1);
+    const Affine key = extent_index(&visible->extent, visible->extent.rank - 1);
+    const bool hides_padding = visible->reads_mask && affine_equal(visible->mask_index, key) &&
+                               !may_be(t, visible, true, INEQUALITIES(affine_opposite(is_token)));
+    trace_require(t,
+                  (hides_padding || !t->masks_encoded) &&
+                      !may_be(t, visible, false, INEQUALITIES(is_token)),
+                  "its mask does not hide just the encoder's padding");
+}
+
 Traced *scores_softmax(Tracer *t, const Traced *scores) {
     Scores s = scores_of(t, scores);
     trace_require(t, s.hidden <= HIDDEN_SCORE, "its mask changes scores that it does not hide");
-    s.window = find_window(t, s.visible);
+    if (s.keys->is_encoded)
+        check_encoder_mask(t, s.visible);
+    else
+        s.window = find_window(t, s.visible);
     Traced *weights = with_scores(t, scores, &s);
     weights->kind = TRACED_WEIGHTS;
     return weights;
@@ -310,9 +341,10 @@ Value *weigh_values(Tracer *t, const Traced *weights, const Traced *values) {
     keys->is_attended = cache->is_attended = true;
     const double scale = s->softcap != 0 ? s->scale * s->softcap : s->scale;
     Value *y = t->make_attention(
-        t, by_token(b, s->queries), by_token(b, keys->fresh), by_token(b, cache->fresh),
+        t, by_token(b, s->queries), by_token(b, keys->fresh), by_token(b, cache->fresh), s->bias,
         ATTRS(FLOAT_ATTR("scale", scale), INT_ATTR("window", s->window),
-              FLOAT_ATTR("softcap", s->softcap), INT_ATTR("cache", k->dtype)),
+              FLOAT_ATTR("softcap", s->softcap), INT_ATTR("cache", k->dtype),
+              INT_ATTR("bias_by_key", s->bias_by_key)),
         keys, cache);
     const Extent *e = weights->extent;
     Type shape = {.rank = e->rank};
@@ -399,6 +431,9 @@ static Traced *on_scores(Tracer *t, int own) {
     if (scales(t, own, &number)) return scores_times(t, x, number);
     if (node_is(n, &op_Tanh)) return scores_tanh(t, x);
     if (node_is(n, &op_Add)) return scores_add(t, x, operand_at(t, 1 - own));
+    if (node_is(n, &op_Sub) && own == 0 && operand_at(t, 1)->table &&
+        !operand_at(t, 1)->table->mask)
+        return scores_bias(t, x, operand_at(t, 1), -1);
     if (node_is(n, &op_Where) && own > 0) return scores_choose(t, own);
     if (node_is(n, &op_Max) && n->n_in == 2 && is_scalar(t, operand_at(t, 1 - own), rank, &number))
         return scores_hide(t, x, field_where(t, x->extent, EVERYWHERE), number);

@@ -58,6 +58,16 @@ const Field *field_where(Tracer *t, const Extent *e, Inequalities rows) {
     return field_end(f);
 }
 
+const Field *padding_field(Tracer *t, DType dtype, const Extent *e) {
+    const Affine is_token = affine_plus(affine_variable(VAR_MASK), -1);
+    Field *f = field_begin(&t->lengths, dtype, e);
+    field_add(&t->lengths, f, piece_of_one(dtype), INEQUALITIES(is_token));
+    field_add(&t->lengths, f, (Piece){0}, INEQUALITIES(affine_opposite(is_token)));
+    f->reads_mask = true;
+    f->mask_index = extent_flat_index(e);
+    return field_end(f);
+}
+
 /* ---- Views */
 
 static void squeeze_extent(Tracer *t, const Extent *from, Extent *out) {

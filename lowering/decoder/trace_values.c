@@ -51,10 +51,11 @@ bool decide(Tracer *t, Affine form) {
 
 int64_t typed_length(const Tracer *t, Affine form) {
     if (affine_is_constant(form)) return form.constant;
-    const int64_t times = form.of[VAR_TOKENS];
-    form.of[VAR_TOKENS] = 0;
+    const Variable length = form.of[VAR_ENCODED] ? VAR_ENCODED : VAR_TOKENS;
+    const int64_t times = form.of[length];
+    form.of[length] = 0;
     trace_require(t, affine_is(form, 0) && times == (int32_t)times, FOLLOWS_LENGTH);
-    return times * MANY_TOKENS;
+    return times * (length == VAR_TOKENS ? MANY_TOKENS : MANY_ENCODED);
 }
 
 static Type typed_shape(const Tracer *t, DType dtype, const Extent *e) {
@@ -70,9 +71,13 @@ Extent extent_of(Tracer *t, const Traced *x) {
     trace_require(t, type->rank <= MAX_FIELD_RANK, "has too many axes to follow");
     Extent e = {.rank = type->rank};
     for (int axis = 0; axis < e.rank; axis++) {
-        bool counts_tokens = !t->present_past && type->dims[axis] % MANY_TOKENS == 0;
-        if (counts_tokens) e.dims[axis].of[VAR_TOKENS] = type->dims[axis] / MANY_TOKENS;
-        if (!counts_tokens) e.dims[axis].constant = type->dims[axis];
+        const int64_t length = type->dims[axis];
+        if (!t->present_past && length % MANY_TOKENS == 0)
+            e.dims[axis].of[VAR_TOKENS] = length / MANY_TOKENS;
+        else if (t->encoded.of[VAR_ENCODED] && length % MANY_ENCODED == 0)
+            e.dims[axis].of[VAR_ENCODED] = length / MANY_ENCODED;
+        else
+            e.dims[axis].constant = length;
     }
     return e;
 }

@@ -47,7 +47,7 @@ static Profile profile(const Lowering *l, const bool *constants, NodeVec nodes) 
         p.seconds[i + 1] = p.seconds[i] + op_seconds(op_cost(&model, constants, nodes.at[i]), 1);
         p.weights[i + 1] = p.weights[i];
         /* Attention's pages or carried cache must stay where they are, just as a weight must. */
-        bool keeps_cache = node_is(nodes.at[i], &op_paged_attention) ||
+        bool keeps_cache = node_has(nodes.at[i], OP_PAGED) ||
                            (l->options->carry.n && node_is(nodes.at[i], &op_attention));
         p.large[i + 1] = p.large[i] + keeps_cache * LARGE_WEIGHT_BYTES;
         node_dependencies(scratch, nodes.at[i], &uses);

@@ -131,11 +131,13 @@ static void adjust_attention(const Node *n, const Tiles *t, OpWork *w) {
     const Type *q = &t->in[0];
     const int64_t columns = q->dims[q->rank - 1] + t->out.dims[t->out.rank - 1];
     w->steps += TRANSCENDENTAL_STEPS * w->flops / 2 / (double)columns; /* For each score. */
-    if (!node_is(n, &op_paged_attention)) return;
+    if (!node_has(n, OP_PAGED)) return;
+    const double cached = node_is(n, &op_cross_attention)
+                              ? elements(q) + elements(&t->out)
+                              : elements(&t->in[1]) + elements(&t->in[2]);
     const double sequences = fmin(1, USUAL_SEQUENCES / (double)q->dims[1]);
     const DType cache = (DType)node_int(n, "cache", DTYPE_F16);
-    w->weight_bytes +=
-        USUAL_CONTEXT * sequences * (elements(&t->in[1]) + elements(&t->in[2])) * dtype_size(cache);
+    w->weight_bytes += USUAL_CONTEXT * sequences * cached * dtype_size(cache);
 }
 
 /* Of a product's weights, the most that it reads: of experts, only those that are chosen. */
@@ -192,7 +194,8 @@ OpWork op_work(const bool *constants, const Node *n, int device) {
     w.rows = t.out.rank ? (double)dims_product(t.out.dims, 0, t.out.rank - 1) : 1;
     if (NODE_IS_ANY(n, &op_conv, &op_fused_conv, &op_integer_conv, &op_fused_integer_conv))
         adjust_conv(constants, n, &t, &w);
-    if (NODE_IS_ANY(n, &op_attention, &op_block_attention, &op_paged_attention))
+    if (NODE_IS_ANY(n, &op_attention, &op_block_attention, &op_paged_attention,
+                    &op_cross_attention))
         adjust_attention(n, &t, &w);
     return w;
 }

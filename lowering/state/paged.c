@@ -4,14 +4,17 @@
 #include "lowering/graph.h"
 #include "ops/build.h"
 
-static bool has_op(const Module *m, const OpDef *op) {
-    EACH_NESTED_NODE(n, main_body(m))
-        if (node_is(n, op)) return true;
+bool is_canonical_decoder(const Module *source) {
+    EACH_NESTED_NODE(n, main_body(source))
+        if (node_is(n, &op_causal_attention)) return true;
     return false;
 }
 
-bool is_canonical_decoder(const Module *source) { return has_op(source, &op_causal_attention); }
-bool is_step_program(const Module *m) { return has_op(m, &op_paged_attention); }
+bool is_step_program(const Module *m) {
+    EACH_NESTED_NODE(n, main_body(m))
+        if (node_has(n, OP_PAGED)) return true;
+    return false;
+}
 
 static Status check_decoder(Arena *a, const Module *m) {
     const Region *body = main_body(m);
@@ -67,15 +70,20 @@ Status make_step_program(Arena *a, const Module *decoder, Module **out) {
 
     Site site = {.region = body, .before = body->first, .origin = origin_new(m, entry->loc)};
     Value *positions = add_positions(m, site, places);
+    Value *encoded = NULL;
     int layer = 0;
     EACH_NODE_SAFE(n, body) {
         if (node_is(n, &op_positions)) {
             value_replace(n->out[0], positions);
             node_unlink(n);
         }
+        if (node_is(n, &op_cross_attention)) {
+            if (!encoded) encoded = region_add_arg(m, body, &places_type, ENCODED_INPUT);
+            node_insert_operand(m, n, 1, encoded);
+        }
         if (!node_is(n, &op_causal_attention)) continue;
         n->op = &op_paged_attention;
-        node_insert_operand(m, n, n->n_in, places);
+        node_insert_operand(m, n, 3, places);
         node_set_attr(a, n, INT_ATTR("layer", layer++));
     }
     module_resolve(m);
@@ -87,4 +95,35 @@ Status make_step_program(Arena *a, const Module *decoder, Module **out) {
     body->results.n = entry->result_names.n = 1;
     entry->result_names.at[0] = "logits";
     return STATUS_OK;
+}
+
+static Value *add_write(Module *m, const Node *reader, Value *const *keys, Value *places) {
+    const Layout *layout = reader->out[0]->layout;
+    int64_t *splits = NEW_ARRAY(m->arena, int64_t, 2 * MAX_MESH_DIMS);
+    int n = 0;
+    for (int d = 0; d < layout->mesh->n_dims; d++) {
+        const Split s = layout->splits[d].kind == SPLIT_AXIS ? layout->splits[d] : (Split){0};
+        splits[n++] = s.outer, splits[n++] = s.inner;
+    }
+    const int64_t layer = node_int(reader, "layer", 0);
+    const Site end = {.region = main_body(m), .origin = origin_new(m, FILE_LOC(m->path))};
+    return add_op(m, end, &op_write_pages, VALUES(keys[2 * layer], keys[2 * layer + 1], places),
+                  ATTRS(INT_ATTR("layer", layer), INT_ATTR("cache", node_int(reader, "cache", 0)),
+                        STRING_ATTR("mesh", arena_strdup(m->arena, layout->mesh->name)),
+                        INTS_ATTR("splits", splits, n)));
+}
+
+Module *make_encoder_program(Arena *a, const Module *keys, const Module *lowered_step) {
+    Module *m = module_clone(a, keys);
+    Func *entry = module_main(m);
+    const ValueVec given = entry->body.results;
+    const Type type = {.dtype = DTYPE_I32, .rank = 2, .dims = {DIM_UNKNOWN, PLACE_FIELDS}};
+    Value *places = region_add_arg(m, &entry->body, &type, ENCODER_PLACES_INPUT);
+    entry->body.results = (ValueVec){0};
+    for (int f = 0; f < lowered_step->funcs.n; f++)
+        EACH_NODE(n, &lowered_step->funcs.at[f]->body)
+            if (node_is(n, &op_cross_attention))
+                PUSH(a, &entry->body.results, add_write(m, n, given.at, places));
+    entry->result_names.n = entry->body.results.n;
+    return m;
 }

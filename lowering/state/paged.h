@@ -19,7 +19,10 @@
  * The ranks remember each page's predecessor, so sequences that share a prefix share a chain of
  * full pages. Nothing is ever cleared: to reuse a page, or to take tokens back, just write those
  * positions again. A step that fails writes nowhere but at its own tokens' places. Those are then
- * undefined, as are the results of later steps that read them. */
+ * undefined, as are the results of later steps that read them.
+ *
+ * A decoder with `cross_attention` also takes `%encoded: i32[tokens,4]`: for each token, the last
+ * place of another chain, which a run of the encoder program has written. */
 #pragma once
 
 #include "ir/ir.h"
@@ -28,9 +31,17 @@
 /* Whether @main has a `causal_attention`. */
 bool is_canonical_decoder(const Module *source);
 
-/* Whether @main has a `paged_attention`. Such a program has no batch to split. */
+/* Whether @main has an op on pages. Such a program has no batch to split. */
 bool is_step_program(const Module *m);
 
 /* A new source module in `a`, to which the caller may append. The decoder's input is @main's first,
  * whatever its name, and its logits are the first result. Other inputs must have defaults. */
 Status make_step_program(Arena *a, const Module *decoder, Module **out);
+
+#define ENCODED_INPUT "encoded"
+#define ENCODER_PLACES_INPUT "meshc.places"
+
+/* `keys` gives the keys and values of each cross-attention in turn, as f32[1,length,heads,size].
+ * Its encoder program, in `a`, also takes a TokenPlace for each of that length, and writes them
+ * there, on the ranks where the lowered step program reads them. */
+Module *make_encoder_program(Arena *a, const Module *keys, const Module *lowered_step);

@@ -25,7 +25,7 @@ static void mark_needed_whole(Chooser *c) {
     ValueVec uses = {0};
     c->needed_whole = NEW_ARRAY(scratch, bool, c->module->n_nodes);
     for (Node *n = main_body(c->module)->last; n; n = n->prev) {
-        c->needed_whole[n->id] |= node_is(n, &op_paged_attention);
+        c->needed_whole[n->id] |= node_has(n, OP_PAGED);
         if (!c->needed_whole[n->id]) continue;
         node_dependencies(scratch, n, &uses);
         for (int i = 0; i < uses.n; i++)

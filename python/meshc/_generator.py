@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, SupportsIndex, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ._errors import NoticeWarning, RanksLostError, UsageError
 from ._options import RunOptions, wants_notices
@@ -88,15 +88,19 @@ def _request(
     *,
     end_tokens: Prompt = (),
     logit_bias: Mapping[int, float] | None = None,
+    encoder_inputs: Mapping[str, ArrayLike] | None = None,
     **settings: Any,
-) -> dict[str, NDArray[Any]]:
+) -> dict[str, Any]:
     """The ranks check the values."""
-    feed: dict[str, NDArray[Any]] = {
+    feed: dict[str, Any] = {
         "ids": _integers("a prompt", prompt),
         "end_tokens": _integers("end_tokens", end_tokens),
         "biased_tokens": _integers("the keys of logit_bias", logit_bias or {}),
         "logit_bias": _reals("each logit_bias", (logit_bias or {}).values()),
     }
+    if not isinstance(encoder_inputs, Mapping | None):
+        raise UsageError('encoder_inputs must map names to arrays, as in {"input_ids": [37, 1]}')
+    feed |= {f"encoder.{name}": value for name, value in (encoder_inputs or {}).items()}
     if settings.get("seed") is None:
         settings["seed"] = secrets.randbits(63)
     for name, value in settings.items():
@@ -197,6 +201,7 @@ class Generator:
     Args:
         model: A GGUF file, a Hugging Face folder, an ONNX decoder, or a plan of one.
         ranks, threads, split, mesh, quantize, activations: As for InferenceSession.
+        encoder: The ONNX file of the decoder's encoder. Each prompt then has `encoder_inputs`.
         draft: A smaller model with the same tokens, or "lookup", for speculative decoding.
         options: Further words of meshc's command line, such as ["--memory-limit", "4G"].
     """
@@ -217,6 +222,7 @@ class Generator:
         mesh: str | os.PathLike[str] | None = None,
         quantize: str | None = None,
         activations: str | None = None,
+        encoder: str | os.PathLike[str] | None = None,
         draft: str | os.PathLike[str] | None = None,
         options: Sequence[str | int | os.PathLike[str]] = (),
     ) -> None:
@@ -230,6 +236,7 @@ class Generator:
             "--mesh": mesh and os.fspath(mesh),
             "--quantize": quantize,
             "--activations": activations,
+            "--encoder": encoder and os.fspath(encoder),
             "--draft": draft and os.fspath(draft),
         }
         self._path = os.fspath(model)
@@ -280,6 +287,7 @@ class Generator:
         self,
         prompt: Prompt,
         *,
+        encoder_inputs: Mapping[str, ArrayLike] | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -300,6 +308,8 @@ class Generator:
         outside the vocabulary, or does not fit into the context together with `max_tokens`.
 
         Args:
+            encoder_inputs: By name, for a batch of 1, whose axis may be left out. So may an
+                attention_mask of ones.
             max_tokens: By default, as many as the context has room for.
             temperature: 0 takes the likeliest token. That is the default, or 1 with a filter.
             top_k, top_p, min_p: Filters, which act in this order, after the temperature.
@@ -315,6 +325,7 @@ class Generator:
         """
         feed = _request(
             prompt,
+            encoder_inputs=encoder_inputs,
             max_tokens=max_tokens,
             temperature=temperature,
             top_k=top_k,
@@ -343,9 +354,18 @@ class Generator:
         return streams
 
     def generate(self, prompts: Iterable[Prompt], **settings: Any) -> list[list[Token]]:
-        """The new tokens for each of the prompts, which run together. Takes stream's settings."""
+        """The new tokens for each of the prompts, which run together. Takes stream's settings.
+
+        `encoder_inputs` may also be a list, with those of each prompt.
+        """
         settings["end_tokens"] = _integers("end_tokens", settings.get("end_tokens", ()))
-        streams = self._open([_request(prompt, **settings) for prompt in prompts])
+        prompts, inputs = list(prompts), settings.pop("encoder_inputs", None)
+        if not isinstance(inputs, Sequence):
+            inputs = [inputs] * len(prompts)
+        if len(inputs) != len(prompts):
+            raise UsageError(f"got {len(prompts)} prompts, but {len(inputs)} encoder_inputs")
+        pairs = zip(prompts, inputs, strict=True)
+        streams = self._open([_request(p, encoder_inputs=own, **settings) for p, own in pairs])
         try:
             return [list(stream) for stream in streams]
         finally:

@@ -98,7 +98,7 @@ def test_a_cache_that_is_cut_short_is_right(generate, options):
 
 @pytest.mark.parametrize(
     ("style", "options"),
-    [({"alibi": True}, {}), ({"soften_after": 12}, {"n": 3, "split": "pipeline"})],
+    [({"bias": "distance and key"}, {}), ({"soften_after": 12}, {"n": 3, "split": "pipeline"})],
 )
 def test_other_uses_of_the_length_are_slow_but_right(generate, style, options):
     assert_greedy(generate, decoder(**style), count=20, notice=SLOW, **options)

@@ -117,6 +117,8 @@ class Conversation:
         (4, "pipeline=2,data=2", {"masking": "flat", "positions": "prefix"}),
         (1, "auto", {"masking": "scatter", "positions": "slice"}),
         (1, "auto", {"attention": "Attention", "kv_heads": 2}),
+        (1, "auto", {"bias": "distance"}),
+        (2, "tensor", {"bias": "buckets"}),
     ],
 )
 def test_batches_of_conversations(take_steps, rng, ranks, split, style):

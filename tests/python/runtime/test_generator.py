@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 
+from encoder_decoders import Reference, decoder, encoder
 from harness import DEADLINE, SHARED_MACHINE, wait_until
 from language_models import random_model, softmax
 from staged import NEEDS_OWN_PROCESS, import_staged, is_rank, processes_on, run_in_own_process
@@ -246,3 +247,23 @@ def test_ranks_that_die_start_again(meshc, tmp_path):
     with pytest.raises(meshc.UsageError, match="closed"):
         doomed.stream([1])
     assert not processes_on(folder)
+
+
+def test_each_prompt_has_its_own_encoder_inputs(meshc, tmp_path):
+    paths = tmp_path / "encoder.onnx", tmp_path / "decoder.onnx"
+    for path, model in zip(paths, (encoder(), decoder()), strict=True):
+        path.write_bytes(model.SerializeToString())
+    inputs = [
+        {"input_ids": np.arange(40)[None]},
+        {"input_ids": np.array([[7, 8, 9]]), "attention_mask": np.array([[1, 1, 0]])},
+    ]
+    expected = [Reference(*paths).greedy(own, [0], 8)[0] for own in inputs]
+    with meshc.Generator(paths[1], encoder=paths[0], threads=1) as pair:
+        assert pair.generate([[0], [0]], encoder_inputs=inputs, max_tokens=8) == expected
+        stream = pair.stream([0], encoder_inputs={"input_ids": list(range(40))}, max_tokens=8)
+        assert list(stream) == expected[0]
+        with pytest.raises(meshc.RefusedError, match='"input_ids" is missing'):
+            pair.stream([0])
+        with pytest.raises(meshc.UsageError, match="1 prompts, but 2 encoder_inputs"):
+            pair.generate([[0]], encoder_inputs=inputs)
+        assert pair.counters().pages_in_use == 0

@@ -27,7 +27,7 @@ class Style:
     sees: Callable | None = None  # From a graph, queries and keys to the mask.
     window: int = 0  # The mask hides keys that lie further back.
     softcap: float = 0
-    alibi: bool = False  # The mask differs for every key.
+    bias: str = ""  # Of the scores; see `Body.biased`.
     trim: int = 0  # The cache keeps only so many.
     rescale_after: int = 0  # Beyond this length, an If scales the queries.
     soften_after: int = 0  # Beyond this length, the scores are scaled.
@@ -223,6 +223,36 @@ class Body:
             return self.assigned(causal, g.Where(padding, self.lowest, causal))
         return g.Where(g.And(self.seen(), self.real()), zero, self.lowest)
 
+    def buckets(self):
+        """As T5's: a learned number for each head, and for ever wider ranges of distances."""
+        g, near = self.g, 4
+        behind = g.Neg(g.Min(g.Neg(self.behind()), ZERO))
+        far = g.Log(g.Div(g.Cast(behind, to=TensorProto.FLOAT), np.float32(near)))
+        far = g.Add(g.Cast(g.Mul(far, np.float32(1.7)), to=TensorProto.INT64), np.int64(near))
+        if self.style.quirk != "buckets run out":
+            far = g.Min(far, np.int64(7))
+        rows = g.Where(g.Less(behind, np.int64(near)), behind, far)
+        table = self.number(3 * np.random.default_rng(2).standard_normal((8, self.style.heads)))
+        bias = g.Unsqueeze(g.Transpose(g.Gather(table, rows), perm=[2, 0, 1]), ints(0))
+        return g.Slice(bias, self.listed(g.Neg(self.length)), END, ints(2))
+
+    def biased(self, scores):
+        """ALiBi by "distance", or by "keys" as BLOOM's; and two that are no such thing."""
+        g, bias = self.g, self.style.bias
+        if bias == "keys":
+            slopes = self.number(0.7 ** np.arange(self.style.heads)[:, None])
+            keys = g.Sub(g.CumSum("attention_mask", ONE), ONE)
+            keys = g.Cast(g.Unsqueeze(keys, ints(1)), to=self.element)
+            both = g.Add(scores, g.Unsqueeze(g.Mul(slopes, keys), ints(2)))
+            return g.Mul(both, self.number(0.5))
+        steps = self.behind()
+        if bias == "distance and key":
+            steps = g.Sub(steps, self.keys)
+        steps = g.Cast(steps, to=self.element)
+        if bias == "distance times key":
+            steps = g.Mul(steps, g.Cast(self.keys, to=self.element))
+        return g.Sub(scores, g.Mul(steps, self.number(0.1)))
+
     def masked(self, scores):
         g, style = self.g, self.style
         if style.softcap:
@@ -233,8 +263,10 @@ class Body:
             scores = g.Div(scores, g.Sqrt(g.Cast(excess, to=self.element)))
         if style.trim:
             return scores
-        if style.alibi:
-            scores = g.Sub(scores, g.Mul(g.Cast(self.behind(), to=self.element), self.number(0.1)))
+        if style.bias == "buckets":
+            return g.Add(scores, g.Add(self.buckets(), self.mask()))
+        if style.bias:
+            scores = self.biased(scores)
         if style.masking not in ("where", "table"):
             return g.Add(scores, self.mask())
         padding = g.Where(self.real(), self.number(0), self.lowest)

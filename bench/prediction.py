@@ -4,8 +4,8 @@
     python bench/prediction.py --links memory --models minilm heat
 
 Two ranks of one thread run each split that `auto` compares: on shared memory, and on two pretend
-hosts (tests/hosts.sh). Each round probes anew, predicts, and takes the median of a turn of runs.
-A cell has the best round's milliseconds, and the error of the best round's prediction: a shared
+hosts (tests/hosts.sh). Each round probes anew, predicts, and times a turn of runs. A cell has the
+best and the median milliseconds, and the error of the least prediction against the best: a shared
 machine's speed drifts by more than the model errs.
 """
 
@@ -93,10 +93,11 @@ def model_words(name: str, cache: Path) -> list[str]:
 
 @dataclass
 class Times:
-    """Of one model, by split: the least milliseconds of any round."""
+    """Of one model, by split: the least milliseconds of any round, and each round's median."""
 
     predicted: dict[str, float] = field(default_factory=dict)
     measured: dict[str, float] = field(default_factory=dict)
+    medians: dict[str, list[float]] = field(default_factory=dict)
 
     def add_round(self, words: list[str], config: Path) -> None:
         model, options = Path(words[0]), [*words[1:], *JOB, "--mesh", config, "--random-inputs"]
@@ -105,7 +106,8 @@ class Times:
             runs = max(2, int(TURN_MS / ms))
             timing = time_meshc(model, *options, "--split", split, iterations=runs)
             self.predicted[split] = min(ms, self.predicted.get(split, inf))
-            self.measured[split] = min(timing.median_ms, self.measured.get(split, inf))
+            self.measured[split] = min(timing.best_ms, self.measured.get(split, inf))
+            self.medians.setdefault(split, []).append(timing.median_ms)
 
     def errors(self) -> dict[str, float]:
         return {split: self.predicted[split] / ms - 1 for split, ms in self.measured.items()}
@@ -113,7 +115,11 @@ class Times:
     def cells(self) -> list[str]:
         ms, errors = self.measured, self.errors()
         taken = min(self.predicted, key=self.predicted.__getitem__)  # As `auto` chooses.
-        cells = [f"{ms[s]:.1f} ({errors[s]:+.0%})" if s in ms else "" for s in SPLITS]
+        known = {
+            s: f"{ms[s]:.1f} ({statistics.median(self.medians[s]):.1f}), {errors[s]:+.0%}"
+            for s in ms
+        }
+        cells = [known.get(split, "") for split in SPLITS]
         return [*cells, taken, f"{ms[taken] / min(ms.values()) - 1:+.0%}"]
 
 

@@ -9,7 +9,7 @@
 #include "launcher/comm/exchange.h"
 
 /* Messages grow until one takes this long, or is as large as most that models send. */
-static const double MESSAGE_MS = 5, LATENCIES_PER_MESSAGE = 20;
+static const double MESSAGE_MS = 5, LATENCIES_PER_MESSAGE = 40;
 enum { FIRST_BYTES = 4 << 10, HOST_BYTES = 512 << 10, NETWORK_BYTES = 8 << 20 };
 enum { RESULT_BYTES = 1 << 20 };
 enum { MIN_SAMPLES = 3, MAX_SAMPLES = 32 };
@@ -28,7 +28,7 @@ typedef struct {
     int most_bytes;
 } Pair;
 
-/* Each rank's own clock, which is why a sample has two exchanges: they may take turns to wait. */
+/* A sample has two exchanges, since the ranks may take turns to wait for each other. */
 static Status time_two_exchanges(const Pair *p, int bytes, double *each_ms) {
     const int sent = p->sends ? bytes : 0, received = p->receives ? bytes : 0;
     *each_ms = 0;
@@ -37,18 +37,22 @@ static Status time_two_exchanges(const Pair *p, int bytes, double *each_ms) {
         if (p->sends && p->receives) memset(p->sent, i, RESULT_BYTES);
         const double start = clock_ms();
         TRY(world_exchange(p->cx, p->world, p->peer, p->sent, sent, p->received, received));
+        /* A message may wait in a buffer, so only its receipt tells when it has arrived. */
+        if (p->sends != p->receives)
+            TRY(world_exchange(p->cx, p->world, p->peer, p->sent, 0, p->received, 0));
         *each_ms += (clock_ms() - start) / 2;
     }
     return STATUS_OK;
 }
 
-/* The median of `n` samples. Both ranks get the same answer, which a receiver has measured. */
+/* The median of `n` samples. Both ranks get the same answer: the sender's, or of two the
+ * lesser, since the other has also waited for its peer's work. */
 static Status time_exchanges(const Pair *p, int bytes, int n, double *out_ms) {
     double samples[MAX_SAMPLES], theirs = 0;
     for (int i = 0; i < n; i++) TRY(time_two_exchanges(p, bytes, &samples[i]));
     const double own = median_of(samples, n);
     TRY(world_exchange(p->cx, p->world, p->peer, &own, sizeof own, &theirs, sizeof theirs));
-    *out_ms = fmax(!p->sends ? own : !p->receives ? theirs : (own + theirs) / 2, 1e-6);
+    *out_ms = fmax(!p->receives ? own : !p->sends ? theirs : fmin(own, theirs), 1e-6);
     return STATUS_OK;
 }
 

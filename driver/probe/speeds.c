@@ -148,9 +148,10 @@ static Status take_sample(Ctx *cx, void *speeds) {
     Speeds *s = speeds;
     Workload *w = &s->all[s->current];
     double start = clock_ms(), elapsed_ms = 0, work = 0;
-    for (; elapsed_ms < SAMPLE_MS; elapsed_ms = clock_ms() - start) {
+    while (elapsed_ms < SAMPLE_MS) {
         TRY(run_once(w));
         work += w->work;
+        elapsed_ms = clock_ms() - start;
     }
     w->best_rate = fmax(w->best_rate, work / elapsed_ms * 1e-6 / s->options.threads);
     return STATUS_OK;

@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "formats/mesh_config.h"
 
-typedef enum { OF_RANK, WITHIN_HOST, BETWEEN_HOSTS } Subject;
+typedef enum { OF_RANK, OF_HOST } Subject;
 
 typedef struct {
     const char *name;
@@ -29,10 +29,10 @@ static const Field fields[] = {
     FIELD(quantised_gflops, OF_RANK, 1.3, "The same with block-quantised weights"),
     FIELD(memory_gbps, OF_RANK, 1.2, "Gigabytes a second from memory, per thread"),
     FIELD(cache_gbps, OF_RANK, 1.3, "The same for other ops, on data in the cache"),
-    FIELD(host_latency_us, WITHIN_HOST, 2, "Microseconds between ranks of one host"),
-    FIELD(host_gbps, WITHIN_HOST, 1.5, "Gigabytes a second between them, for each rank"),
-    FIELD(network_latency_us, BETWEEN_HOSTS, 2, "Microseconds between hosts"),
-    FIELD(network_gbps, BETWEEN_HOSTS, 1.3, "Gigabytes a second of a host's link, each way"),
+    FIELD(host_latency_us, OF_HOST, 2, "Microseconds between ranks of one host"),
+    FIELD(host_gbps, OF_HOST, 1.5, "Gigabytes a second between them, for each rank"),
+    FIELD(network_latency_us, OF_HOST, 2, "Microseconds between hosts"),
+    FIELD(network_gbps, OF_HOST, 1.3, "Gigabytes a second of a host's link, each way"),
 };
 
 static double *figure(Costs *c, const Field *f) { return (double *)((char *)c + f->offset); }
@@ -89,7 +89,7 @@ static void summarise_host(const Summary *s, IntVec ranks) {
     double *speeds = NEW_ARRAY(s->arena, double, ranks.n);
     for (int i = 0; i < ranks.n; i++) speeds[i] = s->ranks[ranks.at[i]].costs.gflops;
     median_of(speeds, ranks.n);
-    VEC(IntVec) classes = {0};
+    VEC(IntVec *) classes = {0};
     Map class_by_speed = {0}, domains = {0};
     int n_domains = 0;
     for (int i = 0; i < ranks.n; i++) {
@@ -97,19 +97,21 @@ static void summarise_host(const Summary *s, IntVec ranks) {
         const double key[] = {
             median_of_like(speeds, ranks.n, s->ranks[ranks.at[i]].costs.gflops, RANKS_DIFFER),
             site->domain};
-        void **class = map_slot(s->arena, &class_by_speed, key, sizeof *key);
-        if (!*class) {
-            *class = COPY_ARRAY(s->arena, int, &classes.n, 1);
-            PUSH(s->arena, &classes, (IntVec){0});
+        void **slot = map_slot(s->arena, &class_by_speed, key, sizeof *key);
+        if (!*slot) {
+            *slot = NEW(s->arena, IntVec);
+            PUSH(s->arena, &classes, *slot);
         }
-        PUSH(s->arena, &classes.at[*(int *)*class], ranks.at[i]);
+        IntVec *alike = *slot;
+        PUSH(s->arena, alike, ranks.at[i]);
         void **domain = map_slot(s->arena, &domains, key, sizeof key);
         if (!*domain) *domain = COPY_ARRAY(s->arena, int, &(int){n_domains++}, 1);
         site->domain = *(int *)*domain;
     }
-    for (const Field *f = fields; f < fields + COUNT_OF(fields); f++)
-        for (int i = 0; i < (f->subject == OF_RANK ? classes.n : 1); i++)
-            pool(s, f->subject == OF_RANK ? classes.at[i] : ranks, f);
+    for (const Field *f = fields; f < fields + COUNT_OF(fields); f++) {
+        if (f->subject != OF_RANK) pool(s, ranks, f);
+        for (int i = 0; f->subject == OF_RANK && i < classes.n; i++) pool(s, *classes.at[i], f);
+    }
 }
 
 /* The most usual figure becomes the file's, and ranks keep only those that differ from it. */

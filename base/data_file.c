@@ -151,11 +151,28 @@ static Status open_expected(DataFile *f) {
 
 Status data_file_hold(DataFile *f) { return f->reopens ? STATUS_OK : open_expected(f); }
 
+/* Short runs that lie close together are picked out of longer reads, which saves system calls. */
+enum { SHORT_RUN_BYTES = 128, CLOSE_STRIDE = 2048, SPAN_BYTES = 32 << 10 };
+
+static Status read_in_spans(const DataFile *f, Extents runs, char *to, int64_t to_stride) {
+    char span[SPAN_BYTES];
+    for (int64_t i = 0; i < runs.count;) {
+        const int64_t n = min_i64(runs.count - i, SPAN_BYTES / runs.stride);
+        TRY(read_exactly(f, runs.offset + i * runs.stride, (n - 1) * runs.stride + runs.bytes,
+                         span));
+        for (int64_t k = 0; k < n; k++, i++)
+            memcpy(to + i * to_stride, span + k * runs.stride, (size_t)runs.bytes);
+    }
+    return STATUS_OK;
+}
+
 static Status read_own_copy(DataFile *f, Extents runs, char *to, int64_t to_stride) {
     TRY(open_expected(f));
     SpareChunk spare = {{.cx = f->arena->cx}, .index = -1};
-    Status status = STATUS_OK;
-    for (int64_t i = 0; status == STATUS_OK && i < runs.count; i++) {
+    const bool in_spans = !f->checksums && runs.bytes < SHORT_RUN_BYTES &&
+                          runs.stride >= runs.bytes && runs.stride <= CLOSE_STRIDE;
+    Status status = in_spans ? read_in_spans(f, runs, to, to_stride) : STATUS_OK;
+    for (int64_t i = 0; !in_spans && status == STATUS_OK && i < runs.count; i++) {
         int64_t offset = runs.offset + i * runs.stride;
         status = f->checksums ? read_verified(f, offset, runs.bytes, to + i * to_stride, &spare)
                               : read_exactly(f, offset, runs.bytes, to + i * to_stride);
@@ -195,7 +212,7 @@ Status data_file_add_checksums(DataFile *f) {
     uint64_t *checksums = NEW_ARRAY(f->arena, uint64_t, n_chunks);
     Arena *work = arena_child(f->arena);
     char *chunk = NEW_ARRAY(work, char, CHECKED_CHUNK_BYTES);
-    Progress progress = {"Checksumming weights", NULL, 0, f->size};
+    Progress progress = {"Checksumming files", NULL, 0, f->size};
     ctx_progress(work->cx, progress);
     for (int64_t i = 0; i < n_chunks; i++) {
         int64_t start = i * CHECKED_CHUNK_BYTES;

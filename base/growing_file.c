@@ -41,6 +41,11 @@ Status growing_file_append(GrowingFile *f, const void *data, int64_t bytes) {
     return STATUS_OK;
 }
 
+Status growing_file_skip(GrowingFile *f, int64_t bytes) {
+    f->written_back = f->size += bytes;
+    return lseek(f->fd, f->size, SEEK_SET) >= 0 ? STATUS_OK : cannot_write(f->cx, f->path);
+}
+
 Status growing_file_sync(GrowingFile *f) {
     return fdatasync(f->fd) == 0 || errno == EINVAL ? STATUS_OK : cannot_write(f->cx, f->path);
 }

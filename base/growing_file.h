@@ -10,6 +10,10 @@ Status growing_file_open(Arena *a, const char *path, int64_t kept, GrowingFile *
 
 /* From then on the bytes survive the process, and after a sync also the host. */
 Status growing_file_append(GrowingFile *f, const void *data, int64_t bytes);
+
+/* Passes over bytes that have been written by other means. */
+Status growing_file_skip(GrowingFile *f, int64_t bytes);
+
 Status growing_file_sync(GrowingFile *f);
 
 /* Makes the names in a folder survive the host. */

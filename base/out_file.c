@@ -37,13 +37,17 @@ static const char *descriptor_path(const OutFile *f) {
     return arena_printf(f->arena, "/proc/self/fd/%d", f->fd);
 }
 
+static const char *temporary_name(const OutFile *f, const char *prefix, int attempt) {
+    return arena_printf(f->arena, "%s%s%ld-%p-%d", f->folder, prefix, (long)getpid(),
+                        (const void *)f, attempt);
+}
+
 /* Links the open file under an unused name beside the target, or creates one there. */
 static bool claim_temporary_name(OutFile *f) {
     const char *unnamed = f->fd >= 0 ? descriptor_path(f) : NULL;
     for (int attempt = 0;; attempt++) {
-        const char *name = arena_printf(f->arena, "%s.meshc-%ld-%p-%d", f->folder, (long)getpid(),
-                                        (void *)f, attempt);
-        if (!unnamed) f->fd = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        const char *name = temporary_name(f, ".meshc-", attempt);
+        if (!unnamed) f->fd = open(name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
         if (unnamed ? !linkat(AT_FDCWD, unnamed, AT_FDCWD, name, AT_SYMLINK_FOLLOW) : f->fd >= 0) {
             f->temporary = name;
             return true;
@@ -54,7 +58,7 @@ static bool claim_temporary_name(OutFile *f) {
 
 /* A file without a name vanishes even if we are killed. Not every file system offers one. */
 static bool open_temporary(OutFile *f) {
-    f->fd = open(f->folder, O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
+    f->fd = open(f->folder, O_RDWR | O_TMPFILE | O_CLOEXEC, 0666);
     if (f->fd >= 0 && access(descriptor_path(f), F_OK) == 0) return true;
     close_once(&f->fd);
     return claim_temporary_name(f);
@@ -87,6 +91,36 @@ Status out_file_write(OutFile *f, const void *data, size_t bytes) {
 Status out_file_overwrite(OutFile *f, int64_t offset, const void *data, size_t bytes) {
     bool written = lseek(f->fd, offset, SEEK_SET) >= 0 && write_all(f->fd, data, bytes);
     return written && lseek(f->fd, 0, SEEK_END) >= 0 ? STATUS_OK : cannot_write(f, STATUS_FAILED);
+}
+
+const char *out_file_path(const OutFile *f) { return f->path; }
+
+const char *out_file_folder(const OutFile *f) { return f->folder; }
+
+int out_file_descriptor(const OutFile *f) { return f->fd; }
+
+Status out_file_name(OutFile *f, const char *prefix, const char **out) {
+    if (!f->temporary && !claim_temporary_name(f)) return cannot_write(f, STATUS_FAILED);
+    int attempt = 0;
+    do *out = temporary_name(f, prefix, attempt++);
+    while (access(*out, F_OK) == 0);
+    if (rename(f->temporary, *out) != 0) return cannot_write(f, STATUS_FAILED);
+    f->temporary = *out;
+    return STATUS_OK;
+}
+
+Status out_file_copy(OutFile *f, const OutFile *from) {
+    /* Opening it anew shows what other hosts have written. */
+    int *fd = NEW(f->arena, int);
+    *fd = open(from->temporary ? from->temporary : descriptor_path(from), O_RDONLY | O_CLOEXEC);
+    arena_defer(f->arena, close_once, fd);
+    char piece[1 << 16];
+    for (ssize_t got = 1; got != 0;) {
+        got = read(*fd, piece, sizeof piece);
+        if (got < 0 && errno != EINTR) return cannot_write(f, STATUS_FAILED);
+        if (got > 0) TRY(out_file_write(f, piece, (size_t)got));
+    }
+    return STATUS_OK;
 }
 
 static Status sync_once(OutFile *f) {

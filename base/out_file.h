@@ -12,6 +12,19 @@ Status out_file_write(OutFile *f, const void *data, size_t bytes);
 /* Replaces bytes that were written before, such as a header that depends on what follows it. */
 Status out_file_overwrite(OutFile *f, int64_t offset, const void *data, size_t bytes);
 
+const char *out_file_path(const OutFile *f);
+
+/* Where the temporary lies. NULL for a pipe or device, which is written in place. */
+const char *out_file_folder(const OutFile *f);
+
+/* For writing the temporary by other means: its descriptor, which can also be read, and a name for
+ * it that begins with `prefix`. From then on a kill would leave it behind. */
+int out_file_descriptor(const OutFile *f);
+Status out_file_name(OutFile *f, const char *prefix, const char **out);
+
+/* Appends all that has been written to another one, which is a regular file. */
+Status out_file_copy(OutFile *f, const OutFile *from);
+
 /* For each file of a set, once it is written. Starts its way to the disk, so that the set waits
  * for that together. If descriptors are short, it waits now and closes the file. */
 Status out_file_finish(OutFile *f);

@@ -9,6 +9,7 @@
 #include "bind/identity.h"
 #include "bind/pieces.h"
 #include "lowering/graph.h"
+#include "lowering/state/file_tiles.h"
 #include "ops/build.h"
 
 Call call_for(const KernelBinder *b, const Node *n) {
@@ -162,8 +163,19 @@ static void join_in_place(KernelBinder *b, Call *concat) {
     }
 }
 
+static Status bind_file_tile(KernelBinder *b, Step *step) {
+    const Node *n = step->node;
+    Call c = call_for(b, n);
+    const Operand *tile =
+        n->n_in ? call_dense(&c, b->operands[n->in[0]->id]) : new_tile(b, &c, n->out[0]);
+    take_jobs(b, &c, step, false);
+    PUSH(b->arena, &b->program->file_buffers, (FileBuffer){.node = n, .at = ref_to(b, tile)});
+    return STATUS_OK;
+}
+
 static Status bind_compute(KernelBinder *b, Step *step) {
     const Node *n = step->node;
+    if (is_file_tile(n)) return bind_file_tile(b, step);
     if (node_is(n, &op_tile_output) && leave_in_place(b, n)) return STATUS_OK;
     bool done = false;
     TRY(bind_piecewise(b, step, &done));

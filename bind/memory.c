@@ -192,10 +192,19 @@ static void add_item(Arena *a, Pool *pool, Item *item, int64_t bytes) {
     PUSH(a, &pool->items, item);
 }
 
+static void note_file_buffers(Planner *p, const Scope *root, const RankProgram *program,
+                              bool of_outputs) {
+    for (int i = 0; i < program->file_buffers.n; i++)
+        if ((program->file_buffers.at[i].node->n_in > 0) == of_outputs)
+            note_use(p, root, program->file_buffers.at[i].at);
+}
+
 static void plan_work(Arena *a, RankProgram *program) {
     Planner p = {a};
     const Scope *root = new_scope(&p, NULL, NULL, true);
+    note_file_buffers(&p, root, program, false);
     note_steps(&p, root, program->first);
+    note_file_buffers(&p, root, program, true);
     for (int i = 0; i < program->outputs.n; i++) note_use(&p, root, program->outputs.at[i].at);
     for (int i = 0; i < program->variables.n; i++) {
         note_use(&p, root, program->variables.at[i]->value);

@@ -143,6 +143,13 @@ typedef struct {
     Ref value, gradient; /* The gradient, if the program keeps one, is valid after a run. */
 } Variable;
 
+/* The rank's tile of an input or output that is in a file (lowering/state/file_tiles.h). An input's
+ * is filled before a run, and an output's is valid after it. */
+typedef struct {
+    const Node *node;
+    Ref at; /* Dense. */
+} FileBuffer;
+
 struct RankProgram {
     int rank, device;
     Step *first;
@@ -154,6 +161,7 @@ struct RankProgram {
     KernelVec setup;       /* Run once, at load. */
     VEC(Output) outputs;   /* On rank 0. */
     VEC(Variable *) variables;
+    VEC(FileBuffer) file_buffers;
     VEC(const ManualRegion *) regions;
     int max_operands;
     int last_paged_order; /* Of the last op that uses the pool of pages. */

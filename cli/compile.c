@@ -9,7 +9,7 @@ static Status run(Ctx *cx, const Args *args) {
     if (!args->plan) return USAGE(cx, "missing -o PLAN, the file to write");
     Model model;
     NamedTensors inputs;
-    TRY(start_alone(cx, args, &model, &inputs));
+    TRY(start_alone_tiled(cx, args, &model, &inputs));
     if (!model.plan.description && same_file(args->plan, args->operand))
         return USAGE(cx, "--tile -o %s would overwrite the model; name another file", args->plan);
     Compiled compiled;

@@ -193,7 +193,7 @@ static Status run(Ctx *cx, const Args *args) {
     if (args->html && same_file(args->html, args->operand))
         return USAGE(cx, "--html %s would overwrite the model; name another file", args->html);
     NamedTensors inputs;
-    TRY(start_alone(cx, args, &model, &inputs));
+    TRY(start_alone_tiled(cx, args, &model, &inputs));
     Compiled compiled;
     TRY(model_lower(cx, &model, &inputs, NULL, &compiled));
     TRY(tiles_check_model(cx, &model, &compiled));

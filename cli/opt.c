@@ -60,7 +60,7 @@ static Status check_options_apply(Ctx *cx, const Args *args, const Module *m) {
 static Status run(Ctx *cx, const Args *args) {
     Model model;
     NamedTensors inputs;
-    TRY(start_alone(cx, args, &model, &inputs));
+    TRY(start_alone_tiled(cx, args, &model, &inputs));
     TRY(check_options_apply(cx, args, model.source));
     TRY(tiles_check_model(cx, &model, NULL));
     Lowering l =

@@ -9,27 +9,73 @@
 #include "driver/outputs.h"
 #include "launcher/process/lifeline.h"
 
-static Status guard_folder(Ctx *cx, Rank *r) {
+typedef struct {
+    Rank *rank;
+    InputSources sources;
+    bool is_tiled; /* The hooks below deal with the files. */
+    FileInputs files;
+    Statistics *statistics;
+} SingleRun;
+
+static Status open_inputs(Ctx *cx, Rank *r) {
+    SingleRun *s = r->user;
     const Args *args = r->args;
+    TRY(inputs_gather_tiled(&cx->arena, &r->model, &s->sources, &r->inputs, &s->files));
+    s->is_tiled = r->model.options->files.mode == TILING_ON;
     return args->output_dir ? work_guard(&cx->arena, args->output_dir, args->restart) : STATUS_OK;
 }
 
-static Status run_once(Ctx *cx, Rank *r) {
+static Status read_own_tiles(void *single_run, const FileRun *run) {
+    const SingleRun *s = single_run;
+    return file_inputs_read(&s->files, &s->rank->world, run, (RowRange){0});
+}
+
+static Status write_own_tiles(void *single_run, const FileRun *run) {
+    SingleRun *s = single_run;
+    const World *w = &s->rank->world;
+    const char *folder = s->rank->args->output_dir;
+    if (folder) return outputs_write(run->arena, w, folder, run->outputs, run->tiles);
+    return statistics_gather(&run->arena->cx->arena, w, run, INT64_MAX, &s->statistics);
+}
+
+static Status lead_once(Ctx *cx, void *single_run) {
+    const SingleRun *s = single_run;
+    const Rank *r = s->rank;
+    const char *folder = r->args->output_dir;
     const Reply *reply;
     session_submit(r->session, (Request){r->inputs, .runs = 1, .records = r->args->trace != NULL});
     TRY(session_wait(r->session, &reply));
     NamedTensors outputs;
     TRY(session_gather_state(r->session, &cx->arena, &outputs));
     for (int i = 0; i < reply->outputs.n; i++) PUSH(&cx->arena, &outputs, reply->outputs.at[i]);
-    if (r->args->output_dir) {
-        TRY(outputs_write(&cx->arena, r->args->output_dir, &outputs));
-        if (r->args->restart) TRY(work_discard(&cx->arena, r->args->output_dir));
-    } else {
+    if (folder && !s->is_tiled)
+        TRY(outputs_write(&cx->arena, &(World){.size = 1}, folder, &outputs, (FileTiles){0}));
+    if (folder && r->args->restart) TRY(work_discard(&cx->arena, folder));
+    if (!folder) {
         Summary summary = {&cx->arena};
-        summary_add(&summary, &outputs);
+        summary_add(&summary, &outputs, s->statistics);
         summary_print(&summary);
     }
     return write_trace_if_asked(cx, r, &reply->record);
+}
+
+static Status run_once(Ctx *cx, Rank *r) {
+    SingleRun *s = r->user;
+    s->rank = r;
+    TRY(world_share(cx, &r->world, &s->is_tiled, sizeof s->is_tiled));
+    if (s->is_tiled) TRY(file_inputs_share(&cx->arena, &r->world, &s->files, true));
+    const FileHooks hooks = {.read = read_own_tiles, .write = write_own_tiles, .user = s};
+    return session_lead(
+        r->session, &(Leader){.body = lead_once, .user = s, .files = s->is_tiled ? &hooks : NULL});
+}
+
+static Status run_single(Ctx *cx, const Args *args) {
+    SingleRun s = {.sources = args->inputs};
+    Args job = *args;
+    job.inputs = (InputSources){0}; /* They are not to be read whole. */
+    return start_job(
+        cx, &job,
+        (JobSteps){.adapt = open_inputs, .on_every_rank = run_once, .loads = true, .user = &s});
 }
 
 typedef struct {
@@ -39,7 +85,9 @@ typedef struct {
     BatchReport report;
 } DataSet;
 
-static void summarise(void *summary, const NamedTensors *outputs) { summary_add(summary, outputs); }
+static void summarise(void *summary, const NamedTensors *outputs, const Statistics *statistics) {
+    summary_add(summary, outputs, statistics);
+}
 
 static Status open_data_set(Ctx *cx, Rank *r) {
     (void)cx;
@@ -49,7 +97,7 @@ static Status open_data_set(Ctx *cx, Rank *r) {
 static void print_report(Ctx *cx, const DataSet *d) {
     const BatchReport *r = &d->report;
     Summary state = {&cx->arena};
-    if (d->summarises) summary_add(&state, &r->state);
+    if (d->summarises) summary_add(&state, &r->state, NULL);
     summary_print(&d->summary);
     summary_print(&state);
     printf("%" PRId64 " row%s", r->rows, r->rows == 1 ? "" : "s");
@@ -64,8 +112,8 @@ static void print_report(Ctx *cx, const DataSet *d) {
 
 static Status run_batches(Ctx *cx, Rank *r) {
     DataSet *d = r->user;
-    TRY(batch_run_all(d->run, r->session, &r->options, &d->report));
-    print_report(cx, d);
+    TRY(batch_run_all(d->run, &r->world, r->session, &r->options, &d->report));
+    if (r->world.rank == 0) print_report(cx, d);
     return STATUS_OK;
 }
 
@@ -100,9 +148,12 @@ static Status run_data_set(Ctx *cx, const Args *args) {
                                                       .user = &d.summary});
     Args job = *args;
     job.inputs = (InputSources){0}; /* They are not to be read whole. */
-    return start_job(
-        cx, &job,
-        (JobSteps){open_data_set, run_batches, .loads = true, .overlaps = true, .user = &d});
+    return start_job(cx, &job,
+                     (JobSteps){.adapt = open_data_set,
+                                .on_every_rank = run_batches,
+                                .loads = true,
+                                .overlaps = true,
+                                .user = &d});
 }
 
 /* Each input's file stays open, and over a data set each output's too. */
@@ -121,7 +172,7 @@ static Status run(Ctx *cx, const Args *args) {
     if (args->batch_size || args->rows.given) return run_data_set(cx, args);
     if (args->resume) return USAGE(cx, "--resume needs --batch-size N");
     if (args->per_batch) return USAGE(cx, "--per-batch needs --batch-size N or --rows A:B");
-    return start_job(cx, args, (JobSteps){.adapt = guard_folder, .lead = run_once, .loads = true});
+    return run_single(cx, args);
 }
 
 DEFINE_COMMAND(

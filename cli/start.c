@@ -5,6 +5,7 @@
 #include "base/out_file.h"
 #include "cli/report.h"
 #include "cli/terminal.h"
+#include "driver/file_inputs.h"
 #include "driver/model/fewer_ranks.h"
 #include "driver/model/pins.h"
 #include "driver/model/tiled.h"
@@ -26,6 +27,19 @@ Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs
     TRY(model_set_request(&cx->arena, model, request));
     TRY(tiles_check_request(cx, model));
     return inputs_gather(&cx->arena, model, &args->inputs, inputs);
+}
+
+Status start_alone_tiled(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs) {
+    Args bare = *args;
+    bare.inputs = (InputSources){0};
+    FileInputs files;
+    TRY(start_alone(cx, &bare, model, inputs));
+    TRY(inputs_gather_tiled(&cx->arena, model, &args->inputs, inputs, &files));
+    if (files.n || !may_tile_files(model)) return STATUS_OK;
+    LowerOptions request = *model->options;
+    request.files =
+        (FileTiling){.mode = TILING_IF_NEEDED, .memory_limit = stated_memory_limit(&request, 0)};
+    return model_set_request(&cx->arena, model, request);
 }
 
 Status write_trace_if_asked(Ctx *cx, const Rank *rank, const Record *record) {

@@ -10,6 +10,10 @@
  * that stay unbound get a size, with a notice. */
 Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs);
 
+/* The same, but large inputs stay in their files, and the model is then lowered as for `run`. So it
+ * is if rank 0 would give much of its stated memory limit to whole inputs and outputs. */
+Status start_alone_tiled(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs);
+
 typedef struct {
     const Args *args;
     World world;

@@ -8,6 +8,7 @@
 #include "base/lock.h"
 #include "base/map.h"
 #include "base/text.h"
+#include "formats/tensors/npy.h"
 #include "formats/tensors/tensor_file.h"
 
 enum { MAX_STEM = 240 }; /* Leaves room for a number and ".npy" in a file name of 255 bytes. */
@@ -67,23 +68,105 @@ const char **output_stems(Arena *a, const NamedTensors *outputs) {
     return stems;
 }
 
-static Status write_all(Arena *a, const char *folder, const NamedTensors *outputs) {
-    TRY(make_folders(a, folder));
-    const char **stems = output_stems(a, outputs);
-    OutFile **files = NEW_ARRAY(a, OutFile *, outputs->n);
-    for (int i = 0; i < outputs->n; i++) {
-        TRY(out_file_create(a, arena_printf(a, "%s/%s.npy", folder, stems[i]), &files[i]));
-        TRY(npy_write(files[i], &outputs->at[i].tensor));
-        TRY(out_file_finish(files[i]));
-    }
-    TRY(out_files_sync(files, outputs->n));
-    TRY(lock_folder(a, folder, "--output-dir")); /* So that two runs' outputs never mix. */
-    return out_files_commit(files, outputs->n);
+typedef struct {
+    Arena *arena;
+    const World *world;
+    const char *folder;
+    const NamedTensors *outputs;
+    FileTiles tiles;
+    OutFile **files; /* On rank 0, by output. */
+    /* Where the ranks write each that is in tiles: its file, or for a pipe one that is passed on.
+     */
+    OutFile **staged;
+    VEC(SharedFile *) shared;
+} Writer;
+
+static const FileTile *first_tile_of(const Writer *w, int output) {
+    for (int i = 0; i < w->tiles.n; i++)
+        if (w->tiles.at[i].output == output) return &w->tiles.at[i];
+    return NULL;
 }
 
-Status outputs_write(Arena *a, const char *folder, const NamedTensors *outputs) {
-    Arena *work = arena_child(a);
-    Status status = write_all(work, folder, outputs);
-    arena_reset(work);
+/* Writes all but those that are in tiles. */
+static Status create_files(Ctx *cx, void *writer) {
+    (void)cx;
+    Writer *w = writer;
+    Arena *a = w->arena;
+    if (w->world->rank != 0) return STATUS_OK;
+    TRY(make_folders(a, w->folder));
+    const char **stems = output_stems(a, w->outputs);
+    w->files = NEW_ARRAY(a, OutFile *, w->outputs->n);
+    w->staged = NEW_ARRAY(a, OutFile *, w->outputs->n);
+    for (int i = 0; i < w->outputs->n; i++) {
+        TRY(out_file_create(a, arena_printf(a, "%s/%s.npy", w->folder, stems[i]), &w->files[i]));
+        if (!first_tile_of(w, i)) {
+            TRY(npy_write(w->files[i], &w->outputs->at[i].tensor));
+            TRY(out_file_finish(w->files[i]));
+        } else if (out_file_folder(w->files[i])) {
+            w->staged[i] = w->files[i];
+        } else {
+            TRY(out_file_create(a, arena_printf(a, "%s/.%s.npy", w->folder, stems[i]),
+                                &w->staged[i]));
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status write_tiles(Writer *w, const FileTile *first) {
+    Arena *a = w->arena;
+    const int rank = w->world->rank;
+    Type whole = first->window.whole;
+    char header[MAX_NPY_HEADER_WRITTEN];
+    TileWriter to = {.start = npy_header(&whole, header)};
+    whole.dtype = npy_dtype(whole.dtype);
+    TRY(shared_file_create(a, w->world, rank == 0 ? w->staged[first->output] : NULL,
+                           to.start + type_bytes(&whole), &to.file));
+    PUSH(a, &w->shared, to.file);
+    Status status =
+        shared_file_write(to.file, (Extents){.bytes = to.start, .count = rank == 0}, header);
+    for (const FileTile *t = first; status == STATUS_OK && t < w->tiles.at + w->tiles.n; t++) {
+        if (t->output != first->output) continue;
+        Window window = t->window;
+        window.whole = whole;
+        status = tile_visit(a, rank, &t->tensor, &window, tile_write_piece, &to);
+    }
+    return world_agree(a->cx, w->world, status);
+}
+
+static Status sync_tiles(Ctx *cx, void *writer) {
+    (void)cx;
+    const Writer *w = writer;
+    for (int i = 0; i < w->shared.n; i++) TRY(shared_file_sync(w->shared.at[i]));
+    return STATUS_OK;
+}
+
+static Status commit(Ctx *cx, void *writer) {
+    (void)cx;
+    const Writer *w = writer;
+    if (w->world->rank != 0) return STATUS_OK;
+    const int n = w->outputs->n;
+    for (int i = 0; i < n; i++)
+        if (w->staged[i] && w->staged[i] != w->files[i])
+            TRY(out_file_copy(w->files[i], w->staged[i]));
+    TRY(out_files_sync(w->files, n));
+    TRY(lock_folder(w->arena, w->folder, "--output-dir")); /* So two runs' outputs never mix. */
+    return out_files_commit(w->files, n);
+}
+
+static Status write_all(Writer *w) {
+    Ctx *cx = w->arena->cx;
+    TRY(world_together(cx, w->world, create_files, w));
+    for (const FileTile *t = w->tiles.at; t && t < w->tiles.at + w->tiles.n; t++)
+        if (first_tile_of(w, t->output) == t) TRY(write_tiles(w, t));
+    TRY(world_together(cx, w->world, sync_tiles, w));
+    return world_together(cx, w->world, commit, w);
+}
+
+Status outputs_write(Arena *a, const World *w, const char *folder, const NamedTensors *outputs,
+                     FileTiles tiles) {
+    Writer writer = {
+        .arena = arena_child(a), .world = w, .folder = folder, .outputs = outputs, .tiles = tiles};
+    Status status = write_all(&writer);
+    arena_reset(writer.arena);
     return status == STATUS_OK ? STATUS_OK : STATUS_FAILED; /* By now the model has run. */
 }

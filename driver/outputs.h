@@ -1,7 +1,7 @@
 /* A run's results as files: DIR/NAME.npy. */
 #pragma once
 
-#include "ir/tensor.h"
+#include "driver/session/file_runs.h"
 
 /* Refuses, before anything has run, a folder that could not be made or written in. */
 Status outputs_check_folder(Arena *a, const char *folder);
@@ -12,5 +12,7 @@ const char *output_stem(Arena *a, const char *name);
 /* For each output its stem, with a number and a notice where several have the same. */
 const char **output_stems(Arena *a, const NamedTensors *outputs);
 
-/* Replaces no earlier file unless all the new ones are complete. */
-Status outputs_write(Arena *a, const char *folder, const NamedTensors *outputs);
+/* Collective. The folder and the outputs count on rank 0, and those that are among the `tiles` have
+ * no data there. Replaces no earlier file unless all the new ones are complete. */
+Status outputs_write(Arena *a, const World *w, const char *folder, const NamedTensors *outputs,
+                     FileTiles tiles);

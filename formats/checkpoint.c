@@ -2,14 +2,13 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#define XXH_STATIC_LINKING_ONLY /* For a state on the stack. */
 #include <xxhash.h>
 
-#include "base/out_file.h"
-#include "base/text.h"
 #include "formats/json.h"
 
 #define VERSION_KEY "meshc.checkpoint"
-#define VERSION "1"
+#define VERSION "2"
 #define UNTRAINED_KEY "untrained-hash" /* Optional. */
 
 enum { MAX_HEADER_BYTES = 100 << 20 };
@@ -34,7 +33,8 @@ static json_t *describe(const Type *type, int64_t offset) {
 }
 
 /* The length, then the JSON, padded so that the tensors are aligned. */
-static Status make_header(Arena *a, const Checkpoint *c, uint64_t checksum, Text *out) {
+Status checkpoint_header(Arena *a, const Checkpoint *c, Checksum sum, Text *out) {
+    const uint64_t checksum = checksum_hash(sum, (uint64_t)c->step);
     json_t *header = json_object();
     json_keep(a, header);
     json_t *facts = json_pack("{ss ss ss ss}", VERSION_KEY, VERSION, "step",
@@ -61,34 +61,6 @@ static Status make_header(Arena *a, const Checkpoint *c, uint64_t checksum, Text
     return STATUS_OK;
 }
 
-static Status allocate_largest(Arena *a, const Checkpoint *c, void **out) {
-    int64_t largest = 0;
-    for (int i = 0; i < c->tensors.n; i++)
-        largest = max_i64(largest, type_bytes(&c->tensors.at[i].tensor.type));
-    *out = arena_try_bulk(a, (size_t)largest);
-    return *out ? STATUS_OK : out_of_memory(a);
-}
-
-Status checkpoint_write(Arena *a, const char *path, const Checkpoint *c) {
-    OutFile *file = NULL;
-    void *data = NULL;
-    Text header;
-    TRY(allocate_largest(a, c, &data));
-    TRY(make_header(a, c, 0, &header));
-    TRY(out_file_create(a, path, &file));
-    TRY(out_file_write(file, header.data, header.length));
-    uint64_t checksum = XXH3_64bits(&c->step, sizeof c->step);
-    for (int i = 0; i < c->tensors.n; i++) {
-        size_t bytes = (size_t)type_bytes(&c->tensors.at[i].tensor.type);
-        TRY(c->exchange(c->user, i, data));
-        TRY(out_file_write(file, data, bytes));
-        checksum = XXH3_64bits_withSeed(data, bytes, checksum);
-    }
-    TRY(make_header(a, c, checksum, &header));
-    TRY(out_file_overwrite(file, 0, header.data, header.length));
-    return out_file_commit(file);
-}
-
 /* ---- Reading */
 
 typedef struct {
@@ -110,6 +82,8 @@ static const char *fact(const Reader *r, const char *key) {
     return text ? text : "";
 }
 
+static bool is_version_1(const Reader *r) { return same_text(fact(r, VERSION_KEY), "1"); }
+
 static Status read_header(Reader *r) {
     int64_t length = 0;
     if (r->file->size < (int64_t)sizeof length) return refuse_damaged(r);
@@ -122,7 +96,7 @@ static Status read_header(Reader *r) {
     r->start = (int64_t)sizeof length + length;
     json_keep(r->arena, r->header);
     if (!*fact(r, VERSION_KEY)) return refuse_damaged(r);
-    if (same_text(fact(r, VERSION_KEY), VERSION)) return STATUS_OK;
+    if (same_text(fact(r, VERSION_KEY), VERSION) || is_version_1(r)) return STATUS_OK;
     return REFUSE_FILE(r,
                        "has checkpoint format version %s, but meshc " MESHC_VERSION
                        " reads up to version " VERSION "; use a newer meshc",
@@ -144,18 +118,45 @@ static Status find_tensor(const Reader *r, const NamedTensor *t, int64_t *offset
     return *offset + type_bytes(&t->tensor.type) <= r->file->size ? STATUS_OK : refuse_damaged(r);
 }
 
-/* In the file's order, which the checksum follows. */
 typedef struct {
-    int64_t offset;
-    int index;
+    int64_t offset, bytes;
 } Place;
 
 static int by_offset(const void *a, const void *b) {
     const Place *x = a, *y = b;
+    if (x->offset == y->offset) return (x->bytes > y->bytes) - (x->bytes < y->bytes);
     return (x->offset > y->offset) - (x->offset < y->offset);
 }
 
-Status checkpoint_read(Arena *a, const char *path, Checkpoint *c) {
+static const Place *in_file_order(Arena *a, const Checkpoint *c, const int64_t *offsets) {
+    Place *places = NEW_ARRAY(a, Place, c->tensors.n);
+    for (int i = 0; i < c->tensors.n; i++)
+        places[i] =
+            (Place){.offset = offsets[i], .bytes = type_bytes(&c->tensors.at[i].tensor.type)};
+    qsort(places, (size_t)c->tensors.n, sizeof *places, by_offset);
+    return places;
+}
+
+static Status verify_version_1(const Reader *r, const Checkpoint *c, const int64_t *offsets) {
+    const Place *places = in_file_order(r->arena, c, offsets);
+    char *chunk = NEW_ARRAY(r->arena, char, CHECKED_CHUNK_BYTES);
+    uint64_t checksum = XXH3_64bits(&c->step, sizeof c->step);
+    for (int i = 0; i < c->tensors.n; i++) {
+        const int64_t bytes = places[i].bytes;
+        XXH3_state_t state;
+        XXH3_INITSTATE(&state);
+        XXH3_64bits_reset_withSeed(&state, checksum);
+        for (int64_t at = 0; at < bytes; at += CHECKED_CHUNK_BYTES) {
+            const int64_t length = min_i64(bytes - at, CHECKED_CHUNK_BYTES);
+            TRY(data_file_read(r->file, places[i].offset + at, length, chunk));
+            XXH3_64bits_update(&state, chunk, (size_t)length);
+        }
+        checksum = XXH3_64bits_digest(&state);
+    }
+    return same_text(fact(r, "checksum"), hex(r->arena, checksum)) ? STATUS_OK : refuse_damaged(r);
+}
+
+Status checkpoint_open(Arena *a, const char *path, Checkpoint *c, CheckpointFile *out) {
     Reader r = {a};
     TRY(data_file_open(a, path, &r.file));
     TRY(read_header(&r));
@@ -167,11 +168,13 @@ Status checkpoint_read(Arena *a, const char *path, Checkpoint *c) {
                                "name another folder",
                                s->key, fact(&r, s->key), s->value);
     }
-    Place *places = NEW_ARRAY(a, Place, c->tensors.n);
-    for (int i = 0; i < c->tensors.n; i++) {
-        places[i].index = i;
-        TRY(find_tensor(&r, &c->tensors.at[i], &places[i].offset));
-    }
+    *out = (CheckpointFile){.file = r.file,
+                            .start = r.start,
+                            .offsets = NEW_ARRAY(a, int64_t, c->tensors.n),
+                            .is_verified = is_version_1(&r),
+                            .checksum = fact(&r, "checksum")};
+    for (int i = 0; i < c->tensors.n; i++)
+        TRY(find_tensor(&r, &c->tensors.at[i], &out->offsets[i]));
     if (json_object_size(r.header) != (size_t)c->tensors.n + 1)
         return REFUSE_FILE(
             &r,
@@ -180,18 +183,20 @@ Status checkpoint_read(Arena *a, const char *path, Checkpoint *c) {
         return REFUSE_FILE(&r,
                            "is of a model whose untrained weights had other values; resume with "
                            "the same model, or name another folder");
-    qsort(places, (size_t)c->tensors.n, sizeof *places, by_offset);
-
-    void *data = NULL;
-    TRY(allocate_largest(a, c, &data));
     c->step = strtoll(fact(&r, "step"), NULL, 10);
-    uint64_t checksum = XXH3_64bits(&c->step, sizeof c->step);
+    if (c->step < 0) return refuse_damaged(&r);
+    if (is_version_1(&r)) return verify_version_1(&r, c, out->offsets);
+    /* The checksum does not cover the header, so that must give each byte to one tensor. */
+    const Place *places = in_file_order(a, c, out->offsets);
+    int64_t end = r.start;
     for (int i = 0; i < c->tensors.n; i++) {
-        int64_t bytes = type_bytes(&c->tensors.at[places[i].index].tensor.type);
-        TRY(data_file_read(r.file, places[i].offset, bytes, data));
-        TRY(c->exchange(c->user, places[i].index, data));
-        checksum = XXH3_64bits_withSeed(data, (size_t)bytes, checksum);
+        if (places[i].offset != end) return refuse_damaged(&r);
+        end += places[i].bytes;
     }
-    bool intact = c->step >= 0 && same_text(fact(&r, "checksum"), hex(a, checksum));
-    return intact ? STATUS_OK : refuse_damaged(&r);
+    return end == r.file->size ? STATUS_OK : refuse_damaged(&r);
+}
+
+Status checkpoint_verify(Arena *a, const Checkpoint *c, const CheckpointFile *f, Checksum sum) {
+    if (same_text(f->checksum, hex(a, checksum_hash(sum, (uint64_t)c->step)))) return STATUS_OK;
+    return refuse_damaged(&(Reader){.arena = a, .file = f->file});
 }

@@ -3,7 +3,6 @@
 #include "base/text.h"
 
 #define SIGNATURE "meshc journal "
-#define VERSION "1"
 
 enum { MAX_HEADER_BYTES = 1 << 20 };
 
@@ -20,11 +19,13 @@ Status journal_open(Arena *a, const char *path, Journal *out) {
     const char *first = strsep(&rest, "\n");
     if (!rest || strncmp(first, SIGNATURE, strlen(SIGNATURE)) != 0)
         return refuse_damaged(a->cx, path);
-    if (!same_text(first, SIGNATURE VERSION))
+    out->version = same_text(first, SIGNATURE "1")   ? JOURNAL_WHOLE
+                   : same_text(first, SIGNATURE "2") ? JOURNAL_TILED
+                                                     : 0;
+    if (!out->version)
         return REFUSE(a->cx, FILE_LOC(path),
                       "has format version %.20s, but meshc " MESHC_VERSION
-                      " reads up to version " VERSION
-                      "; use a newer meshc, or use --restart to start again",
+                      " reads up to version 2; use a newer meshc, or use --restart to start again",
                       first + strlen(SIGNATURE));
     for (char *line = strsep(&rest, "\n"); rest && *line; line = strsep(&rest, "\n")) {
         const char *key = strsep(&line, "\t");
@@ -42,9 +43,9 @@ Status journal_entry(const Journal *j, int64_t index, JournalEntry *out) {
                           out);
 }
 
-const char *journal_header(Arena *a, const Settings *settings) {
+const char *journal_header(Arena *a, int version, const Settings *settings) {
     Text text = {.arena = a};
-    text_put(&text, SIGNATURE VERSION "\n");
+    text_printf(&text, SIGNATURE "%d\n", version);
     for (int i = 0; i < settings->n; i++)
         text_printf(&text, "%s\t%s\n", settings->at[i].key, settings->at[i].value);
     text_put(&text, "\n");

@@ -2,6 +2,7 @@
  * the placement that the compiler has decided on. */
 #pragma once
 
+#include "lowering/state/file_tiles.h"
 #include "lowering/state/resident.h"
 #include "mesh/config.h"
 
@@ -66,6 +67,7 @@ typedef struct {
     StringVec then;  /* Files whose graphs are appended to the model's when it is opened. */
     StringVec carry; /* Rules OUT=IN, from which a model fills in `resident.carried`. */
     Resident resident;
+    FileTiling files;
     const char *quantize;    /* The block format for products' float weights; NULL for none. */
     const char *activations; /* "int8" or "f32"; NULL leaves that to each quantised weight. */
     double nudge;            /* See lowering/fuse/nudge_rounding.c. */

@@ -27,6 +27,7 @@ Status pass_inline_closures(Lowering *l);
 Status pass_order_microbatches(Lowering *l);
 Status pass_fuse_sweeps(Lowering *l);
 Status pass_make_resident(Lowering *l);
+Status pass_tile_files(Lowering *l);
 Status pass_exchange_lookups(Lowering *l);
 Status pass_distribute(Lowering *l);
 Status pass_partition(Lowering *l);

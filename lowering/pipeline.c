@@ -44,6 +44,7 @@ const Pass pipeline[] = {
     {"distribute",          pass_distribute,          FORM_SHARDED,   FORM_SHARDED,   "turn ops along split axes into local ops and small exchanges"},
     {"partition",           pass_partition,           FORM_SHARDED,   FORM_LOCAL,     "insert transfers and reductions; clone constants where they are used",
      .then = {pass_dce}},
+    {"tile-files",          pass_tile_files,          FORM_LOCAL,     FORM_LOCAL,     "let the ranks read and write their own tiles of large inputs and outputs"},
     {"narrow-weights",      pass_narrow_weights,      FORM_LOCAL,     FORM_LOCAL,     "let products and lookups read 16-bit weights as they are stored",
      .then = {pass_dce}},
     {"tie-tables",          pass_tie_tables,          FORM_LOCAL,     FORM_LOCAL,     "look rows up in the packed form of a table that a product also uses"},

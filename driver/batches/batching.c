@@ -472,6 +472,32 @@ Status batching_choose(Ctx *cx, const Model *m, const BatchRequest *request, Bat
     return STATUS_OK;
 }
 
+static bool suits_tiles(const Batching *b, const CutInput *input) {
+    const Type type = batch_input_type(input, b->size);
+    return stored_file(&input->stored) && is_worth_tiles(&type);
+}
+
+bool batching_is_large(const Batching *b) {
+    bool any = false;
+    for (int i = 0; i < b->cut.n; i++) any |= suits_tiles(b, &b->cut.at[i]);
+    for (int i = 0; i < b->outputs.n; i++) any |= is_worth_tiles(&b->outputs.at[i].tensor.type);
+    return any && b->rows > 0 && !b->carried.n;
+}
+
+Status batching_use_tiles(Arena *a, Batching *b, Model *m) {
+    LowerOptions request = *m->options;
+    request.files = (FileTiling){.mode = TILING_ON};
+    b->is_tiled = true;
+    for (CutInput *input = b->cut.at; input && input < b->cut.at + b->cut.n; input++) {
+        if (!suits_tiles(b, input)) continue;
+        const Type type = batch_input_type(input, b->size);
+        input->stand_in =
+            file_inputs_add(a, &b->files, &request, &input->stored, &type).tensor.file;
+        input->stand_in->size = 0; /* It stands for any batch, so it has no bytes to give. */
+    }
+    return model_set_request(a, m, request);
+}
+
 const char *batch_rows_text(Arena *a, const Batching *b, int64_t index) {
     int64_t first = b->first + rows_before_batch(b, index), rows = rows_of_batch(b, index);
     return rows == 1 ? arena_printf(a, "row %" PRId64, first)

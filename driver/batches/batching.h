@@ -1,7 +1,7 @@
 /* How a data set is cut into batches: decided from shapes alone, before anything runs. */
 #pragma once
 
-#include "driver/inputs.h"
+#include "driver/file_inputs.h"
 
 typedef struct {
     InputSources inputs;
@@ -12,7 +12,8 @@ typedef struct {
 
 typedef struct {
     StoredTensor stored;
-    DType dtype; /* In which the model gets it. */
+    DType dtype;        /* In which the model gets it. */
+    DataFile *stand_in; /* If the ranks read their own tiles of it. */
 } CutInput;
 
 typedef struct {
@@ -24,11 +25,19 @@ typedef struct {
     NamedTensors outputs; /* The types of a full batch's. Axis 0 counts their rows. */
     CarryPairs carried;   /* From each batch to the next. None of the above has them. */
     NamedTensors starts;  /* The carried inputs that were given, for the first batch. */
+    bool is_tiled;        /* The ranks read and write their own tiles of what is large. */
+    FileInputs files;     /* The inputs that they read. */
 } Batching;
 
 /* Refuses a model whose outputs have no rows, and one whose answer the batches or their padding
  * could change unasked. The files stay open in `cx`. */
 Status batching_choose(Ctx *cx, const Model *m, const BatchRequest *request, Batching *out);
+
+/* Whether a batch of any input or output is large enough for tiles. */
+bool batching_is_large(const Batching *b);
+
+/* Sets `is_tiled`, and gives the model a request to match. */
+Status batching_use_tiles(Arena *a, Batching *b, Model *m);
 
 static inline int64_t batch_count(const Batching *b) { return ceil_div(b->rows, b->size); }
 
@@ -39,6 +48,13 @@ static inline int64_t rows_before_batch(const Batching *b, int64_t index) {
 
 static inline int64_t rows_of_batch(const Batching *b, int64_t index) {
     return rows_before_batch(b, index + 1) - rows_before_batch(b, index);
+}
+
+/* Counted as in the files. */
+static inline RowRange batch_range(const Batching *b, int64_t index) {
+    return (RowRange){.given = true,
+                      .first = b->first + rows_before_batch(b, index),
+                      .end = b->first + rows_before_batch(b, index + 1)};
 }
 
 /* "rows 64 to 95", counted as in the files. */

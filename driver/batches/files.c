@@ -51,6 +51,21 @@ static int64_t bytes_before_batch(const BatchFiles *f, const OutputFile *o, int6
     return o->header_bytes + rows_before_batch(f->batching, index) * o->row_bytes;
 }
 
+/* Counted from the output's first element. */
+static Extents extents_of_batch(const BatchFiles *f, const OutputFile *o, int64_t index) {
+    return (Extents){.offset = rows_before_batch(f->batching, index) * o->row_bytes,
+                     .bytes = rows_of_batch(f->batching, index) * o->row_bytes,
+                     .count = 1};
+}
+
+static int journal_version(const BatchFiles *f) {
+    return f->batching->is_tiled ? JOURNAL_TILED : JOURNAL_WHOLE;
+}
+
+static uint64_t with_sum(const BatchFiles *f, uint64_t hash, Checksum sum) {
+    return f->batching->is_tiled ? checksum_hash(sum, hash) : hash;
+}
+
 static Status describe_outputs(BatchFiles *f) {
     Arena *a = f->arena;
     const NamedTensors *outputs = &f->batching->outputs;
@@ -125,13 +140,19 @@ static Status outputs_match_entry(const BatchFiles *f, int64_t index, JournalEnt
                                   void *buffer, bool *agree) {
     *agree = false;
     uint64_t hash = entry.inputs;
+    Checksum sum = {0};
     for (const OutputFile *o = f->outputs; o < f->outputs + f->n_outputs; o++) {
         int64_t start = bytes_before_batch(f, o, index), end = bytes_before_batch(f, o, index + 1);
         if (end > o->earlier->size) return STATUS_OK;
+        if (f->batching->is_tiled) {
+            TRY(checksum_add_file(&sum, (int)(o - f->outputs), extents_of_batch(f, o, index),
+                                  o->earlier, o->header_bytes));
+            continue;
+        }
         TRY(data_file_read(o->earlier, start, end - start, buffer));
         hash = XXH3_64bits_withSeed(buffer, (size_t)(end - start), hash);
     }
-    *agree = hash == entry.outputs;
+    *agree = with_sum(f, hash, sum) == entry.outputs;
     return STATUS_OK;
 }
 
@@ -139,7 +160,9 @@ static Status check_inputs(const BatchFiles *f, Batches *batches, int64_t index,
     Batch *batch = NULL;
     TRY(batches_take(batches, index, &batch));
     batch->taken = false;
-    if (batch->hash == hash) return STATUS_OK;
+    Checksum sum = {0};
+    TRY(file_inputs_checksum(&f->batching->files, batch_range(f->batching, index), true, &sum));
+    if (with_sum(f, batch->hash, sum) == hash) return STATUS_OK;
     return refuse_to_resume(f->cx, f->folder,
                             arena_printf(f->arena, "the inputs have changed in %s",
                                          batch_rows_text(f->arena, f->batching, index)));
@@ -149,7 +172,7 @@ static Status count_sound_batches(BatchFiles *f, Arena *a, const Journal *journa
                                   int64_t *count) {
     const int64_t listed = min_i64(journal->n_entries, batch_count(f->batching));
     Type room = {DTYPE_U8, 1};
-    for (int i = 0; i < f->n_outputs; i++)
+    for (int i = 0; !f->batching->is_tiled && i < f->n_outputs; i++)
         room.dims[0] = max_i64(room.dims[0], f->outputs[i].row_bytes * f->batching->size);
     Tensor buffer;
     TRY(tensor_allocate(a, FILE_LOC(f->folder), &room, &buffer));
@@ -219,13 +242,15 @@ static void notice_if_short_of_room(const BatchFiles *f, int64_t kept) {
 Status batch_files_start(BatchFiles *f, const Settings *settings, Batches *batches, int64_t *kept) {
     *kept = 0;
     bool goes_on = false;
-    const char *header = journal_header(f->arena, settings);
+    const char *header = journal_header(f->arena, journal_version(f), settings);
     int64_t header_bytes = (int64_t)strlen(header);
     if (f->earlier == EARLIER_RESUMED && exists(f->journal_path)) {
         Arena *brief = arena_child(f->arena);
         Journal journal;
         TRY(journal_open(brief, f->journal_path, &journal));
         TRY(check_settings(brief, f->folder, &journal.settings, settings));
+        if (journal.version != journal_version(f))
+            return refuse_to_resume(f->cx, f->folder, "its journal has just been replaced");
         TRY(take_up(f, brief, &journal, batches, kept, &goes_on));
         if (goes_on) header_bytes = journal.header_bytes;
         const char *version = *kept ? other_version(&journal.settings) : NULL;
@@ -250,18 +275,23 @@ static const void *as_stored(const BatchFiles *f, const Tensor *t) {
     return floats;
 }
 
-static int64_t bytes_of_batch(const BatchFiles *f, int output, const Batch *batch) {
-    return f->outputs[output].row_bytes * rows_of_batch(f->batching, batch->index);
-}
-
 static JournalEntry entry_for(const BatchFiles *f, const Batch *batch,
                               const NamedTensors *outputs) {
-    JournalEntry entry = {batch->hash, batch->hash};
-    for (int i = 0; i < f->n_outputs; i++)
-        entry.outputs = XXH3_64bits_withSeed(as_stored(f, &outputs->at[i].tensor),
-                                             (size_t)bytes_of_batch(f, i, batch), entry.outputs);
-    return entry;
+    const uint64_t inputs = with_sum(f, batch->hash, batch->sums.inputs);
+    uint64_t hash = inputs;
+    Checksum sum = batch->sums.outputs;
+    for (int i = 0; i < f->n_outputs; i++) {
+        const Tensor *t = &outputs->at[i].tensor;
+        const Extents rows = extents_of_batch(f, &f->outputs[i], batch->index);
+        if (!f->batching->is_tiled)
+            hash = XXH3_64bits_withSeed(as_stored(f, t), (size_t)rows.bytes, hash);
+        else if (t->data)
+            checksum_add(&sum, i, rows, as_stored(f, t));
+    }
+    return (JournalEntry){.inputs = inputs, .outputs = with_sum(f, hash, sum)};
 }
+
+const char *batch_files_part(const BatchFiles *f, int output) { return f->outputs[output].part; }
 
 bool batch_files_need_confirming(const BatchFiles *f) { return f->other_version != NULL; }
 
@@ -275,9 +305,12 @@ Status batch_files_confirm(const BatchFiles *f, const Batch *batch, const NamedT
 }
 
 Status batch_files_append(BatchFiles *f, const Batch *batch, const NamedTensors *outputs) {
-    for (int i = 0; i < f->n_outputs; i++)
-        TRY(growing_file_append(f->outputs[i].file, as_stored(f, &outputs->at[i].tensor),
-                                bytes_of_batch(f, i, batch)));
+    for (int i = 0; i < f->n_outputs; i++) {
+        const Tensor *t = &outputs->at[i].tensor;
+        const int64_t bytes = extents_of_batch(f, &f->outputs[i], batch->index).bytes;
+        TRY(t->data ? growing_file_append(f->outputs[i].file, as_stored(f, t), bytes)
+                    : growing_file_skip(f->outputs[i].file, bytes));
+    }
     JournalEntry entry = entry_for(f, batch, outputs);
     TRY(growing_file_append(f->journal, &entry, sizeof entry));
     return clock_ms() - f->synced_ms < SYNC_SECONDS * 1e3 ? STATUS_OK : batch_files_sync(f);

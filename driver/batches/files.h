@@ -25,7 +25,11 @@ Status batch_files_start(BatchFiles *f, const Settings *settings, Batches *batch
 bool batch_files_need_confirming(const BatchFiles *f);
 Status batch_files_confirm(const BatchFiles *f, const Batch *batch, const NamedTensors *outputs);
 
-/* `outputs` have the batch's rows, without padding. */
+/* The file in which that output grows. */
+const char *batch_files_part(const BatchFiles *f, int output);
+
+/* `outputs` have the batch's rows, without padding. Those without data have been written in tiles.
+ */
 Status batch_files_append(BatchFiles *f, const Batch *batch, const NamedTensors *outputs);
 
 Status batch_files_sync(BatchFiles *f);

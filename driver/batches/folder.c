@@ -44,6 +44,15 @@ bool work_is_unfinished(Arena *a, const char *folder) {
     return !is_empty;
 }
 
+int work_journal_version(Arena *a, const char *folder) {
+    Arena *brief = arena_child(a);
+    Journal journal;
+    bool is_sound = journal_open(brief, work_journal(brief, folder), &journal) == STATUS_OK;
+    arena_reset(brief);
+    a->cx->message[0] = '\0';
+    return is_sound ? journal.version : 0;
+}
+
 /* The lock is taken again for writing the outputs. */
 Status work_guard(Arena *a, const char *folder, bool discards) {
     if (access(work_folder(a, folder), F_OK) != 0) return STATUS_OK;

@@ -12,6 +12,9 @@ const char *work_part(Arena *a, const char *folder, int output);
 /* Whether a run that has not ended has left finished batches there, or may have. */
 bool work_is_unfinished(Arena *a, const char *folder);
 
+/* Of the journal there; 0 if there is none that can be read. */
+int work_journal_version(Arena *a, const char *folder);
+
 void work_remove_parts(Arena *a, const char *folder);
 
 /* The next two are for a run that is not over a data set, and refuse a folder that is locked. */

@@ -23,6 +23,7 @@ Status batches_open(Arena *a, const Batching *batching, Batches **out) {
         .arena = a, .batching = batching, .columns = NEW_ARRAY(a, Column, batching->cut.n)};
     for (int i = 0; i < batching->cut.n; i++) {
         const StoredTensor *input = &batching->cut.at[i].stored;
+        if (batching->cut.at[i].stand_in) continue;
         const bool reads_all = batching->rows > 0 && batching->rows == input->type.dims[0];
         TRY(row_reader_start(a, input, batching->size, reads_all, &b->columns[i].reader));
         Type stored = with_rows(input->type, batching->size);
@@ -42,6 +43,8 @@ static Status add_buffer(Batches *b, Batch **out) {
         const StoredTensor *input = &batching->cut.at[i].stored;
         Type type = batch_input_type(&batching->cut.at[i], batching->size);
         PUSH(b->arena, &batch->inputs, (NamedTensor){input->name});
+        batch->inputs.at[i].tensor = (Tensor){.type = type, .file = batching->cut.at[i].stand_in};
+        if (batching->cut.at[i].stand_in) continue;
         TRY(tensor_allocate(b->arena, FILE_LOC(input->source.path), &type,
                             &batch->inputs.at[i].tensor));
     }
@@ -83,7 +86,8 @@ static Status fill(Batches *b, int64_t index, Batch *batch) {
     batch->inputs.n = batching->cut.n + batching->whole.n + (index == 0 ? batching->starts.n : 0);
     for (int i = 0; i < batching->cut.n; i++) {
         Tensor *t = &batch->inputs.at[i].tensor;
-        t->type.dims[0] = rows;
+        t->type.dims[0] = t->file && batching->padded ? batching->size : rows;
+        if (t->file) continue;
         if (rows) TRY(read_rows(b->arena->cx, &b->columns[i], first, t));
         batch->hash = XXH3_64bits_withSeed(t->data, (size_t)type_bytes(&t->type), batch->hash);
         if (batching->padded || rows == 0) pad(t, batching->size);

@@ -3,10 +3,16 @@
 
 #include "driver/batches/batching.h"
 
+/* Of the inputs that stay in their files, and of the outputs that are in tiles. */
+typedef struct {
+    Checksum inputs, outputs;
+} BatchSums;
+
 typedef struct {
     NamedTensors inputs;
-    int64_t index; /* -1 while it holds none. */
-    uint64_t hash; /* As a JournalEntry has it. */
+    int64_t index;  /* -1 while it holds none. */
+    uint64_t hash;  /* Of the inputs that are in memory; see JournalEntry. */
+    BatchSums sums; /* Set by whoever has run it in tiles. */
     bool taken;
 } Batch;
 

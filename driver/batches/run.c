@@ -3,7 +3,9 @@
 #include <inttypes.h>
 
 #include "base/clock.h"
+#include "driver/batches/folder.h"
 #include "driver/batches/settings.h"
+#include "driver/batches/tiles.h"
 #include "launcher/process/lifeline.h"
 
 struct BatchRun {
@@ -13,7 +15,9 @@ struct BatchRun {
     Batching batching;
     Batches *batches;
     BatchFiles *files; /* NULL without a folder. */
+    BatchTiles *tiles; /* NULL unless the batching `is_tiled`. */
     NamedTensors trimmed, state;
+    BatchReport report;
 
     Session *session;
     const ExecutorOptions *executor_options;
@@ -30,12 +34,22 @@ BatchRun *batch_run_new(Arena *a, const BatchOptions *options) {
     return run;
 }
 
-Status batch_run_open(BatchRun *run, const Model *m, NamedTensors *first_inputs) {
+/* A run that is resumed goes on as its journal began, on however many ranks. */
+static bool takes_tiles(const BatchRun *run) {
+    const BatchOptions *o = &run->options;
+    const bool resumes = o->folder && o->earlier == EARLIER_RESUMED;
+    const int version = resumes ? work_journal_version(run->arena, o->folder) : 0;
+    if (version) return version == JOURNAL_TILED && run->batching.rows > 0;
+    return may_tile_files(run->model) && batching_is_large(&run->batching);
+}
+
+Status batch_run_open(BatchRun *run, Model *m, NamedTensors *first_inputs) {
     Arena *a = run->arena;
     const BatchOptions *o = &run->options;
     Batching *batching = &run->batching;
     run->model = m;
     TRY(batching_choose(a->cx, m, &o->request, batching));
+    if (takes_tiles(run)) TRY(batching_use_tiles(a, batching, m));
     for (int i = 0; i < batching->outputs.n; i++) PUSH(a, &run->trimmed, batching->outputs.at[i]);
     TRY(batches_open(a, batching, &run->batches));
     Batch *first = NULL;
@@ -46,7 +60,9 @@ Status batch_run_open(BatchRun *run, const Model *m, NamedTensors *first_inputs)
                      : STATUS_OK;
 }
 
-static Status start(Ctx *cx, BatchRun *run) {
+static Status start(Ctx *cx, void *batch_run) {
+    BatchRun *run = batch_run;
+    if (!run->model) return STATUS_OK; /* This is not rank 0. */
     if (run->files) {
         Settings settings;
         TRY(list_settings(run->arena, run->model, session_compiled(run->session),
@@ -71,7 +87,9 @@ static Status submit_batch(Ctx *cx, void *batch_run) {
     Batch *batch = NULL;
     TRY(batches_take(run->batches, run->offered, &batch));
     run->offered++;
-    session_submit(run->session, (Request){.inputs = batch->inputs, .tag = batch, .runs = 1});
+    session_submit(
+        run->session,
+        (Request){.inputs = batch->inputs, .tag = batch, .runs = 1, .batch = batch->index});
     return STATUS_OK;
 }
 
@@ -106,13 +124,16 @@ static Status accept_batch(BatchRun *run, const Reply *reply) {
     int64_t rows = rows_of_batch(&run->batching, batch->index);
     drop_padding(run, outputs, rows);
     batch->taken = false;
+    if (run->tiles) batch->sums = batch_tiles_sums(run->tiles);
     if (batch->index < run->kept) {
         Status status = batch_files_confirm(run->files, batch, &run->trimmed);
         run->unconfirmed = status != STATUS_OK;
         return status;
     }
     if (run->files) TRY(batch_files_append(run->files, batch, &run->trimmed));
-    if (run->options.observe) run->options.observe(run->options.user, &run->trimmed);
+    if (run->options.observe)
+        run->options.observe(run->options.user, &run->trimmed,
+                             run->tiles ? batch_tiles_statistics(run->tiles) : NULL);
     run->finished++;
     lifeline_tell(WORK_ADVANCED);
     ctx_advance(run->arena->cx, &run->progress, rows);
@@ -142,7 +163,7 @@ static Status finish(Ctx *cx, void *batch_run) {
     TRY(session_gather_state(run->session, run->arena, &run->state));
     if (run->batching.rows == 0 && run->options.observe) {
         drop_padding(run, &run->batching.outputs, 0);
-        run->options.observe(run->options.user, &run->trimmed);
+        run->options.observe(run->options.user, &run->trimmed, NULL);
     }
     return run->files ? batch_files_publish(run->files, &run->state) : STATUS_OK;
 }
@@ -162,19 +183,30 @@ static Status explain_failure(Ctx *cx, const BatchRun *run) {
     return FAIL(cx, STATUS_FAILED, NO_LOC, "%s", text.data);
 }
 
-Status batch_run_all(BatchRun *run, Session *s, const ExecutorOptions *options, BatchReport *out) {
-    Ctx *cx = run->arena->cx;
-    run->session = s;
-    run->executor_options = options;
-    TRY(start(cx, run));
+static Status lead(Ctx *cx, void *batch_run) {
+    BatchRun *run = batch_run;
     Status status = ctx_guard(cx, run_batches, run);
     ctx_finish(cx, run->progress);
     if (status == STATUS_OK) status = ctx_guard(cx, finish, run);
     if (status != STATUS_OK) return run->unconfirmed ? status : explain_failure(cx, run);
-    *out = (BatchReport){.rows = run->progress.done,
-                         .batches = run->finished - run->kept,
-                         .kept_rows = rows_before_batch(&run->batching, run->kept),
-                         .seconds = (clock_ms() - run->start_ms) / 1e3,
-                         .state = run->state};
+    run->report = (BatchReport){.rows = run->progress.done,
+                                .batches = run->finished - run->kept,
+                                .kept_rows = rows_before_batch(&run->batching, run->kept),
+                                .seconds = (clock_ms() - run->start_ms) / 1e3,
+                                .state = run->state};
+    return STATUS_OK;
+}
+
+Status batch_run_all(BatchRun *run, const World *w, Session *s, const ExecutorOptions *options,
+                     BatchReport *out) {
+    run->session = s;
+    run->executor_options = options;
+    TRY(world_together(run->arena->cx, w, start, run));
+    TRY(batch_tiles_open(run->arena, w, &run->batching, run->files, run->kept, &run->tiles));
+    TRY(session_lead(s, &(Leader){.body = lead,
+                                  .user = run,
+                                  .overlaps = true,
+                                  .files = run->tiles ? batch_tiles_hooks(run->tiles) : NULL}));
+    *out = run->report;
     return STATUS_OK;
 }

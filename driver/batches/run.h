@@ -3,14 +3,16 @@
 
 #include "driver/batches/files.h"
 #include "driver/session/session.h"
+#include "driver/statistics.h"
 
 typedef struct {
     BatchRequest request;
     const char *folder;  /* For the outputs; may be NULL. */
     EarlierWork earlier; /* A model that carries state cannot be resumed. */
     bool on_any_ranks;   /* The earlier work may have had other ranks, and another split. */
-    /* Optional: sees each batch's outputs. Where there are no rows it sees an empty batch. */
-    void (*observe)(void *user, const NamedTensors *outputs);
+    /* Optional: sees each batch's outputs. Where there are no rows it sees an empty batch. If some
+     * are in tiles, and so have no data, it gets the statistics of all. Not with a folder. */
+    void (*observe)(void *user, const NamedTensors *outputs, const Statistics *statistics);
     void *user;
 } BatchOptions;
 
@@ -26,9 +28,10 @@ typedef struct BatchRun BatchRun;
 /* On every rank. Copies the options. */
 BatchRun *batch_run_new(Arena *a, const BatchOptions *options);
 
-/* On rank 0. Borrows the model, and gives the inputs to load the session for. They are those of
- * the first batch even when resuming, so that the same split is chosen. */
-Status batch_run_open(BatchRun *run, const Model *m, NamedTensors *first_inputs);
+/* On rank 0. Borrows the model, may change its request, and gives the inputs to load the session
+ * for. They are those of the first batch even when resuming, so that the same split is chosen. */
+Status batch_run_open(BatchRun *run, Model *m, NamedTensors *first_inputs);
 
-/* On rank 0, with the session loaded for those. */
-Status batch_run_all(BatchRun *run, Session *s, const ExecutorOptions *options, BatchReport *out);
+/* Collective, with the session loaded for those. Rank 0 gets the report. */
+Status batch_run_all(BatchRun *run, const World *w, Session *s, const ExecutorOptions *options,
+                     BatchReport *out);

@@ -143,7 +143,9 @@ Status model_lower(Ctx *cx, const Model *m, const NamedTensors *inputs, const Pl
                    Compiled *out) {
     if (plan_is_usable(m)) {
         TRY(read_planned_lowering(cx, m, out));
-        if (inputs->n == 0 || inputs_fit(out->lowered, inputs))
+        if ((inputs->n == 0 || inputs_fit(out->lowered, inputs)) &&
+            !(m->options->files.mode == TILING_ON &&
+              wants_file_tiles(out->lowered, &m->options->files)))
             return check_communication(cx, out->lowered);
     }
     return compile(cx, m->source, m->options, model_shapes(&cx->arena, m, inputs), kept, out);

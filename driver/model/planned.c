@@ -209,6 +209,8 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     describe_dims(a, m->source, compiled->lowered, &d);
     const bool depends_on_values =
         compiled->shape_inputs.n || compiled->rest || compiled->assumes_unclamped;
-    const bool is_reusable = !depends_on_values && !any_resident(o->resident);
+    /* Only `run` has files, and a plan serves every command. */
+    const bool is_reusable = !depends_on_values && !any_resident(o->resident) &&
+                             !file_tile_nodes(a, compiled->lowered).n;
     return plan_write(a, path, d, m->source, is_reusable ? compiled->lowered : NULL);
 }

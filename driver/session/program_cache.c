@@ -28,6 +28,7 @@ typedef struct {
     int64_t step_bytes, constant_bytes; /* On this rank. The latter leaves out the weights. */
     const Rest *part;                   /* What it was lowered from; NULL for the model itself. */
     bool is_fleeting, cuts_at_slices, encodes;
+    uint64_t files_key;        /* Of the inputs. */
     NamedTensors shape_values; /* Copies of the inputs that decided shapes. */
     /* If it is a carried decoder, with its next run: */
     PagedCarry *decoder;
@@ -175,6 +176,7 @@ static bool suits(const ProgramCache *cache, Entry *entry, const NamedTensors *i
     if (entry->is_loaded && entry->decoder) return decoder_suits(cache, entry, inputs);
     if (entry->cuts_at_slices != cache->cuts_at_slices || entry->encodes != cache->encodes)
         return false;
+    if (entry->files_key != file_inputs_key(inputs)) return false;
     const Module *lowered = entry->loaded.compiled.lowered;
     if (!entry->is_loaded || !inputs_fit(lowered, inputs)) return false;
     for (int i = 0; i < entry->shape_values.n; i++) {
@@ -252,7 +254,7 @@ static void remember_shape_values(Arena *a, const NamedTensors *inputs, Entry *e
     const StringVec *names = &entry->loaded.compiled.shape_inputs;
     for (int i = 0; i < names->n; i++) {
         const NamedTensor *input = named_tensor_find(inputs, names->at[i]);
-        if (!input) continue; /* The input was left to its default. */
+        if (!input || input->tensor.file) continue; /* It was left to its default, or its file. */
         NamedTensor copy = {arena_strdup(a, input->name), input->tensor};
         copy.tensor.data = COPY_ARRAY(a, char, copy.tensor.data, type_bytes(&copy.tensor.type));
         PUSH(a, &entry->shape_values, copy);
@@ -336,6 +338,7 @@ static Status lower_and_pack(Ctx *cx, void *program_cache) {
     if (cache->growing.n) TRY(try_decoder(cx, cache, &refusal));
     if (cache->lean_source && !cache->encodes) model.source = cache->lean_source;
     entry->cuts_at_slices = cache->cuts_at_slices;
+    entry->files_key = file_inputs_key(cache->inputs);
     if (cache->cuts_at_slices) model.options = with_cuts_at_slices(&cx->arena, model.options);
     if (cache->part)
         TRY(lower_part(cx, cache, model.options));

@@ -9,6 +9,7 @@
 #include "driver/session/scheduler.h"
 #include "launcher/comm/backoff.h"
 #include "launcher/comm/command_queue.h"
+#include "launcher/comm/remote_reader.h"
 
 struct Session {
     Ctx *cx;
@@ -21,6 +22,7 @@ struct Session {
     bool is_recording;
 
     Leader leader;
+    FileRuns *files;        /* NULL unless it has hooks for them. */
     CommandQueue *commands; /* NULL for a lone rank, and before the first session_lead. */
     RankCommand command, last_run;
     enum { NO_COMMAND, COMMAND_IS_NEW, COMMAND_REPEATS } command_state;
@@ -85,8 +87,15 @@ static void start_run(Session *s, int slot) {
     scheduler_start(&s->scheduler, p, slot, s->request.tag, s->is_recording ? &s->record : NULL);
 }
 
+static Status read_files(Session *s, const RankCommand *c) {
+    const LoadedProgram *p = program_cache_latest(s->programs);
+    const FileOrder order = {.batch = c->batch, .is_first = c->is_first, .is_last = c->is_last};
+    return file_runs_begin(s->files, p->compiled.lowered, p->executor, c->slot, order);
+}
+
 static void execute_run(Session *s, RankCommand *c) {
     Status status = s->command_state == COMMAND_IS_NEW ? prepare_run(s, c) : STATUS_OK;
+    if (status == STATUS_OK && s->files && c->runs) status = read_files(s, c);
     s->command_state = NO_COMMAND;
     s->last_run = *c;
     s->is_recording = status == STATUS_OK && c->records && c->runs == 1;
@@ -152,6 +161,9 @@ static void finish_run(Session *s, const ActiveRun *run) {
             s->command_state = NO_COMMAND;
         if (s->state) s->has_request = false;
     }
+    if (s->files)
+        reply.status = file_runs_end(s->files, p->compiled.lowered, p->executor, run->slot,
+                                     reply.status, &reply.outputs);
     if (s->parts.is_running && !is_running(s) && finish_part(s, &p->compiled, &reply)) return;
     give_reply(s, reply);
 }
@@ -249,6 +261,7 @@ static Status dispatch_request(Session *s) {
     c->may_repeat = !part->rest && !parts_have_begun(&s->parts) &&
                     (!c->carries || r->inputs.n == s->carry.others.n);
     c->speculates = part->assumes_unclamped;
+    c->batch = r->batch, c->is_first = !is_running(s), c->is_last = !part->rest;
     c->calls = r->call != NULL;
     if (r->call) memcpy(c->call, r->call, r->call_bytes);
     r->call = NULL;
@@ -281,6 +294,8 @@ static Status receive_command(Session *s) {
 
 static Status take_step(Session *s) {
     if (world_is_lost(s->world)) return world_loss(s->cx, s->world);
+    if (s->files && s->world->rank == 0 && s->world->reader)
+        TRY(remote_reader_serve(s->cx, s->world, &s->has_moved));
     if (s->command_state == NO_COMMAND)
         TRY(s->world->rank == 0 ? dispatch_request(s) : receive_command(s));
     execute_if_ready(s);
@@ -330,6 +345,7 @@ static Status drain(Session *s) {
 Status session_lead(Session *s, const Leader *leader) {
     const World *w = s->world;
     s->leader = *leader;
+    s->files = leader->files ? file_runs_new(s->lasting, w, leader->files) : NULL;
     if (!s->commands && w->size > 1) TRY(command_queue_open(s->lasting, w, &s->commands));
     if (w->rank != 0) return follow(s);
     Status status = ctx_guard(s->cx, leader->body, leader->user);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "driver/model/model.h"
+#include "driver/session/file_runs.h"
 #include "launcher/run/executor.h"
 
 typedef struct Session Session;
@@ -22,6 +23,8 @@ typedef struct {
     /* Programs that are loaded get memory for as many runs at once as keep the ranks busy, and an
      * idle rank goes to sleep sooner. Not for requests with a `call`, or that record. */
     bool overlaps;
+    /* On every rank, if the options tile files. Each request is then for one run at most. */
+    const FileHooks *files;
 } Leader;
 
 /* Collective. Runs the body, and lets the runs that it has left in flight end. Unless the world is
@@ -51,6 +54,7 @@ typedef struct {
     /* Optional: at most 64 bytes for every rank's `on_call`, which comes before the first run. */
     const void *call;
     size_t call_bytes;
+    int64_t batch; /* For the leader's `files`. */
 } Request;
 
 /* It lasts until the next poll, as does all that it refers to. */

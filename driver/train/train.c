@@ -32,8 +32,8 @@ typedef struct {
 /* What rank 0 has every rank do. A step's update travels with the next call, whatever that is, so
  * that it costs no message of its own. */
 typedef struct {
-    enum { CALL_TAKE_BATCH, CALL_EVALUATE, CALL_READ, CALL_WRITE } kind;
-    int weight, part;
+    enum { CALL_TAKE_BATCH, CALL_EVALUATE, CALL_GATHER, CALL_SAVE, CALL_LOAD } kind;
+    int weight;    /* To gather. */
     Update update; /* Comes first, unless its step is 0. */
 } RankCall;
 
@@ -49,17 +49,17 @@ struct Trainer {
     int threads;
     int64_t memory_limit; /* As the user states it for this rank; 0 for none. */
     Phase train, eval;
+    TrainingState state;
 
     /* On rank 0: */
     int64_t steps_per_epoch, step; /* `step` counts those that have been taken. */
     Update pending;                /* Not yet applied, unless its step is 0. */
-    void *whole;                   /* Of a read or a write. */
+    void *whole;                   /* Of a gather. */
     Score eval_score;
     Model eval_model;
     const char *model_path;
     VEC(SavedModel) saved; /* The model, and then the ONNX models that were appended. */
     Parameters parameters;
-    TrainingState state;
     TrainingReport progress;
     int64_t reported_step;
     double reported_at, saved_at, saving_ms;
@@ -231,6 +231,7 @@ static Status find_weights(Ctx *cx, void *trainer) {
                 "--clip-norm cannot count \"%s\", whose tiles may overlap; choose another split",
                 w->name);
     }
+    training_state_list(t->arena, &t->state, t->train.weights, t->options->optimiser);
     return check_memory(t);
 }
 
@@ -244,25 +245,33 @@ static Status call_ranks(Trainer *t, RankCall call, int64_t runs, const Reply **
     return session_wait(t->train.session, reply);
 }
 
-static Status access_weight(void *trainer, const Weight *w, int part, bool writes, void *whole) {
+static Status gather_weight(void *trainer, const Weight *w, void *whole) {
     Trainer *t = trainer;
     const Reply *reply;
     t->whole = whole;
-    RankCall call = {.kind = writes ? CALL_WRITE : CALL_READ,
-                     .weight = (int)(w - t->train.weights->all.at),
-                     .part = part};
+    RankCall call = {.kind = CALL_GATHER, .weight = (int)(w - t->train.weights->all.at)};
     return call_ranks(t, call, 0, &reply);
 }
 
+static Status write_checkpoint(Trainer *t) {
+    const Reply *reply;
+    t->state.checkpoint.step = t->step;
+    return call_ranks(t, (RankCall){.kind = CALL_SAVE}, 0, &reply);
+}
+
+static Status read_checkpoint(Trainer *t) {
+    const Reply *reply;
+    TRY(call_ranks(t, (RankCall){.kind = CALL_LOAD}, 0, &reply));
+    t->step = t->state.checkpoint.step;
+    return STATUS_OK;
+}
+
 static Status begin(Ctx *cx, Trainer *t) {
-    t->state.access = access_weight;
-    t->state.user = t;
-    training_state_list(t->arena, &t->state, t->train.weights, t->options->optimiser);
     if (t->state.checkpoint.tensors.n == 0)
         return REFUSE(cx, FILE_LOC(t->model_path),
                       "the loss depends on none of the chosen weights");
     bool resumes = t->options->resume && access(t->state.path, F_OK) == 0;
-    if (resumes) TRY(training_state_load(&t->state, &t->step));
+    if (resumes) TRY(read_checkpoint(t));
     t->progress.steps = t->steps_per_epoch * t->options->epochs;
     if (t->step > t->progress.steps)
         return REFUSE(cx, FILE_LOC(t->state.path), "is already past epoch %d; raise --epochs",
@@ -342,17 +351,16 @@ static Status on_call(Ctx *cx, void *trainer, const void *rank_call) {
         TRY(weights_copy(weights, t->eval.weights));
         return session_lead(t->eval.session, &(Leader){evaluate, .user = t});
     }
-    if (call->weight < 0 || call->weight >= weights->all.n || call->part < 0 ||
-        call->part >= MAX_STATE_PARTS)
+    if (call->kind == CALL_SAVE) return training_state_save(&t->state);
+    if (call->kind == CALL_LOAD) return training_state_load(&t->state);
+    if (call->weight < 0 || call->weight >= weights->all.n)
         return world_refuse_damaged(cx, t->world, "command");
-    const DistTensor *part = &weights->all.at[call->weight].parts[call->part];
-    return call->kind == CALL_READ ? dist_read(&t->router, part, t->whole)
-                                   : dist_write(&t->router, part, t->whole);
+    return dist_read(&t->router, &weights->all.at[call->weight].parts[0], t->whole);
 }
 
 static Status save_checkpoint(Trainer *t) {
     double start = clock_ms();
-    TRY(training_state_save(&t->state, t->step));
+    TRY(write_checkpoint(t));
     t->saved_at = clock_ms();
     t->saving_ms = t->saved_at - start;
     t->reported_at += t->saving_ms;
@@ -368,7 +376,7 @@ static Status rescue(Ctx *cx, Trainer *t) {
     if (!folder) return STATUS_FAILED;
     t->state.path = checkpoint_in(t->arena, folder);
     bool is_saved = t->options->checkpoint && t->state.checkpoint.step == t->step;
-    if (!is_saved && training_state_save(&t->state, t->step) != STATUS_OK) {
+    if (!is_saved && write_checkpoint(t) != STATUS_OK) {
         if (!t->options->checkpoint) rmdir(folder);
         return FAIL(cx, STATUS_FAILED, NO_LOC, "%s", cause);
     }
@@ -438,8 +446,9 @@ static Status train(Ctx *cx, void *trainer) {
         .work = "Training", .unit = "steps", .done = t->step, .total = t->progress.steps};
     for (ctx_progress(cx, progress); t->step < progress.total; ctx_advance(cx, &progress, 1))
         TRY(take_step(t));
+    const Gatherer gatherer = {.gather = gather_weight, .user = t};
     for (int i = 0; i < t->saved.n; i++)
-        if (training_state_export(&t->state, t->parameters, &t->saved.at[i]) != STATUS_OK)
+        if (training_state_export(&t->state, t->parameters, &t->saved.at[i], gatherer) != STATUS_OK)
             return rescue(cx, t);
     return STATUS_OK;
 }

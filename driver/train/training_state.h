@@ -1,4 +1,4 @@
-/* Moves trained weights between the ranks' tiles and files. For rank 0. */
+/* Moves trained weights between the ranks' tiles and files. */
 #pragma once
 
 #include "driver/train/trainable.h"
@@ -13,22 +13,27 @@ typedef struct {
 } SavedModel;
 
 typedef struct {
-    const char *path;      /* Of the checkpoint. */
-    Checkpoint checkpoint; /* The caller sets its settings. */
-    /* The caller sets these too. It reads or writes one of a weight's parts, as a whole tensor. */
-    Status (*access)(void *user, const Weight *weight, int part, bool writes, void *whole);
-    void *user;
+    const char *path;      /* Of the checkpoint, on rank 0. */
+    Checkpoint checkpoint; /* Rank 0 sets its settings and step. */
     Arena *brief;
     Weights *weights;
     int n_parts;
     VEC(const Weight *) trained; /* The weights that have a gradient. */
 } TrainingState;
 
-/* Fills in the rest. */
+/* On every rank. Fills in the rest. */
 void training_state_list(Arena *a, TrainingState *s, Weights *weights, Optimiser optimiser);
 
-Status training_state_save(TrainingState *s, int64_t step);
-Status training_state_load(TrainingState *s, int64_t *step);
+/* Collective. Each rank writes or reads its own tiles. A checkpoint is whole or absent. */
+Status training_state_save(TrainingState *s);
+Status training_state_load(TrainingState *s);
 
-/* Writes the file with those of the trained weights that came from it. */
-Status training_state_export(TrainingState *s, Parameters parameters, SavedModel *model);
+/* Brings a weight's value to rank 0, whole. */
+typedef struct {
+    Status (*gather)(void *user, const Weight *weight, void *whole);
+    void *user;
+} Gatherer;
+
+/* On rank 0. Writes the file with those of the trained weights that came from it. */
+Status training_state_export(const TrainingState *s, Parameters parameters, SavedModel *model,
+                             Gatherer gatherer);

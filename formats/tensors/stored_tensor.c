@@ -25,9 +25,18 @@ static Status read_tensor(const ByteSource *s, int64_t offset, int64_t bytes, vo
 }
 
 StoredTensor stored_from(Arena *a, const char *path, const Tensor *t) {
+    if (t->file) {
+        StoredTensor s = {.type = t->type, .source = bytes_of_file(t->file), .offset = t->offset};
+        s.source.path = path;
+        return s;
+    }
     return (StoredTensor){
         .type = t->type,
         .source = {path, type_bytes(&t->type), read_tensor, COPY_ARRAY(a, Tensor, t, 1)}};
+}
+
+DataFile *stored_file(const StoredTensor *s) {
+    return s->source.read == read_file ? s->source.state : NULL;
 }
 
 bool stored_is_transposed(const StoredTensor *s) {
@@ -50,7 +59,7 @@ static void swap_bytes(const Tensor *t) {
         }
 }
 
-static void normalise(const StoredTensor *s, const Tensor *t) {
+void stored_normalise(const StoredTensor *s, const Tensor *t) {
     if (s->big_endian) swap_bytes(t);
     tensor_normalise_bools(t);
 }
@@ -85,7 +94,7 @@ Status stored_load(Arena *a, const StoredTensor *s, Tensor *out) {
     } else {
         TRY(read_elements(s, 0, type_elements(&s->type), out->data));
     }
-    normalise(s, out);
+    stored_normalise(s, out);
     return STATUS_OK;
 }
 
@@ -135,6 +144,6 @@ Status row_reader_read(RowReader *r, int64_t first, const Tensor *to) {
         int64_t columns = dims_product(s->type.dims, 1, s->type.rank);
         TRY(read_elements(s, first * columns, type_elements(&to->type), to->data));
     }
-    normalise(s, to);
+    stored_normalise(s, to);
     return STATUS_OK;
 }

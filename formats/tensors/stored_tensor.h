@@ -33,6 +33,12 @@ const StoredTensor *stored_find(const StoredTensors *list, const char *name);
 /* For one that is in memory, or refers to a file. */
 StoredTensor stored_from(Arena *a, const char *path, const Tensor *t);
 
+/* The file in which any of its elements can be read, at `offset` and on; NULL if there is none. */
+DataFile *stored_file(const StoredTensor *s);
+
+/* Gives elements that were read from it our byte order, and our bools. */
+void stored_normalise(const StoredTensor *s, const Tensor *t);
+
 /* Whether the elements lie in another order than a Tensor's. */
 bool stored_is_transposed(const StoredTensor *s);
 

@@ -26,6 +26,8 @@ typedef struct {
     bool speculates; /* If it fails, rank 0 tries another program. */
     int program, slot;
     int64_t runs;
+    bool is_first, is_last; /* With `batch`, a FileOrder (driver/session/file_runs.h). */
+    int64_t batch;
     _Alignas(8) char call[MAX_CALL_BYTES];
 } RankCommand;
 

@@ -3,6 +3,7 @@
 #include <limits.h>
 
 #include "launcher/comm/backoff.h"
+#include "launcher/comm/remote_reader.h"
 
 /* Each rank that learns of a failure sends a notice to the ranks 1, 2, 4 and so on after it. */
 enum { MAX_NOTICES = 31 };
@@ -244,12 +245,20 @@ void messenger_announce_failure(Messenger *m) {
     learn_of_failure(m);
 }
 
+/* A rank may be waiting for rank 0 to read the inputs of a later run for it. */
+static void await_others(const Messenger *m) {
+    const World *w = m->world;
+    bool served = false;
+    world_await(w, ANY_PEER, NULL);
+    if (w->rank == 0 && w->reader) remote_reader_serve(m->arena->cx, w, &served);
+}
+
 static void wait_for(Messenger *m, int n, MPI_Request *requests) {
     Backoff waiting = {.shares_core = m->world->oversubscribed};
     for (int done = 0; !messenger_is_broken(m); backoff(&waiting)) {
         if (!messenger_check(m, MPI_Testall(n, requests, &done, MPI_STATUSES_IGNORE), NULL) || done)
             return;
-        world_await(m->world, ANY_PEER, NULL);
+        await_others(m);
     }
 }
 
@@ -282,7 +291,7 @@ static void settle_failure(Messenger *m) {
     Backoff waiting = {.shares_core = m->world->oversubscribed};
     for (; m->n_heard < m->n_notices && !messenger_is_broken(m); backoff(&waiting)) {
         messenger_poll(m);
-        world_await(m->world, ANY_PEER, NULL);
+        await_others(m);
     }
     wait_for(m, m->n_notices, m->notices);
     if (m->is_stopping) wait_for(m, 1, &m->stopping);

@@ -120,18 +120,18 @@ Status dist_redistribute(const Router *r, const DistTensor *from, const DistTens
     return status;
 }
 
-static DistTensor on_rank_0(const Type *type, void *data) {
+DistTensor dist_on_rank_0(const Type *type, void *data) {
     static const int zero = 0;
     static const Mesh mesh = {.n_devices = 1, .devices = &zero, .positions = &zero};
     return (DistTensor){.type = *type, .layout.mesh = &mesh, .data = data};
 }
 
 Status dist_read(const Router *r, const DistTensor *t, void *whole) {
-    DistTensor to = on_rank_0(&t->type, whole);
+    DistTensor to = dist_on_rank_0(&t->type, whole);
     return dist_redistribute(r, t, &to);
 }
 
 Status dist_write(const Router *r, const DistTensor *t, const void *whole) {
-    DistTensor from = on_rank_0(&t->type, (void *)whole);
+    DistTensor from = dist_on_rank_0(&t->type, (void *)whole);
     return dist_redistribute(r, &from, t);
 }

@@ -14,6 +14,9 @@ typedef struct {
 /* A tensor without data that lies as a value of a lowered program does. `a` gets its mesh. */
 Status dist_like(Arena *a, const Module *lowered, const Value *v, DistTensor *out);
 
+/* One that rank 0 holds whole, in borrowed memory. */
+DistTensor dist_on_rank_0(const Type *type, void *data);
+
 /* Has no elements on a rank outside the mesh. */
 Type dist_tile(const DistTensor *t, int rank);
 

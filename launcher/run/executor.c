@@ -242,6 +242,14 @@ Status executor_finish(Executor *e, int slot, Tensor *outputs) {
 
 const RankProgram *executor_program(const Executor *e) { return e->program; }
 
+void *executor_file_tile(const Executor *e, int slot, const Node *tile) {
+    follow_block(e, slot);
+    for (int i = 0; i < e->program->file_buffers.n; i++)
+        if (e->program->file_buffers.at[i].node == tile)
+            return memory_at(&e->contexts[slot].memory, e->program->file_buffers.at[i].at);
+    return NULL;
+}
+
 void *executor_address(const Executor *e, Ref ref) {
     return memory_at(&e->contexts[0].memory, ref);
 }

@@ -91,5 +91,10 @@ Status executor_finish(Executor *e, int slot, Tensor *outputs);
 
 const RankProgram *executor_program(const Executor *e);
 
+/* Where the rank's tile of a file lies, just before or after a run on the slot; NULL if it has
+ * none.
+ */
+void *executor_file_tile(const Executor *e, int slot, const Node *tile);
+
 /* On slot 0. That of a value holds from a run until the next load. */
 void *executor_address(const Executor *e, Ref ref);

@@ -361,7 +361,7 @@ static int fewest_conceivable(const Module *typed, const LowerOptions *options) 
     }
     const Region *body = main_body(typed);
     double inputs = 0, largest_output = 0, weights = 0;
-    const bool is_tiled = options->resident.tiled.n > 0;
+    const bool is_tiled = options->resident.tiled.n > 0 || wants_file_tiles(typed, &options->files);
     for (int i = 0; !is_tiled && i < body->args.n; i++)
         inputs += (double)type_bytes(&body->args.at[i]->type);
     for (int i = 0; !is_tiled && i < body->results.n; i++)

@@ -2,6 +2,7 @@
 
 #include "base/names.h"
 #include "lowering/graph.h"
+#include "lowering/state/file_tiles.h"
 
 enum { MAX_STARS = 4 }; /* In one side of a rule. */
 
@@ -150,7 +151,7 @@ TileArguments tile_arguments(Arena *a, const Module *lowered) {
     TileArguments all = {0};
     for (int f = 0; f < lowered->funcs.n; f++)
         EACH_NODE(n, &lowered->funcs.at[f]->body)
-            if (node_is(n, &op_tile_input) || node_is(n, &op_tile_output))
+            if (NODE_IS_ANY(n, &op_tile_input, &op_tile_output) && !is_file_tile(n))
                 PUSH(a, &all,
                      (TileArgument){.name = node_string(n, "name", ""),
                                     .is_output = n->n_in > 0,

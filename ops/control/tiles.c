@@ -1,5 +1,5 @@
 /* The ops through which each rank takes and leaves its own tile of a value, in memory of the
- * caller's. The binder makes that memory their result. */
+ * caller's. The binder makes that memory their result. A file's tile lies in the run's own. */
 #include "ops/call.h"
 #include "ops/registry.h"
 
@@ -23,8 +23,8 @@ static Status prepare_output(Call *c) {
     return STATUS_OK;
 }
 
-/* See TileArgument in lowering/state/resident.h. */
-#define TILE_ARGUMENT .attrs = "name:s! argument:i!"
+/* See TileArgument in lowering/state/resident.h, and is_file_tile in file_tiles.h beside it. */
+#define TILE_ARGUMENT .attrs = "name:s! argument:i! whole:I origin:I"
 
 DEFINE_OP(tile_input, TILE_ARGUMENT, .flags = OP_LOWERED | OP_EFFECT | OP_ON_TILES,
           .infer = infer_input, .prepare = prepare_input);

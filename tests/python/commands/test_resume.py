@@ -316,7 +316,7 @@ def test_journals_that_cannot_be_read(job):
     job.fail_at(13)
     whole = job.journal.read_bytes()
     for text, wanted in [
-        (whole.replace(b"journal 1", b"journal 2"), "has format version 2"),
+        (whole.replace(b"journal 1", b"journal 3"), "has format version 3"),
         (whole[:40], "is damaged"),
         (b"", "is damaged"),
     ]:

@@ -355,15 +355,15 @@ def test_a_checkpoint_is_refused_for_other_untrained_weights_alone(task):
     )
 
 
-@pytest.fixture
-def sample(task):
-    """The checkpoint that format version 1 wrote after five epochs."""
+@pytest.fixture(params=[1, 2])
+def sample(task, request):
+    """The checkpoint that a version of the format wrote after five epochs."""
     (task.folder / "kept").mkdir()
     path = task.folder / "kept" / "checkpoint.safetensors"
-    return shutil.copy(ROOT / "tests" / "data" / "checkpoint-1.safetensors", path)
+    return shutil.copy(ROOT / "tests" / "data" / f"checkpoint-{request.param}.safetensors", path)
 
 
-def test_the_first_checkpoint_format_is_still_read(task, sample, after_20_steps):
+def test_each_checkpoint_format_is_still_read(task, sample, after_20_steps):
     result = task.train(epochs=20, checkpoint=sample.parent, resume=True, n=2, split="tensor")
     assert "resuming after step 5" in result.stderr
     assert_close(task.trained(), after_20_steps, 1e-7, 1e-9)
@@ -381,7 +381,7 @@ def test_the_first_checkpoint_format_is_still_read(task, sample, after_20_steps)
         ({}, lambda b: b[:-8], "is damaged"),
         ({}, lambda b: b[:20], "is damaged"),
         ({}, lambda b: b.replace(b'"step":"5"', b'"step":"4"'), "is damaged"),
-        ({}, lambda b: b.replace(b'point":"1"', b'point":"9"'), "use a newer meshc"),
+        ({}, lambda b: re.sub(rb'point":"\d', b'point":"9', b), "use a newer meshc"),
     ],
 )
 def test_unfit_checkpoints_are_refused(task, sample, options, damage, message):

@@ -43,7 +43,8 @@ def test_a_broadcast_and_a_sum_cross_once(source, tmp_path):
         config, model = tmp_path / "hosts.textproto", tmp_path / "model.plan"
         config.write_text("host { ranks: [0, 1, 2] } host { ranks: [3, 4, 5] }")
         on_model("compile", TEXT, None, "-o", model, mesh=config)
-    job = run_on_hosts(2, model, FEEDS, slots=3)
+    np.savez(tmp_path / "feeds.npz", **FEEDS)  # Which only rank 0 reads.
+    job = run_on_hosts(2, model, slots=3, inputs=tmp_path / "feeds.npz")
     check(job)
     # The row goes one way. Each host needs as much as the sum has from the other.
     for received, least in zip(job.received, [BYTES, 2 * BYTES], strict=True):

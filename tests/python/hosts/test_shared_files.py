@@ -1,0 +1,129 @@
+"""Large inputs and outputs on hosts that share their folder, or do not, by the links' counters."""
+
+import os
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from harness import Graph, error_of, load_outputs, save_model
+from hosts import Hosts
+from large_files import MIB, DataSet, grid, random_reshardings, smoothed, smoothing
+from test_hosts import assert_carried
+
+
+@pytest.fixture
+def work(tmp_path):
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+def smooth(hosts, work, layout="<x, _>", **options):
+    model = save_model(smoothing(hosts.count, layout), work)
+    return hosts.meshc("run", model, input=f"x={work}/x.npy", output_dir=work / "out", **options)
+
+
+def test_with_shared_files_only_halos_cross(work):
+    """What a killed job has left is removed."""
+    x = grid(0, 1536)
+    np.save(work / "x.npy", x)
+    (work / "out").mkdir()
+    (work / "out" / ".meshc-shared-1-0x1-0").write_bytes(b"left")
+    with Hosts(3) as hosts:
+        assert smooth(hosts, work).stderr == ""
+        assert_carried(hosts.counted("rx"), [0, 0, 0])
+    assert np.array_equal(load_outputs(work / "out")["y"], smoothed(x))
+    assert os.listdir(work / "out") == ["y.npy"]
+
+
+def test_right_stale_and_missing_copies(work):
+    """The stale one has the size and the date of rank 0's. No host can see the outputs' folder."""
+    x = grid(1, 2048)
+    np.save(work / "x.npy", x)
+    with Hosts(4, own=work) as hosts:
+        shutil.copy(work / "x.npy", hosts.own_folder(1))
+        np.save(hosts.own_folder(2) / "x.npy", x + 1)
+        shutil.copystat(work / "x.npy", hosts.own_folder(2) / "x.npy")
+        (hosts.own_folder(1) / "out").mkdir()
+        assert "has no matching copy" in smooth(hosts, work).stderr
+        assert_carried(hosts.counted("rx"), [6 * MIB, 0, 2 * MIB, 2 * MIB])
+        assert os.listdir(hosts.own_folder(1) / "out") == []
+    assert np.array_equal(load_outputs(work / "out")["y"], smoothed(x))
+    assert os.listdir(work / "out") == ["y.npy"]
+
+
+def test_random_layouts_through_rank_0(work):
+    """Rank 1 is beside rank 0, so it writes between the runs that rank 0 writes for the others."""
+    job, words = random_reshardings(np.random.default_rng(2), 4, 22, work)
+    with Hosts(2, slots=2, own=work) as hosts:
+        hosts.meshc("run", *words, n=4)
+    job.check(load_outputs(work / "out"))
+
+
+# The disk is mounted for all hosts. It is listed, and its old file compared, before it goes.
+ON_SMALL_DISK = """
+    mount -t tmpfs -o size=3m tmpfs "$0" && echo old >"$0/y.npy" || exit 9
+    "$@"
+    status=$?
+    ls -A "$0"; cat "$0/y.npy"
+    exit $status"""
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_disk_that_fills_while_ranks_write(work, is_shared):
+    """Rank 0 has no tile of the output, so it is another rank's write that fails."""
+    np.save(work / "x.npy", grid(2, 1024))
+    (work / "out").mkdir()
+    model = save_model(smoothing(2).replace("[0, 1]\n", "[1, 2]\n", 1), work)
+    words = ["run", model, "--input", f"x={work}/x.npy", "--output-dir", work / "out", "-n", 3]
+    with Hosts(1 if is_shared else 3, slots=3 if is_shared else 1, own=work) as hosts:
+        on_small_disk = ["sh", "-c", ON_SMALL_DISK, work / "out"]
+        result = hosts.meshc(*words, launcher=on_small_disk, status=3)
+    assert f"{work}/out/y.npy: cannot write: No space left on device" in error_of(result)
+    assert ("rank 0 was writing for" in result.stderr) != is_shared
+    assert result.stdout == "y.npy\nold\n"
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_data_set(work, is_shared):
+    """Without shared files, host 1 has a stale input, and the work of another run."""
+    job = DataSet(work, rows=128, n=2, split="data", resume=True)
+    with Hosts(2, own="" if is_shared else work) as hosts:
+        if not is_shared:
+            np.save(hosts.own_folder(1) / "x.npy", job.x + 1)
+            other = hosts.own_folder(1) / "out" / ".meshc" / "0.part"
+            other.parent.mkdir(parents=True)
+            other.write_bytes(b"other")
+        job.fail_at(20, hosts.meshc)
+        before = np.array(hosts.counted("rx"))
+        assert "after 16 from an earlier run" in hosts.meshc(*job.words()).stdout
+        half = 0 if is_shared else job.x[16:].nbytes // 2
+        assert_carried(hosts.counted("rx") - before, [half, half])
+        assert is_shared or other.read_bytes() == b"other"
+    job.assert_right()
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_checkpoint(work, is_shared):
+    """With shared files, only the trained model's weight crosses."""
+    rng = np.random.default_rng(3)
+    x, w = rng.standard_normal((2, 512)), rng.standard_normal((512, 512))
+    g = Graph()
+    g.output(g.MatMul(g.input(x, "x"), g.weight(w, "w"), results=["y"]))
+    np.savez(work / "data.npz", x=x)
+    (work / "mesh").write_text("""
+        mesh { name: "m" mesh_dimensions { name: "x" size: 2 } global_device_ids: [0, 1] }
+        shard { tensor: "w" sharding_specs: ["unsharded", "x"] }""")
+    options = {"data": work / "data.npz", "loss": "y", "optimizer": "sgd", "lr": 1}
+    options |= {"mesh": work / "mesh", "checkpoint": work / "kept", "o": work / "out.onnx"}
+    model = save_model(g.model(), work.parent)
+    with Hosts(2, own="" if is_shared else work) as hosts:
+        hosts.meshc("train", model, **options)
+        assert (
+            "after step 1" in hosts.meshc("train", model, epochs=2, resume=True, **options).stderr
+        )
+        assert_carried(hosts.counted("rx"), [2 * MIB, 0] if is_shared else [4 * MIB, MIB])
+    trained = numpy_helper.to_array(onnx.load(work / "out.onnx").graph.initializer[0])
+    np.testing.assert_allclose(trained, w - 2 * x.sum(0)[:, None] / 1024, atol=1e-12)

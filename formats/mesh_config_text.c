@@ -106,11 +106,13 @@ static void put_host(Text *t, const MeshConfig *c, IntVec ranks) {
     int64_t memory = memory_of(first);
     Costs costs = first->costs;
     Groups domains = {0};
+    bool is_divided = false;
     for (int i = 0; i < ranks.n; i++) {
         const RankSite *site = &c->sites.at[ranks.at[i]];
         if (site->threads != threads) threads = 0;
         if (memory_of(site) != memory) memory = 0;
         costs = costs_where(costs, site->costs, true);
+        is_divided |= site->domain != first->domain;
         join_group(t->arena, &domains, site->domain, ranks.at[i]);
     }
     if (first->host_name)
@@ -118,7 +120,6 @@ static void put_host(Text *t, const MeshConfig *c, IntVec ranks) {
     put_list(t, "host { ranks", ranks.at, ranks.n);
     put_resources(t, threads, memory);
     put_costs(t, &costs, " ", "");
-    const bool is_divided = domains.at[first->domain].n < ranks.n;
     for (int d = 0; is_divided && d < domains.n; d++) {
         if (!domains.at[d].n) continue;
         const RankSite *site = &c->sites.at[domains.at[d].at[0]];

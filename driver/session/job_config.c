@@ -116,7 +116,7 @@ Status job_configure(Arena *a, MeshConfig *found, const Share *share, Model *mod
         site.memory = request.memory_limit ? 0 : real->memory;
         config_add_rank(a, c, config_host(keeps_hosts ? stated : found, rank), site);
     }
-    c->unlisted = c->sites.at[0];
+    c->unlisted = *config_site(c, 0);
     if (!is_plan) part_unlike_ranks(a, c);
     request.config = c;
     request.host_memory = share->memory_at_most;

@@ -90,7 +90,7 @@ Status launch_on_stated_hosts(Arena *a, IntVec host_of_rank, Launch *launch) {
     for (int rank = 0; rank < host_of_rank.n; rank++) {
         const int host = host_of_rank.at[rank];
         if (host == counts.n) PUSH(a, &counts, 0);
-        if (host != counts.n - 1) return STATUS_OK;
+        if (!counts.n || host != counts.n - 1) return STATUS_OK;
         counts.at[host]++;
     }
     HostList hosts;

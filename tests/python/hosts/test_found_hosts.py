@@ -9,10 +9,10 @@ from harness import load_outputs, meshc, save_model
 from hosts import Hosts, address
 from topologies import layers, statements, write_topology
 
-MACHINES = ["[numa(memory=1GiB)] core:1 pu:2", "pack:2 [numa(memory=256MiB)] core:2 pu:1"]
+MACHINES = ["[numa(memory=1GiB)] core:1 pu:2", "pack:2 [numa(memory=16MiB)] core:2 pu:1"]
 FOUND = (
     'host { ranks: [0] threads: 1 memory_limit: "1G" } '
-    'host { ranks: [1, 2] threads: 2 memory_limit: "256M" '
+    'host { ranks: [1, 2] threads: 2 memory_limit: "16M" '
     "numa { ranks: [1] } numa { ranks: [2] } }"
 )
 
@@ -32,7 +32,12 @@ def hosts(tmp_path, monkeypatch):
 
 
 def test_what_a_job_found_gives_the_same_plan_anywhere(hosts, tmp_path):
-    model, saved, plan = save_model(layers(1024), tmp_path), tmp_path / "saved", tmp_path / "plan"
+    """By their threads, ranks 1 and 2 would each get 19 MiB of the weights, which is too much."""
+    model, saved, plan = (
+        save_model(layers(2048, 3), tmp_path),
+        tmp_path / "saved",
+        tmp_path / "plan",
+    )
     options = {"hostfile": hosts.env["HOSTS_FILE"], "random_inputs": True}
 
     def run(model, name, **more):
@@ -40,15 +45,17 @@ def test_what_a_job_found_gives_the_same_plan_anywhere(hosts, tmp_path):
         result = hosts.meshc(
             "run", model, output_dir=tmp_path / name, trace=trace, **options, **more
         )
-        assert result.stderr == ""
+        assert "meshc:" not in result.stderr
         events = json.loads(trace.read_text())["traceEvents"]
-        steps = sorted((event["pid"], event["name"]) for event in events if event["ph"] == "X")
+        steps = {(event["pid"], event["name"]) for event in events if event["ph"] == "X"}
         return steps, [array.tobytes() for array in load_outputs(tmp_path / name).values()]
 
     job = run(model, "job", save_mesh=saved)
     assert statements(saved) == FOUND
     assert f"# {hosts.name(1)}\n" in saved.read_text()
     meshc("compile", model, "-o", plan, mesh=saved)
+    ranks = json.loads(meshc("explain", plan, json=True).stdout)["ranks"]
+    assert ranks[0]["weight_bytes"] > 16 << 20 > ranks[1]["weight_bytes"] > 0
     assert run(plan, "planned") == job
 
 

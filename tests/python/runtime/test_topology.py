@@ -15,6 +15,7 @@ from harness import (
     finish,
     live_processes,
     meshc,
+    mpirun_words,
     on_model,
     refusal,
     save_model,
@@ -86,14 +87,22 @@ def test_what_the_file_states_wins_over_what_is_found(tmp_path):
     )
 
 
-def test_a_python_session_finds_the_same(tmp_path, monkeypatch):
-    monkeypatch.setenv("HWLOC_SYNTHETIC", TWO_SOCKETS)
-    options = ["--mpirun-args", "-host localhost", "--save-mesh", str(tmp_path / "found.txt")]
-    model = str(save_model(NEGATE, tmp_path))
-    script = f"import meshc; meshc.InferenceSession({model!r}, options={options!r})"
-    result = finish(start(python("-c", script)))
+def test_the_library_finds_ranks_that_differ(tmp_path):
+    model, options = str(save_model(NEGATE, tmp_path)), ["--save-mesh", str(tmp_path / "found.txt")]
+    script = f"""
+import os, meshc
+from mpi4py import MPI
+os.environ["HWLOC_SYNTHETIC"] = {TWO_SOCKETS!r}
+if MPI.COMM_WORLD.rank == 1:
+    os.environ["OMP_NUM_THREADS"] = "1"
+meshc.InferenceSession({model!r}, comm=MPI.COMM_WORLD, options={options!r}).close()
+"""
+    result = finish(start(mpirun_words("-np", 2, *python("-c", script)), {"TMPDIR": tmp_path}))
     assert result.returncode == 0, result.stderr
-    assert "[0, 1] threads: 3" in statements(tmp_path / "found.txt")
+    assert statements(tmp_path / "found.txt") == (
+        'host { ranks: [0, 1] memory_limit: "512M" '
+        "numa { ranks: [0] threads: 3 } numa { ranks: [1] threads: 1 } }"
+    )
 
 
 def has_memory_policies():

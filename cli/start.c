@@ -242,7 +242,8 @@ static Status choose_ranks(Ctx *cx, Start *s, Launch *launch) {
     open.n_ranks = 0;
     /* With --min-ranks each host is asked by itself, since some may be down. */
     if (!args->min_ranks) TRY(launch_rank_per_domain(a, peer_timeout(args), &open));
-    if (open.n_ranks ? open.n_ranks % needed.n == 0 : needed.n == 1) *launch = open;
+    if (open.n_ranks ? open.n_ranks % needed.n == 0 : needed.n == 1 || args->min_ranks)
+        *launch = open;
     return STATUS_OK;
 }
 

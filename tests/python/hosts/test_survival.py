@@ -147,7 +147,7 @@ def test_a_data_set_loses_a_host_and_another_while_it_starts_again(tmp_path):
         wait_until(hosts.are_idle)
     assert result.returncode == 0, result.stderr
     assert re.findall(r"starts on (\d) of 4 ranks", result.stderr)[-1] == "2"
-    ran, kept = map(int, re.match(r"(\d+) rows .* after (\d+) ", result.stdout).groups())
+    ran, kept = map(int, re.search(r"(\d+) rows .* after (\d+) ", result.stdout).groups())
     assert kept > 0 and ran + kept == len(x)
     np.testing.assert_array_equal(np.load(tmp_path / "out" / "y.npy"), layers(x))
 

@@ -23,9 +23,11 @@ typedef struct Source {
 static void forget(void *source) {
     const Source *s = source;
     Source **link = &s->cx->sources;
-    while (*link != s) link = &(*link)->older;
-    *link = s->older;
+    while (*link && *link != s) link = &(*link)->older;
+    if (*link) *link = s->older;
 }
+
+void source_forget_all(Ctx *cx) { cx->sources = NULL; }
 
 void source_remember(Arena *a, const char *path, const char *text, size_t length) {
     Source *s = NEW(a, Source);

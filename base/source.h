@@ -10,6 +10,8 @@
  * is reset. */
 void source_remember(Arena *a, const char *path, const char *text, size_t length);
 
+void source_forget_all(Ctx *cx);
+
 /* If cx->message starts with a line of a remembered text, appends that line and a caret. The
  * message may have come from another context or rank. Allocates from no arena. */
 void source_quote(Ctx *cx);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/out_file.h"
+#include "base/source.h"
 #include "cli/report.h"
 #include "cli/terminal.h"
 #include "driver/file_inputs.h"
@@ -224,7 +225,7 @@ static double peer_timeout(const Args *args) {
 static Status survive(Ctx *cx, const Args *args, JobSteps steps, const Launch *launch) {
     const SurvivalOptions options = {
         .launch = *launch, .min_ranks = args->min_ranks, .peer_timeout = peer_timeout(args)};
-    cx->sources = NULL; /* The ranks' errors quote them already. */
+    source_forget_all(cx); /* The ranks' errors quote them already. */
     return steps.survive ? steps.survive(cx, args, &options) : survival_run(cx, &options);
 }
 

@@ -3,9 +3,10 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
-from harness import load_outputs, meshc, save_model
+from harness import load_outputs, meshc, save_feeds, save_model
 from hosts import Hosts, address
 from topologies import layers, statements, write_topology
 
@@ -72,3 +73,13 @@ def test_each_host_gets_its_own_count_wherever_it_is_listed(hosts, tmp_path):
     ranks = re.findall(r"# (\S+)\nhost { ranks: (\[.*?\])", (tmp_path / "saved").read_text())
     counts = {name: len(json.loads(listed)) for name, listed in ranks}
     assert counts == {hosts.name(0): 1, hosts.name(1): 2}
+
+
+def test_min_ranks_counts_the_domains_too(hosts, tmp_path):
+    program = "func @main(%x: f32[rows,4]) {\n %y = Neg(%x)\n return %y\n}"
+    x = np.arange(32, dtype=np.float32).reshape(8, 4)
+    words = [save_model(program, tmp_path), *save_feeds({"x": x}, tmp_path), "--min-ranks=2"]
+    options = {"hostfile": hosts.env["HOSTS_FILE"], "save_mesh": tmp_path / "saved"}
+    hosts.meshc("run", *words, batch_size=4, output_dir=tmp_path / "out", **options)
+    assert statements(tmp_path / "saved") == FOUND
+    np.testing.assert_array_equal(load_outputs(tmp_path / "out")["y"], -x)

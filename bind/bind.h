@@ -12,5 +12,6 @@ Status bind_rank(Arena *a, const Module *lowered, int rank, const Target *target
                  RankProgram **out);
 
 /* Verifies that no rank can hang, even if MPI buffers nothing, and that every message meets the
- * receive that was meant for it. */
-Status check_communication(Ctx *cx, const Module *lowered);
+ * receive that was meant for it. Gives each manual region, in place of any that it has, the list of
+ * its buffers that are `overwritten` before they are read. */
+Status check_communication(Ctx *cx, Module *lowered);

@@ -348,21 +348,25 @@ static Status check_ranks(Arena *a, const Module *lowered) {
     return refuse_if_stuck(&p, lowered->path);
 }
 
-static Status check_manual_regions(Ctx *cx, const Module *lowered) {
+static Status check_manual_regions(Ctx *cx, Module *lowered) {
     for (int f = 0; f < lowered->funcs.n; f++)
         EACH_NESTED_NODE(n, &lowered->funcs.at[f]->body) {
-            const char *doubt = NULL;
-            if (node_is(n, &op_per_device)) TRY(check_manual(cx, lowered, n, NULL, &doubt));
-            if (doubt)
+            if (!node_is(n, &op_per_device)) continue;
+            ManualFindings found;
+            TRY(check_manual(cx, lowered, n, NULL, &found));
+            if (found.doubt)
                 ctx_notice(cx,
                            "%s: this region is unproven, since %s; a stuck wait or a leftover "
                            "count will fail the run, but a race will go unseen",
-                           loc_text(&cx->scratch, node_loc(n)), doubt);
+                           loc_text(&cx->scratch, node_loc(n)), found.doubt);
+            if (found.overwritten.n || node_attr(n, "overwritten"))
+                node_set_attr(lowered->arena, n,
+                              INTS_ATTR("overwritten", found.overwritten.at, found.overwritten.n));
         }
     return STATUS_OK;
 }
 
-Status check_communication(Ctx *cx, const Module *lowered) {
+Status check_communication(Ctx *cx, Module *lowered) {
     Arena *a = arena_child(&cx->scratch);
     Status status = check_ranks(a, lowered);
     arena_reset(a);

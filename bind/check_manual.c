@@ -2,9 +2,10 @@
  * from device ids and constants, computed by the region's own kernels.
  *
  * Counts only grow until their own device takes from them, so if one order of play meets every
- * wait, all do. ordering.c judges races. */
+ * wait, all do. ordering.c judges races, and coverage.c finds the buffers that need no clearing. */
 #include <inttypes.h>
 
+#include "bind/coverage.h"
 #include "bind/ordering.h"
 #include "ops/control/manual.h"
 
@@ -33,7 +34,11 @@ typedef struct {
     void **data, *scratch;
     int64_t effort;
     const char *doubt;
-    const DmaVisitor *dmas; /* Only during the first play. */
+    Overwritten overwritten;
+
+    /* Only during the first play: */
+    const DmaVisitor *dmas;
+    Coverage *coverage;
 } Checker;
 
 static bool is_known(const Device *d, Ref ref) {
@@ -125,6 +130,10 @@ static Status play_device_op(Checker *c, int position, const Step *step) {
     const int *devices = c->region->mesh->devices;
     if (is_dma && c->dmas)
         c->dmas->visit(c->dmas->user, step->node, devices[position], devices[at.target], at.amount);
+    if (c->coverage) {
+        coverage_access(c->coverage, position, &op->from, at.from, false);
+        coverage_access(c->coverage, at.target, &op->to, at.to, true);
+    }
     Access *read = op->from.base
                        ? ordering_access(o, position, position, &op->from, at.from, false, is_dma)
                        : NULL;
@@ -242,17 +251,22 @@ static Status check(Checker *c, const Module *lowered, const Node *per_device) {
         c->constants[id] = NEW_ARRAY(a, char, b->bytes);
         TRY(read_tile(b, c->constants[id]));
     }
-    for (; !c->doubt && ordering_begin_play(c->ordering); c->dmas = NULL) TRY(play(c));
+    Coverage *coverage = c->coverage = coverage_new(a, per_device->mesh);
+    for (; !c->doubt && ordering_begin_play(c->ordering); c->dmas = NULL, c->coverage = NULL)
+        TRY(play(c));
     if (!c->doubt) TRY(ordering_verify(c->ordering, MAX_EFFORT - c->effort));
-    is_too_long(c);
+    /* Without races, every run has the accesses that matter in the order of this play. */
+    if (!is_too_long(c))
+        c->overwritten =
+            coverage_overwritten(&c->cx->arena, coverage, manual_body(lowered, per_device));
     return STATUS_OK;
 }
 
 Status check_manual(Ctx *cx, const Module *lowered, const Node *per_device, const DmaVisitor *dmas,
-                    const char **doubt) {
+                    ManualFindings *out) {
     Checker c = {.cx = cx, .arena = arena_child(&cx->scratch), .dmas = dmas};
     Status status = check(&c, lowered, per_device);
     arena_reset(c.arena);
-    *doubt = c.doubt;
+    *out = (ManualFindings){.doubt = c.doubt, .overwritten = c.overwritten};
     return status;
 }

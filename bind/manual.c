@@ -154,6 +154,14 @@ static void clear_buffer(Call *c, const Operand *buffer) {
     call_job(c, job_in_blocks(run_clear, bytes, *bytes, 0), NO_OPERANDS, OPERANDS(buffer));
 }
 
+/* Whether the checker has proved that nothing shows what the buffer of that number starts with. */
+static bool is_overwritten(const Node *per_device, int64_t number) {
+    const Attr *list = node_attr(per_device, "overwritten");
+    for (int i = 0; list && i < list->n; i++)
+        if (list->ints[i] == number) return true;
+    return false;
+}
+
 /* Other devices may write at any time, so all that they can reach lasts through the region. */
 static void bind_memory(KernelBinder *b, Step *enter, Step *leave, const Region *body) {
     Call c = call_for(b, enter->node);
@@ -163,6 +171,7 @@ static void bind_memory(KernelBinder *b, Step *enter, Step *leave, const Region 
         PUSH(b->arena, &leave->refs, ref_to(b, tile));
     }
     const Operand *barrier = NULL;
+    int64_t n_buffers = 0;
     EACH_NESTED_NODE(n, body) {
         if (!node_is(n, &op_buffer) && !(n->n_out && is_semaphore(n->out[0]))) continue;
         const Value *v = n->out[0];
@@ -170,7 +179,9 @@ static void bind_memory(KernelBinder *b, Step *enter, Step *leave, const Region 
         if (barrier && node_is(n, &op_barrier_semaphore)) continue;
         PUSH(b->arena, &leave->refs, ref_to(b, new_tile(b, &c, v)));
         if (node_is(n, &op_barrier_semaphore)) barrier = b->operands[v->id];
-        if (node_is(n, &op_buffer) && b->operands[v->id]) clear_buffer(&c, b->operands[v->id]);
+        if (node_is(n, &op_buffer) && !is_overwritten(enter->node, n_buffers++) &&
+            b->operands[v->id])
+            clear_buffer(&c, b->operands[v->id]);
         if (is_semaphore(v)) PUSH(b->arena, &enter->region->semaphores, place_of(b, enter, v));
     }
     enter->refs = leave->refs;

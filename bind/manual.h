@@ -83,7 +83,15 @@ typedef struct {
     void *user;
 } DmaVisitor;
 
-/* Refuses a wait that can never be met, a semaphore left non-zero, and a race. If the outcome
- * depends on data, sets `doubt` to a sentence that says where; else to NULL. `dmas` is optional. */
+/* Buffers that need no clearing, by their number among those of the region. */
+typedef VEC(int64_t) Overwritten;
+
+typedef struct {
+    const char *doubt; /* If the outcome depends on data, a sentence that says where; else NULL. */
+    Overwritten overwritten; /* Empty in that case. */
+} ManualFindings;
+
+/* Refuses a wait that can never be met, a semaphore left non-zero, and a race. `dmas` is optional.
+ */
 Status check_manual(Ctx *cx, const Module *lowered, const Node *per_device, const DmaVisitor *dmas,
-                    const char **doubt);
+                    ManualFindings *out);

@@ -150,7 +150,10 @@ Status count_dmas(Arena *a, const Module *lowered, const Node *per_device, Traff
     DmaCounter d = {.counter = {a, lowered, traffic},
                     .region = per_device,
                     .mesh = COPY_ARRAY(a, Layout, &(Layout){per_device->mesh}, 1)};
-    return check_manual(a->cx, lowered, per_device, &(DmaVisitor){count_dma, &d}, doubt);
+    ManualFindings found;
+    TRY(check_manual(a->cx, lowered, per_device, &(DmaVisitor){count_dma, &d}, &found));
+    *doubt = found.doubt;
+    return STATUS_OK;
 }
 
 double total_bytes(const Traffic *traffic) {

@@ -222,6 +222,7 @@ static Status expand_for(Builder *b, const Node *n, Value **out) {
 
 DEFINE_OP(manual, ANY_VALUES, .n_regions = 1, .expand = expand_manual);
 DEFINE_OP(for, .min_in = 2, ANY_VALUES, .n_regions = 1, .expand = expand_for);
-DEFINE_OP(per_device, ANY_VALUES, .attrs = "body:s! has_communication:i has_custom_barrier:i",
+DEFINE_OP(per_device, ANY_VALUES,
+          .attrs = "body:s! has_communication:i has_custom_barrier:i overwritten:I",
           .flags = OP_TAKES_DEVICE_ID | OP_EFFECT | OP_LOWERED | OP_ON_TILES,
           .infer = infer_declared);

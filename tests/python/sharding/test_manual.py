@@ -416,3 +416,109 @@ def test_a_buffer_starts_as_zeros_each_time():
     }"""
     x = np.arange(1, 9, dtype=np.float32).reshape(2, 4)
     np.testing.assert_array_equal(run(program, {"x": x})["y"], x)
+
+
+def overwritten(program, **options):
+    """The numbers of the one region's buffers that are not cleared."""
+    text = on_model("opt", program, None, "--pass=check", **options).stdout
+    listed = re.search(r"overwritten = \[(.*?)\]", text)
+    return json.loads(f"[{listed[1]}]") if listed else []
+
+
+def random_pieces(rng, rows, columns, depth=3):
+    """Ranges of rows and of columns that cover these once."""
+    box = [rows, columns]
+    axis = rng.integers(2)
+    if depth == 0 or len(box[axis]) == 1:
+        return [(rows, columns)]
+    cut = rng.integers(1, len(box[axis]))
+    halves = [[*box[:axis], part, *box[axis + 1 :]] for part in (box[axis][:cut], box[axis][cut:])]
+    return [piece for half in halves for piece in random_pieces(rng, *half, depth - 1)]
+
+
+def test_only_buffers_that_show_their_first_contents_are_cleared(rng):
+    """Each buffer is written in pieces, by its own device or the other. Some pieces are left out,
+    and some are read too early."""
+    x = rng.integers(1, 99, (2, 4, 6)).astype(np.float32)
+    lines = [f"%n{i} = Constant() {{value = i64[] [{i}]}}" for i in range(6)]
+    lines += ['%me = coordinate() {dim = "x"}', "%other = Sub(%n1, %me)"]
+    lines += ["%sent = dma_semaphore()"]
+    expected, wanted = {}, []
+
+    def part(base, piece):
+        name, (rows, columns) = f"%p{len(lines)}", piece
+        place = f"at({base}, %n{rows[0]}, %n{columns[0]})"
+        lines.append(f"{name} = {place} : f32[{len(rows)},{len(columns)}]")
+        return name
+
+    for b in range(24):
+        lines += [f"%b{b} = buffer() : f32[4,6]"]
+        is_remote, is_yielded, shows = b % 2, b % 3, False
+        contents = np.zeros_like(x)
+        pieces = random_pieces(rng, range(4), range(6))
+        pieces += random_pieces(rng, range(4), range(6))[: 0 if is_remote else 2]
+        order = rng.permutation(len(pieces))[rng.integers(2) :]
+        for k in order:
+            source, target = part("%tile", pieces[k]), part(f"%b{b}", pieces[k])
+            where = (slice(None), *np.ix_(*pieces[k]))
+            contents[where] = (x[::-1] if is_remote else x)[where]
+            if is_remote:
+                got = f"%got{len(lines)}"
+                lines += [f"{got} = dma_semaphore()"]
+                lines += [f"dma_start({source}, {target}, {got}, %sent, %other)"]
+                lines += [f"dma_wait_send({source}, %sent)", f"dma_wait_recv({target}, {got})"]
+            else:
+                lines += [f"{source}v = load({source})", f"store({source}v, {target})"]
+            if not is_remote and k == order[-2]:
+                piece = random_pieces(rng, range(4), range(6))[0]
+                lines += [f"%l{b} = load({part(f'%b{b}', piece)})"]
+                expected[f"l{b}"] = np.concatenate(contents[(slice(None), *np.ix_(*piece))])
+                shows |= not expected[f"l{b}"].all()
+        if is_yielded:
+            expected[f"b{b}"] = np.concatenate(contents)
+            shows |= not contents.all()
+        wanted += [] if shows else [b]
+    names = ", ".join(f"%{name}" for name in expected)
+    results = names.replace("%", "%y")
+    types = ", ".join(f"f32[{y.shape[0]},{y.shape[1]}] <x, _>" for y in expected.values())
+    body = "\n".join(lines)
+    program = f"""mesh @m [x=2] devices [0, 1]
+    func @main(%x: f32[8,6]) {{
+      {results} = manual(%x) (%tile: f32[4,6] <x, _>) {{
+        {body}
+        yield {names}
+      }} : {types}
+      return {results}
+    }}"""
+    assert 2 < len(wanted) < 22
+    assert overwritten(program) == wanted
+    got = run(program, {"x": x.reshape(8, 6)})
+    for name, array in expected.items():
+        np.testing.assert_array_equal(got[f"y{name}"], array, name)
+
+
+def test_clearing_is_skipped_only_with_a_proof_for_every_device(tmp_path):
+    def program(index):
+        return f"""mesh @m [x=2] devices [0, 1]
+        func @main(%x: i64[2]) {{
+          %y = manual(%x) (%tile: i64[1] <x>) {{
+            %b = buffer() : i64[2,1]
+            %zero = Constant() {{value = i64[] [0]}}
+            %one = Constant() {{value = i64[] [1]}}
+            %me = coordinate() {{dim = "x"}}
+            %v = load(%tile)
+            %data = Squeeze(%v)
+            %first = at(%b, %one)
+            %second = at(%b, {index})
+            store(%v, %first)
+            store(%v, %second)
+            yield %b
+          }} : i64[4,1] <x, _>
+          return %y
+        }}"""
+
+    assert [overwritten(program(index)) for index in ("%zero", "%me", "%data")] == [[0], [], []]
+    assert overwritten(example("all_gather", 4)) == [0]
+    lowered = on_model("opt", program("%me"), None, "--pass=all").stdout
+    claim = lowered.replace("has_communication =", "overwritten = [0], has_communication =")
+    assert claim != lowered and overwritten(claim) == []

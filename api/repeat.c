@@ -39,12 +39,9 @@ static Status remember_run(Ctx *cx, void *precedent) {
     return results_make_twin(&s->latest, &s->spare);
 }
 
-Status repeat_arrange(meshc_session *s, const GivenInputs *given, const NamedTensors *whole) {
-    if (s->world.size == 1 || !session_may_repeat(s->session)) return STATUS_OK;
-    int is_ready = ctx_guard(&s->cx, remember_run, &(Precedent){s, given, whole}) == STATUS_OK;
-    TRY(world_least(&s->cx, &s->world, &is_ready));
-    s->repeat.is_due = is_ready;
-    return STATUS_OK;
+bool repeat_prepare(meshc_session *s, const GivenInputs *given, const NamedTensors *whole) {
+    return s->world.size > 1 && session_may_repeat(s->session) &&
+           ctx_guard(&s->cx, remember_run, &(Precedent){s, given, whole}) == STATUS_OK;
 }
 
 static Vote vote_with(meshc_session *s, const NamedTensors *own) {

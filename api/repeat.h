@@ -20,9 +20,9 @@ typedef struct {
     NamedTensors whole; /* On rank 0: the request's inputs. */
 } Repeat;
 
-/* Collective, after a run has succeeded with these inputs. Makes a repeat due, unless the run is of
- * a kind that needs rank 0's commands, or a rank lacks the memory. Fails if the world is lost. */
-Status repeat_arrange(meshc_session *s, const GivenInputs *given, const NamedTensors *whole);
+/* Not collective. After a run has succeeded with these inputs: false if it is of a kind that needs
+ * rank 0's commands, or if this rank lacks the memory. A repeat is due if it is true on all. */
+bool repeat_prepare(meshc_session *s, const GivenInputs *given, const NamedTensors *whole);
 
 /* Collective. `own` are this rank's inputs, or NULL if it declines. Returns STATUS_DIFFERS if no
  * repeat was due or it is void, and none is due after that. Needs no guard. It may overwrite the

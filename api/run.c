@@ -70,6 +70,19 @@ static Status complete_results(Ctx *cx, void *run) {
     return results_complete(&r->session->latest, &r->outputs, &r->own);
 }
 
+/* One collective tells whether all ranks have their results, and whether all can repeat the run. */
+static Status conclude_run(Ctx *cx, Run *r) {
+    enum { HAS_FAILED, HAS_RESULTS, CAN_REPEAT };
+    meshc_session *s = r->session;
+    const Status status = ctx_guard(cx, complete_results, r);
+    int outcome = HAS_FAILED;
+    if (status == STATUS_OK)
+        outcome = repeat_prepare(s, &r->copies, &r->whole) ? CAN_REPEAT : HAS_RESULTS;
+    TRY(world_least(cx, &s->world, &outcome));
+    s->repeat.is_due = outcome == CAN_REPEAT;
+    return outcome == HAS_FAILED ? world_agree(cx, &s->world, status) : STATUS_OK;
+}
+
 /* Rank 0 checks what all ranks give, and commands the run. */
 static Status run_anew(Ctx *cx, Run *r, Status taken) {
     meshc_session *s = r->session;
@@ -85,8 +98,7 @@ static Status run_anew(Ctx *cx, Run *r, Status taken) {
     swap_results(s);
     results_clear(&s->latest);
     TRY(session_lead(s->session, &(Leader){lead_run, place_all_tiles, .user = r}));
-    TRY(world_together(cx, &s->world, complete_results, r));
-    return repeat_arrange(s, &r->copies, &r->whole);
+    return conclude_run(cx, r);
 }
 
 static Status run_once(Ctx *cx, void *run) {

@@ -53,4 +53,5 @@ target_link_libraries(count_calls PRIVATE MPI::MPI_C)
 add_dependencies(unit_tests count_calls)
 
 # Nothing runs the benchmarks' programs here, but they must keep building.
-add_dependencies(unit_tests matmul_timer quantised_timer fma_peak memory_peak transfers_mpi jacobi_mpi)
+add_dependencies(unit_tests matmul_timer quantised_timer fma_peak memory_peak transfers_mpi jacobi_mpi
+                 solver_timer)

@@ -171,7 +171,7 @@ loops_and_state_add_no_collective()
 void_runs_draw_no_random_numbers()
 values_that_decide_shapes_are_looked_at()
 TILINGS = [{}, {"u": [4], "y": [2, 2]}, {"u": [2], "limit": [], "y": [1], "passed": [4]}]
-for seed in range(int(os.environ.get("REPEATS_SEEDS", "6"))):
+for seed in range(6):
     one_rank_strays(TILINGS[seed % len(TILINGS)], seed)
 WORLD.Barrier()
 if WORLD.rank == 0:

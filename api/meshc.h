@@ -1,4 +1,5 @@
-/* meshc: runs one tensor graph across the ranks of an MPI communicator. For C99 and C++.
+/* meshc: runs one tensor graph across the ranks of an MPI communicator. For C99 and C++;
+ * meshc.f90 has the same for Fortran.
  *
  * The library never starts or ends MPI, exits, prints, binds threads to cores or handles signals.
  *
@@ -105,13 +106,15 @@ const meshc_port *meshc_output(const meshc_session *session, size_t index);
 const char *meshc_notice(const meshc_session *session, size_t index);
 
 /* Collective. Runs the model once. The inputs are only read, and only during the call; they may be
- * the results of the run before. Their shapes may change from run to run.
+ * the results of the run before. Their shapes may change from run to run; a run with
+ * the shapes of the one before adds only one small collective to the model's own messages.
  *
  * An input is given whole by rank 0. Other ranks leave it out, or its data NULL, or give the same.
- * But after the option `--tile NAME=AxBx...`, each rank gives its own tile. The tensor's first axis
+ * But after the option `--tile NAME=AxB`, each rank gives its own tile. The tensor's first axis
  * is cut into A parts, its second into B, and so on, and rank r has the tile that is number
  * r mod (A * B * ...) in row-major order. Of an axis of n in p parts, the first n mod p parts have
- * one element more. Copies of an input or a tile that differ between ranks are refused. */
+ * one element more. With `NAME=...xAxB`, the last axes are cut instead of the first. Copies of an
+ * input or a tile that differ between ranks are refused. */
 meshc_status meshc_run(meshc_session *session, const meshc_tensor *inputs, size_t n_inputs);
 
 /* An output of the latest run: this rank's tile if `--tile` names it, and else the whole of it, on

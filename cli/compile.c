@@ -11,7 +11,7 @@ static Status run(Ctx *cx, const Args *args) {
     NamedTensors inputs;
     TRY(start_alone_tiled(cx, args, &model, &inputs));
     if (!model.plan.description && same_file(args->plan, args->operand))
-        return USAGE(cx, "--tile -o %s would overwrite the model; name another file", args->plan);
+        return USAGE(cx, "-o %s would overwrite the model; name another file", args->plan);
     Compiled compiled;
     TRY(model_lower(cx, &model, &inputs, NULL, &compiled));
     TRY(tiles_check_model(cx, &model, &compiled));
@@ -22,4 +22,4 @@ static Status run(Ctx *cx, const Args *args) {
 
 DEFINE_COMMAND(compile, .operand = "MODEL",
                .summary = "Lower and check a model, and write one self-contained plan",
-               .options = LOWERING_OPTIONS "-o ");
+               .options = LOWERING_OPTIONS "--tile -o ");

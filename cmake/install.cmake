@@ -30,17 +30,27 @@ if(NOT CMAKE_CROSSCOMPILING OR CMAKE_CROSSCOMPILING_EMULATOR)
   install_description(zsh ${share}/zsh/site-functions/_meshc)
 endif()
 
+set(interfaces api/meshc.h api/meshc.f90)
 if(SKBUILD)
   # The module cannot tell where pip has put the command, so it has a copy of its own.
   install(TARGETS meshc RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
   install(TARGETS meshc meshc_library RUNTIME DESTINATION meshc
           LIBRARY DESTINATION meshc NAMELINK_SKIP)
+  install(FILES ${interfaces} DESTINATION meshc)
   return()
 endif()
 
 install(TARGETS meshc)
 install(TARGETS meshc_library EXPORT meshc INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(FILES api/meshc.h TYPE INCLUDE)
+install(FILES ${interfaces} TYPE INCLUDE)
+
+# A .mod file serves only one compiler, so a target that links meshc::fortran compiles the source.
+add_library(meshc_fortran INTERFACE)
+set_target_properties(meshc_fortran PROPERTIES EXPORT_NAME fortran)
+target_sources(meshc_fortran INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/meshc.f90>)
+target_link_libraries(meshc_fortran INTERFACE meshc_library)
+install(TARGETS meshc_fortran EXPORT meshc)
+
 install(FILES ${schemas} DESTINATION ${share}/meshc/proto)
 install(FILES README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE PATTERN build EXCLUDE)
@@ -61,7 +71,7 @@ set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "meshc maintainers" CACHE STRING "The Debian package's Maintainer field")
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY ${PROJECT_DESCRIPTION})
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "meshc splits an ONNX model or a mesh program over CPU machines, and runs it
-on MPI and OpenMP. This package has the program, the library and its header.")
+on MPI and OpenMP. This package has the program, the library, its header and its Fortran module.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)

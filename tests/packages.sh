@@ -57,6 +57,11 @@ func @main(%x: f32[4] = f32[4] [1, 2, 3, 4]) {
 END
 try_program() { expect 'y: f32[1] = [30]' "$1" run sums.meshir -n 2; }
 
+try_fortran() {
+    expect 'step 40: peak 0.4395' mpirun --allow-run-as-root --oversubscribe -np 2 "$1" \
+        source/examples/fortran_solver/rate.meshir
+}
+
 try_package() {
     step "The Debian package"
     [[ $(dpkg-query -W -f '${db:Status-Status}' meshc 2>/dev/null) != installed ]] ||
@@ -78,6 +83,9 @@ try_package() {
     cmake --build solver >/dev/null
     expect 'step 0: peak 1.000000' mpirun --allow-run-as-root --oversubscribe -np 3 solver/solver \
         source/examples/solver/source.meshir
+    cmake -S source/examples/fortran_solver -B fortran -G Ninja --log-level=WARNING >/dev/null
+    cmake --build fortran >/dev/null
+    try_fortran fortran/solver
 }
 
 # try_pip ENVIRONMENT REQUIREMENT
@@ -103,6 +111,10 @@ export TMPDIR=$work/pip-temporary CCACHE_BASEDIR=$work SKBUILD_BUILD_DIR=build-p
 step "The wheel"
 from-wheel/bin/pip wheel -q --no-deps -w wheels ./source
 try_pip from-wheel "file://$(echo "$work"/wheels/meshc-*.whl)"
+module=$(from-wheel/bin/python -c 'import meshc; print(*meshc.__path__)')
+mpifort "$module/meshc.f90" source/examples/fortran_solver/solver.f90 "$module/libmeshc.so.0" \
+    -Wl,-rpath,"$module" -o fortran-on-wheel
+try_fortran ./fortran-on-wheel
 step "The git URL"
 PIP_NO_CACHE_DIR=1 try_pip from-git "git+file://localhost$work/source"
 step "All three run"

@@ -81,7 +81,9 @@ static Status refuse_memory(const Lowering *typed, const Candidate *least) {
     Strategy s = typed->placement.split;
     bool has_choice = !has_given_meshes(m, options);
     const char *advice = "split its meshes further, or use a smaller batch";
-    if (has_choice && strategy_is_auto(options->split) && strategy_ranks(s) > 1) {
+    if (options->resident.tiled.n) {
+        advice = "use more ranks with smaller tiles, or a higher limit";
+    } else if (has_choice && strategy_is_auto(options->split) && strategy_ranks(s) > 1) {
         advice = "use a smaller batch or a higher limit, or start again with inputs like these, "
                  "since the split was chosen for others";
     } else if (has_choice) {

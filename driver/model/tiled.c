@@ -2,12 +2,18 @@
 
 #include "driver/model/model_signature.h"
 
+static bool tiles_divide(IntVec parts, int n_ranks) {
+    for (int d = 0; d < parts.n; n_ranks /= parts.at[d++])
+        if (n_ranks % parts.at[d]) return false;
+    return true;
+}
+
 Status tiles_check_request(Ctx *cx, const Model *m) {
     const int n_ranks = rank_count(m->source, m->options);
     const CarryPairs state = m->options->resident.carried;
     const TileSpecs specs = m->options->resident.tiled;
-    for (TileSpec *s = specs.at; s && s < specs.at + specs.n; s++) {
-        if (!tiles_divide((TileSpecs){.at = s, .n = 1}, n_ranks))
+    for (const TileSpec *s = specs.at; s && s < specs.at + specs.n; s++) {
+        if (!tiles_divide(s->parts, n_ranks))
             return FAIL(cx, STATUS_USAGE, NO_LOC,
                         "--tile %s: the number of tiles must divide that of the ranks, %d", s->name,
                         n_ranks);

@@ -379,8 +379,6 @@ static int fewest_conceivable(const Module *typed, const LowerOptions *options) 
  * fits, and the counts below it are then tried in turn. */
 Status fewest_ranks_that_fit(const Lowering *typed, MemoryMeter *meter, int *out) {
     int step = strategy_ranks(typed->placement.split);
-    while (step <= MAX_SUGGESTED_RANKS && !tiles_divide(typed->options->resident.tiled, step))
-        step += strategy_ranks(typed->placement.split);
     int low = (int)round_up(fewest_conceivable(typed->module, typed->options), step), high = low;
     bool fits = false;
     *out = 0;

@@ -109,26 +109,18 @@ const TileSpec *tile_spec_find(TileSpecs specs, const char *name) {
     return NULL;
 }
 
-bool tiles_divide(TileSpecs specs, int n_ranks) {
-    for (int i = 0; i < specs.n; i++) {
-        const IntVec parts = specs.at[i].parts;
-        for (int d = 0, left = n_ranks; d < parts.n; left /= parts.at[d++])
-            if (left % parts.at[d]) return false;
-    }
-    return true;
-}
-
 Status tile_spec_layout(Arena *a, Loc loc, const TileSpec *spec, const Type *type,
                         const int *assignment, int n_ranks, Layout *out) {
     *out = (Layout){0};
     MeshDim dims[MAX_MESH_DIMS] = {{"copies", n_ranks}};
     int n_dims = 1;
-    for (int axis = 0; axis < spec->parts.n; axis++) {
-        int parts = spec->parts.at[axis];
+    for (int i = 0; i < spec->parts.n; i++) {
+        const int parts = spec->parts.at[i];
+        const int axis = spec->from_end ? type->rank - spec->parts.n + i : i;
         if (parts == 1) continue;
-        if (axis >= type->rank)
+        if (axis < 0 || axis >= type->rank)
             return REFUSE(a->cx, loc, "\"%s\" is %s, so it has no axis %d to cut", spec->name,
-                          type_text(a, type), axis);
+                          type_text(a, type), axis < 0 ? axis - type->rank : axis);
         if (n_dims == MAX_MESH_DIMS)
             return REFUSE(a->cx, loc, "\"%s\" is cut along more than %d axes", spec->name,
                           MAX_MESH_DIMS - 1);

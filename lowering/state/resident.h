@@ -25,15 +25,13 @@ typedef struct {
     /* Into how many parts each of its first axes is cut. Rank r has the tile that is number r,
      * modulo their count, in row-major order. That count divides the number of ranks. */
     IntVec parts;
+    bool from_end; /* They are those of its last axes instead. */
 } TileSpec;
 
 typedef VEC(TileSpec) TileSpecs;
 
 /* NULL if there is none. */
 const TileSpec *tile_spec_find(TileSpecs specs, const char *name);
-
-/* Whether each one's count of tiles divides that number. */
-bool tiles_divide(TileSpecs specs, int n_ranks);
 
 #define TILE_MESH_PREFIX OWN_MESH_PREFIX "ranks"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import ROOT, launcher_is_hydra, on_model, save_model
+from harness import ROOT, launcher_is_hydra, meshc, on_model, save_model
 from hosts import Hosts
 
 MESH = "mesh @m [x=4] devices [0, 1, 2, 3]\n"
@@ -164,3 +164,36 @@ def test_a_link_carries_one_thing_at_a_time(tmp_path, microbatches):
     mesh.write_text("host { ranks: [0] } host { ranks: [1] } costs { network_gbps: 0.001 }")
     report = explained(program, mesh=mesh, microbatches=microbatches)
     assert report["predicted_ms"] == pytest.approx(1000 + 1000 / microbatches, rel=0.03)
+
+
+PLATE = ROOT / "examples" / "solver" / "source.meshir"
+
+
+def test_the_callers_tiles(tmp_path):
+    """tests/python/runtime/test_c_api.py compares the figures with those of real runs."""
+    options = {"n": 4, "split": "data", "dim": ["rows=4096", "columns=4096"], "threads": 1}
+    text = meshc("explain", PLATE, tile=["u=...x4", "source=4"], **options).stdout
+    assert "48.0 MiB in 12 messages  stage:u: f32[4096,4096], the callers' tiles 1x4 ->" in text
+    assert "source:" not in text
+    assert "tile_input" in meshc("opt", PLATE, "--pass=make-resident", tile="u=4", **options).stdout
+
+    tiled = {**options, "split": "auto", "tile": ["u=4", "source=4"]}
+    too_little = meshc("explain", PLATE, **tiled, memory_limit="20M", status=1).stderr
+    assert "smaller tiles" in too_little
+    plan = tmp_path / "plate.plan"
+    meshc("compile", PLATE, **options, memory_limit="60M", o=plan, status=1)
+    meshc("compile", PLATE, **tiled, memory_limit="60M", o=plan)
+    assert "above the memory limit" in meshc("explain", plan, status=1).stderr
+    assert "input:u" not in meshc("explain", plan, tile=tiled["tile"]).stdout
+
+
+@pytest.mark.parametrize("command", [["explain"], ["opt", "--pass=all"]], ids=["explain", "opt"])
+def test_wrong_tiles(command):
+    for tile, status, words in [
+        ("u=3", 2, "must divide that of the ranks, 4"),
+        ("sourc=4", 1, 'did you mean "source"'),
+        ("u=...x2x1x1", 1, "no axis -3"),
+        ("u=...", 2, "such as u=2x3"),
+    ]:
+        options = {"n": 4, "dim": ["rows=8", "columns=8"], "tile": tile, "status": status}
+        assert words in meshc(*command, PLATE, **options).stderr

@@ -54,6 +54,7 @@ typedef struct {
 typedef struct {
     Heap ready;
     bool busy;
+    double owed; /* Seconds of receiving while it was busy, which delay its next op. */
 } Group;
 
 typedef struct {
@@ -230,6 +231,13 @@ static void start(Simulation *sim, int index) {
     const Node *n = sim->tasks[index].node;
     double begin = sim->now + links_take(s->links, s->traffic[n->id].loads, sim->now);
     double end = begin + s->seconds[n->id];
+    Group *group = &s->groups[s->group_of[n->mesh->index]];
+    if (sim->tasks[index].busies >= 0) {
+        end += group->owed;
+        group->owed = 0;
+    } else if (group->busy) {
+        group->owed += s->traffic[n->id].busy_seconds;
+    }
     if (s->visit && !n->parent->owner) s->visit(s->user, n, begin, end);
     heap_push(s->scratch, &sim->finishing, (Entry){end, index});
 }
@@ -271,7 +279,10 @@ static void simulate(Simulation *sim) {
         }
         sim->woken.n = 0;
     }
-    for (int i = 0; i < sim->n_tasks; i++) emit(sim, i);
+    for (int i = 0; i < sim->n_tasks; i++) {
+        emit(sim, i);
+        if (sim->tasks[i].busies >= 0) sim->s->groups[sim->tasks[i].busies].owed = 0;
+    }
 }
 
 static double transfer_seconds(Scheduler *s, const Node *n) {

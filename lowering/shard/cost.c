@@ -14,6 +14,8 @@ static const double BLOCK_SECONDS = 15e-6;        /* The least work that is wort
 static const double BARRIER_SECONDS = 1.5e-6;     /* After an op that several threads share. */
 static const double FIRST_FETCH_SECONDS = 0.5e-6; /* Until weights stream at full speed. */
 static const double HIDDEN_WEIGHT_SHARE = 0.3;
+/* The kernels of 8-bit products get only this part of the memory's bandwidth for their weights. */
+static const double INTEGER_STREAMING_SPEED = 0.55;
 /* A step of a vector loop loads and stores, and takes as long as so much of a matrix product. */
 static const double FLOPS_PER_STEP = 6;
 /* Over that of an f32 product: the speeds of one that unpacks quantised weights to f32, and of one
@@ -161,7 +163,8 @@ static OpCost kernel_cost(const Costs *c, int threads, const Node *n, const OpWo
     const double cached = fmin(w->bytes, CACHE_BYTES * threads);
     const double moving =
         ((cached + w->reread_bytes) / c->cache_gbps + (w->bytes - cached) / c->memory_gbps) * 1e-9;
-    const double streaming = w->weight_bytes / (c->memory_gbps * 1e9);
+    const double gbps = c->memory_gbps * (is_integer_product(n) ? INTEGER_STREAMING_SPEED : 1);
+    const double streaming = w->weight_bytes / (gbps * 1e9);
     const double extra = width * product_seconds(c, n, w, EXTRA_ROWS) - arithmetic;
     const double hidden = hidden_seconds(n, arithmetic + extra, streaming);
     return (OpCost){.scaling = arithmetic + steps + moving,

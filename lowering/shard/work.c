@@ -89,15 +89,18 @@ static bool takes_winograd(const bool *constants, const Node *n, const Tiles *t)
     return winograd_suits(&window, w->dims[1], w->dims[0]);
 }
 
-/* Matrix kernels want an image's channels adjacent, and leave them so. A sum across devices has
- * them in the tensor's own order, for which each term is transposed, to be sent and to be kept. */
+/* Matrix kernels want an image's channels adjacent, and leave them so. A transfer other than
+ * a halo's has the tensor's own order. So each term of a sum is transposed, to be sent and kept. */
 static double transposed_elements(const Node *n, const Tiles *t) {
     enum { MOST_OPS_BETWEEN = 4 };
     const Node *source = n->in[0]->def;
     for (int i = 0; i < MOST_OPS_BETWEEN && is_elementwise(source); i++)
         source = source->in[0]->def;
     const bool gives_terms = n->out[0]->layout && layout_has_partial(n->out[0]->layout);
-    return node_is(source, &op_reduce) * elements(&t->in[0]) + 2 * gives_terms * elements(&t->out);
+    const bool has_arrived =
+        node_is(source, &op_transfer) && !layout_is_listed(source->out[0]->layout);
+    return (has_arrived || node_is(source, &op_reduce)) * elements(&t->in[0]) +
+           2 * gives_terms * elements(&t->out);
 }
 
 /* Winograd's method takes 16 products for a square of 2x2 pixels, and has 16 weights for 9. */

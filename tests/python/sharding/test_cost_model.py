@@ -171,3 +171,22 @@ def test_each_kind_of_product_has_its_own_speed(predict):
         quantize = "q4_0" if kind == "quantised_gflops" else None
         predicted = predict(g.model(), f"costs {{ {costs} }}", g.feeds, quantize=quantize)
         assert predicted == pytest.approx(operations / 0.1e6, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"), [("host { ranks: 0 } host { ranks: 1 }", "start_send"), ("", "start_recv")]
+)
+def test_hosts_that_swap_tiles_send_before_they_receive(tmp_path, hosts, first):
+    """The model takes the two ways of a link to run at once, which over TCP needs that order."""
+    program = """
+    mesh @m [x=2] devices [0, 1]
+    func @main(%x: f32[8,8]) {
+      %rows = Abs(%x) : <x, _>
+      send(%rows) {key = "swap"}
+      %columns = recv() {key = "swap"} : f32[8,8] <_, x>
+      %y = Neg(%columns)
+      return %y
+    }"""
+    (tmp_path / "mesh").write_text(hosts + " costs {}")
+    text = on_model("opt", program, None, "--pass=split-transfers", mesh=tmp_path / "mesh").stdout
+    assert first in next(line for line in text.splitlines() if 'key = "swap"' in line)

@@ -148,8 +148,10 @@ static int ascending(const void *a, const void *b) { return *(const int *)a - *(
 Status find_hosts_to_leave_out(const Lowering *typed, double all_ms, FewerHosts *out) {
     const LowerOptions *options = typed->options;
     *out = (FewerHosts){.predicted_ms = FASTER_SHARE * all_ms, .all_ms = all_ms};
-    /* An assignment names ranks, and so holds for no other job. */
-    if (!options->config || typed->module->assignment.n) return STATUS_OK;
+    /* An assignment and a caller's tiles hold for no other number of ranks. */
+    if (!options->config || options->config->assignment.n || typed->module->assignment.n ||
+        options->resident.tiled.n)
+        return STATUS_OK;
     const Hosts hosts = list_hosts(typed->module->arena, typed);
     int kinds_left =
         options->n_ranks > MAX_RANKS_ALL_TRIED ? MOST_KINDS_TRIED_ON_MANY_RANKS : MOST_KINDS_TRIED;

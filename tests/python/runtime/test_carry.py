@@ -142,6 +142,21 @@ def test_batches_of_conversations(take_steps, rng, ranks, split, style):
     c.check(take_steps(c.model, c.steps, slow, carry=CACHE, ranks=ranks, split=split))
 
 
+def test_unequal_ranks_keep_their_shares_of_a_cache(take_steps, rng, tmp_path):
+    """Left to each step, long ones would favour rank 0 and short ones rank 1."""
+    (tmp_path / "hosts").write_text(
+        "host { ranks: [0] costs { gflops: 1 memory_gbps: 0.01 cache_gbps: 99 } }"
+        "host { ranks: [1] costs { gflops: 0.1 memory_gbps: 1 cache_gbps: 99 } }"
+    )
+    c = Conversation(decoder(), rng)
+    c.begin(batch=1)
+    c.say(1, times=2)
+    c.say(110)
+    c.say(1, times=2)
+    options = {"ranks": 2, "split": "tensor", "mesh": str(tmp_path / "hosts")}
+    c.check(take_steps(c.model, c.steps, "", carry=CACHE, **options))
+
+
 @pytest.mark.parametrize(
     ("ranks", "split", "style"),
     [(3, "tensor", {"heads": 2, "kv_heads": 1}), (4, "pipeline=2,tensor=2", {"kv_heads": 2})],

@@ -175,11 +175,11 @@ Status explain(Ctx *cx, const Model *model, const NamedTensors *inputs, const Co
     bool has_choice = !has_given_meshes(model->source, model->options);
     const bool is_unequal = has_unequal_shares(m, model->options);
     if (!has_choice && !with_figures && !is_unequal) return STATUS_OK;
-    LowerOptions options = *model->options;
-    options.split = (Strategy){0};
-    options.n_ranks = m->assignment.n;
+    LowerOptions *options = COPY_ARRAY(a, LowerOptions, model->options, 1);
+    options->split = (Strategy){0};
+    options->n_ranks = m->assignment.n;
     Lowering typed;
-    TRY(lower_until_split(cx, model->source, &options, shapes_as_compiled(cx, model, inputs, m),
+    TRY(lower_until_split(cx, model->source, options, shapes_as_compiled(cx, model, inputs, m),
                           &typed));
     if (is_unequal) out->shares = list_rank_shares(a, &typed, m);
     if (has_choice) TRY(compare_splits(&typed, compiled, out));

@@ -74,6 +74,13 @@ Status measure_ranks(Arena *a, const Module *lowered, const LowerOptions *option
     return STATUS_OK;
 }
 
+/* Then nothing is known of the ranks that could be added. */
+static bool states_unequal_limits(const LowerOptions *options, int n_ranks) {
+    for (int rank = 1; rank < n_ranks; rank++)
+        if (stated_memory_limit(options, rank) != stated_memory_limit(options, 0)) return true;
+    return false;
+}
+
 static Status refuse_memory(const Lowering *typed, const Candidate *least) {
     const LowerOptions *options = typed->options;
     const Module *m = typed->module;
@@ -86,6 +93,9 @@ static Status refuse_memory(const Lowering *typed, const Candidate *least) {
     } else if (has_choice && strategy_is_auto(options->split) && strategy_ranks(s) > 1) {
         advice = "use a smaller batch or a higher limit, or start again with inputs like these, "
                  "since the split was chosen for others";
+    } else if (has_choice && states_unequal_limits(options, rank_count(m, options))) {
+        advice =
+            "no other shares fit either, so use a smaller batch, a higher limit or other hosts";
     } else if (has_choice) {
         /* A product that is given in full leaves no room for another count. */
         LowerOptions open = *options;

@@ -2,14 +2,11 @@
 
 #include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
-#include "lowering/shard/share_fitting.h"
+#include "lowering/shard/memory_fit.h"
 #include "lowering/shard/shares.h"
 #include "lowering/shard/split_positions.h"
 #include "lowering/shard/split_propagation.h"
 #include "lowering/state/paged.h"
-
-/* When nothing fits otherwise: smaller pieces of the batch need less working memory. */
-enum { MICROBATCHES_TO_SAVE_MEMORY = 16 };
 
 /* The search for a split ends when no neighbour of so many of the fastest is left to try. */
 enum { LEADERS_FOLLOWED = 2 };
@@ -27,9 +24,8 @@ Status lower_until_split(Ctx *cx, const Module *source, const LowerOptions *opti
     return lower_until(out, STAGE_DISTRIBUTION);
 }
 
-/* The copy lives in `a`. */
-static Status lower_copy(Arena *a, const Lowering *typed, Form goal, Candidate *c,
-                         const Lowering **out) {
+Status lower_candidate(Arena *a, const Lowering *typed, Form goal, Candidate *c,
+                       const Lowering **out) {
     Lowering *l = NEW(a, Lowering);
     *l = lowering_copy(a, typed);
     l->placement.split = c->split;
@@ -112,7 +108,7 @@ static Search search_start(const Lowering *typed) {
 static Status try_split(Search *s, int index) {
     Candidate *c = &s->all.at[index];
     const Lowering *scheduled = NULL;
-    TRY(lower_copy(s->trial, s->typed, FORM_SCHEDULED, c, &scheduled));
+    TRY(lower_candidate(s->trial, s->typed, FORM_SCHEDULED, c, &scheduled));
     arena_reset(s->trial);
     s->tried[index] = true;
     int at = s->ranking.n;
@@ -216,82 +212,6 @@ Status rank_splits(const Lowering *typed, const Strategy *near, Candidates *out)
     return predict_times(&s, false, near, out);
 }
 
-/* Leaves the lowering in the candidate, and both in `trial`. */
-static Status measure(Arena *trial, const Lowering *typed, MemoryMeter *meter, Candidate *c) {
-    TRY(lower_copy(trial, typed, FORM_LOWERED, c, &c->lowering));
-    return meter(trial, c->lowering->module, c->lowering->options, c);
-}
-
-static void discard(Arena *trial, Candidate *c) {
-    arena_reset(trial);
-    c->lowering = NULL;
-    c->rank_peaks = NULL;
-}
-
-Status measure_memory(const Lowering *typed, MemoryMeter *meter, Candidate *c) {
-    Arena *trial = arena_child(typed->module->arena);
-    const Status status = measure(trial, typed, meter, c);
-    discard(trial, c);
-    return status;
-}
-
-/* NULL if the shares are settled. A cache of keys and values gets what its rank has to spare. */
-static ShareFitting *start_fitting(const Lowering *typed, IntVec shares) {
-    const double fill_beside_cache = 0.75;
-    if (!shares.n || typed->placement.shares.n == shares.n) return NULL;
-    const bool has_cache = is_step_program(typed->module) || typed->options->carry.n;
-    return share_fitting_new(typed->module->arena, typed->options, shares,
-                             has_cache ? fill_beside_cache : 1);
-}
-
-/* Measures the candidate, with other shares if those fit better. Keeps its lowering if it fits. */
-static Status fit(const Lowering *typed, MemoryMeter *meter, Candidate *c) {
-    ShareFitting *fitting = start_fitting(typed, c->shares);
-    Candidate next = *c;
-    Arena *kept = NULL;
-    do {
-        Arena *trial = arena_child(typed->module->arena);
-        Candidate tried = next;
-        const Status status = measure(trial, typed, meter, &tried);
-        if (status == STATUS_OK)
-            next.shares = fitting ? share_fitting_next(fitting, tried.rank_peaks) : (IntVec){0};
-        if (status != STATUS_OK || tried.excess_bytes > 0) discard(trial, &tried);
-        TRY(status);
-        if (kept && tried.excess_bytes > 0 && tried.excess_bytes >= c->excess_bytes) continue;
-        if (kept) arena_reset(kept);
-        kept = trial;
-        *c = tried;
-    } while (next.shares.n);
-    return STATUS_OK;
-}
-
-/* Far more than any rank can need: several copies of every value, with room for padding. */
-static double generous_bytes(const Lowering *typed) {
-    enum { COPIES = 4, PADDING_PER_OP = 16 << 10 };
-    const LowerOptions *options = typed->options;
-    const Region *body = main_body(typed->module);
-    double bytes = 0;
-    for (int i = 0; i < body->args.n; i++) bytes += (double)type_bytes(&body->args.at[i]->type);
-    EACH_NESTED_NODE(n, body)
-        for (int i = 0; i < n->n_out; i++)
-            bytes += (double)type_bytes(&n->out[i]->type) + PADDING_PER_OP;
-    /* A backward pass has about two ops for each forward one. */
-    int copies = COPIES * (options->grad.n ? 3 : 1) + options->moments;
-    return copies * bytes;
-}
-
-static bool surely_fits(const Lowering *typed) {
-    enum { SCRATCH_PER_THREAD = 16 << 20 };
-    const LowerOptions *options = typed->options;
-    const double bytes = generous_bytes(typed);
-    for (int rank = rank_count(typed->module, options) - 1; rank >= 0; rank--) {
-        const double scratch = (double)SCRATCH_PER_THREAD * (rank_threads(options, rank) + 1);
-        const int64_t limit = rank_memory_limit(options, rank);
-        if (limit && bytes + scratch >= (double)limit) return false;
-    }
-    return true;
-}
-
 Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, bool *fits,
                     Candidates *compared) {
     Search s = search_start(typed);
@@ -302,34 +222,14 @@ Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, b
     *fits = true;
     if (surely_fits(typed)) return STATUS_OK;
     if (list.n < s.all.n) {
-        TRY(fit(typed, meter, out));
-        if (out->excess_bytes <= 0 && out->shares.at == list.at[0].shares.at) return STATUS_OK;
+        TRY(fit_as_it_is(typed, meter, out));
+        if (out->excess_bytes <= 0) return STATUS_OK;
         /* The fastest that fits may be anywhere. */
         TRY(predict_times(&s, true, NULL, &list));
         *compared = list;
     }
-    const bool may_cut_batch =
-        !typed->placement.microbatches && !any_resident(typed->options->resident);
-    int n_tries = (may_cut_batch ? 2 : 1) * list.n;
-    Progress progress = {"Fitting the memory limit", "splits", 0, n_tries};
-    ctx_progress(typed->cx, progress);
-    *fits = false;
-    for (int i = 0; i < n_tries; i++) {
-        Candidate c = list.at[i % list.n];
-        /* Other shares may have made the one that fits slower than those after it. */
-        if (*fits && (i % list.n == 0 || c.predicted_ms >= out->predicted_ms)) break;
-        if (i >= list.n) c.microbatches = MICROBATCHES_TO_SAVE_MEMORY;
-        Status status = fit(typed, meter, &c);
-        if (status == STATUS_REFUSED && i >= list.n) break; /* Its rows are not independent. */
-        TRY(status);
-        if (*fits ? c.excess_bytes <= 0 && c.predicted_ms < out->predicted_ms
-                  : i == 0 || c.excess_bytes < out->excess_bytes)
-            *out = c;
-        *fits = out->excess_bytes <= 0;
-        if (*fits && out->shares.at == list.at[0].shares.at) break;
-        ctx_advance(typed->cx, &progress, 1);
-    }
-    ctx_finish(typed->cx, progress);
+    TRY(fit_memory(typed, meter, list, out));
+    *fits = out->excess_bytes <= 0;
     return STATUS_OK;
 }
 
@@ -347,6 +247,9 @@ static Status fits_on(const Lowering *typed, MemoryMeter *meter, int n_ranks, bo
         n_ranks % strategy_ranks(typed->placement.split))
         return STATUS_OK;
     Lowering other = on_ranks(typed, n_ranks);
+    /* Settled, since fitting them for every count would take too long. */
+    other.placement.shares =
+        starting_shares(typed->module->arena, typed->module, other.options, n_ranks);
     return choose_split(&other, meter, &(Candidate){0}, fits, &(Candidates){0});
 }
 

@@ -27,6 +27,10 @@ typedef Status MemoryMeter(Arena *a, const Module *lowered, const LowerOptions *
 Status lower_until_split(Ctx *cx, const Module *source, const LowerOptions *options, Shapes shapes,
                          Lowering *out);
 
+/* Lowers a copy, which lives in `a`, as the candidate says. Sets what is predicted of that. */
+Status lower_candidate(Arena *a, const Lowering *typed, Form goal, Candidate *c,
+                       const Lowering **out);
+
 /* The same module, under a request for another number of ranks. */
 Lowering on_ranks(const Lowering *typed, int n_ranks);
 

@@ -24,7 +24,6 @@ struct ShareFitting {
     RankLoad *ranks;
     int n_ranks, n_tries;
     double fill;
-    bool has_fitted, has_tried_equal;
 };
 
 /* Parts in proportion to speed, but none above its most. False if those add up to too little. */
@@ -56,8 +55,6 @@ ShareFitting *share_fitting_new(Arena *a, const LowerOptions *options, IntVec sh
         f->ranks[r] =
             (RankLoad){.speed = shares.at[r], .limit = limit ? (double)limit : INFINITY, .most = 1};
     }
-    f->has_tried_equal = true;
-    for (int r = 1; r < shares.n; r++) f->has_tried_equal &= shares.at[r] == shares.at[0];
     deal_parts(f);
     return f;
 }
@@ -75,7 +72,7 @@ static void lighten(RankLoad *rank, double peak, double wanted) {
     rank->earlier_peak = peak;
 }
 
-static IntVec lighter_shares(ShareFitting *f, const int64_t *peak_bytes) {
+IntVec share_fitting_next(ShareFitting *f, const int64_t *peak_bytes) {
     double peaks = 0, limits = 0;
     for (int r = 0; r < f->n_ranks; r++)
         peaks += (double)peak_bytes[r], limits += f->ranks[r].limit;
@@ -96,17 +93,4 @@ static IntVec lighter_shares(ShareFitting *f, const int64_t *peak_bytes) {
     double *parts = NEW_ARRAY(f->arena, double, f->n_ranks);
     for (int r = 0; r < f->n_ranks; r++) parts[r] = f->ranks[r].part;
     return whole_shares(f->arena, parts, f->n_ranks, MARGIN / 2);
-}
-
-/* Equal shares come last, so that what fits on equal ranks also fits when some are faster. */
-IntVec share_fitting_next(ShareFitting *f, const int64_t *peak_bytes) {
-    bool fits = true;
-    for (int r = 0; r < f->n_ranks; r++) fits &= (double)peak_bytes[r] <= f->ranks[r].limit;
-    f->has_fitted |= fits;
-    IntVec shares = lighter_shares(f, peak_bytes);
-    if (shares.n || f->has_fitted || f->has_tried_equal) return shares;
-    f->has_tried_equal = true;
-    f->n_tries = MAX_TRIES;
-    for (int r = 0; r < f->n_ranks; r++) PUSH(f->arena, &shares, 1);
-    return shares;
 }

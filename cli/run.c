@@ -91,7 +91,7 @@ static void summarise(void *summary, const NamedTensors *outputs, const Statisti
 
 static Status open_data_set(Ctx *cx, Rank *r) {
     (void)cx;
-    return batch_run_open(((DataSet *)r->user)->run, &r->model, &r->inputs);
+    return batch_run_open(((DataSet *)r->user)->run, &r->model, r->found, &r->inputs);
 }
 
 static void print_report(Ctx *cx, const DataSet *d) {

@@ -18,6 +18,7 @@ struct BatchRun {
     BatchTiles *tiles; /* NULL unless the batching `is_tiled`. */
     NamedTensors trimmed, state;
     BatchReport report;
+    const MeshConfig *found;
 
     Session *session;
     const ExecutorOptions *executor_options;
@@ -43,11 +44,13 @@ static bool takes_tiles(const BatchRun *run) {
     return may_tile_files(run->model) && batching_is_large(&run->batching);
 }
 
-Status batch_run_open(BatchRun *run, Model *m, NamedTensors *first_inputs) {
+Status batch_run_open(BatchRun *run, Model *m, const MeshConfig *found,
+                      NamedTensors *first_inputs) {
     Arena *a = run->arena;
     const BatchOptions *o = &run->options;
     Batching *batching = &run->batching;
     run->model = m;
+    run->found = found;
     TRY(batching_choose(a->cx, m, &o->request, batching));
     if (takes_tiles(run)) TRY(batching_use_tiles(a, batching, m));
     for (int i = 0; i < batching->outputs.n; i++) PUSH(a, &run->trimmed, batching->outputs.at[i]);
@@ -65,7 +68,7 @@ static Status start(Ctx *cx, void *batch_run) {
     if (!run->model) return STATUS_OK; /* This is not rank 0. */
     if (run->files) {
         Settings settings;
-        TRY(list_settings(run->arena, run->model, session_compiled(run->session),
+        TRY(list_settings(run->arena, run->model, session_compiled(run->session), run->found,
                           run->executor_options, &run->batching, &settings));
         if (run->options.on_any_ranks) allow_other_ranks(run->arena, &settings);
         TRY(batch_files_start(run->files, &settings, run->batches, &run->kept));

@@ -28,9 +28,10 @@ typedef struct BatchRun BatchRun;
 /* On every rank. Copies the options. */
 BatchRun *batch_run_new(Arena *a, const BatchOptions *options);
 
-/* On rank 0. Borrows the model, may change its request, and gives the inputs to load the session
- * for. They are those of the first batch even when resuming, so that the same split is chosen. */
-Status batch_run_open(BatchRun *run, Model *m, NamedTensors *first_inputs);
+/* On rank 0. Borrows the model and what the job has found. May change the model's request, and
+ * gives the inputs to load the session for. They are those of the first batch even when resuming,
+ * so that the same split is chosen. */
+Status batch_run_open(BatchRun *run, Model *m, const MeshConfig *found, NamedTensors *first_inputs);
 
 /* Collective, with the session loaded for those. Rank 0 gets the report. */
 Status batch_run_all(BatchRun *run, const World *w, Session *s, const ExecutorOptions *options,

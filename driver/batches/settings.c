@@ -9,6 +9,8 @@
 #include "kernels/gemm/gemm_tuning.h"
 
 static const char version_setting[] = "meshc", any_ranks_setting[] = "--min-ranks";
+static const char threads_setting[] = "the number of threads of a rank",
+                  shares_setting[] = "the share of a rank";
 
 typedef struct {
     Ctx *cx;
@@ -90,7 +92,13 @@ static void add_digest(Arena *a, Settings *list, const char *name, uint64_t dige
     add_text(a, list, name, arena_printf(a, "#%016" PRIx64, digest));
 }
 
-Status list_settings(Arena *a, const Model *m, const Compiled *compiled,
+static void add_unequal(Arena *a, Settings *list, const char *name, IntVec by_rank) {
+    bool differ = false;
+    for (int rank = 1; rank < by_rank.n; rank++) differ |= by_rank.at[rank] != by_rank.at[0];
+    if (differ) add_digest(a, list, name, XXH3_64bits(by_rank.at, (size_t)by_rank.n * sizeof(int)));
+}
+
+Status list_settings(Arena *a, const Model *m, const Compiled *compiled, const MeshConfig *found,
                      const ExecutorOptions *options, const Batching *batching, Settings *out) {
     const Batching *b = batching;
     uint64_t model = 0;
@@ -107,7 +115,12 @@ Status list_settings(Arena *a, const Model *m, const Compiled *compiled,
     add_number(a, out, "-n", compiled->lowered->assignment.n);
     add_number(a, out, "--threads", options->threads);
     if (m->mesh_file) add_digest(a, out, "--mesh", XXH3_64bits(m->mesh_file, m->mesh_file_bytes));
+    IntVec threads = {0};
+    for (int rank = 0; rank < found->sites.n; rank++)
+        PUSH(a, &threads, found->sites.at[rank].threads);
+    add_unequal(a, out, threads_setting, threads);
     add_text(a, out, "--split", strategy_text(a, compiled->placement.split));
+    add_unequal(a, out, shares_setting, compiled->placement.shares);
     /* Left to itself, the compiler chooses anew for a short batch. */
     if (m->options->microbatches) add_number(a, out, "--microbatches", m->options->microbatches);
     add_number(a, out, "the number of micro-batches", compiled->placement.microbatches);
@@ -127,8 +140,8 @@ void allow_other_ranks(Arena *a, Settings *settings) {
 static bool may_differ(const char *name, const Settings *now) {
     if (same_text(name, version_setting) || same_text(name, any_ranks_setting)) return true;
     return setting_value(now, any_ranks_setting) &&
-           (has_word("-n --threads --split", name) ||
-            same_text(name, "the number of micro-batches"));
+           (has_word("-n --threads --split", name) || same_text(name, threads_setting) ||
+            same_text(name, shares_setting) || same_text(name, "the number of micro-batches"));
 }
 
 Status refuse_to_resume(Ctx *cx, const char *folder, const char *cause) {

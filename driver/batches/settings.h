@@ -6,8 +6,9 @@
 #include "driver/session/session.h"
 #include "formats/journal.h"
 
-/* `compiled` is for the first batch. Reads the model's weights through. */
-Status list_settings(Arena *a, const Model *m, const Compiled *compiled,
+/* `compiled` is for the first batch, and `found` has each rank's threads. Reads the model's weights
+ * through. */
+Status list_settings(Arena *a, const Model *m, const Compiled *compiled, const MeshConfig *found,
                      const ExecutorOptions *options, const Batching *batching, Settings *out);
 
 /* Adds the setting under which the ranks, and what follows from them, may differ. */

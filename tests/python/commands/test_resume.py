@@ -281,6 +281,20 @@ def test_changes_are_refused_and_lose_nothing(job):
     assert cause(batch_size=2).startswith("--batch-size was 4")
 
 
+def test_the_threads_of_every_rank_must_stay(tmp_path):
+    """The file states those of rank 0, and leaves rank 1 to the variable."""
+    (tmp_path / "mesh").write_text("host { ranks: 0 threads: 1 } host { ranks: 1 }")
+    job = LookUp(tmp_path, split="pipeline", mesh=tmp_path / "mesh")
+    del job.options["threads"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "2")
+        job.fail_at(13)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        assert "the number of threads of a rank has changed" in error_of(job.run(status=1))
+        assert job.kept(min_ranks=1) == 12
+    job.assert_right()
+
+
 def test_a_changed_weight_file_is_refused(rng, tmp_path):
     model = """func @main(%x: f32[n,40]) {
       %w = Constant() {value = f32[40,40] file "w.npy"}

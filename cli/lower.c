@@ -18,7 +18,8 @@ static Status run(Ctx *cx, const Args *args) {
     TRY(confine_to(cx, arena_strndup(&cx->arena, args->operand, (size_t)(slash - args->operand))));
     Args inside = *args;
     inside.operand = slash + 1;
-    unsetenv("OMP_NUM_THREADS"); /* The service's own says nothing of where the plan will run. */
+    /* This host's cores say nothing. The request and its mesh file win over the variable. */
+    setenv("OMP_NUM_THREADS", "1", 1);
 
     Model model;
     NamedTensors inputs;

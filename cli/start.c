@@ -19,11 +19,31 @@
 #include "launcher/process/lifeline.h"
 #include "launcher/process/mpirun.h"
 
+/* Ranks whose threads are not stated get those of a job on this machine. */
+static void assume_threads(Arena *a, const Module *source, LowerOptions *request) {
+    if (request->threads) return;
+    const int threads = default_threads(a, rank_count(source, request));
+    const RankSites listed = request->config ? request->config->sites : (RankSites){0};
+    bool states_some = false;
+    for (int rank = 0; rank < listed.n; rank++) states_some |= listed.at[rank].threads > 0;
+    if (!states_some) {
+        request->threads = threads;
+        return;
+    }
+    MeshConfig *c = COPY_ARRAY(a, MeshConfig, request->config, 1);
+    c->sites.at = COPY_ARRAY(a, RankSite, listed.at, listed.n);
+    c->sites.capacity = listed.n;
+    for (int rank = 0; rank < listed.n; rank++)
+        if (!listed.at[rank].threads) c->sites.at[rank].threads = threads;
+    if (!c->unlisted.threads) c->unlisted.threads = threads;
+    request->config = c;
+}
+
 Status start_alone(Ctx *cx, const Args *args, Model *model, NamedTensors *inputs) {
     TRY(model_open(cx, args->operand, args->mesh, &args->lowering, model));
     LowerOptions request = *model->options;
-    if (!request.threads && !config_site(request.config, 0)->threads)
-        request.threads = threads_in_environment();
+    assume_threads(&cx->arena, model->source, &request);
+    request.host_memory = config_site(request.config, 0)->memory;
     request.guess_dims = true;
     TRY(model_set_request(&cx->arena, model, request));
     TRY(tiles_check_request(cx, model));

@@ -51,10 +51,8 @@ static Status list_model(Ctx *cx, Tuner *t) {
     Model model;
     NamedTensors inputs;
     TRY(start_alone(cx, t->args, &model, &inputs));
-    LowerOptions request = *model.options; /* Products are timed here, so on this host's cores. */
-    if (!request.threads) request.threads = config_site(request.config, 0)->threads;
-    if (!request.threads)
-        request.threads = default_threads(&cx->arena, rank_count(model.source, &request));
+    LowerOptions request = *model.options;
+    request.threads = rank_threads(&request, 0);
     TRY(model_set_request(&cx->arena, &model, request));
     t->options.threads = request.threads;
     TRY(tune_model_problems(cx, &model, &inputs, &t->problems));

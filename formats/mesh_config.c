@@ -130,17 +130,22 @@ static Status read_costs(const Reader *r, const TextPlace *owner, const Meshc__C
     return STATUS_OK;
 }
 
-/* Of a host or a domain. Either may be NULL, and then leaves the site's as it is. */
+static Status read_bytes(const Reader *r, const TextPlace *place, const char *field,
+                         const char *text, int64_t *bytes) {
+    if (!text || parse_size(text, bytes)) return STATUS_OK;
+    return REFUSE(r->cx, field_loc(place, field),
+                  "%s is \"%s\"; expected a size such as \"512M\" or \"4G\"", field, text);
+}
+
+/* Of a host or a domain. Each may be NULL, and then leaves the site's as it is. */
 static Status read_resources(const Reader *r, const TextPlace *place, const int64_t *threads,
-                             const char *memory_limit, RankSite *site) {
+                             const char *memory, const char *memory_limit, RankSite *site) {
     if (threads && (*threads < 1 || *threads > MAX_THREADS))
         return REFUSE(r->cx, field_loc(place, "threads"),
                       "threads is %" PRId64 ", but a rank has from 1 to %d", *threads, MAX_THREADS);
     if (threads) site->threads = (int)*threads;
-    if (!memory_limit || parse_size(memory_limit, &site->memory_limit)) return STATUS_OK;
-    return REFUSE(r->cx, field_loc(place, "memory_limit"),
-                  "memory_limit is \"%s\"; expected a size such as \"512M\" or \"4G\"",
-                  memory_limit);
+    TRY(read_bytes(r, place, "memory", memory, &site->memory));
+    return read_bytes(r, place, "memory_limit", memory_limit, &site->memory_limit);
 }
 
 /* By rank: whether a host has listed it, and whether a domain has. */
@@ -159,8 +164,8 @@ static Status read_domain(const Reader *r, int host, int index, RankSite site, L
                       "host");
     site.domain = index;
     TRY(read_costs(r, place, proto->costs, &site.costs));
-    TRY(read_resources(r, place, proto->has_threads ? &proto->threads : NULL, proto->memory_limit,
-                       &site));
+    TRY(read_resources(r, place, proto->has_threads ? &proto->threads : NULL, proto->memory,
+                       proto->memory_limit, &site));
     for (size_t i = 0; i < proto->n_ranks; i++) {
         const int64_t rank = proto->ranks[i];
         const Loc loc = text_place(place, "ranks", i)->loc;
@@ -178,11 +183,12 @@ static Status read_host(const Reader *r, int index, Listed listed) {
     const TextPlace *place = text_place(&r->file, "host", (size_t)index);
     MeshConfig *c = r->config;
     RankSite site = {0};
-    if (!proto->n_ranks && (proto->costs || proto->has_threads || proto->memory_limit))
+    if (!proto->n_ranks &&
+        (proto->costs || proto->has_threads || proto->memory || proto->memory_limit))
         return REFUSE(r->cx, place->loc, "this host has no ranks; list them as ranks: [0, 1]");
     TRY(read_costs(r, place, proto->costs, &site.costs));
-    TRY(read_resources(r, place, proto->has_threads ? &proto->threads : NULL, proto->memory_limit,
-                       &site));
+    TRY(read_resources(r, place, proto->has_threads ? &proto->threads : NULL, proto->memory,
+                       proto->memory_limit, &site));
     if (index == 0) c->unlisted = site;
     for (size_t i = 0; i < proto->n_ranks; i++) {
         const int64_t rank = proto->ranks[i];

@@ -78,17 +78,21 @@ static void join_group(Arena *a, Groups *groups, int group, int rank) {
     PUSH(a, &groups->at[group], rank);
 }
 
-static int64_t memory_of(const RankSite *s) {
-    return s->memory_limit ? s->memory_limit : s->memory;
-}
+/* Beside a limit, it has no say. */
+static int64_t memory_of(const RankSite *s) { return s->memory_limit ? 0 : s->memory; }
 
-static void put_resources(Text *t, int threads, int64_t bytes) {
+static void put_size(Text *t, const char *field, int64_t bytes) {
     static const char *const units[] = {"", "K", "M", "G", "T"};
-    if (threads) text_printf(t, " threads: %d", threads);
     if (!bytes) return;
     int unit = 0;
     for (; unit + 1 < COUNT_OF(units) && bytes % 1024 == 0; unit++) bytes /= 1024;
-    text_printf(t, " memory_limit: \"%" PRId64 "%s\"", bytes, units[unit]);
+    text_printf(t, " %s: \"%" PRId64 "%s\"", field, bytes, units[unit]);
+}
+
+static void put_resources(Text *t, int threads, int64_t memory, int64_t memory_limit) {
+    if (threads) text_printf(t, " threads: %d", threads);
+    put_size(t, "memory", memory);
+    put_size(t, "memory_limit", memory_limit);
 }
 
 /* Those of `a` that `b` has too, or else those that it has not. */
@@ -103,7 +107,7 @@ static Costs costs_where(Costs a, Costs b, bool equal) {
 static void put_host(Text *t, const MeshConfig *c, IntVec ranks) {
     const RankSite *first = &c->sites.at[ranks.at[0]];
     int threads = first->threads;
-    int64_t memory = memory_of(first);
+    int64_t memory = memory_of(first), limit = first->memory_limit;
     Costs costs = first->costs;
     Groups domains = {0};
     bool is_divided = false;
@@ -111,6 +115,7 @@ static void put_host(Text *t, const MeshConfig *c, IntVec ranks) {
         const RankSite *site = &c->sites.at[ranks.at[i]];
         if (site->threads != threads) threads = 0;
         if (memory_of(site) != memory) memory = 0;
+        if (site->memory_limit != limit) limit = 0;
         costs = costs_where(costs, site->costs, true);
         is_divided |= site->domain != first->domain;
         join_group(t->arena, &domains, site->domain, ranks.at[i]);
@@ -118,13 +123,14 @@ static void put_host(Text *t, const MeshConfig *c, IntVec ranks) {
     if (first->host_name)
         text_printf(t, "# %.*s\n", (int)strcspn(first->host_name, "\r\n"), first->host_name);
     put_list(t, "host { ranks", ranks.at, ranks.n);
-    put_resources(t, threads, memory);
+    put_resources(t, threads, memory, limit);
     put_costs(t, &costs, " ", "");
     for (int d = 0; is_divided && d < domains.n; d++) {
         if (!domains.at[d].n) continue;
         const RankSite *site = &c->sites.at[domains.at[d].at[0]];
         put_list(t, "\n  numa { ranks", domains.at[d].at, domains.at[d].n);
-        put_resources(t, threads ? 0 : site->threads, memory ? 0 : memory_of(site));
+        put_resources(t, threads ? 0 : site->threads, memory ? 0 : memory_of(site),
+                      limit ? 0 : site->memory_limit);
         const Costs own = costs_where(site->costs, costs, false);
         put_costs(t, &own, " ", "");
         text_put(t, " }");

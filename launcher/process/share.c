@@ -20,7 +20,7 @@ static int cores_each(int n_cores, int quota, Neighbours n) {
     return (int)min_i64(n_cores / n.on_our_cores, quota / n.on_host);
 }
 
-int threads_in_environment(void) {
+static int threads_in_environment(void) {
     return (int)min_i64(max_i64(host_variable("OMP_NUM_THREADS"), 0), MAX_THREADS);
 }
 

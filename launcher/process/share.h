@@ -23,10 +23,8 @@ typedef struct {
  * whether the world is oversubscribed. */
 Share share_of_host(Arena *a, World *w, int threads, bool may_bind);
 
-/* What OMP_NUM_THREADS asks for, or 0. */
-int threads_in_environment(void);
-
-/* That, else each rank's part of our cores if `n_ranks` were to run on this host. */
+/* What OMP_NUM_THREADS asks for, else each rank's part of our cores if `n_ranks` were to run on
+ * this host. */
 int default_threads(Arena *a, int n_ranks);
 
 /* One for each NUMA domain in which we may run, as far as our cgroups grant each a core. */

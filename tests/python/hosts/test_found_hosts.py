@@ -12,8 +12,8 @@ from topologies import layers, statements, write_topology
 
 MACHINES = ["[numa(memory=1GiB)] core:1 pu:2", "pack:2 [numa(memory=16MiB)] core:2 pu:1"]
 FOUND = (
-    'host { ranks: [0] threads: 1 memory_limit: "1G" } '
-    'host { ranks: [1, 2] threads: 2 memory_limit: "16M" '
+    'host { ranks: [0] threads: 1 memory: "1G" } '
+    'host { ranks: [1, 2] threads: 2 memory: "16M" '
     "numa { ranks: [1] } numa { ranks: [2] } }"
 )
 

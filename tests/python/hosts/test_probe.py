@@ -32,7 +32,9 @@ def read_by_protoc(text):
 
 
 def test_a_lone_rank_prints_its_speeds():
-    costs, ranks, _ = read_by_protoc(meshc("probe", **QUICK).stdout)
+    text = meshc("probe", **QUICK).stdout
+    assert ' memory: "' in text and "memory_limit" not in text
+    costs, ranks, _ = read_by_protoc(text)
     assert set(costs) == OF_A_RANK
     assert ranks == [[0]]
 

@@ -26,6 +26,7 @@ from staged import python
 from topologies import layers, statements, write_topology
 
 NEGATE = "func @main(%x: f32[64]) {\n %y = Neg(%x)\n return %y\n}"
+PRODUCT = "func @main(%x: f32[1024,1024]) {\n %y = MatMul(%x, %x)\n return %y\n}"
 TWO_SOCKETS = "pack:2 [numa(memory=512MiB)] core:3 pu:2"
 LOCALHOST = {"mpirun_args": "-host localhost"}
 
@@ -50,8 +51,7 @@ def mesh_file(tmp_path, text):
 
 def test_hosts_without_a_count_get_a_rank_for_each_domain(tmp_path):
     assert found(tmp_path, {"HWLOC_SYNTHETIC": TWO_SOCKETS}, **LOCALHOST) == (
-        'host { ranks: [0, 1] threads: 3 memory_limit: "512M" '
-        "numa { ranks: [0] } numa { ranks: [1] } }",
+        'host { ranks: [0, 1] threads: 3 memory: "512M" numa { ranks: [0] } numa { ranks: [1] } }',
         [3, 3],
     )
 
@@ -62,7 +62,7 @@ def test_only_memory_with_cores_of_its_own_is_a_domain(tmp_path):
     machine = f"{node} pack:3 {node} {node} core:3 pu:2"
     env = write_topology(tmp_path / "machine.xml", machine, cpus="0-7")
     assert found(tmp_path, env, **LOCALHOST) == (
-        'host { ranks: [0, 1] memory_limit: "448M" '
+        'host { ranks: [0, 1] memory: "448M" '
         "numa { ranks: [0] threads: 3 } numa { ranks: [1] threads: 1 } }",
         [3, 1],
     )
@@ -70,7 +70,7 @@ def test_only_memory_with_cores_of_its_own_is_a_domain(tmp_path):
 
 def test_without_hosts_one_rank_has_the_whole_machine(tmp_path):
     assert found(tmp_path, {"HWLOC_SYNTHETIC": TWO_SOCKETS}) == (
-        'host { ranks: [0] threads: 6 memory_limit: "1G" }',
+        'host { ranks: [0] threads: 6 memory: "1G" }',
         [6],
     )
 
@@ -78,7 +78,7 @@ def test_without_hosts_one_rank_has_the_whole_machine(tmp_path):
 def test_what_the_file_states_wins_over_what_is_found(tmp_path):
     mesh = mesh_file(tmp_path, 'host { ranks: 0 threads: 2 } host { ranks: 1 memory_limit: "3G" }')
     assert found(tmp_path, {"HWLOC_SYNTHETIC": TWO_SOCKETS}, mesh=mesh) == (
-        'host { ranks: [0] threads: 2 memory_limit: "512M" } '
+        'host { ranks: [0] threads: 2 memory: "512M" } '
         'host { ranks: [1] threads: 3 memory_limit: "3G" }',
         [2, 3],
     )
@@ -100,7 +100,7 @@ meshc.InferenceSession({model!r}, comm=MPI.COMM_WORLD, options={options!r}).clos
     result = finish(start(mpirun_words("-np", 2, *python("-c", script)), {"TMPDIR": tmp_path}))
     assert result.returncode == 0, result.stderr
     assert statements(tmp_path / "found.txt") == (
-        'host { ranks: [0, 1] memory_limit: "512M" '
+        'host { ranks: [0, 1] memory: "512M" '
         "numa { ranks: [0] threads: 3 } numa { ranks: [1] threads: 1 } }"
     )
 
@@ -142,11 +142,30 @@ def test_threads_and_memory_are_bound_to_the_domain(tmp_path):
         finish(job)
 
 
-def test_a_plan_does_not_depend_on_the_machine(tmp_path):
-    model = save_model(layers(), tmp_path)
-    for name, machine in [("a", "core:1 pu:1"), ("b", "pack:4 [numa] core:16 pu:2")]:
-        meshc("compile", model, "-o", tmp_path / name, n=2, env={"HWLOC_SYNTHETIC": machine})
-    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+def test_a_plan_takes_from_the_machine_only_threads_that_are_not_stated(tmp_path):
+    model = save_model(PRODUCT, tmp_path)
+
+    def plan(cores, **options):
+        env = {"HWLOC_SYNTHETIC": f"core:{cores} pu:2"}
+        meshc("compile", model, "-o", tmp_path / "plan", n=2, env=env, **options)
+        return (tmp_path / "plan").read_bytes()
+
+    assert plan(8) == plan(1, threads=4) != plan(2)
+    mesh = mesh_file(tmp_path, "host { ranks: [0, 1] threads: 4 }")
+    assert plan(1, mesh=mesh) == plan(64, mesh=mesh)
+
+
+@pytest.mark.parametrize("stated", [0, 1])
+def test_explain_gives_the_default_to_hosts_that_state_no_threads(tmp_path, stated):
+    def explained(other, **env):
+        hosts = f"host {{ ranks: {stated} threads: 1 }} host {{ ranks: {1 - stated} {other} }}"
+        mesh = mesh_file(tmp_path, hosts)
+        return on_model("explain", PRODUCT, mesh=mesh, json=True, env=env).stdout
+
+    expected = json.loads(explained("threads: 3"))["shares"]
+    assert expected[stated]["speed"] < 0.5
+    assert json.loads(explained("", OMP_NUM_THREADS="3"))["shares"] == expected
+    assert json.loads(explained("", HWLOC_SYNTHETIC=TWO_SOCKETS))["shares"] == expected
 
 
 def test_the_tensor_dimension_stays_inside_a_domain(tmp_path):
@@ -196,6 +215,16 @@ def test_each_rank_is_held_to_its_own_limit(tmp_path):
 
 def test_a_rank_may_exceed_the_memory_that_was_only_found(tmp_path):
     x = {"x": np.ones((2048, 1), np.float32)}
-    result = on_model("run", LOPSIDED, x, env={"HWLOC_SYNTHETIC": "[numa(memory=32MiB)] pu:2"})
+    small, saved = {"HWLOC_SYNTHETIC": "[numa(memory=32MiB)] pu:2"}, tmp_path / "saved.txt"
+    result = on_model("run", LOPSIDED, x, env=small, save_mesh=saved)
     assert "2048" in result.stdout
     assert "rank 1 has 16.0 MiB of its host's memory" in result.stderr
+
+    # Saving it does not make it a limit.
+    result = on_model("run", LOPSIDED, x, mesh=saved)
+    assert "2048" in result.stdout and "memory" not in result.stderr
+    plan = ["-o", tmp_path / "plan"]
+    on_model("compile", LOPSIDED, None, *plan, mesh=saved, memory_limit="1G")
+    assert "rank 1 would need" in refusal(LOPSIDED, None, *plan, command="compile", mesh=saved)
+    mesh = mesh_file(tmp_path, 'host { ranks: 0 memory: "1G" } host { ranks: 1 memory: "16M" }')
+    assert "rank 1 has 16.0 MiB" in on_model("compile", LOPSIDED, None, *plan, mesh=mesh).stderr

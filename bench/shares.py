@@ -82,7 +82,7 @@ def compare(args: argparse.Namespace, title: str, timer: Timer) -> None:
             return timer("-n", 2, *options)
 
     ratio = args.speed or alone(False).median_ms / alone(True).median_ms
-    contenders = {
+    contenders: dict[str, Callable[[], Timing]] = {
         "fast": functools.partial(alone, False),
         "slow": functools.partial(alone, True),
         "equal": pair,

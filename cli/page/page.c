@@ -181,7 +181,7 @@ static void put_foot(Text *page, const CostModel *model) {
         text_printf(page, "%d thread%s per rank, each of %g GFLOP/s and %g GB/s; ", model->threads,
                     plural(model->threads), c->gflops, c->memory_gbps);
     else
-        text_put(page, "each rank's own threads and costs; unless its host states others, ");
+        text_put(page, "each rank's own threads and costs; ");
     text_printf(page, "%g µs and %g GB/s between ranks", c->host_latency_us, c->host_gbps);
     if (model->host_of_rank.n)
         text_printf(page, " of a host, and %g µs and %g GB/s between hosts", c->network_latency_us,

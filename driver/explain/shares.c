@@ -93,18 +93,18 @@ static int slowest_first(const void *left, const void *right) {
 static Hosts list_hosts(Arena *a, const Lowering *typed) {
     const LowerOptions *options = typed->options;
     const IntVec shares = starting_shares(a, typed->module, options, options->n_ranks);
-    Hosts hosts = {0};
-    Map places = {0};
+    Hosts hosts = {.at = NEW_ARRAY(a, Host, options->n_ranks)};
+    Map by_number = {0};
     for (int rank = 0; rank < options->n_ranks; rank++) {
         const int number = config_host(options->config, rank);
-        const int **place = (const int **)map_slot(a, &places, &number, sizeof number);
-        if (!*place) {
-            *place = COPY_ARRAY(a, int, &hosts.n, 1);
+        void **slot = map_slot(a, &by_number, &number, sizeof number);
+        if (!*slot) {
             const double gbps = config_rank_costs(options->config, rank).network_gbps;
-            PUSH(a, &hosts,
-                 (Host){.number = number, .share = MAX_SHARE, .link = (int)lround(log2(gbps))});
+            hosts.at[hosts.n] =
+                (Host){.number = number, .share = MAX_SHARE, .link = (int)lround(log2(gbps))};
+            *slot = &hosts.at[hosts.n++];
         }
-        Host *host = &hosts.at[**place];
+        Host *host = *slot;
         host->share = (int)min_i64(host->share, shares.n ? shares.at[rank] : 1);
         host->n_ranks++;
     }

@@ -94,8 +94,7 @@ static Status refuse_memory(const Lowering *typed, const Candidate *least) {
         advice = "use a smaller batch or a higher limit, or start again with inputs like these, "
                  "since the split was chosen for others";
     } else if (has_choice && states_unequal_limits(options, rank_count(m, options))) {
-        advice =
-            "no other shares fit either, so use a smaller batch, a higher limit or other hosts";
+        advice = "other shares did not help, so use a smaller batch, a higher limit or other hosts";
     } else if (has_choice) {
         /* A product that is given in full leaves no room for another count. */
         LowerOptions open = *options;

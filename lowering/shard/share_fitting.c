@@ -4,7 +4,7 @@
 
 #include "lowering/shard/shares.h"
 
-enum { MAX_TRIES = 8, MAX_FLOORS = 1 };
+enum { MAX_TRIES = 10, MAX_FLOORS = 1 };
 
 /* A rank gives up this much more than it seems to need to, which saves tries. */
 static const double MARGIN = 0.01;
@@ -12,11 +12,15 @@ static const double MARGIN = 0.01;
 static const double HOPELESS_FILL = 1.05;
 
 typedef struct {
-    double speed, limit;               /* No limit: infinity. */
-    double part;                       /* Of all work, in the latest try. */
-    double most;                       /* The largest part that may yet fit. */
-    double earlier_part, earlier_peak; /* Of the last try before, in which it was too full. */
-    int n_floors;                      /* How often it seemed too full even with no part. */
+    double part, peak; /* No part: there was no such try. */
+} Try;
+
+typedef struct {
+    double speed, limit; /* No limit: infinity. */
+    double part;         /* Of all work, in the latest try. */
+    double most;         /* The largest part that is likely to fit. */
+    Try fitting, full;   /* The latest in which it fitted, and in which it did not. */
+    int n_floors;        /* How often it seemed too full even with no part. */
 } RankLoad;
 
 struct ShareFitting {
@@ -26,8 +30,9 @@ struct ShareFitting {
     double fill;
 };
 
-/* Parts in proportion to speed, but none above its most. False if those add up to too little. */
-static bool deal_parts(ShareFitting *f) {
+/* Parts in proportion to speed, but none above its most. If those add up to too little, all are
+ * raised alike. */
+static void deal_parts(ShareFitting *f) {
     bool *full = NEW_ARRAY(f->arena, bool, f->n_ranks);
     for (bool changed = true; changed;) {
         double left = 1, speed = 0;
@@ -35,7 +40,9 @@ static bool deal_parts(ShareFitting *f) {
             left -= full[r] ? f->ranks[r].most : 0;
             speed += full[r] ? 0 : f->ranks[r].speed;
         }
-        if (speed == 0) return false;
+        for (int r = 0; speed == 0 && r < f->n_ranks; r++)
+            f->ranks[r].part = f->ranks[r].most / (1 - left);
+        if (speed == 0) return;
         changed = false;
         for (int r = 0; r < f->n_ranks; r++) {
             RankLoad *rank = &f->ranks[r];
@@ -43,7 +50,6 @@ static bool deal_parts(ShareFitting *f) {
             if (rank->part > rank->most) full[r] = changed = true;
         }
     }
-    return true;
 }
 
 ShareFitting *share_fitting_new(Arena *a, const LowerOptions *options, IntVec shares, double fill) {
@@ -59,17 +65,36 @@ ShareFitting *share_fitting_new(Arena *a, const LowerOptions *options, IntVec sh
     return f;
 }
 
-/* At first its memory is taken to be in proportion to its part; then to follow the line through
- * two tries. If the last step saved nothing, the next is twice as long. */
-static void lighten(RankLoad *rank, double peak, double wanted) {
-    const double last_step = rank->earlier_part - rank->part, saved = rank->earlier_peak - peak;
-    double step = (peak - wanted) / peak * rank->part;
+/* For a rank that has only been too full. At first its memory is taken to be in proportion to its
+ * part; then to follow the line through two tries. If a step saved nothing, the next is twice as
+ * long. */
+static double extrapolate(RankLoad *rank, Try now, double wanted) {
+    const double last_step = rank->full.part - now.part, saved = rank->full.peak - now.peak;
+    double step = (now.peak - wanted) / now.peak * now.part;
     if (last_step > 0)
-        step = fmax(step, saved > 0 ? (peak - wanted) / saved * last_step : 2 * last_step);
-    rank->n_floors += step >= rank->part;
-    rank->most = fmax((rank->part - step) * (1 - MARGIN), rank->part / 8);
-    rank->earlier_part = rank->part;
-    rank->earlier_peak = peak;
+        step = fmax(step, saved > 0 ? (now.peak - wanted) / saved * last_step : 2 * last_step);
+    rank->n_floors += step >= now.part;
+    return fmax((now.part - step) * (1 - MARGIN), now.part / 8);
+}
+
+/* Memory grows in steps, so the line through the two is followed only to well before the full. */
+static double interpolate(Try fitting, Try full, double wanted) {
+    const double furthest = 0.8;
+    const double way = (wanted - fitting.peak) / fmax(full.peak - fitting.peak, 1);
+    return fitting.part + fmin(fmax(way, 0), furthest) * (full.part - fitting.part);
+}
+
+static void note_try(RankLoad *rank, double peak, double wanted) {
+    const Try now = {.part = rank->part, .peak = peak};
+    /* Its memory also depends on the others' parts, so a try can overturn an earlier one. */
+    if (peak > wanted && now.part <= rank->fitting.part) rank->fitting = (Try){0};
+    if (peak <= wanted && now.part >= rank->full.part) rank->full = (Try){0};
+    if (peak > wanted && rank->fitting.part == 0) rank->most = extrapolate(rank, now, wanted);
+    *(peak > wanted ? &rank->full : &rank->fitting) = now;
+    if (rank->full.part == 0)
+        rank->most = 1;
+    else if (rank->fitting.part > 0)
+        rank->most = interpolate(rank->fitting, rank->full, wanted);
 }
 
 IntVec share_fitting_next(ShareFitting *f, const int64_t *peak_bytes) {
@@ -82,14 +107,12 @@ IntVec share_fitting_next(ShareFitting *f, const int64_t *peak_bytes) {
     bool fits = true;
     for (int r = 0; r < f->n_ranks; r++) {
         const double peak = (double)peak_bytes[r], wanted = fill * f->ranks[r].limit;
-        if (peak > wanted) lighten(&f->ranks[r], peak, wanted), fits = false;
+        note_try(&f->ranks[r], peak, wanted);
+        fits &= peak <= wanted;
         if (f->ranks[r].n_floors > MAX_FLOORS) return (IntVec){0};
     }
     if (fits) return (IntVec){0};
-    /* A step went too far, so the shares that fit lie between. */
-    if (!deal_parts(f))
-        for (int r = 0; r < f->n_ranks; r++)
-            f->ranks[r].part = (f->ranks[r].most + f->ranks[r].earlier_part) / 2;
+    deal_parts(f);
     double *parts = NEW_ARRAY(f->arena, double, f->n_ranks);
     for (int r = 0; r < f->n_ranks; r++) parts[r] = f->ranks[r].part;
     return whole_shares(f->arena, parts, f->n_ranks, MARGIN / 2);

@@ -249,7 +249,7 @@ def test_limits_that_do_not_bind_change_nothing(rng, hosts):
 def test_too_little_memory_in_all_is_refused(rng, hosts):
     g = heavy_mlp(rng, rows=2, layers=6)
     message = refusal(g.model(), g.feeds, command="explain", **hosts((1, "5M"), (2, "11M")))
-    assert "above the memory limit" in message and "no other shares fit" in message
+    assert "above the memory limit" in message and "other shares did not help" in message
 
 
 # ---- explain

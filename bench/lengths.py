@@ -44,7 +44,9 @@ def compare(model: Path, ranks: int, threads: int, arguments: argparse.Namespace
     texts = [make_text(rng, n) for n in rng.choice(choices, arguments.count, replace=False)]
     with (
         pinned(ranks * threads),
-        meshc.InferenceSession(model, ranks=ranks, threads=threads) as session,
+        meshc.InferenceSession(
+            model, ranks=ranks, threads=threads, split=arguments.split
+        ) as session,
     ):
         runtimes = [session, ort_session(model, ranks * threads)]
         take_turns(runtimes, [make_text(rng, FIRST)], 1)
@@ -66,6 +68,7 @@ def main() -> None:
     parser.add_argument(
         "--layouts", nargs="+", default=["1x1", "1x2", "2x1"], metavar="RANKSxTHREADS"
     )
+    parser.add_argument("--split")
     parser.add_argument("--count", type=int, default=200, help="texts")
     arguments = parser.parse_args()
     model = model_path("minilm", ROOT / ".cache" / "models")

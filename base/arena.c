@@ -102,7 +102,7 @@ static char *zeroed_block(Arena *a, size_t bytes, size_t alignment) {
 static __attribute__((noinline)) void *alloc_in_new_block(Arena *a, size_t bytes) {
     if (bytes >= BLOCK_BYTES / 4 + 1 || BLOCK_BYTES == 0)
         return zeroed_block(a, bytes, BULK_ALIGNMENT);
-    const size_t room = !a->next && bytes < FIRST_BLOCK_BYTES ? FIRST_BLOCK_BYTES : BLOCK_BYTES;
+    const size_t room = !a->next && bytes <= FIRST_BLOCK_BYTES ? FIRST_BLOCK_BYTES : BLOCK_BYTES;
     char *memory = zeroed_block(a, room, SMALL_ALIGNMENT);
     a->next = memory + padded(bytes);
     a->end = memory + room;

@@ -1,6 +1,7 @@
 #include "driver/session/program_cache.h"
 
 #include "base/arena_blocks.h"
+#include "base/random.h"
 #include "driver/inputs.h"
 #include "driver/model/serialise.h"
 #include "driver/session/job_config.h"
@@ -68,6 +69,8 @@ struct ProgramCache {
     bool told_of_growth, checked_tuning;
     /* One is always spare, so that a new lowering takes its weights over before an old one ends. */
     Entry *entries[MAX_CACHED_PROGRAMS + 1];
+    /* Of their arguments' types, so that a search need not visit them all. */
+    uint64_t keys[MAX_CACHED_PROGRAMS + 1];
     int n_entries, n_loaded;
     int64_t step_bytes, constant_bytes; /* Of those that are loaded. */
 
@@ -187,10 +190,28 @@ static bool suits(const ProgramCache *cache, Entry *entry, const NamedTensors *i
     return true;
 }
 
+/* These are summed, since inputs come in any order. */
+static uint64_t key_of_type(const Type *type) {
+    uint64_t key = type->dtype;
+    for (int i = 0; i < type->rank; i++) key = random_at(key, (uint64_t)type->dims[i]);
+    return key;
+}
+
+static uint64_t key_of_arguments(const Module *lowered) {
+    const ValueVec args = main_body(lowered)->args;
+    uint64_t key = 0;
+    for (int i = 0; i < args.n; i++)
+        if (!is_random_key(args.at[i])) key += key_of_type(&args.at[i]->type);
+    return key;
+}
+
 int program_cache_find(const ProgramCache *cache, const NamedTensors *inputs, bool continues) {
+    uint64_t key = 0;
+    for (int i = 0; i < inputs->n; i++) key += key_of_type(&inputs->at[i].tensor.type);
     for (int pass = !continues; pass < 2; pass++)
         for (int i = 0; i < cache->n_entries; i++)
-            if ((cache->entries[i]->decoder != NULL) == (pass == 0) &&
+            if ((pass == 0 || cache->keys[i] == key) &&
+                (cache->entries[i]->decoder != NULL) == (pass == 0) &&
                 same_rest(cache->entries[i]->part, cache->part) &&
                 suits(cache, cache->entries[i], inputs))
                 return i;
@@ -570,6 +591,7 @@ Status program_cache_load(ProgramCache *cache, bool overlaps, int *index) {
     cache->constant_bytes += fresh->constant_bytes;
     cache->has_loaded[min_i64(cache->n_parts_before, MAX_LASTING_PARTS)] = true;
     for (*index = 0; cache->entries[*index] != fresh;) ++*index;
+    cache->keys[*index] = key_of_arguments(fresh->loaded.compiled.lowered);
     choose_next_spare(cache);
     return STATUS_OK;
 }

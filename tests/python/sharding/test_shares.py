@@ -39,7 +39,7 @@ def config(tmp_path):
 @pytest.fixture
 def hosts(config):
     """The options for one rank on each host; see hosts_text."""
-    return lambda *listed: {"n": len(listed), "mesh": config(hosts_text(*listed))}
+    return lambda *listed: {"n": len(listed), "threads": 1, "mesh": config(hosts_text(*listed))}
 
 
 def explain(g, **options):
@@ -173,7 +173,7 @@ def test_the_model_decides_between_arithmetic_and_memory(rng, config, rows, more
         "host { ranks: [0] costs { gflops: 90 memory_gbps: 10 } }"
         "host { ranks: [1] costs { gflops: 45 memory_gbps: 20 } }"
     )
-    work = work_of(explain(heavy_mlp(rng, rows), n=2, split="tensor", mesh=mesh))
+    work = work_of(explain(heavy_mlp(rng, rows), n=2, threads=1, split="tensor", mesh=mesh))
     assert work[more] > 0.6
 
 
@@ -274,7 +274,8 @@ def test_explain_names_a_host_that_slows_the_job(rng, hosts, tmp_path):
 def test_explain_names_all_hosts_of_a_slow_kind(rng, config):
     slow = "costs { network_gbps: 0.0001 }"
     mesh = config("".join(f"host {{ ranks: [{r}] {slow * (r % 2)} }}" for r in range(4)))
-    assert explain(heavy_mlp(rng, rows=512), n=4, mesh=mesh)["leave_out"]["hosts"] == [1, 3]
+    report = explain(heavy_mlp(rng, rows=512), n=4, threads=1, mesh=mesh)
+    assert report["leave_out"]["hosts"] == [1, 3]
 
 
 def test_explain_keeps_a_host_that_helps_or_whose_memory_is_needed(rng, hosts):

@@ -7,6 +7,7 @@
 #include "ir/append.h"
 #include "ir/by_name.h"
 #include "ir/sketch.h"
+#include "lowering/canonical/equal_lists.h"
 #include "lowering/decoder/decoder.h"
 #include "lowering/graph.h"
 #include "lowering/state/paged.h"
@@ -44,12 +45,12 @@ Status encoder_new(Arena *a, const Model *encoder, const Module *decoder, const 
     *e = (Encoder){.arena = a,
                    .brief = arena_child(a),
                    .typing = arena_child(a),
-                   .keys = m,
                    .path = m->path,
                    .given = *given,
                    .is_masked = model_input(decoder, STATES_MASK_INPUT)};
     TRY(module_append(&(Joined){.module = m}, keys));
     m->path = e->path;
+    e->keys = with_lists_merged(a, m, encoder->options);
     return STATUS_OK;
 }
 

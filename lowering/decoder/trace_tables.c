@@ -74,11 +74,23 @@ static Value *tabulate(Tracer *t, const Field *f, Affine row) {
 
 /* ---- Ops */
 
-static bool is_mask(const Field *f) {
-    bool is = f && dtype_is_float(f->dtype) && f->pieces.n > 1;
-    for (int i = 0; is && i < f->pieces.n; i++)
-        is = f->pieces.at[i].number == 0 || f->pieces.at[i].number <= HIDDEN_SCORE;
-    return is;
+/* If the op adds a mask to a table, or chooses between that and a number that hides: the mask as it
+ * would be added. Else NULL. */
+static const Field *mask_of_table(Tracer *t) {
+    const Node *n = t->node;
+    if (!NODE_IS_ANY(n, &op_Add, &op_Where) || n->n_in != 2 + node_is(n, &op_Where)) return NULL;
+    const int own = n->n_in - 1 - !operand_at(t, n->n_in - 1)->table;
+    const Traced *x = operand_at(t, own), *other = operand_at(t, 2 * n->n_in - 3 - own);
+    const Field *f = x->table && !x->table->mask ? field_behind(t, other) : NULL;
+    if (!f || !dtype_is_float(f->dtype)) return NULL;
+    for (int i = 0; i < f->pieces.n; i++) {
+        const double number = f->pieces.at[i].number;
+        if (!(number <= HIDDEN_SCORE) && (number != 0 || node_is(n, &op_Where))) return NULL;
+    }
+    if (node_is(n, &op_Add)) return f->pieces.n > 1 ? f : NULL;
+    const Field *operands[] = {field_behind(t, operand_at(t, 0)), f, f};
+    operands[own] = field_of(&t->lengths, f->dtype, &(Extent){0}, (Piece){0});
+    return field_apply(&t->lengths, &t->folder, &op_Where, NO_ATTRS, operands, COUNT_OF(operands));
 }
 
 /* `lead` is an operand's table, or else has just the index of a row. An operand that is a constant
@@ -93,10 +105,10 @@ static Traced *elementwise(Tracer *t, Table lead) {
         const Extent own = extent_of(t, operand_at(t, i));
         trace_require(t, extent_broadcast(&e, &own, &e), NO_BIAS);
     }
-    for (int i = 0; node_is(n, &op_Add) && !lead.mask && i < n->n_in; i++) {
-        if (!operand_at(t, 1 - i)->table || !is_mask(operand_at(t, i)->field)) continue;
-        lead.mask = field_expand(&t->lengths, operand_at(t, i)->field, &e);
-        return traced_table(t, lead.mask->dtype, &e, lead);
+    const Field *mask = mask_of_table(t);
+    if (mask) {
+        lead.mask = field_expand(&t->lengths, mask, &e);
+        return traced_table(t, mask->dtype, &e, lead);
     }
     Table result = {.index = lead.index};
     Value **in = NEW_ARRAY(t->arena, Value *, n->n_in);

@@ -56,7 +56,7 @@ CANONICAL = {
     "merged": {"cache": "merged", "positions": "prefix", "kv_heads": 2},
     "bias by distance": {"bias": "distance", "window": 20},
     "bias by key": {"bias": "keys", "kv_heads": 2, "softcap": 1.5},
-    "bias in buckets": {"bias": "buckets"},
+    "bias in buckets": {"bias": "buckets", "masking": "where"},
     "shared cache": {"shares_cache": True},
     "single tokens": {"cache": "single", "quirk": "sees all"},
     "Attention": {"attention": "Attention", "kv_heads": 2, "softcap": 1.5},

@@ -263,6 +263,9 @@ class Body:
             scores = g.Div(scores, g.Sqrt(g.Cast(excess, to=self.element)))
         if style.trim:
             return scores
+        if style.bias == "buckets" and style.masking == "where":
+            seen = g.And(self.seen(), self.real())
+            return g.Add(scores, g.Where(seen, self.buckets(), self.lowest))
         if style.bias == "buckets":
             return g.Add(scores, g.Add(self.buckets(), self.mask()))
         if style.bias:

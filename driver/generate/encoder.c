@@ -33,8 +33,8 @@ Status encoder_new(Arena *a, const Model *encoder, const Module *decoder, const 
     Func *entry = module_main(m);
     if (m->meshes.n || !entry->body.results.n || model_input(m, STATES_INPUT))
         return REFUSE(a->cx, FILE_LOC(m->path),
-                      "is no encoder, which has an output, but no meshes of its own and no input "
-                      "\"" STATES_INPUT "\"");
+                      "an encoder must have an output, no meshes of its own, and no input "
+                      "\"" STATES_INPUT "\", which is the decoder's");
     TRY(make_decoder_of_encoder(a, decoder, canonical, &keys));
     for (int i = 0; i < entry->result_names.n; i++)
         if (same_text(entry->result_names.at[i], STATES_OUTPUT))

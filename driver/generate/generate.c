@@ -94,6 +94,19 @@ Status generator_new(Arena *a, const GeneratorOptions *options, Model *model, co
     return decoder_choose_split(a, &g->decoder, g->n_decoding, model);
 }
 
+static Status load_encoder(Generator *g) {
+    Decoder *d = &g->decoder;
+    TRY(encoder_load(g->batcher.encoder, d->session, g->expected));
+    const double before = session_loading_ms(d->session);
+    const int n = g->n_decoding;
+    TRY(decoder_load(g->brief, d, n ? (StepSize){n, n} : d->largest));
+    if (session_loading_ms(d->session) > before)
+        ctx_notice(g->arena->cx,
+                   "the encoder and the decoder do not fit into memory together, so each "
+                   "prompt loads both again; raise --memory-limit or -n");
+    return STATUS_OK;
+}
+
 Status generator_load(Generator *g, Session *s, const ExecutorOptions *executor,
                       TokenListener listener) {
     Decoder *d = &g->decoder;
@@ -103,7 +116,7 @@ Status generator_load(Generator *g, Session *s, const ExecutorOptions *executor,
     if (g->loads_largest_first) TRY(decoder_load(g->brief, d, d->largest));
     if (g->n_decoding) TRY(decoder_load(g->brief, d, (StepSize){g->n_decoding, g->n_decoding}));
     g->batcher.n_stages = count_stages(session_compiled(s)->lowered);
-    if (g->batcher.encoder) TRY(encoder_load(g->batcher.encoder, s, g->expected));
+    if (g->batcher.encoder) TRY(load_encoder(g));
     const int most = g->options.cache_tokens ? g->options.cache_tokens : MAX_SEQUENCE_TOKENS;
     int64_t n_pages = min_i64(session_pages(s), ceil_div(most, PAGE_TOKENS));
     if (g->batcher.draft) TRY(draft_load(g->batcher.draft, d, executor, &n_pages));

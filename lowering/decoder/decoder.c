@@ -342,7 +342,7 @@ Status make_decoder_of_encoder(Arena *a, const Module *source, Module **out, Mod
                  .has_encoder = true};
     for (int i = 0; i < entry->body.args.n; i++)
         if (after_prefix(entry->body.args.at[i]->name, PAST_PREFIX) &&
-            !find_input(source, BRANCH_INPUT))
+            strstr(entry->body.args.at[i]->name, "encoder") && !find_input(source, BRANCH_INPUT))
             return REFUSE(a->cx, loc,
                           "needs a past, so it cannot start from an encoder's output; give the "
                           "export's decoder_model_merged.onnx or decoder_model.onnx");

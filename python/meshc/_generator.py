@@ -344,6 +344,9 @@ class Generator:
 
     def _open(self, feeds: Sequence[dict[str, NDArray[Any]]]) -> list[Stream]:
         """All of them or none."""
+        has_encoder = any(word.startswith("--encoder") for word in self._words)
+        if not has_encoder and any(name.startswith("encoder.") for f in feeds for name in f):
+            raise UsageError("encoder_inputs are for a Generator that has an encoder")
         pool = self._live_pool()
         with contextlib.ExitStack() as opened:
             streams = [opened.enter_context(Stream(self, pool, feed)) for feed in feeds]

@@ -96,6 +96,7 @@ def test_refusals_come_at_once_and_leave_nothing(meshc, generator):
     for prompt, settings, error, message in [
         ([], {}, meshc.RefusedError, "no token"),
         ([-1], {}, meshc.RefusedError, "id -1"),
+        ([1], {"encoder_inputs": {"input_ids": [1]}}, meshc.UsageError, "has an encoder"),
         ([1], {"max_tokens": generator.context_length}, meshc.RefusedError, "context length"),
         ([1], {"logit_bias": {1: np.nan}}, meshc.RefusedError, "logit_bias"),
         ([1.5], {}, meshc.UsageError, "whole numbers"),

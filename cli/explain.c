@@ -145,6 +145,22 @@ static void print_transfers(Arena *a, const Traffic *traffic, bool per_trip) {
         if (all[i].per_trip == per_trip) print_transfer(a, &all[i]);
 }
 
+static void print_files(Arena *a, const Module *lowered) {
+    const NodeVec tiles = file_tile_nodes(a, lowered);
+    Map seen[2] = {0};
+    for (int i = 0; i < tiles.n; i++) {
+        const Node *n = tiles.at[i];
+        const char *name = node_string(n, "name", "");
+        void **slot = map_slot_name(a, &seen[n->n_in], name);
+        if (*slot) continue;
+        *slot = tiles.at[i];
+        if (i == 0)
+            puts("\nFiles, of which each rank moves its own tiles (only under `meshc run`)");
+        printf("  %s %s: %s\n", n->n_in ? "output" : "input", printable(a, name),
+               place_text(a, n->out[0]->layout, &n->out[0]->type));
+    }
+}
+
 static void print_alternatives(Arena *a, const Compiled *compiled, const Explanation *e) {
     if (e->alternatives.n < 2) return;
     printf("\nSplits\n    %-32s %13s %12s %12s\n", "", "micro-batches", "predicted ms",
@@ -176,6 +192,7 @@ static void print_text(Arena *a, const Compiled *compiled, const Explanation *e)
     print_shares(a, e);
     print_manual_regions(e);
     print_ranks(a, e);
+    print_files(a, compiled->lowered);
     print_transfers(a, &e->traffic, false);
     print_transfers(a, &e->traffic, true);
     print_alternatives(a, compiled, e);

@@ -472,9 +472,14 @@ Status batching_choose(Ctx *cx, const Model *m, const BatchRequest *request, Bat
     return STATUS_OK;
 }
 
+/* In Fortran order a few rows are many short runs, which rank 0 does better to read ahead. */
 static bool suits_tiles(const Batching *b, const CutInput *input) {
+    enum { LEAST_RUN_BYTES = 1024 };
+    const StoredTensor *s = &input->stored;
     const Type type = batch_input_type(input, b->size);
-    return stored_file(&input->stored) && is_worth_tiles(&type);
+    const bool is_scattered = stored_is_transposed(s) && type_bytes(&type) < MAX_WINDOW_BYTES &&
+                              b->size * dtype_size(s->type.dtype) < LEAST_RUN_BYTES;
+    return stored_file(s) && is_worth_tiles(&type) && !is_scattered;
 }
 
 bool batching_is_large(const Batching *b) {

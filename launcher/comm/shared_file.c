@@ -10,6 +10,7 @@
 #include "base/descriptor.h"
 #include "base/text.h"
 #include "launcher/comm/remote_reader.h"
+#include "launcher/process/leftovers.h"
 
 /* ---- The proof */
 
@@ -334,8 +335,9 @@ static Status offer_out_file(SharedFile *f, OutFile *file, int64_t size) {
 
 static Status join_by_name(SharedFile *f, OutFile *file) {
     const char *name = NULL;
-    TRY(world_agree(f->arena->cx, f->world,
-                    f->world->rank == 0 ? out_file_name(file, SHARED_PREFIX, &name) : STATUS_OK));
+    Status status = f->world->rank == 0 ? out_file_name(file, SHARED_PREFIX, &name) : STATUS_OK;
+    if (name && status == STATUS_OK) leftover_add(f->arena, name);
+    TRY(world_agree(f->arena->cx, f->world, status));
     return join(f, name);
 }
 

@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "launcher/process/host.h"
+#include "launcher/process/leftovers.h"
 #include "launcher/process/mpirun.h"
 #include "launcher/process/teardown.h"
 #include "launcher/process/time_limit.h"
@@ -40,6 +41,7 @@ static void report(const char *message) {
 
 /* The rank that speaks must not be killed first. */
 static void on_silence(const char *message, bool speaks) {
+    leftovers_remove();
     if (speaks) report(message);
     ensure_teardown();
     if (!speaks) sleep(TEARDOWN_SECONDS - 1);
@@ -176,6 +178,7 @@ void world_stop(Ctx *cx, World *w) {
 
 void world_abort(const World *w, Status status) {
     if (w->size == 1) return;
+    leftovers_remove();
     ensure_teardown();
     MPI_Abort(MPI_COMM_WORLD, (int)status);
 }

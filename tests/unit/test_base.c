@@ -3,6 +3,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/checksum.h"
 #include "base/data_file.h"
 #include "base/map.h"
 #include "base/names.h"
@@ -162,6 +163,24 @@ static void a_read_checks_the_chunks_that_it_touches(void **state) {
     assert_refused(cx, data_file_read(f, 0, 12, got), "bytes 6 to 10");
 }
 
+/* The expected sum is the header's formula in integers of any size. */
+static void a_checksum_is_the_same_however_its_bytes_are_divided(void **state) {
+    (void)state;
+    char bytes[100];
+    for (int i = 0; i < COUNT_OF(bytes); i++) bytes[i] = (char)(i + 1);
+    for (int64_t length = 1; length <= COUNT_OF(bytes); length++) {
+        Checksum parts[2] = {{0}};
+        for (int64_t at = 0; at < COUNT_OF(bytes); at += length) {
+            const Extents run = {
+                .offset = at, .bytes = min_i64(length, COUNT_OF(bytes) - at), .count = 1};
+            checksum_add(&parts[at / length % 2], 3, run, bytes + at);
+        }
+        checksum_join(&parts[0], parts[1]);
+        assert_int_equal(parts[0].low, 0x92a40c2dd14f4c75);
+        assert_int_equal(parts[0].high, 0x7a1556ff1c10f391);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         CONTEXT_TEST(allocations_are_zeroed_aligned_and_apart),
@@ -173,6 +192,7 @@ int main(void) {
         CONTEXT_TEST(globs_and_hints_find_names),
         CONTEXT_TEST(reads_stay_inside_the_file),
         CONTEXT_TEST(a_read_checks_the_chunks_that_it_touches),
+        CONTEXT_TEST(a_checksum_is_the_same_however_its_bytes_are_divided),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

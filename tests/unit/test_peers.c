@@ -46,6 +46,36 @@ static void only_what_is_offered_can_be_asked_for(void **state) {
     assert_non_null(strstr(cx->message, "rank 1 asked for bytes"));
 }
 
+static Status count_write(void *count, Extents runs, const void *data) {
+    (void)runs, (void)data;
+    ++*(int *)count;
+    return STATUS_OK;
+}
+
+static void writes_stay_inside_a_file_that_takes_them(void **state) {
+    Ctx *cx = *state;
+    Arena *a = &cx->arena;
+    World w = {.size = 2, .reader = remote_reader_new(a)};
+    int n_writes = 0;
+    char bytes[16] = "";
+    const int64_t source = remote_reader_offer(a, &w, data_file_refer(a, "w", 10));
+    const int64_t sink =
+        remote_reader_accept(a, &w, (Sink){.size = 10, .write = count_write, .user = &n_writes});
+    const Extents good = {.offset = 2, .bytes = 2, .count = 3, .stride = 3};
+    assert_ok(cx, remote_reader_write(cx, w.reader, sink, good, 1, bytes));
+    assert_int_equal(remote_reader_write(cx, w.reader, source, good, 1, bytes), STATUS_FAILED);
+    assert_int_equal(remote_reader_read(cx, w.reader, sink, good, 1, bytes), STATUS_FAILED);
+    const Extents bad[] = {
+        {.offset = -1, .bytes = 1, .count = 1},
+        {.offset = 3, .bytes = 2, .count = 3, .stride = 3},
+        {.bytes = 2, .count = 2, .stride = 0},
+        {.offset = 1, .bytes = 1, .count = 5, .stride = INT64_C(1) << 62},
+    };
+    for (int i = 0; i < COUNT_OF(bad); i++)
+        assert_int_equal(remote_reader_write(cx, w.reader, sink, bad[i], 1, bytes), STATUS_FAILED);
+    assert_int_equal(n_writes, 1);
+}
+
 static Status read_as_rank_1(Ctx *cx, void *serialised) {
     Module *copy = NULL;
     static const World w = {.rank = 1, .size = 2};
@@ -82,6 +112,7 @@ static void a_lack_of_memory_names_its_rank_once(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         CONTEXT_TEST(only_what_is_offered_can_be_asked_for),
+        CONTEXT_TEST(writes_stay_inside_a_file_that_takes_them),
         CONTEXT_TEST(a_module_that_is_cut_or_has_a_wrong_length_is_refused),
         CONTEXT_TEST(a_lack_of_memory_names_its_rank_once),
     };

@@ -1,14 +1,18 @@
 """Large inputs and outputs on hosts that share their folder, or do not, by the links' counters."""
 
+import contextlib
+import fcntl
 import os
 import shutil
+import signal
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
-from harness import Graph, error_of, load_outputs, save_model
+from harness import MESHC, Graph, error_of, finish, load_outputs, save_model, wait_until
 from hosts import Hosts
 from large_files import MIB, DataSet, grid, random_reshardings, smoothed, smoothing
 from test_hosts import assert_carried
@@ -103,6 +107,60 @@ def test_a_data_set(work, is_shared):
         assert_carried(hosts.counted("rx") - before, [half, half])
         assert is_shared or other.read_bytes() == b"other"
     job.assert_right()
+
+
+STAGES = """
+mesh @first [x=2] devices [1, 2]
+mesh @last [] devices [0]
+func @main(%x: f32[batch,512]) {
+  %h = cluster @first {
+    %minus = Neg(%x) : <x, _>
+    yield %minus
+  }
+  %y = cluster @last {
+    %twice = Add(%h, %h)
+    yield %twice
+  }
+  return %y
+}"""
+
+
+def test_a_batch_that_a_rank_cannot_read_while_others_are_in_flight(work):
+    """The input is in Fortran order. Rank 1 reads it itself, and rank 2 through rank 0."""
+    x = np.asfortranarray(grid(4, 2600, 512), "i4")
+    options = {"input": f"x={work}/x.npy", "output_dir": work / "out", "batch_size": 512}
+    model = save_model(STAGES, work)
+    with Hosts(2, slots=2, own=work) as hosts:
+        x[1400, 3] = 2**24 + 1
+        np.save(work / "x.npy", x)
+        message = error_of(hosts.meshc("run", model, status=3, **options))
+        assert f"its element {1400 * 512 + 3} (16777217)" in message
+        assert "stopped at rows 1024 to 1535" in message
+        x[1400, 3] = 1
+        np.save(work / "x.npy", x)
+        assert "after 1024 from" in hosts.meshc("run", model, resume=True, **options).stdout
+    assert np.array_equal(load_outputs(work / "out")["y"], -2 * x)
+
+
+def test_a_job_that_is_ended_while_it_writes_leaves_nothing(work):
+    """It waits for the folder's lock, with its output complete under a temporary name."""
+    np.save(work / "x.npy", grid(5, 256))
+    out, model = work / "out", save_model(smoothing(2), work)
+    out.mkdir()
+    with Hosts(2) as hosts, open(out / ".meshc-output-dir.lock", "w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        job = hosts.start([MESHC, "run", model, "--input", f"x={work}/x.npy", "--output-dir", out])
+
+        def is_written():
+            with contextlib.suppress(FileNotFoundError):
+                return any(path.stat().st_size for path in out.glob(".meshc-shared-*"))
+
+        wait_until(is_written)
+        for pid in hosts.processes(0):
+            if b"_RANK=0\0" in Path(f"/proc/{pid}/environ").read_bytes():
+                os.kill(pid, signal.SIGTERM)
+        assert "signal 15" in error_of(finish(job))
+    assert os.listdir(out) == [".meshc-output-dir.lock"]
 
 
 @pytest.mark.parametrize("is_shared", [True, False])

@@ -47,6 +47,7 @@ def test_tensors_above_the_memory_limit_of_each_rank(tmp_path):
     limit = {"memory_limit": "12M", "threads": 1}
     explained = json.loads(meshc("explain", model, *given, json=True, **limit).stdout)
     assert sum(t["bytes"] for t in explained["transfers"]) <= 10 * x[0].nbytes
+    assert "  output y: m <x, _>\n" in meshc("explain", model, *given, **limit).stdout
     plan = tmp_path / "model.plan"
     meshc("compile", model, dim=["rows=4096", "columns=1024"], o=plan, **limit)
     meshc("run", plan, *given, output_dir=tmp_path / "out", threads=1)
@@ -160,9 +161,8 @@ def test_an_output_may_go_to_a_pipe(tmp_path):
 # ---- Data sets
 
 
-@pytest.mark.parametrize(("order", "split"), [("C", "data"), ("F", "pipeline")])
-def test_a_data_set_resumes_and_notices_changes(order, split, tmp_path):
-    job = DataSet(tmp_path, order=order, n=2, split=split, rows=70, resume=True)
+def test_a_data_set_resumes_and_notices_changes(tmp_path):
+    job = DataSet(tmp_path, n=2, split="data", rows=70, resume=True)
     assert "rows 48 to 63" in error_of(job.fail_at(50))
     assert (job.out / ".meshc" / "journal").read_bytes().startswith(b"meshc journal 2\n")
 

@@ -92,8 +92,8 @@ class DataSet:
       return %y, %z
     }"""
 
-    def __init__(self, folder, rows=70, order="C", text=TEXT, **options):
-        self.folder, self.out, self.order = folder, folder / "out", order
+    def __init__(self, folder, rows=70, text=TEXT, **options):
+        self.folder, self.out = folder, folder / "out"
         self.x = (np.arange(rows * 16384) % 1009).astype("f4").reshape(rows, -1)
         self.ids = np.arange(rows) % 3
         self.model = save_model(text, folder)
@@ -102,7 +102,7 @@ class DataSet:
         self.save()
 
     def save(self):
-        np.save(self.folder / "x.npy", np.asarray(self.x, order=self.order))
+        np.save(self.folder / "x.npy", self.x)
         np.save(self.folder / "ids.npy", self.ids)
 
     def words(self, **options):

@@ -90,6 +90,16 @@ def test_a_disk_that_fills_while_ranks_write(work, is_shared):
     assert result.stdout == "y.npy\nold\n"
 
 
+def test_a_data_set_that_fills_its_disk(work):
+    job = DataSet(work, n=2, split="data")
+    job.out.mkdir()
+    with Hosts(1, slots=2) as hosts:
+        result = hosts.meshc(*job.words(), launcher=["sh", "-c", ON_SMALL_DISK, job.out], status=3)
+    assert "0.part: cannot write: No space left on device" in error_of(result)
+    assert "--resume keeps the 32 that are finished" in result.stderr
+    assert result.stdout == ".meshc\ny.npy\nold\n"
+
+
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_a_data_set(work, is_shared):
     """Without shared files, host 1 has a stale input, and the work of another run."""

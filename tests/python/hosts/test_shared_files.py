@@ -58,6 +58,7 @@ def test_right_stale_and_missing_copies(work):
     assert os.listdir(work / "out") == ["y.npy"]
 
 
+@pytest.mark.full
 def test_random_layouts_through_rank_0(work):
     """Rank 1 is beside rank 0, so it writes between the runs that rank 0 writes for the others."""
     job, words = random_reshardings(np.random.default_rng(2), 4, 22, work)
@@ -90,6 +91,7 @@ def test_a_disk_that_fills_while_ranks_write(work, is_shared):
     assert result.stdout == "y.npy\nold\n"
 
 
+@pytest.mark.full
 def test_a_data_set_that_fills_its_disk(work):
     job = DataSet(work, n=2, split="data")
     job.out.mkdir()
@@ -100,6 +102,7 @@ def test_a_data_set_that_fills_its_disk(work):
     assert result.stdout == ".meshc\ny.npy\nold\n"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_a_data_set(work, is_shared):
     """Without shared files, host 1 has a stale input, and the work of another run."""
@@ -135,6 +138,7 @@ func @main(%x: f32[batch,512]) {
 }"""
 
 
+@pytest.mark.full
 def test_a_batch_that_a_rank_cannot_read_while_others_are_in_flight(work):
     """The input is in Fortran order. Rank 1 reads it itself, and rank 2 through rank 0."""
     x = np.asfortranarray(grid(4, 2600, 512), "i4")
@@ -152,6 +156,7 @@ def test_a_batch_that_a_rank_cannot_read_while_others_are_in_flight(work):
     assert np.array_equal(load_outputs(work / "out")["y"], -2 * x)
 
 
+@pytest.mark.full
 def test_a_job_that_is_ended_while_it_writes_leaves_nothing(work):
     """It waits for the folder's lock, with its output complete under a temporary name."""
     np.save(work / "x.npy", grid(5, 256))
@@ -173,6 +178,7 @@ def test_a_job_that_is_ended_while_it_writes_leaves_nothing(work):
     assert os.listdir(out) == [".meshc-output-dir.lock"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_a_checkpoint(work, is_shared):
     """With shared files, only the trained model's weight crosses."""

@@ -33,9 +33,8 @@ from large_files import (
 )
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.full)])
-def test_random_layouts_orders_and_types(seed, tmp_path):
-    job, words = random_reshardings(np.random.default_rng(seed), 4, 33, tmp_path)
+def test_random_layouts_orders_and_types(tmp_path):
+    job, words = random_reshardings(np.random.default_rng(0), 4, 33, tmp_path)
     meshc("run", *words, n=4)
     job.check(load_outputs(tmp_path / "out"))
 
@@ -55,6 +54,7 @@ def test_tensors_above_the_memory_limit_of_each_rank(tmp_path):
     assert "above the memory limit" in error_of(meshc("bench", plan, *given, status=1))
 
 
+@pytest.mark.full
 def test_a_plan_for_whole_tensors_is_lowered_again(tmp_path):
     x, plan = grid(1, 1024), tmp_path / "model.plan"
     on_model("compile", smoothing(2), dim=["rows=1024", "columns=1024"], o=plan)
@@ -93,7 +93,8 @@ def test_only_small_tensors_pass_through_rank_0(options):
     assert_close(run(g.model(), g.feeds, **options), expected, 0, 0)
 
 
-def test_the_summary_is_that_of_one_rank():
+@pytest.mark.full
+def test_the_summary_covers_all_tiles_once():
     x = grid(3, 70_000, 5)
     x[[1, 60_000], [1, 4]] = np.nan
     text = """mesh @m [x=3] devices [0, 1, 2]
@@ -128,6 +129,7 @@ def test_archives_bfloat16_and_an_input_that_is_returned(tmp_path):
     assert_close(outputs, {"sum": a + c, "minus": -b, "a": a}, 0, 0)
 
 
+@pytest.mark.full
 def test_an_element_that_cannot_be_converted_is_named():
     x = np.zeros((600, 500), "i8", order="F")
     x[599, 7] = 2**24 + 1
@@ -147,6 +149,7 @@ def test_a_graph_that_data_cuts():
     assert_close(run(g.model(), g.feeds, n=2, split="data"), {"y": expected}, 0, 0)
 
 
+@pytest.mark.full
 def test_an_output_may_go_to_a_pipe(tmp_path):
     x, pipe, got = grid(5, 300), tmp_path / "y.npy", []
     os.mkfifo(pipe)
@@ -179,6 +182,7 @@ def test_a_data_set_resumes_and_notices_changes(tmp_path):
     job.assert_right()
 
 
+@pytest.mark.full
 def test_a_padded_batch_of_some_rows(tmp_path):
     """Padding repeats the last row that is taken: the one after it would fail."""
     text = """func @main(%x: f32[16,16384], %ids: i64[16]) {

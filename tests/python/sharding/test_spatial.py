@@ -148,7 +148,7 @@ def test_working_memory_shrinks_with_the_ranks(rng, make):
 def test_auto_takes_it_for_one_large_image_only(rng):
     one = explain(residual_network(rng, side=512, width=32), n=4, threads=1)
     assert one["split"] == "spatial=4"
-    assert kinds(one) == {"input", "halo", "reduce"}
+    assert kinds(one) == {"halo", "reduce"}  # Each rank reads its own rows of the image.
     many = explain(residual_network(rng, batch=8, side=128, width=32), n=4, threads=1)
     assert many["split"] == "data=4"
 

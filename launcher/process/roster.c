@@ -124,6 +124,7 @@ Launch roster_take(Arena *a, Roster *r, bool needed, const char **hosts, IntVec 
         if (is_used) {
             h->presence = HOST_PRESENT;
             h->is_awaited = h->is_overdue = false;
+            h->n_misses = 0;
             text_put(&lines, host_list_line(a, &h->listed, h->n_ranks));
             for (int i = 0; i < h->n_ranks; i++) PUSH(a, ranks, first + i);
         }
@@ -209,7 +210,7 @@ static Status ask(Roster *r, Host *h) {
     Launch launch = roll_call_launch(&r->options.launch);
     launch.n_ranks = 1;
     launch.ranks_per_host = 0;
-    h->asked_at = r->now;
+    if (!h->is_awaited) h->asked_at = r->now;
     h->is_awaited = true;
     h->has_answered = false;
     h->complaint[0] = '\0';
@@ -223,7 +224,7 @@ static double deadline_of(const Roster *r, const Host *h) {
     enum { MOST_EXTRA_SECONDS = 16 };
     const double timeout = r->options.peer_timeout * 1e3;
     const double patience = fmin(fmax(timeout, LEAST_PATIENCE_MS), MOST_PATIENCE_MS);
-    if (h == r->hosts || !h->is_awaited) return h->asked_at + timeout + LONG_PATIENCE_MS;
+    if (h == r->hosts) return h->asked_at + timeout + LONG_PATIENCE_MS;
     if (h->presence == HOST_LOST)
         return h->asked_at + patience + 1e3 * (double)min_i64(h->n_misses, MOST_EXTRA_SECONDS);
     if (r->hosts[0].presence == HOST_IN_DOUBT) return INFINITY;
@@ -247,18 +248,23 @@ static void close_question(Roster *r, Host *h, const char *reason) {
                               LONGEST_PAUSE_MS);
 }
 
-static void follow_question(Roster *r, Host *h) {
+/* An answer counts once its launch has ended: Open MPI's daemons on one host can remove their
+ * common folder under one another. For that reason too, a host in doubt gets a second try. */
+static Status follow_question(Roster *r, Host *h) {
     const bool has_ended = subjob_poll(&h->question);
     const bool is_late = !has_ended && r->now > deadline_of(r, h);
     if (is_late) subjob_kill(&h->question);
-    if (!h->is_awaited) return;
+    if (!h->is_awaited || (!has_ended && !is_late)) return STATUS_OK;
     const char *error = after_prefix(h->complaint, r->options.launch.error_prefix);
     if (h->has_answered)
         close_question(r, h, h->answer.is_our_build ? NULL : "it runs another build of meshc");
-    else if (has_ended)
-        close_question(r, h, error ? error : h->complaint[0] ? h->complaint : "mpirun has failed");
     else if (is_late)
         close_question(r, h, "no answer");
+    else if (h->presence == HOST_IN_DOUBT && h->n_misses++ == 0)
+        return ask(r, h);
+    else
+        close_question(r, h, error ? error : h->complaint[0] ? h->complaint : "mpirun has failed");
+    return STATUS_OK;
 }
 
 static Status fix_ranks(Roster *r) {
@@ -287,7 +293,7 @@ Status roster_step(Roster *r, double now) {
     arena_reset(r->brief);
     EACH_HOST(h, r) {
         if (!r->is_dealt) deal_ranks(r);
-        follow_question(r, h);
+        TRY(follow_question(r, h));
         const bool is_wanted = h->presence == HOST_IN_DOUBT || h->is_overdue ||
                                (h->presence == HOST_LOST && r->options.keeps_asking);
         if (is_wanted && !h->question.pid && now >= h->due_at) TRY(ask(r, h));

@@ -170,7 +170,7 @@ def test_what_cannot_survive_is_refused_at_the_start(tmp_path):
 def test_a_frozen_host_too_few_ranks_and_a_model_that_no_longer_fits(tmp_path):
     """The weights take 6 MiB. The first two hosts can hold them, but not the first and the last."""
     layers, mesh = Layers(hidden=12288), tmp_path / "hosts.textproto"
-    limits = enumerate(["5.2M", "5.2M", "3.3M"])
+    limits = enumerate(["2.9M", "64M", "2.9M"])
     mesh.write_text("".join(f'host {{ ranks: [{i}] memory_limit: "{m}" }}\n' for i, m in limits))
     options = {"name": "program", "n": 3, "mesh": mesh, "min_ranks": 2, "peer_timeout": 1}
 

@@ -181,9 +181,10 @@ def test_the_callers_tiles(tmp_path):
     too_little = meshc("explain", PLATE, **tiled, memory_limit="20M", status=1).stderr
     assert "smaller tiles" in too_little
     plan = tmp_path / "plate.plan"
-    meshc("compile", PLATE, **options, memory_limit="60M", o=plan, status=1)
+    meshc("compile", PLATE, **tiled, memory_limit="20M", o=plan, status=1)
     meshc("compile", PLATE, **tiled, memory_limit="60M", o=plan)
-    assert "above the memory limit" in meshc("explain", plan, status=1).stderr
+    meshc("compile", PLATE, **tiled, o=plan)
+    assert "input:u" in meshc("explain", plan).stdout
     assert "input:u" not in meshc("explain", plan, tile=tiled["tile"]).stdout
 
 

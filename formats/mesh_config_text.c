@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "base/text.h"
+#include "base/utf8.h"
 #include "formats/mesh_config.h"
 
 static void put_string(Text *t, const char *field, const char *value) {
@@ -120,8 +121,7 @@ static void put_host(Text *t, const MeshConfig *c, IntVec ranks) {
         is_divided |= site->domain != first->domain;
         join_group(t->arena, &domains, site->domain, ranks.at[i]);
     }
-    if (first->host_name)
-        text_printf(t, "# %.*s\n", (int)strcspn(first->host_name, "\r\n"), first->host_name);
+    if (first->host_name) text_printf(t, "# %s\n", printable(t->arena, first->host_name));
     put_list(t, "host { ranks", ranks.at, ranks.n);
     put_resources(t, threads, memory, limit);
     put_costs(t, &costs, " ", "");

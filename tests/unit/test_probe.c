@@ -39,12 +39,14 @@ static void count_notice(void *count, const char *text) {
 static const MeshConfig *written(Ctx *cx, const RankFigures *ranks, int expected_notices) {
     MeshConfig found = {0}, *read = NULL;
     int notices = 0;
+    const RankSite site = {.threads = 3, .host_name = "any\n} \xe9\x01 bytes"};
     for (int rank = 0; rank < RANKS; rank++)
-        config_add_rank(&cx->arena, &found, rank / RANKS_EACH, (RankSite){.threads = 3});
+        config_add_rank(&cx->arena, &found, rank / RANKS_EACH, site);
     cx->on_notice = count_notice, cx->user = &notices;
     const char *text = probe_config_text(&cx->arena, &found, ranks);
     cx->on_notice = NULL, cx->user = NULL;
     assert_int_equal(notices, expected_notices);
+    assert_non_null(strstr(text, "\\x01 bytes\nhost {"));
     assert_ok(cx, mesh_config_parse(cx, "probed", text, strlen(text), &read));
     return read;
 }

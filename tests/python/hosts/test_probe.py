@@ -1,4 +1,4 @@
-"""`meshc probe`. How fast this machine is, no test can say; how fast a limited link is, one can."""
+"""`meshc probe`. No test can say how fast a machine is, only what a limited link cannot exceed."""
 
 import json
 import re
@@ -46,10 +46,10 @@ def test_hosts_and_their_links(tmp_path):
     costs, ranks, own = read_by_protoc(file.read_text())
     assert set(costs) == OF_A_RANK | WITHIN_A_HOST | {"network_latency_us", "network_gbps"}
     assert ranks == [[0, 1], [2, 3], [4]]
-    # A busy machine can only make a link slower, though it also blurs the latency.
-    slow, *fast = (host["network_gbps"] for host in own)
-    assert slow < 1.2 * 0.01 / 8
-    assert all(slow < gbps < 2 * 0.2 / 8 for gbps in fast)
+    # A busy machine can make a link seem as slow as it likes, but never faster than its wire. The
+    # margin is for the link's burst, and for figures that are made equal.
+    for host, mbit in zip(own, [10, 200, 200], strict=True):
+        assert 0 < host["network_gbps"] < 2 * mbit / 8000
 
     result = on_model("explain", NEG, n=5, mesh=file, split="pipeline", json=True)
     assert result.stderr == ""

@@ -6,7 +6,8 @@
 Two ranks of one thread run each split that `auto` compares: on shared memory, and on two pretend
 hosts (tests/hosts.sh). Each round probes anew, predicts, and times a turn of runs. A cell has the
 best and the median milliseconds, and the error of the least prediction against the best: a shared
-machine's speed drifts by more than the model errs.
+machine's speed drifts by more than the model errs. A user probes once, so the last columns give
+the round that erred most, and the slowest of the splits that `auto` took in any round.
 """
 
 from __future__ import annotations
@@ -98,29 +99,35 @@ class Times:
     predicted: dict[str, float] = field(default_factory=dict)
     measured: dict[str, float] = field(default_factory=dict)
     medians: dict[str, list[float]] = field(default_factory=dict)
+    round_errors: list[float] = field(default_factory=list)
+    taken: set[str] = field(default_factory=set)  # By `auto`.
 
     def add_round(self, words: list[str], config: Path) -> None:
         model, options = Path(words[0]), [*words[1:], *JOB, "--mesh", config, "--random-inputs"]
-        for alternative in meshc_json("explain", model, *options)["alternatives"]:
+        report = meshc_json("explain", model, *options)
+        self.taken.add(report["split"].partition("=")[0])
+        for alternative in report["alternatives"]:
             split, ms = alternative["split"].partition("=")[0], alternative["predicted_ms"]
             runs = max(2, int(TURN_MS / ms))
             timing = time_meshc(model, *options, "--split", split, iterations=runs)
             self.predicted[split] = min(ms, self.predicted.get(split, inf))
             self.measured[split] = min(timing.best_ms, self.measured.get(split, inf))
             self.medians.setdefault(split, []).append(timing.median_ms)
+            self.round_errors.append(ms / timing.best_ms - 1)
 
     def errors(self) -> dict[str, float]:
         return {split: self.predicted[split] / ms - 1 for split, ms in self.measured.items()}
 
     def cells(self) -> list[str]:
         ms, errors = self.measured, self.errors()
-        taken = min(self.predicted, key=self.predicted.__getitem__)  # As `auto` chooses.
+        over_best = max(ms[split] for split in self.taken) / min(ms.values()) - 1
         known = {
             s: f"{ms[s]:.1f} ({statistics.median(self.medians[s]):.1f}), {errors[s]:+.0%}"
             for s in ms
         }
         cells = [known.get(split, "") for split in SPLITS]
-        return [*cells, taken, f"{ms[taken] / min(ms.values()) - 1:+.0%}"]
+        worst = max(self.round_errors, key=abs)
+        return [*cells, f"{worst:+.0%}", ", ".join(sorted(self.taken)), f"{over_best:+.0%}"]
 
 
 def table(link: str, models: dict[str, list[str]], rounds: int) -> None:
@@ -133,7 +140,7 @@ def table(link: str, models: dict[str, list[str]], rounds: int) -> None:
             probed.append(" ".join(re.sub("#.*", "", config.read_text()).split()))
             for name, words in models.items():
                 times[name].add_round(words, config)
-    print_header([LINKS[link], *SPLITS, "auto takes", "Over the best"])
+    print_header([LINKS[link], *SPLITS, "Worst round", "auto takes", "Over the best"])
     for name, t in times.items():
         print_row([TITLES[name], *t.cells()])
     errors = [abs(error) for t in times.values() for error in t.errors().values()]

@@ -33,10 +33,14 @@ static void put_ints(Writer *w, const int *ints, int n) {
 
 /* Returns whether the thing is new, so that its contents must follow. */
 static bool put_mention(Writer *w, SharedKind kind, const void *thing) {
-    void **slot = thing ? number_map_slot(w->scratch, &w->mentions[kind], (uintptr_t)thing) : NULL;
-    const int *known = slot ? *slot : NULL;
-    put_number(w, known ? *known : thing ? MENTION_NEW : MENTION_NONE);
-    if (known || !thing) return false;
+    if (!thing) {
+        put_number(w, MENTION_NONE);
+        return false;
+    }
+    void **slot = number_map_slot(w->scratch, &w->mentions[kind], (uintptr_t)thing);
+    const int *known = *slot;
+    put_number(w, known ? *known : MENTION_NEW);
+    if (known) return false;
     int *mention = *slot = NEW(w->scratch, int);
     *mention = MENTION_FIRST_KNOWN + w->counts[kind]++;
     return true;

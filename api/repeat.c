@@ -4,6 +4,9 @@
 #include "ir/by_name.h"
 #include "lowering/graph.h"
 
+/* After so many void repeats in a row, none is due until two runs in a row have had one program. */
+enum { MAX_VOID_REPEATS = 3 };
+
 static bool data_ends_a_loop(const Module *lowered) {
     for (int f = 0; f < lowered->funcs.n; f++)
         EACH_NESTED_NODE(n, &lowered->funcs.at[f]->body)
@@ -32,6 +35,8 @@ static Status remember_run(Ctx *cx, void *precedent) {
     arena_reset(a);
     s->repeat = (Repeat){.compares_first = p->given->has_copies &&
                                            data_ends_a_loop(session_compiled(s->session)->lowered),
+                         .n_void = s->repeat.n_void,
+                         .program = s->repeat.program,
                          .arena = a,
                          .own = without_data(a, p->given->own),
                          .terms = copy_terms(a, p->given),
@@ -40,7 +45,11 @@ static Status remember_run(Ctx *cx, void *precedent) {
 }
 
 bool repeat_prepare(meshc_session *s, const GivenInputs *given, const NamedTensors *whole) {
-    return s->world.size > 1 && session_may_repeat(s->session) &&
+    Repeat *r = &s->repeat;
+    const Compiled *program = session_compiled(s->session);
+    if (r->n_void == MAX_VOID_REPEATS && r->program == program) r->n_void = 0;
+    r->program = program;
+    return s->world.size > 1 && r->n_void < MAX_VOID_REPEATS && session_may_repeat(s->session) &&
            ctx_guard(&s->cx, remember_run, &(Precedent){s, given, whole}) == STATUS_OK;
 }
 
@@ -79,7 +88,10 @@ static Status try_repeat(meshc_session *s, const NamedTensors *own) {
 }
 
 Status repeat_run(meshc_session *s, const NamedTensors *own) {
-    Status status = s->repeat.is_due ? try_repeat(s, own) : STATUS_DIFFERS;
-    s->repeat.is_due = status != STATUS_DIFFERS;
+    Repeat *r = &s->repeat;
+    if (!r->is_due) return STATUS_DIFFERS;
+    const Status status = try_repeat(s, own);
+    r->is_due = status != STATUS_DIFFERS;
+    r->n_void = r->is_due ? 0 : r->n_void + 1;
     return status;
 }

@@ -189,8 +189,9 @@ static void poll_visit(Devices *d, Visit *v) {
     land_flights(d, v);
 }
 
-void devices_poll(Devices *d) {
+bool devices_poll(Devices *d) {
     for (int i = 0; d->n_polling && i < d->n_visits; i++) poll_visit(d, &d->visits[i]);
+    return d->n_polling > 0;
 }
 
 /* Joins a census, or reads the one that has come in. The device must be unable to go on. */

@@ -16,5 +16,6 @@ typedef enum { OUTCOME_BLOCKED, OUTCOME_DONE, OUTCOME_FAILED /* And done. */ } O
  * a region only drains what is under way. `error` has JOB_ERROR_BYTES. */
 Outcome devices_try(Devices *d, const Step *step, bool failed, char *error);
 
-/* Takes in what other devices have sent, if the rank is in a region that communicates. */
-void devices_poll(Devices *d);
+/* Takes in what other devices have sent, if the rank is in a region that communicates. Returns
+ * whether it is. */
+bool devices_poll(Devices *d);

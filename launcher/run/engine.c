@@ -364,7 +364,8 @@ static void take_callers(Engine *e) {
 /* Takes each strand that needs MPI as far as it goes. Returns whether any moved. */
 static bool serve(Engine *e) {
     announce_own_failure(e);
-    devices_poll(e->devices);
+    /* A device may wait without blocking, in a loop that reads a semaphore. */
+    if (devices_poll(e->devices) && ++e->n_idle_tests % TESTS_PER_POLL == 0) hear_failures(e);
     if (is_set(&e->calling)) {
         lock(e);
         take_callers(e);

@@ -86,6 +86,29 @@ def loops_and_state_add_no_collective():
             assert (counts.collectives == 1) == (run > 1)
 
 
+def shapes_that_keep_changing_stop_the_repeats():
+    with meshc.InferenceSession(HERE / "turn.meshir", comm=WORLD, split="data") as s:
+
+        def collectives(rows):
+            x = np.arange(3 * rows, dtype=np.float32).reshape(rows, 3)
+            got, counts = counted(s.run, None, feed_of({"x": x}, {}))
+            assert_shares(got, {"y": 2 * x.T}, {})
+            return counts.collectives
+
+        settled = [collectives(rows) for rows in (4, 4, 5, 5, 4, 4, 5, 5, 4, 4)][1::2]
+        assert settled == [1] * 5
+        counts = [collectives(rows) for rows in (5, 4, 5, 4, 5, 5, 5, 4, 4)]
+        asks = counts[3]
+        assert counts == [asks + 1] * 3 + [asks] * 3 + [1, asks + 1, 1]
+
+
+def a_device_that_polls_hears_of_a_void_run():
+    with meshc.InferenceSession(HERE / "spin.meshir", comm=WORLD, threads=1) as s:
+        for n in (3, 3, 4, 4):
+            x = np.ones(n, np.float32)
+            assert_shares(s.run(None, feed_of({"x": x}, {})), {"y": -x, "marks": [0, 2, 2, 3]}, {})
+
+
 def void_runs_draw_no_random_numbers():
     def draws(detour):
         with meshc.InferenceSession(HERE / "noise.meshir", comm=WORLD, split="data") as s:
@@ -168,6 +191,8 @@ with open(sys.argv[2]) as file:
         blend_sends_what_explain_says(**case)
         blend_needs_what_explain_says(**case)
 loops_and_state_add_no_collective()
+shapes_that_keep_changing_stop_the_repeats()
+a_device_that_polls_hears_of_a_void_run()
 void_runs_draw_no_random_numbers()
 values_that_decide_shapes_are_looked_at()
 TILINGS = [{}, {"u": [4], "y": [2, 2]}, {"u": [2], "limit": [], "y": [1], "passed": [4]}]

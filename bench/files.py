@@ -95,7 +95,7 @@ def run_job(folder: Path) -> None:
 
 def measure(folder: Path, files: str, steps: int) -> None:
     work = folder / "work"
-    job = [ROOT / "tests" / "hosts.sh", str(RANKS), sys.executable, __file__, "--job", folder]
+    job = [f"{ROOT}/tests/hosts.sh", str(RANKS), sys.executable, __file__, "--job", str(folder)]
     own = {"OWN": str(work) if files == "own" else ""}
     output = subprocess.run(job, env=os.environ | own, stdout=subprocess.PIPE, check=True).stdout
     seconds, received = json.loads(output)

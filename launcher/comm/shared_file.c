@@ -94,9 +94,11 @@ static int find_file(Arena *a, const World *w, const Claim *c, StringVec paths, 
 static Status share_claim(Arena *a, const World *w, const char *path, Claim *c, StringVec *paths) {
     char whole[PATH_MAX];
     *paths = (StringVec){0};
-    if (w->rank == 0 && path) PUSH(a, paths, path);
-    if (paths->n && realpath(path, whole) && !same_text(path, whole))
-        PUSH(a, paths, arena_strdup(a, whole));
+    if (w->rank == 0 && path) {
+        PUSH(a, paths, path);
+        if (realpath(path, whole) && !same_text(path, whole))
+            PUSH(a, paths, arena_strdup(a, whole));
+    }
     TRY(world_share(a->cx, w, c, sizeof *c));
     return world_share_texts(a, w, paths);
 }

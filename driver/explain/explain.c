@@ -19,6 +19,7 @@ static MeshSummary summarise_mesh(const Mesh *mesh, const Region *body, int micr
     MeshSummary s = {mesh};
     EACH_NESTED_NODE(n, body) {
         if (!(n->op->prepare || node_is(n, &op_per_device)) || node_has(n, OP_VIEW)) continue;
+        if (is_file_tile(n)) continue;
         if (n->n_out && value_stored(n->out[0])) {
             s.n_weights += n->out[0]->type.rank > 0;
             s.n_split_weights += !layout_is_replicated(n->out[0]->layout, &n->out[0]->type);

@@ -202,6 +202,15 @@ def test_a_padded_batch_of_some_rows(tmp_path):
     assert f"min 0  max 1008  mean {job.x[3:24].mean(dtype='f8'):.6g}\n" in summary
 
 
+@pytest.mark.full
+def test_a_data_set_in_tiles_goes_on_with_one_rank(tmp_path):
+    job = DataSet(tmp_path, n=3, split="data", resume=True)
+    job.fail_at(40)
+    assert "after 32 from an earlier run" in job.run(n=1, min_ranks=1).stdout
+    job.assert_right()
+    assert "after 70 from an earlier run" in job.run(n=2, min_ranks=1).stdout
+
+
 SUMS = """func @main(%x: f32[batch,16384], %ids: i64[batch]) {
   %table = Constant() {value = f32[3,1] [10, 20, 30]}
   %offsets = Gather(%table, %ids)

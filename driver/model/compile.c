@@ -4,6 +4,7 @@
 #include "driver/model/oversize.h"
 #include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
+#include "lowering/shard/fewest_ranks.h"
 
 /* Up to here, every rank's memory is worked out. Beyond, that of those which stand for the rest. */
 enum { MAX_RANKS_ALL_MEASURED = 16 };
@@ -103,15 +104,19 @@ static Status refuse_memory(const Lowering *typed, const Candidate *least) {
         Lowering other = *typed;
         other.options = &open;
         if (fixed) other.placement.split = open.split;
-        int n_ranks = 0;
-        TRY(fewest_ranks_that_fit(&other, measure_ranks, &n_ranks));
-        advice =
-            n_ranks
-                ? arena_printf(a, "the smallest rank count that fits is %d: use -n %d%s", n_ranks,
-                               n_ranks, fixed ? " --split auto" : "")
-                : arena_printf(
-                      a, "no rank count up to %d fits%s, so use a smaller batch or a higher limit",
-                      MAX_SUGGESTED_RANKS, strategy_is_auto(open.split) ? "" : " with this split");
+        RankCount count;
+        TRY(fewest_ranks_that_fit(&other, measure_ranks, &count));
+        const char *found = count.is_smallest ? "the smallest rank count that fits"
+                                              : "the smallest rank count found to fit";
+        advice = count.fitting
+                     ? arena_printf(a, "%s is %d: use -n %d%s", found, count.fitting, count.fitting,
+                                    fixed ? " --split auto" : "")
+                     : arena_printf(a,
+                                    "no rank count up to %d was found to fit%s, so use %sa smaller "
+                                    "batch or a higher limit",
+                                    count.searched_to,
+                                    strategy_is_auto(open.split) ? "" : " with this split",
+                                    count.searched_to < MAX_SUGGESTED_RANKS ? "more ranks, " : "");
     }
     const int64_t limit = rank_memory_limit(options, least->tightest_rank);
     return REFUSE(typed->cx, FILE_LOC(m->path),

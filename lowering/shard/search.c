@@ -11,8 +11,6 @@
 /* The search for a split ends when no neighbour of so many of the fastest is left to try. */
 enum { LEADERS_FOLLOWED = 2 };
 
-enum { MAX_COUNTS_TRIED_IN_TURN = 64 }; /* Then the search for a rank count bisects. */
-
 Status lower_until_split(Ctx *cx, const Module *source, const LowerOptions *options, Shapes shapes,
                          Lowering *out) {
     if (source->form != FORM_SOURCE)
@@ -48,7 +46,7 @@ static bool leaves_room_for_positions(int64_t rows, int ranks) {
     return rows < 2 || (rows % ranks && rows < (int64_t)MANY_ROWS_EACH * ranks);
 }
 
-static Candidates list_splits(const Lowering *typed) {
+Candidates list_splits(const Lowering *typed) {
     Arena *a = typed->module->arena;
     const LowerOptions *options = typed->options;
     Candidates list = {0};
@@ -141,7 +139,7 @@ static SplitFactors factors_of(Strategy s) {
     return factors;
 }
 
-static int count_differences(Strategy a, Strategy b) {
+int count_differences(Strategy a, Strategy b) {
     SplitFactors x = factors_of(a), y = factors_of(b);
     int n = 0;
     for (int i = 0; i < COUNT_OF(x.at); i++) n += x.at[i] != y.at[i];
@@ -239,65 +237,4 @@ Lowering on_ranks(const Lowering *typed, int n_ranks) {
     Lowering other = *typed;
     other.options = options;
     return other;
-}
-
-static Status fits_on(const Lowering *typed, MemoryMeter *meter, int n_ranks, bool *fits) {
-    *fits = false;
-    if (n_ranks < ranks_needed(typed->module, typed->options) ||
-        n_ranks % strategy_ranks(typed->placement.split))
-        return STATUS_OK;
-    Lowering other = on_ranks(typed, n_ranks);
-    /* Settled, since fitting them for every count would take too long. */
-    other.placement.shares =
-        starting_shares(typed->module->arena, typed->module, other.options, n_ranks);
-    return choose_split(&other, meter, &(Candidate){0}, fits, &(Candidates){0});
-}
-
-/* Rank 0 holds the inputs and outputs whole, unless some are tiled, and some rank holds each
- * weight. */
-static int fewest_conceivable(const Module *typed, const LowerOptions *options) {
-    enum { MOST_QUANTISE_SAVES = 8 };
-    int64_t limit = 0; /* The greatest, of the listed ranks and of further ones. */
-    for (int rank = options->config ? options->config->sites.n : 0; rank >= 0; rank--) {
-        const int64_t own = rank_memory_limit(options, rank);
-        limit = max_i64(limit, own ? own : INT64_MAX);
-    }
-    const Region *body = main_body(typed);
-    double inputs = 0, largest_output = 0, weights = 0;
-    const bool is_tiled = options->resident.tiled.n > 0 || wants_file_tiles(typed, &options->files);
-    for (int i = 0; !is_tiled && i < body->args.n; i++)
-        inputs += (double)type_bytes(&body->args.at[i]->type);
-    for (int i = 0; !is_tiled && i < body->results.n; i++)
-        if ((double)type_bytes(&body->results.at[i]->type) > largest_output)
-            largest_output = (double)type_bytes(&body->results.at[i]->type);
-    EACH_NESTED_NODE(n, body)
-        if (node_has(n, OP_STORED)) weights += (double)type_bytes(&n->out[0]->type);
-    double ranks = weights / (options->quantize ? MOST_QUANTISE_SAVES : 1) / (double)limit;
-    bool hopeless =
-        inputs > (double)limit || largest_output > (double)limit || ranks > MAX_SUGGESTED_RANKS;
-    return hopeless ? MAX_SUGGESTED_RANKS + 1 : (int)max_i64((int)ranks, 1);
-}
-
-/* More ranks do not always need less each, since tiles are uneven. So doubling finds a count that
- * fits, and the counts below it are then tried in turn. */
-Status fewest_ranks_that_fit(const Lowering *typed, MemoryMeter *meter, int *out) {
-    int step = strategy_ranks(typed->placement.split);
-    int low = (int)round_up(fewest_conceivable(typed->module, typed->options), step), high = low;
-    bool fits = false;
-    *out = 0;
-    for (; high <= MAX_SUGGESTED_RANKS; high *= 2) {
-        TRY(fits_on(typed, meter, high, &fits));
-        if (fits) break;
-    }
-    if (!fits) return STATUS_OK;
-    for (int tried = 0; low < high; tried++) {
-        int count = tried < MAX_COUNTS_TRIED_IN_TURN ? low : (low + high) / 2 / step * step;
-        TRY(fits_on(typed, meter, count, &fits));
-        if (fits)
-            high = count;
-        else
-            low = count + step;
-    }
-    *out = high;
-    return STATUS_OK;
 }

@@ -34,9 +34,15 @@ Status lower_candidate(Arena *a, const Lowering *typed, Form goal, Candidate *c,
 /* The same module, under a request for another number of ranks. */
 Lowering on_ranks(const Lowering *typed, int n_ranks);
 
+/* The splits that its placement leaves open. */
+Candidates list_splits(const Lowering *typed);
+
+/* The factors in which two splits differ. */
+int count_differences(Strategy a, Strategy b);
+
 enum { MAX_RANKS_ALL_TRIED = 32 };
 
-/* The splits that its placement leaves open, with their predicted times, the fastest first. On more
+/* Those of list_splits, with their predicted times, the fastest first. On more
  * ranks than the above, only those on the way to one that none of its neighbours beats. That way
  * starts at `near`, if it is given: a good split for half or twice the ranks. */
 Status rank_splits(const Lowering *typed, const Strategy *near, Candidates *out);
@@ -50,8 +56,3 @@ Status measure_memory(const Lowering *typed, MemoryMeter *meter, Candidate *c);
  * choice. */
 Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, bool *fits,
                     Candidates *compared);
-
-enum { MAX_SUGGESTED_RANKS = 1024 };
-
-/* The smallest rank count at which some split fits; 0 if none up to MAX_SUGGESTED_RANKS does. */
-Status fewest_ranks_that_fit(const Lowering *typed, MemoryMeter *meter, int *out);

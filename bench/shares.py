@@ -9,6 +9,7 @@ decode   one sequence of a quantised language model
 bench/slow_rank.c slows the rank from outside meshc. Each kind of rank is first timed alone, and the
 mesh configuration states that ratio. The figure is the pair's speed as a share of the two speeds
 added up, from best times, and in brackets from medians. Equal shares can reach 67%.
+The last column is that figure with neither rank slowed: what splitting itself leaves.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ Timer = Callable[..., Timing]  # Takes further options of meshc.
 
 PERIOD_US = 100
 COLUMNS = ["Fast rank alone", "Slow rank alone", "Equal shares", "Shares by speed"]
-COLUMNS += ["Of the summed speeds: equal", "by speed"]
+COLUMNS += ["Of the summed speeds: equal", "by speed", "neither slowed"]
 
 
 @functools.cache
@@ -72,29 +73,40 @@ def write_hosts(folder: Path, speed: float) -> Path:
     return path
 
 
+def share_of_speeds(pair: Timing, first: Timing, second: Timing) -> str:
+    best = 1 / pair.best_ms / (1 / first.best_ms + 1 / second.best_ms)
+    median = 1 / pair.median_ms / (1 / first.median_ms + 1 / second.median_ms)
+    return f"{best:.0%} ({median:.0%})"
+
+
 def compare(args: argparse.Namespace, title: str, timer: Timer) -> None:
     def alone(is_slow: bool) -> Timing:
         with pinned(1), slowed(0 if is_slow else -1, args.spin):
             return timer()
 
-    def pair(*options: object) -> Timing:
-        with pinned(2), slowed(1, args.spin):
+    def pair(*options: object, slow_rank: int = 1) -> Timing:
+        with pinned(2), slowed(slow_rank, args.spin):
             return timer("-n", 2, *options)
 
-    ratio = args.speed or alone(False).median_ms / alone(True).median_ms
     contenders: dict[str, Callable[[], Timing]] = {
         "fast": functools.partial(alone, False),
         "slow": functools.partial(alone, True),
-        "equal": pair,
-        "by speed": functools.partial(pair, "--mesh", write_hosts(args.folder, ratio)),
     }
-    fast, slow, *pairs = times = list(interleave(contenders, args.rounds).values())
-    best, median = 1 / fast.best_ms + 1 / slow.best_ms, 1 / fast.median_ms + 1 / slow.median_ms
+    ratio = args.speed
+    if not ratio:  # A busy spell in one of two timings would misstate it, and spoil every round.
+        fast, slow = interleave(contenders, args.rounds).values()
+        ratio = fast.best_ms / slow.best_ms
+    contenders["equal"] = pair
+    contenders["by speed"] = functools.partial(pair, "--mesh", write_hosts(args.folder, ratio))
+    contenders["neither slowed"] = functools.partial(pair, slow_rank=-1)
+    fast, slow, equal, by_speed, unslowed = interleave(contenders, args.rounds).values()
     print_row(
         [
-            title,
-            *(f"{t.best_ms:.1f} ({t.median_ms:.1f})" for t in times),
-            *(f"{1 / t.best_ms / best:.0%} ({1 / t.median_ms / median:.0%})" for t in pairs),
+            f"{title}, stated {ratio:.2f}",
+            *(f"{t.best_ms:.1f} ({t.median_ms:.1f})" for t in (fast, slow, equal, by_speed)),
+            share_of_speeds(equal, fast, slow),
+            share_of_speeds(by_speed, fast, slow),
+            share_of_speeds(unslowed, fast, fast),
         ]
     )
 

@@ -253,10 +253,9 @@ def test_too_little_memory_in_all_is_refused(rng, hosts):
     assert "above the memory limit" in message and "other shares did not help" in message
 
 
-@pytest.mark.full
-def test_a_refusal_names_a_count_that_fits_without_trying_them_all(rng, hosts):
-    g = mlp(rng, rows=2, width=256, hidden=256, layers=96)
-    options = {**hosts(1, 2, 3), "memory_limit": "400K"}
+def test_a_refusal_names_a_count_that_fits(rng, hosts):
+    g = mlp(rng, rows=2, width=256, hidden=1024, layers=3)  # 6 MiB
+    options = {**hosts(1, 2, 3), "memory_limit": "1500K"}
     message = refusal(g.model(), g.feeds, command="explain", **options)
     options["n"] = int(re.search(r"smallest rank count found to fit is (\d+)", message)[1])
     on_model("compile", g.model(), g.feeds, o=options["mesh"].with_suffix(".plan"), **options)

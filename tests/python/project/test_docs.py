@@ -4,9 +4,10 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 
-from harness import ROOT, finish, meshc, start
+from harness import ROOT, finish, meshc, run, start
 from hosts import Hosts
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -99,17 +100,29 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path):
     follow(ROOT / "docs" / "tutorial.md", Shell(tmp_path))
 
 
-def test_the_architectures_example_is_current(tmp_path):
+def check_listings(page, source, passes):
     """A listing's language is the pass that prints it, and `...` stands for what is left out."""
-    page, source = (ROOT / "docs" / "architecture.md").read_text(), "examples/send_recv.meshir"
-    listings = {kind: block for kind, block in BLOCK.findall(page) if kind}
-    assert listings.pop("meshir") in (ROOT / source).read_text()
-    assert list(listings) == ["pair", "partition", "split-transfers", "all"]
-    for name, block in listings.items():
-        lines = [".*".join(map(re.escape, line.split("..."))) for line in block.splitlines()]
+    listings = dict(BLOCK.findall(page))
+    assert listings["meshir"] in (ROOT / source).read_text()
+    for name in passes:
+        lines = [
+            ".*".join(map(re.escape, line.split("..."))) for line in listings[name].splitlines()
+        ]
         printed = meshc("opt", source, f"--pass={name}", cwd=ROOT).stdout
         assert re.search("\n(.*\n)*".join(lines), printed), f"{name}:\n{printed}"
 
+
+def test_the_readmes_mesh_program_is_current(rng):
+    check_listings(PAGES[0].read_text(), "examples/smooth.meshir", ["all"])
+    image = rng.standard_normal((1, 1, 256, 256), np.float32)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(abs(image[0, 0]), 2), (5, 5))
+    peak = run(ROOT / "examples" / "smooth.meshir", {"image": image})["peak"]
+    np.testing.assert_allclose(peak, windows.mean((2, 3)).max(), rtol=1e-5)
+
+
+def test_the_architectures_example_is_current(tmp_path):
+    page, source = (ROOT / "docs" / "architecture.md").read_text(), "examples/send_recv.meshir"
+    check_listings(page, source, ["pair", "partition", "split-transfers", "all"])
     meshc("run", ROOT / source, random_inputs=True, trace=tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     steps = sorted((e for e in events if e["pid"] == 2 and e["ph"] == "X"), key=lambda e: e["ts"])

@@ -21,6 +21,7 @@ from numpy.typing import ArrayLike, NDArray
 from ._errors import NoticeWarning, RanksLostError, UsageError
 from ._options import RunOptions, wants_notices
 from ._pool import TICK_MS, WorkerPool, refuse_nested_ranks
+from ._words import command_words
 
 Prompt = Iterable[SupportsIndex]
 FinishReason = Literal["end", "length", "cancelled"]
@@ -226,22 +227,20 @@ class Generator:
         draft: str | os.PathLike[str] | None = None,
         options: Sequence[str | int | os.PathLike[str]] = (),
     ) -> None:
-        if isinstance(options, str):
-            raise UsageError(f"give the options as a list of words, such as {options.split()}")
         refuse_nested_ranks(ranks)
-        single = {
-            "-n": ranks,
-            "--threads": threads,
-            "--split": split,
-            "--mesh": mesh and os.fspath(mesh),
-            "--quantize": quantize,
-            "--activations": activations,
-            "--encoder": encoder and os.fspath(encoder),
-            "--draft": draft and os.fspath(draft),
-        }
         self._path = os.fspath(model)
-        self._words = [f"{flag}={value}" for flag, value in single.items() if value is not None]
-        self._words += ["--generator", *map(str, options)]
+        self._words = command_words(
+            ["--generator"],
+            options,
+            ranks=ranks,
+            threads=threads,
+            split=split,
+            mesh=mesh,
+            quantize=quantize,
+            activations=activations,
+            encoder=encoder,
+            draft=draft,
+        )
         self._starting = threading.Lock()
         self._is_closed = False
         self._start()

@@ -1,4 +1,4 @@
-"""The public class, and the translation of its arguments into meshc's options."""
+"""A model that is kept ready to run, with ONNX Runtime's interface."""
 
 import copy
 import os
@@ -23,6 +23,7 @@ from ._options import (
 from ._pool import WorkerPool, refuse_nested_ranks
 from ._ranks import Ranks
 from ._tensors import NodeArg
+from ._words import command_words
 
 _Self = TypeVar("_Self", bound="InferenceSession")
 
@@ -84,28 +85,26 @@ class InferenceSession:
     ) -> None:
         self._options = copy.deepcopy(own_options(sess_options, SessionOptions))
         notices = check_providers(providers, provider_options)
-        if isinstance(options, str):
-            raise UsageError(f"give the options as a list of words, such as {options.split()}")
         if comm is None and tiles:
             raise UsageError("tiles need comm=, since only there each rank has a caller")
         if comm is None:
             refuse_nested_ranks(
                 ranks, "to use the tasks as ranks, pass comm=mpi4py.MPI.COMM_WORLD instead"
             )
-        single = {
-            "-n": ranks,
-            "--threads": threads,
-            "--split": split,
-            "--mesh": mesh and os.fspath(mesh),
-            "--quantize": quantize,
-            "--activations": activations,
-        }
-        words = [f"{flag}={value}" for flag, value in single.items() if value is not None]
-        words += [f"--dim={name}={size}" for name, size in (dims or {}).items()]
-        words += [f"--carry={given}={fed}" for given, fed in (carry or {}).items()]
+        own = [f"--dim={name}={size}" for name, size in (dims or {}).items()]
+        own += [f"--carry={given}={fed}" for given, fed in (carry or {}).items()]
         for name, parts in (tiles or {}).items():
-            words.append(f"--tile={name}={'x'.join(map(str, parts)) or 1}")
-        words += [*self._options._words(), *map(str, options)]
+            own.append(f"--tile={name}={'x'.join(map(str, parts)) or 1}")
+        words = command_words(
+            own + self._options._words(),
+            options,
+            ranks=ranks,
+            threads=threads,
+            split=split,
+            mesh=mesh,
+            quantize=quantize,
+            activations=activations,
+        )
 
         if isinstance(path_or_bytes, bytes | bytearray | memoryview):
             path = _file_in_memory(path_or_bytes, owner=self)

@@ -14,6 +14,7 @@
 #include "driver/session/job_config.h"
 #include "driver/trace.h"
 #include "driver/tune/tune.h"
+#include "formats/language/language.h"
 #include "launcher/process/default_ranks.h"
 #include "launcher/process/host_list.h"
 #include "launcher/process/lifeline.h"
@@ -97,6 +98,7 @@ static Status open_encoder(Ctx *cx, Start *s) {
     cx->file_log = s->files;
     Status status =
         model_open(cx, r->args->generator.encoder, NULL, &(LowerOptions){0}, r->encoder);
+    if (status == STATUS_OK) status = optimum_read_end_tokens(r->args->operand, r->model.source);
     cx->file_log = NULL;
     return status;
 }

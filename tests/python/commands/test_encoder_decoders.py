@@ -10,6 +10,7 @@ import pytest
 from decoders import VOCABULARY, ints
 from encoder_decoders import FEATURES, MASK, STATES, Reference, decoder, encoder
 from harness import error_of, meshc
+from models import hosts_text
 
 
 class Pair:
@@ -114,6 +115,24 @@ def test_a_sequence_that_gives_up_its_pages_is_encoded_again(pair):
     assert "with 64 for the encoder's output, can never fit" in message
 
 
+def test_the_nearest_configuration_gives_the_end_tokens(tmp_path):
+    (tmp_path / "onnx").mkdir()
+    pair, lines = Pair(tmp_path / "onnx").save(), [{"ids": [4, 5, 6], "encoder_ids": [7, 8, 9]}]
+    ((tokens, _),) = pair.expected(lines)
+    first, second = list(dict.fromkeys(tokens))[:2]
+    lines.append({**lines[0], "ignore_end_tokens": True})
+    (pair.folder / "generation_config.json").write_text("{}")
+    for path, ends, end in [
+        (tmp_path / "config.json", first, first),
+        (pair.folder / "generation_config.json", [VOCABULARY, second], second),
+    ]:
+        path.write_text(json.dumps({"eos_token_id": ends}))
+        ids = [answer["ids"] for answer in answers_of(pair.generate(lines))]
+        assert ids == [tokens[: tokens.index(end) + 1], tokens]
+    path.write_text('{"eos_token_id": "</s>"}')
+    assert 'generation_config.json: the setting "eos' in error_of(pair.generate(lines, status=1))
+
+
 def test_rules_of_a_configuration_place_the_decoder(pair):
     config = pair.folder / "mesh.txtpb"
     config.write_text(
@@ -122,6 +141,12 @@ def test_rules_of_a_configuration_place_the_decoder(pair):
         'place { nodes: "MatMul*" mesh: "b" }\n'
     )
     pair.save().check(random_lines(2), mesh=config)
+
+
+def test_unequal_ranks_write_the_heads_that_they_read(pair):
+    config = pair.folder / "hosts.txtpb"
+    config.write_text(hosts_text(1, 3))
+    pair.save(bias="buckets").check(random_lines(3), n=2, threads=1, split="tensor", mesh=config)
 
 
 def test_an_id_that_the_encoder_lacks_fails_its_prompt_alone(pair):

@@ -142,6 +142,39 @@ Status fit_memory(const Lowering *typed, MemoryMeter *meter, Candidates list, Ca
     return STATUS_OK;
 }
 
+static double stored_bytes(const Module *m) {
+    double bytes = 0;
+    EACH_NESTED_NODE(n, main_body(m))
+        if (node_has(n, OP_STORED)) bytes += (double)type_bytes(&n->out[0]->type);
+    return bytes;
+}
+
+Status prefer_less_memory(const Lowering *typed, MemoryMeter *meter, Candidates list) {
+    enum { MAX_RIVALS = 2, LEAST_SAVED_BYTES = 16 << 20 };
+    const double near = 1.05, most_share = 0.75;
+    Candidate *fastest = &list.at[0];
+    /* A split that is left open, on a configured mesh, is that of the batch. */
+    if (list.n < 2 || strategy_is_auto(fastest->split) ||
+        stored_bytes(typed->module) < LEAST_SAVED_BYTES)
+        return STATUS_OK;
+    int best = 0;
+    for (int i = 1; i < min_i64(list.n, 1 + MAX_RIVALS); i++) {
+        Candidate *c = &list.at[i];
+        /* Ranks that share a batch never wait for each other, which predictions undervalue. */
+        if (c->predicted_ms > near * fastest->predicted_ms || c->split.data < fastest->split.data)
+            continue;
+        if (!fastest->peak_bytes) TRY(measure_memory(typed, meter, fastest));
+        TRY(measure_memory(typed, meter, c));
+        if ((double)c->peak_bytes <= most_share * (double)list.at[best].peak_bytes &&
+            list.at[best].peak_bytes - c->peak_bytes >= LEAST_SAVED_BYTES)
+            best = i;
+    }
+    const Candidate chosen = list.at[best];
+    memmove(list.at + 1, list.at, (size_t)best * sizeof chosen);
+    list.at[0] = chosen;
+    return STATUS_OK;
+}
+
 /* Far more than any rank can need: several copies of every value, with room for padding. */
 static double generous_bytes(const Lowering *typed) {
     enum { COPIES = 4, PADDING_PER_OP = 16 << 10 };

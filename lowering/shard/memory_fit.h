@@ -10,7 +10,11 @@ bool surely_fits(const Lowering *typed);
 /* Measures the candidate. Its shares change only to leave room for a cache of keys and values. */
 Status fit_as_it_is(const Lowering *typed, MemoryMeter *meter, Candidate *c);
 
-/* The fastest of `list`, which is sorted, that fits; or else the one that comes nearest. If none
+/* Moves a candidate to the front of `list`, which is sorted, if it is nearly as fast as the first
+ * and needs far less memory. It then has fewer weights to read, so it also suits smaller inputs. */
+Status prefer_less_memory(const Lowering *typed, MemoryMeter *meter, Candidates list);
+
+/* The first of `list` that fits; or else the one that comes nearest. If none
  * fits as it is, other shares or smaller micro-batches may. Equal shares come last, so that what
  * fits on equal ranks also fits where some are faster. */
 Status fit_memory(const Lowering *typed, MemoryMeter *meter, Candidates list, Candidate *best);

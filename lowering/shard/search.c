@@ -215,6 +215,7 @@ Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, b
     Search s = search_start(typed);
     Candidates list = s.all;
     if (list.n > 1) TRY(predict_times(&s, false, NULL, &list));
+    TRY(prefer_less_memory(typed, meter, list));
     *compared = list.n > 1 ? list : (Candidates){0};
     *out = list.at[0];
     *fits = true;

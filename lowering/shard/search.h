@@ -50,7 +50,8 @@ Status rank_splits(const Lowering *typed, const Strategy *near, Candidates *out)
 /* Sets the candidate's peak_bytes. */
 Status measure_memory(const Lowering *typed, MemoryMeter *meter, Candidate *c);
 
-/* The fastest candidate within every rank's limit. Unless the placement has shares, those of
+/* The fastest candidate within every rank's limit, or one nearly as fast that needs far less
+ * memory. Unless the placement has shares, those of
  * unequal ranks are changed to that end. If there is none, `*fits` is false, and `out` is
  * the one that comes nearest. `compared` is like the list of rank_splits, or empty if there was no
  * choice. */

@@ -217,6 +217,33 @@ def test_auto_follows_the_work(rng):
     assert report["advice"] is None
 
 
+def test_a_near_tie_goes_to_the_split_with_less_memory(tmp_path, mesh_file):
+    """Only tensor halves the 40 MiB of weights, but it has a sum to wait for."""
+    with open(tmp_path / "w.bin", "wb") as weights:
+        weights.truncate(40 << 20)
+    program = tmp_path / "wide.meshir"
+    program.write_text(f"""func @main(%x: f32[batch,length,1024]) {{
+      %up = Constant() {{value = f32[1024,5120] file "w.bin" offset 0}}
+      %down = Constant() {{value = f32[5120,1024] file "w.bin" offset {20 << 20}}}
+      %h = MatMul(%x, %up)
+      %r = Relu(%h)
+      %y = MatMul(%r, %down)
+      return %y
+    }}""")
+    for gbps, batch, length, fastest, is_near, chosen in [
+        (1, 1, 512, "spatial=2", True, "tensor=2"),
+        (0.2, 1, 512, "spatial=2", False, "spatial=2"),
+        (1, 1, 2048, "spatial=2", True, "spatial=2"),  # Activations leave little to save.
+        (1, 2, 256, "data=2", True, "data=2"),
+    ]:
+        mesh = mesh_file(f"costs {{ host_gbps: {gbps} }}")
+        report = explain(program, n=2, threads=1, mesh=mesh, dim=[f"{batch=}", f"{length=}"])
+        times = {a["split"]: a["predicted_ms"] for a in report["alternatives"]}
+        assert min(times, key=times.get) == fastest
+        assert (times["tensor=2"] < 1.05 * times[fastest]) == is_near
+        assert report["split"] == chosen
+
+
 def test_explain_says_when_more_ranks_will_not_help(rng):
     g = mlp(rng, rows=1)
     assert "will not help" in on_model("explain", g.model(), g.feeds, n=4).stdout

@@ -17,6 +17,7 @@
 #include "driver/outputs.h"
 #include "formats/tensors/npy.h"
 #include "formats/tensors/tensor_file.h"
+#include "launcher/comm/shared_file.h"
 #include "mesh/half.h"
 
 typedef struct {
@@ -226,6 +227,16 @@ static Status start_afresh(BatchFiles *f, const char *header) {
     return folder_sync(f->cx, f->folder);
 }
 
+static Status go_on_after(BatchFiles *f, int64_t kept) {
+    for (OutputFile *o = f->outputs; o < f->outputs + f->n_outputs; o++) {
+        if (o->published) continue;
+        const int64_t bytes = bytes_before_batch(f, o, kept);
+        if (f->batching->is_tiled) TRY(shared_file_shut_out_writers(f->arena, o->part, bytes));
+        TRY(growing_file_open(f->arena, o->part, bytes, &o->file));
+    }
+    return folder_sync(f->cx, f->own_folder);
+}
+
 static void notice_if_short_of_room(const BatchFiles *f, int64_t kept) {
     double needed = 0;
     for (int i = 0; i < f->n_outputs; i++)
@@ -257,10 +268,7 @@ Status batch_files_start(BatchFiles *f, const Settings *settings, Batches *batch
         if (version) f->other_version = arena_strdup(f->arena, version);
         arena_reset(brief);
     }
-    if (!goes_on) TRY(start_afresh(f, header));
-    for (OutputFile *o = f->outputs; goes_on && o < f->outputs + f->n_outputs; o++)
-        if (!o->published)
-            TRY(growing_file_open(f->arena, o->part, bytes_before_batch(f, o, *kept), &o->file));
+    TRY(goes_on ? go_on_after(f, *kept) : start_afresh(f, header));
     notice_if_short_of_room(f, *kept);
     f->synced_ms = clock_ms();
     return growing_file_open(f->arena, f->journal_path,

@@ -15,6 +15,9 @@
 /* ---- The proof */
 
 #define FIRST_MARK (INT64_C(1) << 61)
+#define WRITERS_MARK                                                                               \
+    (FIRST_MARK - 1) /* Locked by each rank that has the file open for writing.                    \
+                      */
 
 /* What rank 0 says of a file. */
 typedef struct {
@@ -83,6 +86,8 @@ static int find_file(Arena *a, const World *w, const Claim *c, StringVec paths, 
         if (fd >= 0 && access != O_RDONLY && sees_mark(fd, c)) {
             close(fd);
             fd = open_regular(path, access, &info);
+            /* Before the proof, so that the lock is there by the time that rank 0 is gone. */
+            if (fd >= 0 && !set_lock(fd, F_OFD_SETLK, F_RDLCK, WRITERS_MARK, 1)) close_once(&fd);
         }
         if (fd >= 0 && (sees_mark(fd, c) || (has_inode && access == O_RDONLY))) return fd;
         close_once(&fd);
@@ -314,6 +319,36 @@ Status shared_file_open(Arena *a, const World *w, const char *path, int64_t size
     if (w->rank == 0) status = offer(f, path, open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW), size);
     TRY(world_agree(a->cx, w, status));
     return join(f, path);
+}
+
+static bool is_locked(int fd) {
+    struct flock any = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+    return fcntl(fd, F_OFD_GETLK, &any) == 0 && any.l_type != F_UNLCK;
+}
+
+static Status replace_by_copy(Arena *a, DataFile *old, int64_t kept) {
+    OutFile *copy;
+    TRY(out_file_create(a, old->path, &copy));
+    char *piece = arena_alloc(a, SPAN_BYTES, 1);
+    for (int64_t at = 0; at < kept; at += SPAN_BYTES) {
+        const int64_t bytes = min_i64(kept - at, SPAN_BYTES);
+        TRY(data_file_read(old, at, bytes, piece));
+        TRY(out_file_write(copy, piece, (size_t)bytes));
+    }
+    return out_file_commit(copy);
+}
+
+Status shared_file_shut_out_writers(Arena *a, const char *path, int64_t kept) {
+    Arena *brief = arena_child(a);
+    DataFile *file;
+    TRY(data_file_open(brief, path, &file));
+    if (is_locked(file->fd)) {
+        ctx_notice(a->cx, "%s: a rank of an earlier job still has it open; going on in a copy",
+                   path);
+        TRY(replace_by_copy(brief, file, kept));
+    }
+    arena_reset(brief);
+    return STATUS_OK;
 }
 
 /* Those of jobs that were killed. A job that lives has a lock on its own. */

@@ -40,6 +40,11 @@ Status shared_file_create(Arena *a, const World *w, OutFile *file, int64_t size,
 /* For a file that exists, and may grow to `size` bytes. */
 Status shared_file_open(Arena *a, const World *w, const char *path, int64_t size, SharedFile **out);
 
+/* Not collective, and before that. A rank of an earlier job may be frozen or cut off with the file
+ * open: it would hold up writers with its locks, and write again when it wakes. If there is one,
+ * a copy of the first `kept` bytes takes the file's place. */
+Status shared_file_shut_out_writers(Arena *a, const char *path, int64_t kept);
+
 /* Not collective. In `data` the runs follow each other, and they have at most MAX_PIECE_BYTES. No
  * two ranks may write the same byte. */
 Status shared_file_write(SharedFile *f, Extents runs, const void *data);

@@ -1,5 +1,6 @@
 """Each rank reads and writes its own tiles of large inputs and outputs, here on one host."""
 
+import fcntl
 import json
 import os
 import re
@@ -179,6 +180,18 @@ def test_a_data_set_resumes_and_notices_changes(tmp_path):
         part.seek(128 + 47 * job.x[0].nbytes + 3)
         part.write(b"\x00")
     assert "after 32 from an earlier run" in job.run().stdout
+    job.assert_right()
+
+
+def test_a_frozen_rank_of_an_earlier_job_is_shut_out(tmp_path):
+    """The test plays one that has stopped in the middle of a write, with its span locked."""
+    job = DataSet(tmp_path, n=2, split="data", rows=40, resume=True)
+    job.fail_at(20)
+    with open(job.out / ".meshc" / "0.part", "r+b", buffering=0) as part:
+        fcntl.lockf(part, fcntl.LOCK_EX, 4096, job.x[:20].nbytes)
+        result = job.run()
+        os.pwrite(part.fileno(), b"late", job.x[:20].nbytes)
+    assert "after 16 from" in result.stdout and "going on in a copy" in result.stderr
     job.assert_right()
 
 

@@ -92,10 +92,13 @@ static void add_digest(Arena *a, Settings *list, const char *name, uint64_t dige
     add_text(a, list, name, arena_printf(a, "#%016" PRIx64, digest));
 }
 
-static void add_unequal(Arena *a, Settings *list, const char *name, IntVec by_rank) {
+static void add_by_rank(Arena *a, Settings *list, const char *name, IntVec by_rank) {
     bool differ = false;
     for (int rank = 1; rank < by_rank.n; rank++) differ |= by_rank.at[rank] != by_rank.at[0];
-    if (differ) add_digest(a, list, name, XXH3_64bits(by_rank.at, (size_t)by_rank.n * sizeof(int)));
+    if (differ)
+        add_digest(a, list, name, XXH3_64bits(by_rank.at, (size_t)by_rank.n * sizeof(int)));
+    else
+        add_text(a, list, name, "equal");
 }
 
 Status list_settings(Arena *a, const Model *m, const Compiled *compiled, const MeshConfig *found,
@@ -118,9 +121,9 @@ Status list_settings(Arena *a, const Model *m, const Compiled *compiled, const M
     IntVec threads = {0};
     for (int rank = 0; rank < found->sites.n; rank++)
         PUSH(a, &threads, found->sites.at[rank].threads);
-    add_unequal(a, out, threads_setting, threads);
+    add_by_rank(a, out, threads_setting, threads);
     add_text(a, out, "--split", strategy_text(a, compiled->placement.split));
-    add_unequal(a, out, shares_setting, compiled->placement.shares);
+    add_by_rank(a, out, shares_setting, compiled->placement.shares);
     /* Left to itself, the compiler chooses anew for a short batch. */
     if (m->options->microbatches) add_number(a, out, "--microbatches", m->options->microbatches);
     add_number(a, out, "the number of micro-batches", compiled->placement.microbatches);
@@ -137,11 +140,16 @@ void allow_other_ranks(Arena *a, Settings *settings) {
     add_text(a, settings, any_ranks_setting, "on");
 }
 
+/* The journals of meshc 0.4 and earlier lack these. */
+static bool is_by_rank(const char *name) {
+    return same_text(name, threads_setting) || same_text(name, shares_setting);
+}
+
 static bool may_differ(const char *name, const Settings *now) {
     if (same_text(name, version_setting) || same_text(name, any_ranks_setting)) return true;
     return setting_value(now, any_ranks_setting) &&
-           (has_word("-n --threads --split", name) || same_text(name, threads_setting) ||
-            same_text(name, shares_setting) || same_text(name, "the number of micro-batches"));
+           (has_word("-n --threads --split", name) || is_by_rank(name) ||
+            same_text(name, "the number of micro-batches"));
 }
 
 Status refuse_to_resume(Ctx *cx, const char *folder, const char *cause) {
@@ -168,8 +176,9 @@ const char *other_version(const Settings *then) {
 Status check_settings(Arena *a, const char *folder, const Settings *then, const Settings *now) {
     for (int i = 0; i < now->n; i++) {
         const Setting *s = &now->at[i];
-        if (!may_differ(s->key, now))
-            TRY(check_setting(a, folder, s->key, setting_value(then, s->key), s->value));
+        const char *earlier = setting_value(then, s->key);
+        if (!may_differ(s->key, now) && (earlier || !is_by_rank(s->key)))
+            TRY(check_setting(a, folder, s->key, earlier, s->value));
     }
     for (int i = 0; i < then->n; i++)
         if (!setting_value(now, then->at[i].key) && !may_differ(then->at[i].key, now))

@@ -292,7 +292,13 @@ def test_the_threads_of_every_rank_must_stay(tmp_path):
         patch.setenv("OMP_NUM_THREADS", "1")
         assert "the number of threads of a rank has changed" in error_of(job.run(status=1))
         assert job.kept(min_ranks=1) == 12
-    job.assert_right()
+        job.assert_right()
+
+        # As a release wrote it, which did not note them.
+        older, count = re.subn(rb".* of a rank\t.*\n", b"", job.journal.read_bytes(), count=2)
+        job.journal.write_bytes(older)
+        patch.setenv("OMP_NUM_THREADS", "2")
+        assert count == 2 and job.kept() == 22
 
 
 def test_a_changed_weight_file_is_refused(rng, tmp_path):

@@ -76,9 +76,9 @@ Status measure_ranks(Arena *a, const Module *lowered, const LowerOptions *option
 }
 
 /* Then nothing is known of the ranks that could be added. */
-static bool states_unequal_limits(const LowerOptions *options, int n_ranks) {
-    for (int rank = 1; rank < n_ranks; rank++)
-        if (stated_memory_limit(options, rank) != stated_memory_limit(options, 0)) return true;
+static bool hosts_state_limits(const LowerOptions *options, int n_ranks) {
+    for (int rank = 0; rank < n_ranks; rank++)
+        if (stated_memory_limit(options, rank) != options->memory_limit) return true;
     return false;
 }
 
@@ -94,8 +94,9 @@ static Status refuse_memory(const Lowering *typed, const Candidate *least) {
     } else if (has_choice && strategy_is_auto(options->split) && strategy_ranks(s) > 1) {
         advice = "use a smaller batch or a higher limit, or start again with inputs like these, "
                  "since the split was chosen for others";
-    } else if (has_choice && states_unequal_limits(options, rank_count(m, options))) {
-        advice = "other shares did not help, so use a smaller batch, a higher limit or other hosts";
+    } else if (has_choice && hosts_state_limits(options, rank_count(m, options))) {
+        advice = "other shares did not help, so use a smaller batch, or give the mesh "
+                 "configuration more hosts or a higher memory_limit";
     } else if (has_choice) {
         /* A product that is given in full leaves no room for another count. */
         LowerOptions open = *options;

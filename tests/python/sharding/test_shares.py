@@ -247,9 +247,11 @@ def test_limits_that_do_not_bind_change_nothing(rng, hosts):
     assert shares_of(report) == {"tensor": None}
 
 
-def test_too_little_memory_in_all_is_refused(rng, hosts):
+@pytest.mark.parametrize("second", ["5M", "11M"])
+def test_too_little_memory_in_all_is_refused(rng, hosts, second):
     g = heavy_mlp(rng, rows=2, layers=6)
-    message = refusal(g.model(), g.feeds, command="explain", **hosts((1, "5M"), (2, "11M")))
+    message = refusal(g.model(), g.feeds, command="explain", **hosts((1, "5M"), (2, second)))
+    assert "use -n" not in message
     assert "above the memory limit" in message and "other shares did not help" in message
 
 

@@ -30,8 +30,6 @@ from common import MESHC, ROOT, cpu_name, output_of, print_header, print_row
 
 HOSTS, WIDTH, ALLOWANCE_SECONDS = 3, 256, 10
 DEATHS = ["killed", "frozen", "cut", "rank"]
-AGENT_VARIABLES = ["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC"]
-AGENT = '#!/bin/sh\n[ ! -e "${{0%/*}}/$1" ] || exec sleep 600\nexec {} "$@"\n'
 
 # Small whole numbers, so that every split gives the same bits.
 FIRST, SECOND, ROWS = np.random.default_rng(0).integers(-2, 3, (3, WIDTH, WIDTH)).astype("f4")
@@ -75,10 +73,9 @@ class Service:
 def serving(folder: Path, peer_timeout: float) -> Iterator[Service]:
     words = [str(MESHC), "serve", str(folder / "model.onnx"), "--port=0", "--split=tensor"]
     words += [f"-n={HOSTS}", f"--min-ranks={HOSTS - 1}", f"--peer-timeout={peer_timeout}"]
-    env = os.environ | dict.fromkeys(AGENT_VARIABLES, str(folder / "agent"))
     with (
         (folder / "log").open("w") as log,
-        subprocess.Popen(words, stdout=subprocess.PIPE, stderr=log, env=env, text=True) as process,
+        subprocess.Popen(words, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
         try:
             if not (greeting := process.stdout and process.stdout.readline()):
@@ -94,16 +91,16 @@ def set_link(*state: str) -> None:
 
 def measure(folder: Path, death: str, peer_timeout: float) -> tuple[float, float]:
     """The last host dies. Gives the seconds to the next answer, and the wait at its return."""
-    is_down = folder / f"10.77.0.{HOSTS}"
+    logins = Path(os.environ["HOSTS_LOGINS"]) / f"10.77.0.{HOSTS}"
     with serving(folder, peer_timeout) as service:
         service.ask()
         pids = output_of("ip", "netns", "pids", f"{os.environ['HOSTS_NS']}h{HOSTS}").split()
         if death == "rank":
             pids = [p for p in pids if Path(f"/proc/{p}/comm").read_text() == "meshc\n"]
-        else:
-            is_down.touch()
-        if death == "cut":
+        elif death == "cut":
             set_link("nomaster")
+        else:
+            logins.write_text("hangs\n")
         start = time.perf_counter()
         for pid in pids if death != "cut" else []:
             with contextlib.suppress(ProcessLookupError):
@@ -114,7 +111,7 @@ def measure(folder: Path, death: str, peer_timeout: float) -> tuple[float, float
             raise SystemExit((folder / "log").read_text())
 
         set_link("master", "br0")
-        is_down.unlink(missing_ok=True)
+        logins.unlink(missing_ok=True)
         waits = [0.0]
         while service.ranks() < HOSTS:
             waits.append(service.ask())
@@ -136,8 +133,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         save_model(folder / "model.onnx")
-        (folder / "agent").write_text(AGENT.format(os.environ[AGENT_VARIABLES[0]]))
-        (folder / "agent").chmod(0o755)
         for death in options.deaths * options.rounds:
             results[death].append(measure(folder, death, options.peer_timeout))
 

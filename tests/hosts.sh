@@ -13,6 +13,10 @@
 #
 # COMMAND finds the host file in HOSTS_FILE, and "$HOSTS_ENTER 10.77.0.i WORDS..." runs on host i.
 # That is the namespace ${HOSTS_NS}h$i, whose bridge port is p$i in the namespace ${HOSTS_NS}sw.
+#
+# A launcher's login to a host hangs while that port is off the bridge. The file
+# $HOSTS_LOGINS/10.77.0.i may give a word for each of the next logins, of which the last stays:
+# "works", "refuses" or "hangs".
 set -euo pipefail
 
 if [[ $# -lt 2 || ! $1 =~ ^[1-9][0-9]?$ ]]; then
@@ -107,12 +111,26 @@ cat >"$folder/agent" <<'EOF'
 #!/bin/sh
 address=$1
 shift
+logins=${0%/*}/logins/$address now=works later=
+[ ! -e "$logins" ] || read -r now later <"$logins"
+[ -z "$later" ] || echo "$later" >"$logins"
+if [ "$now" = refuses ]; then
+    echo "no route to $address" >&2
+    exit 255
+fi
+port=$(ip -n "${HOSTS_NS}sw" link show "p${address##*.}") || exit 255
+case $now,$port in
+hangs,*) exec sleep 600 ;;
+*' master br0 '*) ;;
+*) exec sleep 600 ;;
+esac
 cd /
 setsid --fork "${0%/*}/enter" "$address" sh -c "$*" | cat
 EOF
 chmod +x "$folder/enter" "$folder/agent"
+mkdir "$folder/logins"
 
-export HOSTS_FILE=$folder/hostfile HOSTS_ENTER=$folder/enter
+export HOSTS_FILE=$folder/hostfile HOSTS_ENTER=$folder/enter HOSTS_LOGINS=$folder/logins
 
 # Open MPI 4.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

@@ -13,6 +13,8 @@
 enum { MAX_HOST_FILE_BYTES = 1 << 20, MAX_SLOTS = 1 << 16 };
 
 #define BLANKS " \t\r"
+/* They would mean something to a host file, or to the shell through which a launcher logs in. */
+#define NOT_IN_NAMES BLANKS "\n#=;&|<>()$`'\"\\"
 
 static ListedHost *find_host(const HostList *list, const char *name) {
     for (int i = 0; i < list->n; i++)
@@ -42,7 +44,7 @@ static Status read_slots(Ctx *cx, Loc loc, const char *text, ListedHost *host) {
 /* NAME or NAME:SLOTS. An IPv6 address has more colons. */
 static Status read_name(Ctx *cx, Loc loc, char *word, ListedHost *out) {
     *out = (ListedHost){.name = word, .settings = ""};
-    if (!*word || strchr("+^!", *word))
+    if (!*word || strchr("+^!-", *word) || strpbrk(word, NOT_IN_NAMES))
         return REFUSE(cx, loc, "\"%s\" is no host's name; name each host to use", word);
     char *colon = strchr(word, ':');
     if (!colon || colon != strrchr(word, ':')) return STATUS_OK;

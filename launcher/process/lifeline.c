@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/local_socket.h"
 #include "base/text.h"
@@ -93,14 +94,17 @@ static bool is_on_this_host(Arena *a, const char *process) {
             its.st_ino == ours.st_ino);
 }
 
-/* A stopped rank would keep its memory for good. Its starters are woken, and end by themselves. */
+/* A stopped rank would keep its memory for good. Its starters are woken, and end by themselves.
+ * Other programs are spared: ssh's shared connection, say, inherits the variable and may serve
+ * other jobs. */
 void lifeline_kill_leftovers(Arena *a) {
     const JobFacts ended = read_facts(a, getenv(ENDED_VARIABLE));
+    const Process own = process_look_at(getpid());
     DIR *all = ended.number ? opendir("/proc") : NULL;
     for (const struct dirent *entry; all && (entry = readdir(all));) {
         const pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        if (pid <= 0 || !belongs_to_ended_job(a, entry->d_name, &ended) ||
-            !is_on_this_host(a, entry->d_name))
+        if (pid <= 0 || !same_text(process_look_at(pid).name, own.name) ||
+            !belongs_to_ended_job(a, entry->d_name, &ended) || !is_on_this_host(a, entry->d_name))
             continue;
         pid_t starter = process_look_at(pid).parent;
         kill(pid, SIGKILL);

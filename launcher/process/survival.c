@@ -179,10 +179,11 @@ static SurvivalEvent conclude_job(Survival *s) {
     Job *j = &s->job;
     j->is_running = false;
     close_once(&j->lifeline);
-    const bool is_lost = j->verdict == NO_VERDICT;
+    if (j->verdict == STATUS_OK && j->is_rejected) j->verdict = STATUS_FAILED;
+    /* A rank may die after the work is done, and take the report along. The next job gives it. */
     const bool is_clean = j->process.code == 0 || j->process.is_killed;
-    if (j->verdict == STATUS_OK && (j->is_rejected || (!is_clean && !s->options.is_endless)))
-        j->verdict = STATUS_FAILED;
+    if (j->verdict == STATUS_OK && !is_clean && !s->options.is_endless) j->verdict = NO_VERDICT;
+    const bool is_lost = j->verdict == NO_VERDICT;
     const bool has_failed = j->verdict > STATUS_OK;
     if (!is_lost && !has_failed && !s->options.is_endless) return SURVIVAL_FINISHED;
 

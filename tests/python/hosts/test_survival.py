@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import threading
@@ -28,6 +29,7 @@ from harness import (
     wait_until,
 )
 from hosts import address
+from large_files import DataSet
 from services import is_alive, reply_on, serving, tensor
 
 WIDTH = 64
@@ -164,6 +166,49 @@ def test_what_cannot_survive_is_refused_at_the_start(tmp_path):
     (tmp_path / "hosts").write_text("localhost # The first.\nlocalhost slots = many\n")
     message = refused(NEGATE, 1, min_ranks=1, hostfile=tmp_path / "hosts")
     assert 'hosts:2: host localhost must have from 1 to 65536 slots, but has "many"' in message
+    for name in ["-oOption", "a;b"]:
+        (tmp_path / "hosts").write_text(f"localhost\n{name}\n")
+        message = refused(NEGATE, 1, min_ranks=1, hostfile=tmp_path / "hosts")
+        assert f'hosts:2: "{name}" is no host' in message
+
+
+# The first job leaves another program behind, as ssh can, and fails when its work is done.
+FAILS_AT_THE_END = """#!/bin/sh
+"$REAL_MPIRUN" "$@" || exit
+[ -n "$MESHC_WATCHED_JOB" ] && [ ! -e "$0.pid" ] || exit 0
+env -i MESHC_WATCHED_JOB="$MESHC_WATCHED_JOB" setsid sleep 300 >/dev/null 2>&1 &
+echo $! >"$0.pid"
+exit 1
+"""
+
+
+@pytest.mark.full
+def test_a_loss_after_the_last_batch_fails_nothing_and_kills_no_other_program(tmp_path):
+    (tmp_path / "mpirun").write_text(FAILS_AT_THE_END)
+    (tmp_path / "mpirun").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "REAL_MPIRUN": shutil.which("mpirun")}
+    job = DataSet(tmp_path, rows=20, n=2, min_ranks=1)
+    result = meshc(*job.words(), env=env)
+    other = int((tmp_path / "mpirun.pid").read_text())
+    assert is_alive(other)
+    os.kill(other, signal.SIGKILL)
+    assert "job 1 was lost" in result.stderr
+    job.assert_right()
+
+
+@pytest.mark.full
+def test_a_host_freezes_with_an_output_open(tmp_path):
+    job = DataSet(tmp_path, rows=1600, n=2, split="data", min_ranks=1, peer_timeout=1)
+    part = job.out / ".meshc" / "0.part"
+    with FailingHosts(2, rate="1mbit") as hosts:
+        process = hosts.start([MESHC, *job.words()])
+        wait_until(lambda: process.poll() or (part.exists() and part.stat().st_size > 1 << 21))
+        hosts.freeze(1)
+        wait_until(lambda: process.poll() or (job.out / "y.npy").exists())
+        hosts.signal(1, signal.SIGCONT)
+        result = finish(process)
+    assert result.returncode == 0 and "going on in a copy" in result.stderr, result.stderr
+    job.assert_right()
 
 
 @pytest.mark.full
@@ -210,7 +255,7 @@ def test_a_plans_data_set_is_cut_off_from_a_host_and_then_resumed_on_fewer(tmp_p
     )
     with FailingHosts(2, rate="4mbit") as hosts:
         process = start_data_set(hosts, plan, x, tmp_path, min_ranks=2, peer_timeout=1)
-        hosts.cut(1)
+        hosts.unplug(1)
         hosts.logins(1, "refuses")
         stopped = finish(process)
         assert stopped.returncode == 3

@@ -4,24 +4,10 @@ import contextlib
 import ctypes
 import os
 import signal
-import tempfile
 from pathlib import Path
 
 from hosts import Hosts, address
 from services import is_alive
-
-AGENT_VARIABLES = ["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC"]
-
-# A host's file has a word for each of the next logins, and the last word stays.
-AGENT = """#!/bin/sh
-read -r now later <"${0%/*}/$1"
-[ -z "$later" ] || echo "$later" >"${0%/*}/$1"
-case $now in
-refuses) echo "no route to $1" >&2; exit 255 ;;
-hangs) exec sleep 600 ;;
-esac
-exec "$HOSTS_AGENT" "$@"
-"""
 
 
 def enter_network(descriptor):
@@ -35,13 +21,7 @@ class FailingHosts(Hosts):
     def __enter__(self):
         super().__enter__()
         self.undo = contextlib.ExitStack()
-        self.folder = Path(self.undo.enter_context(tempfile.TemporaryDirectory()))
-        (self.folder / "agent").write_text(AGENT)
-        (self.folder / "agent").chmod(0o755)
-        self.env["HOSTS_AGENT"] = self.env[AGENT_VARIABLES[0]]
-        self.env |= dict.fromkeys(AGENT_VARIABLES, str(self.folder / "agent"))
-        for host in range(self.count):
-            self.logins(host, "works")
+        self.folder = Path(self.env["HOSTS_LOGINS"])
         own = self.undo.enter_context(open("/proc/thread-self/ns/net"))
         with open(f"/proc/{self.own_pid}/ns/net") as first:
             enter_network(first.fileno())
@@ -72,10 +52,6 @@ class FailingHosts(Hosts):
     def freeze(self, host):
         self.logins(host, "hangs")
         self.signal(host, signal.SIGSTOP)
-
-    def cut(self, host):
-        self.logins(host, "hangs")
-        self.unplug(host)
 
     def revive(self, host):
         """What has been frozen stays so."""

@@ -45,7 +45,7 @@ static void the_examples_survive(void **state) {
         text_put(&all, assert_survives(*state, found.gl_pathv[i], (LowerOptions){0}));
     globfree(&found);
     const char *const kinds[] = {"per_device", "while", "mpi.isend"};
-    for (int i = 0; i < COUNT_OF(kinds); i++) assert_non_null(strstr(all.data, kinds[i]));
+    for (int i = 0; i < COUNT_OF(kinds); i++) assert_non_null(strstr(text_string(&all), kinds[i]));
 }
 
 static const char network[] = "func @main(%x: f32[4,8,12,12]) {\n"

@@ -42,10 +42,11 @@ Status cache_pages_sources(Arena *a, const CachePages *p, const char *name, Mesh
     }
     int64_t *ranks = NEW_ARRAY(a, int64_t, all->n_devices), n_ranks = 0;
     for (int position = 0; position < all->n_devices; position++) {
-        bool is_first = true;
+        bool is_source = true;
         for (int d = 0; d < all->n_dims; d++)
-            is_first &= mesh_coordinate(all, position, d) < dims[d].size;
-        if (is_first) ranks[n_ranks++] = all->devices[position];
+            is_source &= dims[d].size > 1 ||
+                         mesh_coordinate(all, position, d) == mesh_coordinate(all, all->fullest, d);
+        if (is_source) ranks[n_ranks++] = all->devices[position];
     }
     return mesh_new(a, NO_LOC, name, dims, all->n_dims, ranks, n_ranks, out);
 }

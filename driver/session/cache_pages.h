@@ -18,8 +18,8 @@ typedef struct {
 CachePages cache_pages_find(Arena *a, const Node *attention, bool is_values, const Mesh *ranks,
                             const Executor *executor, int rank);
 
-/* Ranks that share keys divide the queries, and the last of them may get none, and so no pages.
- * This is the layout's mesh with just the first of each such group. */
+/* Ranks that share keys divide the queries, and some of them may get none, and so no pages.
+ * This is the layout's mesh with just one of each such group: that with the largest share. */
 Status cache_pages_sources(Arena *a, const CachePages *p, const char *name, Mesh **out);
 
 /* `cache` has that layout; to be read, on the mesh of the sources. */

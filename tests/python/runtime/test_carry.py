@@ -20,6 +20,7 @@ from harness import (
     run,
     start,
 )
+from models import hosts_text
 from test_python_api import python
 
 CACHE = {"present.*": "past_key_values.*"}
@@ -158,10 +159,16 @@ def test_unequal_ranks_keep_their_shares_of_a_cache(take_steps, rng, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "split", "style"),
-    [(3, "tensor", {"heads": 2, "kv_heads": 1}), (4, "pipeline=2,tensor=2", {"kv_heads": 2})],
+    ("speeds", "split", "style"),
+    [
+        ((1, 1, 1), "tensor", {"heads": 2, "kv_heads": 1}),
+        ((1, 9, 1), "tensor", {"heads": 2, "kv_heads": 1}),  # Rank 0 gets no head.
+        ((1, 1, 1, 1), "pipeline=2,tensor=2", {"kv_heads": 2}),
+    ],
 )
-def test_a_cache_leaves_its_pages_and_comes_back(take_steps, rng, ranks, split, style):
+def test_a_cache_leaves_its_pages_and_comes_back(take_steps, rng, tmp_path, speeds, split, style):
+    (tmp_path / "hosts").write_text(hosts_text(*speeds))
+    options = {"ranks": len(speeds), "split": split, "mesh": str(tmp_path / "hosts")}
     c = Conversation(decoder(**style), rng)
     c.begin(batch=2)
     c.say(70)
@@ -178,7 +185,7 @@ def test_a_cache_leaves_its_pages_and_comes_back(take_steps, rng, ranks, split, 
     c.fail("Gather", input_ids=lambda ids: ids + VOCABULARY, attention_mask=lambda m: m[:, 1:])
     c.given = {}
     c.say(1, times=2)
-    c.check(take_steps(c.model, c.steps, "ones and zeros", carry=CACHE, ranks=ranks, split=split))
+    c.check(take_steps(c.model, c.steps, "ones and zeros", carry=CACHE, **options))
 
 
 @pytest.mark.parametrize(

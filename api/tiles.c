@@ -64,7 +64,7 @@ Status tiles_join(Arena *a, const World *w, TileSpecs specs, const Type *types,
 Status tiles_allocate(Arena *a, const World *w, TileSpecs specs, const Session *session,
                       NamedTensors *outputs) {
     const TileArguments *all = session_tile_arguments(session);
-    for (const TileArgument *tile = all->at; tile && tile < all->at + all->n; tile++) {
+    EACH_ITEM(const TileArgument, tile, all) {
         const TileSpec *spec = tile_spec_find(specs, tile->name);
         if (!spec || !tile->is_output) continue;
         DistTensor t;
@@ -80,7 +80,7 @@ Status tiles_allocate(Arena *a, const World *w, TileSpecs specs, const Session *
 void tiles_attach(TileSpecs specs, Session *session, const NamedTensors *own,
                   const NamedTensors *outputs) {
     const TileArguments *all = session_tile_arguments(session);
-    for (const TileArgument *tile = all->at; tile && tile < all->at + all->n; tile++) {
+    EACH_ITEM(const TileArgument, tile, all) {
         if (!tile_spec_find(specs, tile->name)) continue; /* It is carried state. */
         session_set_tile(
             session, tile,

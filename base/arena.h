@@ -58,6 +58,10 @@ void *vec_grow(Arena *a, void *at, int n, int *capacity, size_t size);
         (vec)->n++;                                                                                \
     } while (0)
 
+/* Points `T *p` at each element in turn. An empty vector's `at` may be NULL, to which not even 0
+ * may be added. The loop's body must not push to `vec`. */
+#define EACH_ITEM(T, p, vec) for (T *p = (vec)->at; p && p < (vec)->at + (vec)->n; p++)
+
 typedef VEC(int) IntVec;
 typedef VEC(const char *) StringVec;
 

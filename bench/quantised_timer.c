@@ -55,10 +55,9 @@ static void run(const Job *job, void *const *operands) {
 #pragma omp parallel
     {
         const int64_t thread = omp_get_thread_num();
-        job_run(
-            job,
-            (Work){.data = operands, .block = thread, .scratch = scratch + thread * SCRATCH_BYTES},
-            &next);
+        Work work = {.data = operands, .scratch = scratch + thread * SCRATCH_BYTES};
+        for (work.block = thread; work.block < job->n_blocks; work.block = next++)
+            if (!job->run(job->params, &work)) break;
     }
 }
 

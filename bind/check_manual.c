@@ -86,7 +86,7 @@ static Status compute(Checker *c, int position, const Kernel *kernels, int n) {
         }
         char error[JOB_ERROR_BYTES];
         Work work = {.data = c->data, .scratch = c->scratch, .error = error};
-        if (!job_run(&kernel->job, work, NULL)) return refuse_on(c, position, kernel->node, error);
+        if (!job_run(&kernel->job, work)) return refuse_on(c, position, kernel->node, error);
     }
     return STATUS_OK;
 }

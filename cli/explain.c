@@ -62,7 +62,7 @@ static void print_shares(Arena *a, const Explanation *e) {
     if (rows.n)
         printf("\nShares\n  %-11s %-11s %7s %7s %13s\n", "rank", "host", "speed", "work",
                "memory limit");
-    for (const ShareRow *r = rows.at; r && r < rows.at + rows.n; r++)
+    EACH_ITEM(const ShareRow, r, &rows)
         printf("  %-11s %-11s %7s %7s %13s\n", r->ranks, r->hosts, r->speed, r->work,
                r->memory_limit);
 }
@@ -166,7 +166,7 @@ static void print_alternatives(Arena *a, const Compiled *compiled, const Explana
     printf("\nSplits\n    %-32s %13s %12s %12s\n", "", "micro-batches", "predicted ms",
            "peak memory");
     Candidates rows = leading_alternatives(a, compiled, e, MAX_SHOWN_ALTERNATIVES);
-    for (const Candidate *c = rows.at; c < rows.at + rows.n; c++) {
+    EACH_ITEM(const Candidate, c, &rows) {
         printf("  %c %-32s %13d %12.4g %12s\n", is_chosen(compiled, c) ? '*' : ' ',
                strategy_text(a, c->split), c->chosen_microbatches, c->predicted_ms,
                bytes_text(a, (double)c->peak_bytes));

@@ -17,7 +17,7 @@ static void print_names(Arena *a, const Parameter *p) {
 static void print_weights(Arena *a, const Compiled *compiled, Parameters all) {
     int64_t elements = 0;
     int count = 0;
-    for (const Parameter *p = all.at; p && p < all.at + all.n; p++) {
+    EACH_ITEM(const Parameter, p, &all) {
         if (p->why_left_out) continue;
         print_names(a, p);
         printf(": %s\n", type_text(a, &p->tensor.type));
@@ -30,7 +30,7 @@ static void print_weights(Arena *a, const Compiled *compiled, Parameters all) {
         printf("leaving out %d; one that only looks constant is trained if --train names it "
                "exactly:\n",
                all.n - count);
-    for (const Parameter *p = all.at; p && p < all.at + all.n; p++) {
+    EACH_ITEM(const Parameter, p, &all) {
         if (!p->why_left_out) continue;
         print_names(a, p);
         printf(", %s: %s\n", type_text(a, &p->tensor.type), p->why_left_out);

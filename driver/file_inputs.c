@@ -60,7 +60,7 @@ Status inputs_gather_tiled(Arena *a, Model *m, const InputSources *sources, Name
     const Map args = arguments_by_name(open, m->source);
     LowerOptions request = *m->options;
     request.files = (FileTiling){.mode = TILING_ON};
-    for (const StoredTensor *s = stored.at; s && s < stored.at + stored.n; s++) {
+    EACH_ITEM(const StoredTensor, s, &stored) {
         const Value *arg = map_get_name(&args, s->name);
         Type type = s->type;
         if (arg->type.dtype != DTYPE_UNKNOWN) type.dtype = arg->type.dtype;
@@ -125,7 +125,7 @@ Status file_inputs_share(Arena *a, const World *w, FileInputs *list, bool read_o
 }
 
 Status file_inputs_read(const FileInputs *list, const World *w, const FileRun *run, RowRange rows) {
-    for (const FileTile *t = run->tiles.at; t && t < run->tiles.at + run->tiles.n; t++) {
+    EACH_ITEM(const FileTile, t, &run->tiles) {
         const FileInput *in = list->at, *end = in + list->n;
         while (in < end && !same_text(in->stored.name, t->name)) in++;
         if (in == end) return world_refuse_damaged(run->arena->cx, w, "name of an input");

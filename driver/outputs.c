@@ -156,7 +156,7 @@ static Status commit(Ctx *cx, void *writer) {
 static Status write_all(Writer *w) {
     Ctx *cx = w->arena->cx;
     TRY(world_together(cx, w->world, create_files, w));
-    for (const FileTile *t = w->tiles.at; t && t < w->tiles.at + w->tiles.n; t++)
+    EACH_ITEM(const FileTile, t, &w->tiles)
         if (first_tile_of(w, t->output) == t) TRY(write_tiles(w, t));
     TRY(world_together(cx, w->world, sync_tiles, w));
     return world_together(cx, w->world, commit, w);

@@ -48,7 +48,7 @@ Status statistics_gather(Arena *a, const World *w, const FileRun *run, int64_t e
         all[i] = t.data ? statistics_of(&t) : none;
     }
     Statistics *by_rank = NEW_ARRAY(run->arena, Statistics, w->size);
-    for (const FileTile *t = run->tiles.at; t && t < run->tiles.at + run->tiles.n; t++) {
+    EACH_ITEM(const FileTile, t, &run->tiles) {
         Statistics own = none;
         Window window = t->window;
         window.end_row = min_i64(window.end_row, end_row);

@@ -163,7 +163,7 @@ static bool run_stage(const Program *p, const Stage *stage, const Work *w, const
 static bool run_piece(const Program *p, const Work *w, Piece *pieces, int64_t begin, int64_t n,
                       char *out, bool in_place) {
     if (in_place) pieces[0].data = out;
-    for (const Stage *stage = p->stages.at; stage && stage < p->stages.at + p->stages.n; stage++) {
+    EACH_ITEM(const Stage, stage, &p->stages) {
         int t = stage->term;
         char *slot = slot_of(stage, w);
         if (t < p->n_inputs) {
@@ -342,7 +342,7 @@ static void assign_slots(Planner *x) {
     Program *p = x->program;
     int *slots = NEW_ARRAY(x->arena, int, p->result + 1);
     int *unused = NEW_ARRAY(x->arena, int, p->stages.n), n_unused = 0;
-    for (Stage *stage = p->stages.at; stage && stage < p->stages.at + p->stages.n; stage++) {
+    EACH_ITEM(Stage, stage, &p->stages) {
         stage->slot = slots[stage->term] = n_unused ? unused[--n_unused] : p->n_slots++;
         for (int i = 0; i < count_reads(p, stage); i++) {
             int read = read_by(p, stage, i);
@@ -360,7 +360,7 @@ static bool has_adjacent_rows(const Program *p, const View *v) {
 
 /* If not, pieces may be as long as rows. */
 static bool uses_slots(const Program *p) {
-    for (const Stage *stage = p->stages.at; stage && stage < p->stages.at + p->stages.n; stage++) {
+    EACH_ITEM(const Stage, stage, &p->stages) {
         int t = stage->term;
         if (t < p->n_inputs ? !has_adjacent_rows(p, &p->views[t]) : t != p->result) return true;
     }

@@ -4,8 +4,8 @@
 
 enum { BLOCK_ELEMENTS = 32 << 10 };
 
-bool job_run(const Job *job, Work work, _Atomic int64_t *next) {
-    for (; work.block < job->n_blocks; work.block = next ? (*next)++ : work.block + 1)
+bool job_run(const Job *job, Work work) {
+    for (; work.block < job->n_blocks; work.block++)
         if (!job->run(job->params, &work)) return false;
     return true;
 }

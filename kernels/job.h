@@ -31,9 +31,8 @@ typedef struct Target {
     const struct GemmTuning *tuning; /* Optional; see kernels/gemm/gemm_tuning.h. */
 } Target;
 
-/* Runs block `work.block` and those after it, and stops at the first that fails. Threads that share
- * the job take their further blocks from `*next`; one that runs it alone passes NULL. */
-bool job_run(const Job *job, Work work, _Atomic int64_t *next);
+/* Runs block `work.block` and those after it, and stops at the first that fails. */
+bool job_run(const Job *job, Work work);
 
 /* Writes work->error and returns false. */
 bool job_fail(const Work *work, const char *format, ...) __attribute__((format(printf, 2, 3)));

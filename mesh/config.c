@@ -16,7 +16,8 @@ bool costs_equal(Costs a, Costs b) {
     return true;
 }
 
-Costs costs_over(Costs given, Costs fallback) {
+/* Those that are given, and otherwise the fallback's. */
+static Costs costs_over(Costs given, Costs fallback) {
 #define FILL_IN(field)                                                                             \
     if (given.field <= 0) given.field = fallback.field;
     EACH_COST(FILL_IN)

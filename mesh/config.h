@@ -28,15 +28,13 @@ typedef struct {
 } Costs;
 
 /* The fields, which have the same names in proto/mesh.proto. */
-#define EACH_COST(X)                                                                               \
-    X(gflops)                                                                                      \
-    X(int8_gflops) X(quantised_gflops) X(memory_gbps) X(cache_gbps) X(host_latency_us)             \
-        X(host_gbps) X(network_latency_us) X(network_gbps)
+// clang-format off
+#define EACH_COST(X) \
+    X(gflops) X(int8_gflops) X(quantised_gflops) X(memory_gbps) X(cache_gbps) \
+    X(host_latency_us) X(host_gbps) X(network_latency_us) X(network_gbps)
+// clang-format on
 
 bool costs_equal(Costs a, Costs b);
-
-/* Those that are given, and otherwise the fallback's. */
-Costs costs_over(Costs given, Costs fallback);
 
 /* Where one rank runs, and what it has there. A zero stands for the default. The ranks of a domain
  * are alike. */

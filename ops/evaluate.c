@@ -82,7 +82,7 @@ static Status run_jobs(const Call *c) {
         Operand scratch = {.storage = &(Storage){.bytes = (int64_t)job->job.scratch_bytes}};
         char error[JOB_ERROR_BYTES];
         Work work = {.data = data, .scratch = address_of(c->arena, &scratch), .error = error};
-        if (!job_run(&job->job, work, NULL)) return REFUSE_NODE(c->cx, c->node, "%s", error);
+        if (!job_run(&job->job, work)) return REFUSE_NODE(c->cx, c->node, "%s", error);
     }
     return STATUS_OK;
 }

@@ -163,7 +163,7 @@ static void put_alternatives(Text *page, const Compiled *compiled, const Explana
     double slowest = rows.at[rows.n - 1].predicted_ms;
     text_put(page, "<section id=\"splits\"><h2>Other splits</h2><div class=\"wide\"><table>\n"
                    "<tr><th>--split<th class=\"n\">Fullest rank<th class=\"n\">Predicted<th>\n");
-    for (const Candidate *c = rows.at; c < rows.at + rows.n; c++) {
+    EACH_ITEM(const Candidate, c, &rows) {
         text_printf(page, "<tr%s><td class=\"type\">%s<td class=\"n\">%s<td class=\"n\">%s",
                     is_chosen(compiled, c) ? " class=\"chosen\"" : "", strategy_text(a, c->split),
                     bytes_text(a, (double)c->peak_bytes), duration_text(a, c->predicted_ms));

@@ -88,7 +88,7 @@ static void put_picture(Text *page, const TensorGroup *t) {
                     "<rect class=\"rest%s\" x=\"%d\" y=\"%d\" width=\"%.0f\" height=\"%.0f\"/>",
                     layer ? " term" : "", 3 * layer, -3 * layer, width, height);
     text_put(page, "<path class=\"c1\" d=\"");
-    for (const Stretch *r = rows.at; r < rows.at + rows.n; r++)
+    EACH_ITEM(const Stretch, r, &rows)
         for (const Stretch *c = columns.at; r->first && c < columns.at + columns.n; c++)
             if (c->first)
                 text_printf(page, "M%.1f %.1fh%.1fv%.1fH%.1fz", c->start * width, r->start * height,

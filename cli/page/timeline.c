@@ -35,7 +35,7 @@ static int find_op(const Chart *c, const Node *n) {
 static void rank_ops(Chart *c) {
     for (int i = 0; i < c->timeline->rows.n; i++) {
         const TimelineRow *row = &c->timeline->rows.at[i];
-        for (const Interval *s = row->ops.at; s && s < row->ops.at + row->ops.n; s++) {
+        EACH_ITEM(const Interval, s, &row->ops) {
             int op = find_op(c, s->node);
             if (op == c->ops.n) PUSH(c->arena, &c->ops, (OpTime){s->node->op->name});
             c->ops.at[op].ms += s->end_ms - s->start_ms;

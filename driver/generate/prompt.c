@@ -34,7 +34,8 @@ const PromptSetting prompt_settings[] = {
     {0},
 };
 
-const PromptSetting *prompt_setting(const char *name) {
+/* NULL if there is none. */
+static const PromptSetting *prompt_setting(const char *name) {
     for (const PromptSetting *s = prompt_settings; s->name; s++)
         if (same_text(s->name, name)) return s;
     return NULL;

@@ -46,9 +46,6 @@ typedef struct {
 /* Ends with a row that has no name. */
 extern const PromptSetting prompt_settings[];
 
-/* NULL if there is none. */
-const PromptSetting *prompt_setting(const char *name);
-
 /* False, and sets nothing, unless the value is as `expected`. */
 bool prompt_set(Prompt *p, const PromptSetting *s, long double value);
 long double prompt_get(const Prompt *p, const PromptSetting *s);

@@ -12,7 +12,7 @@ Status tiles_check_request(Ctx *cx, const Model *m) {
     const int n_ranks = rank_count(m->source, m->options);
     const CarryPairs state = m->options->resident.carried;
     const TileSpecs specs = m->options->resident.tiled;
-    for (const TileSpec *s = specs.at; s && s < specs.at + specs.n; s++) {
+    EACH_ITEM(const TileSpec, s, &specs) {
         if (!tiles_divide(s->parts, n_ranks))
             return FAIL(cx, STATUS_USAGE, NO_LOC,
                         "--tile %s: the number of tiles must divide that of the ranks, %d", s->name,

@@ -113,7 +113,7 @@ static Status time_round(Pair *pair, int peer, Samples *samples) {
 static Sample typical(Samples samples, int peer) {
     double latencies[MAX_PROBE_ROUNDS], bandwidths[MAX_PROBE_ROUNDS];
     int n = 0;
-    for (const Sample *s = samples.at; s && s < samples.at + samples.n; s++)
+    EACH_ITEM(const Sample, s, &samples)
         if (peer < 0 || s->peer == peer) latencies[n] = s->latency_us, bandwidths[n++] = s->gbps;
     return (Sample){peer, median_of(latencies, n), median_of(bandwidths, n)};
 }

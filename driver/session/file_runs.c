@@ -76,7 +76,7 @@ Status file_runs_begin(FileRuns *f, const Module *lowered, Executor *e, int slot
 static NamedTensors with_tiled(Arena *a, const NamedTensors *others, FileTiles tiles) {
     NamedTensor *all = NEW_ARRAY(a, NamedTensor, others->n + tiles.n);
     int n = others->n;
-    for (const FileTile *t = tiles.at; t && t < tiles.at + tiles.n; t++) {
+    EACH_ITEM(const FileTile, t, &tiles) {
         n += !all[t->output].name;
         all[t->output] = (NamedTensor){.name = t->name, .tensor.type = t->window.whole};
     }

@@ -32,7 +32,7 @@ struct State {
 };
 
 void state_forget(State *s) {
-    for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
+    EACH_ITEM(Entry, e, &s->entries) {
         dist_free(&e->kept);
         dist_free(&e->fresh);
         dist_free(&e->next);
@@ -57,7 +57,7 @@ Status state_open(Arena *a, const World *w, CarryPairs pairs, State **out) {
     TRY(router_open(a, w, &s->router));
     for (int i = 0; i < names.n; i += 2)
         PUSH(a, &s->entries, (Entry){.names = {names.at[i], names.at[i + 1]}});
-    for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
+    EACH_ITEM(Entry, e, &s->entries) {
         *map_slot_name(a, &s->by_input, e->names.input) = e;
         *map_slot_name(a, &s->by_output, e->names.output) = e;
     }
@@ -188,7 +188,7 @@ static Status arrange_pages(State *s, const LoadedProgram *program, StateRun run
         e->added = attention->in[1]->type.dims[1] / cache->dims[CACHE_BATCH];
         if (!e->is_paged) TRY(write_pages(s, program, attention, i % 2));
     }
-    for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
+    EACH_ITEM(Entry, e, &s->entries) {
         if (!e->added || e->is_paged) continue;
         const Type type = e->kept.type;
         dist_free(&e->kept);
@@ -243,7 +243,7 @@ Status state_arrange(State *s, LoadedProgram *program, StateRun run) {
         e->is_written = false;
         e->added = 0;
     }
-    for (const TileArgument *tile = tiles.at; tile && tile < tiles.at + tiles.n; tile++) {
+    EACH_ITEM(const TileArgument, tile, &tiles) {
         Entry *e = map_get_name(tile->is_output ? &s->by_output : &s->by_input, tile->name);
         if (!e) continue;
         DistTensor wanted;
@@ -254,7 +254,7 @@ Status state_arrange(State *s, LoadedProgram *program, StateRun run) {
     }
     s->hidden.n = 0;
     if (program->paged.n) TRY(arrange_pages(s, program, run));
-    for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
+    EACH_ITEM(Entry, e, &s->entries) {
         if (!e->is_written) dist_free(&e->next);
         if (e->start.must_change && !(e->is_written && type_elements(&e->next.type)))
             return REFUSE(s->arena->cx, FILE_LOC(lowered->path),
@@ -267,7 +267,7 @@ Status state_arrange(State *s, LoadedProgram *program, StateRun run) {
 
 bool state_is_steady(State *s, const LoadedProgram *program) {
     const TileArguments tiles = program->tiles;
-    for (const TileArgument *tile = tiles.at; tile && tile < tiles.at + tiles.n; tile++) {
+    EACH_ITEM(const TileArgument, tile, &tiles) {
         const Entry *e = map_get_name(tile->is_output ? &s->by_output : &s->by_input, tile->name);
         DistTensor wanted;
         if (e && (e->is_paged || describe(s, program->compiled.lowered, tile->value, &wanted) ||
@@ -279,7 +279,7 @@ bool state_is_steady(State *s, const LoadedProgram *program) {
 
 void state_advance(State *s) {
     s->grown_to = 0;
-    for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
+    EACH_ITEM(Entry, e, &s->entries) {
         if (e->start.kind != START_AS_KEPT) swap(&e->kept, &e->fresh), e->is_paged = false;
         dist_free(&e->fresh);
         Type before = e->kept.type, *after = &e->kept.type;
@@ -294,7 +294,7 @@ void state_advance(State *s) {
 Status state_gather(State *s, Arena *a, NamedTensors *out) {
     const World *w = s->router.world;
     *out = (NamedTensors){0};
-    for (Entry *e = s->entries.at; e && e < s->entries.at + s->entries.n; e++) {
+    EACH_ITEM(Entry, e, &s->entries) {
         TRY(leave_pages(s, e));
         if (!e->kept.layout.mesh) continue;
         NamedTensor whole = {e->names.output};

@@ -93,7 +93,7 @@ static Status check_target(Trainer *t, const Model *model, SavedModel *saved) {
         if (own[i]) PUSH(t->arena, &needed, own[i]);
     for (int i = 0; i < model->options->then.n; i++)
         PUSH(t->arena, &needed, model->options->then.at[i]);
-    for (SavedModel *other = t->saved.at; other < t->saved.at + t->saved.n; other++) {
+    EACH_ITEM(SavedModel, other, &t->saved) {
         if (other == saved) continue;
         if (same_text(other->to, saved->to))
             return FAIL(t->cx, STATUS_USAGE, NO_LOC,
@@ -165,12 +165,12 @@ Status trainer_adapt(Trainer *t, Model *model, NamedTensors *inputs) {
     TRY(dataset_override_defaults(t->brief, model->source, o->data));
     arena_reset(t->brief);
     NamedTensors savable = {0};
-    for (const SavedModel *file = t->saved.at; file < t->saved.at + t->saved.n; file++)
+    EACH_ITEM(const SavedModel, file, &t->saved)
         for (int i = 0; i < file->from.initializers.n; i++)
             PUSH(t->brief, &savable, file->from.initializers.at[i]);
     TRY(choose_trainable(model->source, savable, o->train, o->freeze, &t->parameters));
     StringVec trained = model->options->grad;
-    for (const Parameter *p = t->parameters.at; p && p < t->parameters.at + t->parameters.n; p++)
+    EACH_ITEM(const Parameter, p, &t->parameters)
         if (!p->why_left_out) PUSH(t->arena, &trained, p->name);
     TRY(hash_untrained(model->source, trained, &t->state.checkpoint.untrained));
     t->eval_model = *model;
@@ -283,7 +283,7 @@ static Status begin(Ctx *cx, Trainer *t) {
         ctx_notice(cx, "resuming after step %" PRId64, t->step);
     else if (t->options->resume)
         ctx_notice(cx, "%s holds no checkpoint yet; starting anew", t->options->checkpoint);
-    for (Parameter *p = t->parameters.at; p && p < t->parameters.at + t->parameters.n; p++) {
+    EACH_ITEM(Parameter, p, &t->parameters) {
         const Weight *w = weights_find(t->train.weights, p->name);
         if (!p->why_left_out && !(w && w->has_gradient))
             p->why_left_out = "the loss has no gradient by it";

@@ -11,7 +11,7 @@ void training_state_list(Arena *a, TrainingState *s, Weights *weights, Optimiser
     s->brief = arena_child(a);
     s->weights = weights;
     s->n_parts = state_parts(optimiser);
-    for (const Weight *w = weights->all.at; w && w < weights->all.at + weights->all.n; w++) {
+    EACH_ITEM(const Weight, w, &weights->all) {
         if (!w->has_gradient) continue;
         PUSH(a, &s->trained, w);
         for (int part = 0; part < s->n_parts && part < COUNT_OF(parts); part++)

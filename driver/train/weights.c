@@ -28,7 +28,7 @@ Status weights_new(Arena *a, const Router *router, const Module *lowered, const 
     Weights *w = *out = NEW(a, Weights);
     *w = (Weights){router, executor};
     list_variables(a, lowered, w);
-    for (Weight *x = w->all.at; x && x < w->all.at + w->all.n; x++) {
+    EACH_ITEM(Weight, x, &w->all) {
         TRY(dist_like(a, lowered, x->value, &x->parts[0]));
         if (x->own) x->parts[0].data = executor_address(executor, x->own->value);
         if (!x->has_gradient) continue;
@@ -97,7 +97,7 @@ void weights_update(const Weights *w, const Update *update, int threads) {
 }
 
 Status weights_copy(const Weights *from, const Weights *to) {
-    for (const Weight *x = from->all.at; x && x < from->all.at + from->all.n; x++) {
+    EACH_ITEM(const Weight, x, &from->all) {
         const Weight *same = weights_find(to, x->name);
         if (same) TRY(dist_redistribute(from->router, &x->parts[0], &same->parts[0]));
     }

@@ -53,7 +53,7 @@ static Status pack_weights(Arena *a, Trial *t) {
     t->n_copies = min_i64(MAX_COPIES, ceil_div(COLD_BYTES, type_bytes(&packed)));
     TRY(allocate(a, p, t->n_copies * t->packed_floats, &t->packed));
     for (int64_t i = 0; i < t->n_copies; i++)
-        job_run(&job, (Work){.data = (void *[]){t->b, t->packed + i * t->packed_floats}}, NULL);
+        job_run(&job, (Work){.data = (void *[]){t->b, t->packed + i * t->packed_floats}});
     g->b_packed = true;
     g->batch_strides[GEMM_B][0] = packed.dims[1];
     return STATUS_OK;

@@ -58,7 +58,7 @@ Status launch_rank_per_domain(Arena *a, double peer_timeout, Launch *launch) {
     IntVec counts = {0};
     Map seen = {0}; /* A mapping in Open MPI's settings may start more than one rank on a host. */
     int64_t n_ranks = 0;
-    for (Answer *answer = answers.at; answer < answers.at + answers.n; answer++) {
+    EACH_ITEM(Answer, answer, &answers) {
         void **first = map_slot_name(a, &seen, answer->host);
         if (*first) continue;
         *first = answer;

@@ -295,7 +295,7 @@ static Outcome send_to(Devices *d, Visit *v, const DeviceOp *op, const DeviceOpe
 
 static void send_to_self(const Devices *d, const DeviceOp *op, const DeviceOperands *at) {
     void *data[] = {address_in(d, &op->from, at->from), address_in(d, &op->to, at->to)};
-    job_run(&op->copy, (Work){.data = data}, NULL);
+    job_run(&op->copy, (Work){.data = data});
     *semaphore_in(d, &op->semaphore, at->semaphore) += at->amount;
     if (op->sent.base) *semaphore_in(d, &op->sent, at->sent) += at->amount;
 }

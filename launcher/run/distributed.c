@@ -79,7 +79,7 @@ static void add_box(void *transfer, int peer, const Box *box) {
         Job copy = copy_job(a, &from, &view);
         void *data[] = {t->data[SIDE_SOURCE] + from.offset * size,
                         t->data[SIDE_TARGET] + view.offset * size};
-        job_run(&copy, (Work){.data = data}, NULL);
+        job_run(&copy, (Work){.data = data});
     }
 }
 

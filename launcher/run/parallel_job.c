@@ -18,7 +18,7 @@ int64_t take_block(Stretch *stretches, int threads, int thread, int64_t before, 
 
 bool job_run_parallel(const Job *job, Work work, int threads, size_t scratch_stride) {
     const int64_t count = job->n_blocks;
-    if (threads == 1 || count <= 1) return job_run(job, work, NULL);
+    if (threads == 1 || count <= 1) return job_run(job, work);
     Stretch stretches[MAX_THREADS];
     const bool shares = count > threads;
     if (shares) memset(stretches, 0, (size_t)threads * sizeof *stretches);

@@ -162,7 +162,7 @@ static Extents extents_of(const Piece *piece, DType dtype) {
 
 static void copy(Walk *w, const View *from_view, void *from, const View *to_view, void *to) {
     Job job = copy_job(w->brief, from_view, to_view);
-    job_run(&job, (Work){.data = (void *[]){from, to}}, NULL);
+    job_run(&job, (Work){.data = (void *[]){from, to}});
 }
 
 /* ---- Reading */

@@ -58,7 +58,7 @@ static Value *tabulate(Tracer *t, const Field *f, Affine row) {
     Builder *b = &t->builder;
     Value *table = NULL;
     trace_require(t, f->pieces.n > 0, NO_BIAS);
-    for (const Piece *piece = f->pieces.at; piece < f->pieces.at + f->pieces.n; piece++) {
+    EACH_ITEM(const Piece, piece, &f->pieces) {
         Value *own = dtype_is_float(f->dtype) ? build_scalar(b, f->dtype, piece->number)
                      : affine_is_constant(piece->value)
                          ? build_int_scalar(b, f->dtype, piece->value.constant)

@@ -72,7 +72,8 @@ CostModel cost_model_of(const CostModel *model, int device) {
     return alike;
 }
 
-double device_speed(const CostModel *model, int device) {
+/* Of all its threads: GFLOP/s of products. */
+static double device_speed(const CostModel *model, int device) {
     return device_costs(model, device).gflops * device_threads(model, device);
 }
 

@@ -24,8 +24,7 @@ CostModel cost_model_of(const CostModel *model, int device);
 int host_of(const CostModel *model, int device);
 Costs device_costs(const CostModel *model, int device);
 
-/* Of all its threads: GFLOP/s of products, and gigabytes a second from memory. */
-double device_speed(const CostModel *model, int device);
+/* Of all its threads: gigabytes a second from memory. */
 double device_bandwidth(const CostModel *model, int device);
 
 /* What an op costs one thread of its slowest device: that device's tile, at its speed. */

@@ -131,7 +131,7 @@ Status fit_memory(const Lowering *typed, MemoryMeter *meter, Candidates list, Ca
     for (int round = 0; round < n_rounds && best->excess_bytes > 0; round++) {
         const bool cuts = round % n_cuts, is_equal = round >= n_cuts;
         const Candidates copy = {COPY_ARRAY(a, Candidate, list.at, list.n), list.n};
-        for (Candidate *c = copy.at; c < copy.at + copy.n; c++) {
+        EACH_ITEM(Candidate, c, &copy) {
             if (cuts) c->microbatches = MICROBATCHES_TO_SAVE_MEMORY;
             if (is_equal) c->shares = equal;
         }

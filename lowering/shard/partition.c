@@ -16,7 +16,7 @@ bool is_floating(const Partitioner *p, const Value *v) {
     return v->id < p->n_known && p->floating[v->id];
 }
 
-ValueVec *versions_of(Partitioner *p, const Value *v) {
+static ValueVec *versions_of(Partitioner *p, const Value *v) {
     void **slot = map_slot(p->scratch, &p->versions, &v->id, sizeof v->id);
     if (!*slot) *slot = NEW(p->scratch, ValueVec);
     return *slot;

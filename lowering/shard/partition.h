@@ -23,7 +23,6 @@ typedef struct {
 } Partitioner;
 
 bool is_floating(const Partitioner *p, const Value *v);
-ValueVec *versions_of(Partitioner *p, const Value *v);
 
 /* In the region of `v`, just before what needs it. */
 Site site_for(const Partitioner *p, const Value *v);

@@ -180,7 +180,7 @@ typedef struct {
 static bool add_best_seed(Sweep *s, Seeds all, Seeds *chosen, Outcome *outcome) {
     const int reaching_before = outcome->n_reaching, n_before = chosen->n;
     const Seed *best = NULL;
-    for (const Seed *seed = all.at; seed && seed < all.at + all.n; seed++) {
+    EACH_ITEM(const Seed, seed, &all) {
         if (is_chosen(*chosen, seed->input)) continue;
         PUSH(s->rule.arena, chosen, *seed);
         double gain = sweep(s, *chosen);

@@ -1,7 +1,7 @@
 #include "ops/quant/block_onnx.h"
 
+#include "ops/quant/bytes.h"
 #include "ops/quant/codes.h"
-#include "ops/quant/quantize.h"
 
 enum { LEAST_BLOCK = 16, STORED_FLOATS = FLOAT_TYPES & ~DTYPE_BIT(DTYPE_F64) };
 

@@ -1,8 +1,7 @@
 /* Linear quantisation, to and from floats. */
-#include "ops/quant/quantize.h"
-
 #include "ops/half.h"
 #include "ops/quant/block_onnx.h"
+#include "ops/quant/bytes.h"
 #include "ops/quant/codes.h"
 #include "ops/registry.h"
 
@@ -53,7 +52,8 @@ static Status chosen_dtype(Ctx *cx, const Node *n, const char *attr, DTypeSet al
 }
 
 /* Rounds before the zero point is added: an odd one would turn the ties the other way. */
-Value *build_quantized(Builder *b, Value *steps, Value *zero, DType to) {
+/* A number of steps, rounded, plus the optional zero point, saturated to `to`. */
+static Value *build_quantized(Builder *b, Value *steps, Value *zero, DType to) {
     if (zero) steps = build2(b, &op_Add, build1(b, &op_Round, steps), zero);
     return dtype_is_coded(to) ? build_encoded(b, steps, to, true) : build_round_to(b, steps, to);
 }

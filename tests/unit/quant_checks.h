@@ -28,7 +28,7 @@ static inline void *garbage(Arena *a, int64_t bytes) {
 
 static inline bool try_job(Arena *a, Job job, void *const *operands, char *error) {
     void *scratch = garbage(a, (int64_t)job.scratch_bytes);
-    return job_run(&job, (Work){.data = operands, .scratch = scratch, .error = error}, NULL);
+    return job_run(&job, (Work){.data = operands, .scratch = scratch, .error = error});
 }
 
 static inline void run_job(Arena *a, Job job, void *const *operands) {

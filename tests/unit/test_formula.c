@@ -150,7 +150,7 @@ static void check_formula(Arena *a, const Type *shape, uint64_t *seed) {
     }
     Job job = formula_job(&f, n_terms - 1, views, &views[n_inputs]);
     Work work = {.data = data, .scratch = arena_try_bulk(a, job.scratch_bytes)};
-    assert_true(job_run(&job, work, NULL));
+    assert_true(job_run(&job, work));
     for (int64_t i = 0; i < out->length; i++)
         assert_same(element_as_double(t, out->data, i), expected[i]);
 }

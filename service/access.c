@@ -1,3 +1,5 @@
+/* python/meshc/_text/access.py has the same rules, and those of listener.c, for `--api openai`.
+ * FROM_PAGES and OWN_HOSTS in tests/python/support/services.py test both services. */
 #include "service/access.h"
 
 #include "base/text.h"

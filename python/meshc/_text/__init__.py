@@ -2,8 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 from .._errors import UsageError
+
+
+def may_be_hub_name(model: str) -> bool:
+    """A name whose first part is a folder here is a path, even if it is mistyped."""
+    first, slash, _ = model.partition("/")
+    return bool(slash) and not Path(first).exists()
 
 
 @contextlib.contextmanager

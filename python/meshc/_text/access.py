@@ -1,4 +1,7 @@
-"""Who may reach the service. The rules are those of service/access.c and service/listener.c."""
+"""Who may reach the service. The rules are those of service/access.c and service/listener.c.
+
+FROM_PAGES and OWN_HOSTS in tests/python/support/services.py test both services.
+"""
 
 import errno
 import hmac

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _generator
 from .._errors import UsageError
-from . import needing_extra
+from . import may_be_hub_name, needing_extra
 from .reply import TextStream
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def _is_text(prompt: object) -> bool:
 
 
 def _find(model: str | os.PathLike[str]) -> Path:
-    if not isinstance(model, str) or Path(model.partition("/")[0]).exists() or "/" not in model:
+    if not isinstance(model, str) or not may_be_hub_name(model):
         return Path(model)
     with needing_extra():
         from .hub import find_model

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from .._errors import RefusedError
+from . import may_be_hub_name
 from .folder import read_json, reading_settings, states_decoder
 
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.(gguf|onnx)))?")
@@ -85,10 +86,10 @@ def _download(repository: _Repository, file: str | None) -> Path:
 
 
 def is_hub_name(model: str) -> bool:
-    """A name whose first part is a folder here is a mistyped path, and so is FOLDER/FILE.gguf."""
+    """FOLDER/FILE.gguf is a path, even if there is no such folder."""
     if model.count("/") == 1 and model.endswith((".gguf", ".onnx", ".plan")):
         return False
-    return bool(_NAME.fullmatch(model)) and not Path(model.partition("/")[0]).exists()
+    return bool(_NAME.fullmatch(model)) and may_be_hub_name(model)
 
 
 def find_model(model: str) -> Path:

@@ -18,7 +18,9 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype, tri
 from harness import Graph, assert_close, error_of, meshc, reference, wait_until
 from models import normal
 from services import (
+    FROM_PAGES,
     LOOKUP,
+    OWN_HOSTS,
     TABLE,
     arrays_of,
     infer,
@@ -310,24 +312,13 @@ def test_a_raw_binary_request(inputs, n_bytes, answer):
         assert reply.body[length:] == (-x).tobytes()
 
 
-FROM_PAGES = [
-    {"Host": "example.org"},
-    {"Host": "localhost.example.org:8000"},
-    {"Host": "127.0.0.1:80@example.org"},
-    {"Origin": "https://example.org"},
-    {"Origin": "http://localhost:1"},
-    {"Origin": "null"},
-    {"Sec-Fetch-Site": "cross-site"},
-]
-
-
 def test_a_web_page_reaches_no_route(lookup):
     for headers in FROM_PAGES:
         for path in "/v2/health/live", "/v2", "/v2/models/program", "/metrics", "/nothing":
             assert "web page" in lookup.get(path, headers).error(403)
         assert lookup.post(at(), headers).error(403)
         assert lookup.call("POST", "/v1/lower", LOOKUP, headers).error(403)
-    for host in "LocalHost", "localhost:9000", "[::1]:1":
+    for host in OWN_HOSTS:
         assert lookup.post(at(), {"Host": host, "Origin": f"http://{host}"}).data == [10, 20.5]
 
 

@@ -27,6 +27,19 @@ func @main(%at: i64[n]) {
 """
 TABLE = np.float32([10, 20.5, 30])
 
+# Without a token, both service/access.c and python/meshc/_text/access.py refuse these headers,
+# and let in these values of Host.
+FROM_PAGES = [
+    {"Host": "example.org"},
+    {"Host": "localhost.example.org:8000"},
+    {"Host": "127.0.0.1:80@example.org"},
+    {"Origin": "https://example.org"},
+    {"Origin": "http://localhost:1"},
+    {"Origin": "null"},
+    {"Sec-Fetch-Site": "cross-site"},
+]
+OWN_HOSTS = ["LocalHost", "localhost:9000", "[::1]:1"]
+
 
 def status_of(pid):
     """The fields of /proc/PID/stat from the state on; none if the process is gone."""

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from harness import DEADLINE, error_of, meshc, wait_until
-from services import reply_on, serving
+from services import FROM_PAGES, OWN_HOSTS, reply_on, serving
 from texts import ChatModel, SmallEncoder, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -132,8 +132,10 @@ def test_other_bad_requests_and_web_pages(service):
         assert service.call("POST", CHAT, body).code == 400
     assert service.call("POST", "/v1/embeddings", {"input": "a"}).code == 400
     assert service.get("/v1/images").json["error"]["type"] == "invalid_request_error"
-    for header in {"Host": "evil.example"}, {"Origin": "http://evil.example"}:
-        assert service.get("/v1/models", header).code == 403
+    for headers in FROM_PAGES:
+        assert service.get("/v1/models", headers).code == 403
+    for host in OWN_HOSTS:
+        assert service.get("/v1/models", {"Host": host, "Origin": f"http://{host}"}).code == 200
 
 
 def test_clients_that_leave_free_their_pages_and_disturb_no_other(service, small):

@@ -4,7 +4,7 @@
  * next connects the operands and reads the subgraphs. */
 #include "formats/onnx/onnx.h"
 
-#include "formats/onnx/onnx_importer.h"
+#include "formats/onnx/onnx_scope.h"
 #include "formats/protobuf/wire.h"
 #include "formats/sniff.h"
 #include "ir/verify.h"
@@ -12,30 +12,6 @@
 
 /* Before this IR version every initializer had to be listed as an input. */
 enum { IR_VERSION_WITH_DEFAULTS = 4 };
-
-/* Functions that call each other can stand for exponentially many nodes. */
-enum { MAX_INLINED_BYTES = 512 << 20, NODE_BYTES = 1024, OPERAND_BYTES = 256 };
-
-typedef struct Scope Scope;
-
-/* What a name stands for: a value, or the actual argument of the call that is being inlined. */
-typedef struct {
-    Value *value;
-    Origin *weight; /* Set for an initializer. */
-    const Scope *caller;
-    const char *argument;
-} Binding;
-
-/* One graph, or one inlined call. */
-struct Scope {
-    const Scope *outer; /* Whose names a subgraph sees. */
-    Map bindings;
-    Map attributes;     /* Of the call, or else the function's defaults. */
-    const Scope *call;  /* The innermost inlined call, which may be this scope; else NULL. */
-    const char *prefix; /* Makes the names in an inlined function unique. */
-    const Onnx__Node *annotated_call; /* The innermost one; may be NULL. */
-    int opset, depth;
-};
 
 /* A node that is declared, but not yet connected. */
 typedef struct {
@@ -51,149 +27,6 @@ typedef struct {
     Region *region;
     VEC(Pending) pending;
 } GraphReader;
-
-static const char *keep_name(const Importer *im, const Scope *scope, const char *name) {
-    Arena *a = im->module->arena;
-    return *scope->prefix ? arena_printf(a, "%s%s", scope->prefix, name) : arena_strdup(a, name);
-}
-
-static Status spend(Importer *im, const Scope *scope, size_t bytes) {
-    if (scope->call) im->inlined_bytes += (int64_t)bytes;
-    if (im->inlined_bytes <= MAX_INLINED_BYTES && im->module->n_nodes < MAX_NODES) return STATUS_OK;
-    return REFUSE(im->cx, FILE_LOC(im->module->path),
-                  "is too large: the limits are %d nodes, and %s of inlined functions", MAX_NODES,
-                  bytes_text(im->scratch, MAX_INLINED_BYTES));
-}
-
-static Status spend_on_names(Importer *im, const Scope *scope, char *const *names, size_t n) {
-    size_t bytes = n * (OPERAND_BYTES + strlen(scope->prefix));
-    for (size_t i = 0; i < n; i++) bytes += strlen(names[i]);
-    return spend(im, scope, bytes);
-}
-
-static Status bind_name(const Importer *im, Scope *scope, Loc loc, const char *name, Binding b) {
-    void **slot = map_slot_name(im->scratch, &scope->bindings, name);
-    if (*slot) return REFUSE(im->cx, loc, "the value \"%s\" is defined twice", name);
-    *slot = COPY_ARRAY(im->scratch, Binding, &b, 1);
-    return STATUS_OK;
-}
-
-/* Gives a binding with no value for an omitted input. */
-static Status look_up(const Importer *im, const Scope *scope, Loc loc, const char *name,
-                      Binding *out) {
-    *out = (Binding){.caller = scope, .argument = name};
-    while (!out->value && *out->argument) {
-        const Binding *found = NULL;
-        for (const Scope *s = out->caller; s && !found; s = s->outer)
-            found = map_get_name(&s->bindings, out->argument);
-        if (!found)
-            return REFUSE(im->cx, loc, "\"%s\" is no input, initializer or output of a node",
-                          out->argument);
-        *out = *found;
-    }
-    return STATUS_OK;
-}
-
-static Status check_depth(const Importer *im, const Scope *scope, Loc loc) {
-    if (scope->depth < MAX_NESTING) return STATUS_OK;
-    return REFUSE(im->cx, loc,
-                  "subgraphs and functions are nested deeper than the limit of %d, or a function "
-                  "calls itself",
-                  MAX_NESTING);
-}
-
-/* Attributes */
-
-/* The attribute that holds the value; NULL if it refers to one that the caller left out. */
-static const Onnx__Attribute *resolve_attribute(const Scope *scope, const Onnx__Attribute *a) {
-    if (!*a->reference) return a;
-    return scope->call ? map_get_name(&scope->call->attributes, a->reference) : NULL;
-}
-
-/* Old writers state no kind. An empty value then has the kind that the op wants. */
-static int attribute_kind(const Onnx__Attribute *a, bool wants_string) {
-    if (a->kind != ONNX__ATTRIBUTE__KIND__UNSTATED) return a->kind;
-    return a->has_f                                ? ONNX__ATTRIBUTE__KIND__FLOAT
-           : a->has_i                              ? ONNX__ATTRIBUTE__KIND__INT
-           : a->tensor                             ? ONNX__ATTRIBUTE__KIND__TENSOR
-           : a->graph                              ? ONNX__ATTRIBUTE__KIND__GRAPH
-           : a->n_floats                           ? ONNX__ATTRIBUTE__KIND__FLOATS
-           : a->n_strings                          ? ONNX__ATTRIBUTE__KIND__STRINGS
-           : *a->s || (wants_string && !a->n_ints) ? ONNX__ATTRIBUTE__KIND__STRING
-                                                   : ONNX__ATTRIBUTE__KIND__INTS;
-}
-
-static Status read_tensor(Importer *im, const Scope *scope, Loc loc, const Onnx__Tensor *proto,
-                          Tensor **out) {
-    *out = NEW(im->module->arena, Tensor);
-    TRY(onnx_weight(&im->folder, im->file, loc, proto, *out));
-    return spend(im, scope, NODE_BYTES + ((*out)->data ? (size_t)type_bytes(&(*out)->type) : 0));
-}
-
-/* A list is left in the scratch arena, since node_new copies it. */
-static Status read_attribute(Importer *im, const Scope *scope, Loc loc, const OpDef *op,
-                             const char *name, const Onnx__Attribute *a, Attr *out) {
-    Arena *arena = im->module->arena;
-    TRY(spend(im, scope, strlen(name) + strlen(a->s) + 16 * (a->n_ints + a->n_floats + 8)));
-    TRY(spend_on_names(im, scope, a->strings, a->n_strings));
-    name = arena_strdup(arena, name);
-    switch (attribute_kind(a, op_attr_kind(op, name) == ATTR_STRING)) {
-    case ONNX__ATTRIBUTE__KIND__INT: *out = INT_ATTR(name, a->i); return STATUS_OK;
-    case ONNX__ATTRIBUTE__KIND__FLOAT: *out = FLOAT_ATTR(name, a->f); return STATUS_OK;
-    case ONNX__ATTRIBUTE__KIND__INTS:
-        *out = INTS_ATTR(name, a->ints, (int)a->n_ints);
-        return STATUS_OK;
-    case ONNX__ATTRIBUTE__KIND__STRING:
-        *out = STRING_ATTR(name, arena_strdup(arena, a->s));
-        return STATUS_OK;
-    case ONNX__ATTRIBUTE__KIND__FLOATS: {
-        double *floats = NEW_ARRAY(im->scratch, double, a->n_floats);
-        for (size_t i = 0; i < a->n_floats; i++) floats[i] = a->floats[i];
-        *out = FLOATS_ATTR(name, floats, (int)a->n_floats);
-        return STATUS_OK;
-    }
-    case ONNX__ATTRIBUTE__KIND__STRINGS: {
-        const char **strings = NEW_ARRAY(im->scratch, const char *, a->n_strings);
-        for (size_t i = 0; i < a->n_strings; i++) strings[i] = arena_strdup(arena, a->strings[i]);
-        *out = STRINGS_ATTR(name, strings, (int)a->n_strings);
-        return STATUS_OK;
-    }
-    case ONNX__ATTRIBUTE__KIND__TENSOR: {
-        Tensor *tensor = NULL;
-        if (!a->tensor) return REFUSE(im->cx, loc, "the attribute \"%s\" has no tensor", name);
-        TRY(read_tensor(im, scope, loc, a->tensor, &tensor));
-        *out = TENSOR_ATTR(name, tensor);
-        return STATUS_OK;
-    }
-    default:
-        return REFUSE(im->cx, loc, "the attribute \"%s\" is of a kind that is not supported here",
-                      name);
-    }
-}
-
-/* Which of the op's regions a graph attribute is; -1 if none. */
-static int region_index(const OpDef *op, const Onnx__Attribute *a) {
-    static const char *const names[][2] = {{"body"}, {"then_branch", "else_branch"}};
-    if (!a->graph || op->n_regions > COUNT_OF(names)) return -1;
-    for (int i = 0; i < op->n_regions; i++)
-        if (same_text(names[op->n_regions - 1][i], a->name)) return i;
-    return -1;
-}
-
-static Status read_attributes(Importer *im, const Scope *scope, Loc loc, const OpDef *op,
-                              const Onnx__Node *proto, Attrs *out) {
-    Attr *attrs = NEW_ARRAY(im->scratch, Attr, proto->n_attributes);
-    *out = (Attrs){attrs, 0};
-    for (size_t i = 0; i < proto->n_attributes; i++) {
-        const Onnx__Attribute *written = proto->attributes[i];
-        const Onnx__Attribute *a = resolve_attribute(scope, written);
-        /* Nothing needs the type of the value that an empty optional lacks. */
-        if (op == &op_Optional && same_text(written->name, "type")) continue;
-        if (a && region_index(op, written) < 0)
-            TRY(read_attribute(im, scope, loc, op, written->name, a, &attrs[out->n++]));
-    }
-    return STATUS_OK;
-}
 
 /* Declaring */
 
@@ -232,7 +65,7 @@ static Status declare_op(GraphReader *g, Scope *scope, Loc loc, const OpDef *op,
     Importer *im = g->im;
     Module *m = im->module;
     Attrs attrs;
-    TRY(read_attributes(im, scope, loc, op, proto, &attrs));
+    TRY(onnx_read_attributes(im, scope, loc, op, proto, &attrs));
     /* Where results are variadic, as Split's are, an unnamed one still counts. */
     int n_out = op->max_out == VARIADIC ? (int)proto->n_outputs
                                         : without_trailing_blanks(proto->outputs, proto->n_outputs);
@@ -245,8 +78,8 @@ static Status declare_op(GraphReader *g, Scope *scope, Loc loc, const OpDef *op,
     node_insert(g->region, NULL, node);
     for (int i = 0; i < n_out; i++) {
         if (!*proto->outputs[i]) continue;
-        node->out[i]->name = keep_name(im, scope, proto->outputs[i]);
-        TRY(bind_name(im, scope, loc, proto->outputs[i], (Binding){.value = node->out[i]}));
+        node->out[i]->name = scope_keep_name(im, scope, proto->outputs[i]);
+        TRY(scope_bind_name(im, scope, loc, proto->outputs[i], (Binding){.value = node->out[i]}));
     }
     bool has_scope_name = onnx_alias_scope(m, origin, proto);
     PUSH(im->scratch, &g->pending, (Pending){node, origin, proto, scope, has_scope_name});
@@ -257,7 +90,7 @@ static Status declare_op(GraphReader *g, Scope *scope, Loc loc, const OpDef *op,
 
 static Status enter_call(Importer *im, const Scope *caller, Loc loc, const Onnx__Function *f,
                          const Onnx__Node *proto, Scope *callee) {
-    TRY(check_depth(im, caller, loc));
+    TRY(scope_check_depth(im, caller, loc));
     if (proto->n_inputs > f->n_inputs || proto->n_outputs > f->n_outputs)
         return REFUSE(im->cx, loc, "has more inputs or outputs than its function's %zu and %zu",
                       f->n_inputs, f->n_outputs);
@@ -266,18 +99,18 @@ static Status enter_call(Importer *im, const Scope *caller, Loc loc, const Onnx_
                       .annotated_call = proto->n_placements ? proto : caller->annotated_call,
                       .opset = onnx_opset(f->opsets, f->n_opsets, im->module->opset),
                       .depth = caller->depth + 1};
-    TRY(spend_on_names(im, callee, f->inputs, f->n_inputs));
+    TRY(scope_spend_on_names(im, callee, f->inputs, f->n_inputs));
     for (size_t i = 0; i < f->n_inputs; i++) {
         const char *argument = i < proto->n_inputs ? proto->inputs[i] : "";
-        TRY(bind_name(im, callee, loc, f->inputs[i],
-                      (Binding){.caller = caller, .argument = argument}));
+        TRY(scope_bind_name(im, callee, loc, f->inputs[i],
+                            (Binding){.caller = caller, .argument = argument}));
     }
     for (size_t i = 0; i < f->n_defaults + proto->n_attributes; i++) {
         bool given = i >= f->n_defaults;
         const Onnx__Attribute *written =
             given ? proto->attributes[i - f->n_defaults] : f->defaults[i];
-        const Onnx__Attribute *a = given ? resolve_attribute(caller, written) : written;
-        TRY(spend_on_names(im, callee, &written->name, 1));
+        const Onnx__Attribute *a = given ? onnx_resolve_attribute(caller, written) : written;
+        TRY(scope_spend_on_names(im, callee, &written->name, 1));
         if (a) *map_slot_name(im->scratch, &callee->attributes, written->name) = (void *)a;
     }
     return STATUS_OK;
@@ -307,8 +140,8 @@ static Status declare_call(GraphReader *g, Scope *scope, Loc loc, const Onnx__No
         if (!result)
             return REFUSE(im->cx, loc, "its function never computes \"%s\"", f->outputs[i]);
         if (result->value) {
-            result->value->name = keep_name(im, scope, proto->outputs[i]);
-            TRY(bind_name(im, scope, loc, proto->outputs[i], *result));
+            result->value->name = scope_keep_name(im, scope, proto->outputs[i]);
+            TRY(scope_bind_name(im, scope, loc, proto->outputs[i], *result));
         } else {
             TRY(declare_copy(g, scope, loc, result->argument, proto->outputs[i]));
         }
@@ -320,15 +153,15 @@ static Status declare_nodes(GraphReader *g, Scope *scope, Onnx__Node *const *nod
     Importer *im = g->im;
     for (size_t i = 0; i < n; i++) {
         const Onnx__Node *proto = nodes[i];
-        TRY(spend(im, scope, NODE_BYTES + OPERAND_BYTES * proto->n_metadata));
-        TRY(spend_on_names(im, scope, (char *[]){proto->name, proto->op_type}, 2));
-        TRY(spend_on_names(im, scope, proto->inputs, proto->n_inputs));
-        TRY(spend_on_names(im, scope, proto->outputs, proto->n_outputs));
+        TRY(scope_spend(im, scope, NODE_BYTES + OPERAND_BYTES * proto->n_metadata));
+        TRY(scope_spend_on_names(im, scope, (char *[]){proto->name, proto->op_type}, 2));
+        TRY(scope_spend_on_names(im, scope, proto->inputs, proto->n_inputs));
+        TRY(scope_spend_on_names(im, scope, proto->outputs, proto->n_outputs));
         const OpDef *op = onnx_find_op(im, proto);
         const char *name =
             *proto->name ? proto->name : arena_printf(im->scratch, "%s_%zu", proto->op_type, i);
         Loc loc = {.file = im->module->path,
-                   .node = keep_name(im, scope, name),
+                   .node = scope_keep_name(im, scope, name),
                    .op = op ? op->name : arena_strdup(im->module->arena, proto->op_type)};
         TRY(op ? declare_op(g, scope, loc, op, proto) : declare_call(g, scope, loc, proto));
     }
@@ -367,12 +200,13 @@ static Status declare_inputs(GraphReader *g, Scope *scope, const Onnx__Graph *gr
         if (!*info->name && !g->region->owner)
             return REFUSE(im->cx, FILE_LOC(im->module->path), "input %zu has no name", i);
         Type type;
-        TRY(spend_on_names(im, scope, &info->name, 1));
+        TRY(scope_spend_on_names(im, scope, &info->name, 1));
         TRY(read_type(im, info, !g->region->owner, &type));
-        Value *arg = region_add_arg(im->module, g->region, &type, keep_name(im, scope, info->name));
+        Value *arg =
+            region_add_arg(im->module, g->region, &type, scope_keep_name(im, scope, info->name));
         if (*info->name)
-            TRY(bind_name(im, scope, FILE_LOC(im->module->path), info->name,
-                          (Binding){.value = arg}));
+            TRY(scope_bind_name(im, scope, FILE_LOC(im->module->path), info->name,
+                                (Binding){.value = arg}));
     }
     return STATUS_OK;
 }
@@ -386,9 +220,9 @@ static Status declare_initializer(GraphReader *g, Scope *scope, const Onnx__Tens
     Importer *im = g->im;
     Module *m = im->module;
     Tensor *tensor = NULL;
-    TRY(spend_on_names(im, scope, &proto->name, 1));
-    TRY(read_tensor(im, scope, FILE_LOC(m->path), proto, &tensor));
-    const char *name = keep_name(im, scope, proto->name);
+    TRY(scope_spend_on_names(im, scope, &proto->name, 1));
+    TRY(onnx_read_tensor(im, scope, FILE_LOC(m->path), proto, &tensor));
+    const char *name = scope_keep_name(im, scope, proto->name);
     Binding *input = map_get_name(&scope->bindings, proto->name);
     if (input && input->weight)
         return REFUSE(im->cx, FILE_LOC(m->path), "has two initializers named \"%s\"", name);
@@ -414,8 +248,8 @@ static Status declare_initializer(GraphReader *g, Scope *scope, const Onnx__Tens
         unpack_constant(m, node, proto);
     else
         note_type(im, node->out[0], &tensor->type);
-    return bind_name(im, scope, origin->loc, proto->name,
-                     (Binding){.value = node->out[0], .weight = origin});
+    return scope_bind_name(im, scope, origin->loc, proto->name,
+                           (Binding){.value = node->out[0], .weight = origin});
 }
 
 static Status declare_initializers(GraphReader *g, Scope *scope, const Onnx__Graph *graph) {
@@ -424,7 +258,7 @@ static Status declare_initializers(GraphReader *g, Scope *scope, const Onnx__Gra
     for (size_t i = 0; i < graph->n_values; i++) {
         const Onnx__ValueInfo *info = graph->values[i];
         const Binding *b = map_get_name(&scope->bindings, info->name);
-        TRY(spend_on_names(g->im, scope, &info->name, 1));
+        TRY(scope_spend_on_names(g->im, scope, &info->name, 1));
         if (b && b->weight && !b->weight->aliases.n)
             onnx_alias_sources(g->im->module, b->weight, info->metadata, info->n_metadata);
     }
@@ -440,11 +274,11 @@ static Status read_subgraphs(Importer *im, const Pending *p) {
     unsigned filled = 0;
     for (size_t i = 0; i < p->proto->n_attributes; i++) {
         const Onnx__Attribute *a = p->proto->attributes[i];
-        int r = region_index(node->op, a);
+        int r = onnx_region_index(node->op, a);
         if (r < 0) continue;
         if (filled >> r & 1) return REFUSE_NODE(im->cx, node, "has two graphs \"%s\"", a->name);
         filled |= 1U << r;
-        TRY(check_depth(im, p->scope, node_loc(node)));
+        TRY(scope_check_depth(im, p->scope, node_loc(node)));
         Scope inner = {.outer = p->scope,
                        .call = p->scope->call,
                        .prefix = p->scope->prefix,
@@ -460,13 +294,13 @@ static Status connect_node(Importer *im, const Pending *p) {
     Node *node = p->node;
     for (int i = 0; i < node->n_in; i++) {
         Binding b;
-        TRY(look_up(im, p->scope, node_loc(node), p->proto->inputs[i], &b));
+        TRY(scope_look_up(im, p->scope, node_loc(node), p->proto->inputs[i], &b));
         node->in[i] = b.value;
         if (b.weight) onnx_alias_use(im->module, p->origin, p->has_scope_name, b.weight);
     }
     while (node->n_in > node->op->min_in && !node->in[node->n_in - 1]) node->n_in--;
     for (size_t i = 0; i < p->proto->n_attributes; i++) {
-        const Onnx__Attribute *a = resolve_attribute(p->scope, p->proto->attributes[i]);
+        const Onnx__Attribute *a = onnx_resolve_attribute(p->scope, p->proto->attributes[i]);
         if (!a || !a->tensor || !dtype_is_coded(a->tensor->data_type)) continue;
         if (!node_is(node, &op_Constant))
             return REFUSE_NODE(im->cx, node,
@@ -501,8 +335,8 @@ static Status read_graph(Importer *im, Scope *scope, const Onnx__Graph *graph, R
     Loc loc = region->owner ? node_loc(region->owner) : FILE_LOC(im->module->path);
     for (size_t i = 0; i < graph->n_outputs; i++) {
         Binding b;
-        TRY(spend_on_names(im, scope, &graph->outputs[i]->name, 1));
-        TRY(look_up(im, scope, loc, graph->outputs[i]->name, &b));
+        TRY(scope_spend_on_names(im, scope, &graph->outputs[i]->name, 1));
+        TRY(scope_look_up(im, scope, loc, graph->outputs[i]->name, &b));
         if (!b.value) return REFUSE(im->cx, loc, "output %zu of the graph has no name", i);
         PUSH(im->module->arena, &region->results, b.value);
     }

@@ -203,6 +203,9 @@ Sizes sizes_of(Tracer *t, const char *attr, int input);
 /* From -rank to rank - 1, as a non-negative axis. */
 int axis_of(const Tracer *t, Affine axis, int rank);
 
+/* A bit for each of the axes. Refuses one that is named twice. */
+unsigned axes_mask(const Tracer *t, const Sizes *axes, int rank);
+
 /* ---- trace_fields.c */
 
 /* For an op with a field among its operands; NULL if the result is no field. */
@@ -222,6 +225,11 @@ const Field *field_where(Tracer *t, const Extent *e, Inequalities rows);
 
 /* A mask of ones and zeros, which VAR_MASK stands for. */
 const Field *padding_field(Tracer *t, DType dtype, const Extent *e);
+
+/* ---- trace_slice.c */
+
+/* Gives a field, the first rows of a constant table, or a plain value. */
+Traced *trace_slice(Tracer *t);
 
 /* ---- trace_tables.c */
 

@@ -240,3 +240,13 @@ Sizes sizes_of(Tracer *t, const char *attr, int input) {
     for (int i = 0; i < sizes.n; i++) sizes.at[i] = elements[i].value;
     return sizes;
 }
+
+unsigned axes_mask(const Tracer *t, const Sizes *axes, int rank) {
+    unsigned mask = 0;
+    for (int i = 0; i < axes->n; i++) {
+        unsigned bit = 1U << axis_of(t, axes->at[i], rank);
+        trace_require(t, !(mask & bit), "names an axis twice");
+        mask |= bit;
+    }
+    return mask;
+}

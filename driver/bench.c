@@ -3,14 +3,10 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/compare.h"
 
 /* The first run faults its memory in, and MPI takes a few to set up its connections. */
 enum { WARM_UP_RUNS = 3 };
-
-static int ascending(const void *left, const void *right) {
-    double x = *(const double *)left, y = *(const double *)right;
-    return (x > y) - (x < y);
-}
 
 Status bench_session(Arena *a, Session *s, const NamedTensors *inputs, int iterations,
                      Timing *out) {
@@ -29,7 +25,7 @@ Status bench_session(Arena *a, Session *s, const NamedTensors *inputs, int itera
         ctx_advance(a->cx, &progress, 1);
     }
     TRY(session_wait(s, &reply));
-    qsort(times, (size_t)iterations, sizeof *times, ascending);
+    qsort(times, (size_t)iterations, sizeof *times, compare_f64);
     *out = (Timing){.median_ms = (times[(iterations - 1) / 2] + times[iterations / 2]) / 2,
                     .min_ms = times[0],
                     .max_ms = times[iterations - 1],

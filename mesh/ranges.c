@@ -3,26 +3,23 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/compare.h"
+
 typedef struct SortedRange {
     int64_t begin;
     int64_t reach; /* The largest end of this range and those before it. */
     int index, part;
 } SortedRange;
 
-/* Both Range and SortedRange start with their begin. */
-static int by_begin(const void *a, const void *b) {
-    int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
-    return (x > y) - (x < y);
-}
-
+/* Both Range and SortedRange start with their begin, so compare_i64 orders them by it. */
 static int by_begin_and_index(const void *a, const void *b) {
-    int order = by_begin(a, b);
+    int order = compare_i64(a, b);
     return order ? order : ((const SortedRange *)a)->index - ((const SortedRange *)b)->index;
 }
 
 static void append_merged(Arena *a, RangeVec list, RangeVec *all) {
     const int first = all->n;
-    if (list.n) qsort(list.at, (size_t)list.n, sizeof *list.at, by_begin);
+    if (list.n) qsort(list.at, (size_t)list.n, sizeof *list.at, compare_i64);
     for (int i = 0; i < list.n; i++) {
         Range r = list.at[i], *last = all->n > first ? &all->at[all->n - 1] : NULL;
         if (range_length(r) == 0) continue;

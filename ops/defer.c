@@ -55,8 +55,6 @@ void defer_node(Builder *b, Node *n, Value **out) {
     for (int i = 0; i < n->n_out; i++) out[i] = n->out[i];
 }
 
-static Node *last_built(const Builder *b) { return b->before ? b->before->prev : b->region->last; }
-
 Status build_guarded(Builder *b, Status (*body)(Ctx *, void *), void *argument) {
     const Node *kept = last_built(b), *kept_later = b->deferral ? b->deferral->later.last : NULL;
     Status status = ctx_guard(b->cx, body, argument);

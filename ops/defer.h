@@ -33,6 +33,10 @@ static inline Builder builder_deferring(const Builder *b, const Node *n) {
     return deferring;
 }
 
+static inline Node *last_built(const Builder *b) {
+    return b->before ? b->before->prev : b->region->last;
+}
+
 /* Puts off `n`, which is in no region and may borrow its regions from the source. */
 void defer_node(Builder *b, Node *n, Value **out);
 

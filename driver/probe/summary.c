@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/compare.h"
 #include "base/map.h"
 #include "base/text.h"
 #include "formats/mesh_config.h"
@@ -37,14 +38,9 @@ static const Field fields[] = {
 
 static double *figure(Costs *c, const Field *f) { return (double *)((char *)c + f->offset); }
 
-static int ascending(const void *left, const void *right) {
-    double x = *(const double *)left, y = *(const double *)right;
-    return (x > y) - (x < y);
-}
-
 double median_of(double *samples, int n) {
     if (n == 0) return 0;
-    qsort(samples, (size_t)n, sizeof *samples, ascending);
+    qsort(samples, (size_t)n, sizeof *samples, compare_f64);
     return samples[n / 2];
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/compare.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "formats/tuning.h"
@@ -133,17 +134,12 @@ static double seconds_for(Trial *t, void (*multiply)(Trial *), int64_t n_calls) 
     return (clock_ms() - start) / 1e3;
 }
 
-static int compare_doubles(const void *a, const void *b) {
-    double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
-}
-
 double trial_gflops(Trial *t, void (*multiply)(Trial *), int n_samples) {
     double samples[MAX_SAMPLES];
     int64_t n_calls = 1;
     while ((samples[0] = seconds_for(t, multiply, n_calls)) < MIN_SAMPLE_SECONDS) n_calls *= 2;
     for (int i = 1; i < n_samples; i++) samples[i] = seconds_for(t, multiply, n_calls);
-    qsort(samples, (size_t)n_samples, sizeof *samples, compare_doubles);
+    qsort(samples, (size_t)n_samples, sizeof *samples, compare_f64);
     double flops =
         2 * (double)t->problem.batch * (double)dims_product(t->problem.sizes, 0, GEMM_AXES);
     return flops * (double)n_calls / samples[n_samples / 2] * 1e-9;

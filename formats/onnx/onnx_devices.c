@@ -6,8 +6,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/compare.h"
 #include "formats/onnx/onnx_importer.h"
-
 #include "ops/registry.h"
 
 enum { MAX_MESHES = 4096 };
@@ -32,11 +32,6 @@ typedef struct {
 #define REFUSE_SPEC(p, node, grid, format, ...)                                                    \
     REFUSE_NODE((p)->im->cx, node, "the sharding spec of \"%s\" " format, (grid)->tensor,          \
                 __VA_ARGS__)
-
-static int compare_numbers(const void *a, const void *b) {
-    int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
-    return (x > y) - (x < y);
-}
 
 static Status add_dim(const Placer *p, const Node *node, Grid *grid, int64_t size, Split split) {
     static const char *const names[MAX_MESH_DIMS] = {"x", "y", "z", "w", "d4", "d5", "d6", "d7"};
@@ -149,7 +144,7 @@ static Status read_grid(const Placer *p, const Node *node, const Onnx__Sharding 
     TRY(read_devices(p, node, spec, grid, &copies));
     if (n_shards == 1) copies = (size_t)grid->devices.n;
     for (int64_t i = 0; i < n_shards; i++)
-        qsort(grid->devices.at + (size_t)i * copies, copies, sizeof(int64_t), compare_numbers);
+        qsort(grid->devices.at + (size_t)i * copies, copies, sizeof(int64_t), compare_i64);
     return add_dim(p, node, grid, (int64_t)copies, (Split){SPLIT_WHOLE});
 }
 
@@ -181,7 +176,7 @@ static Status layout_of_grid(Placer *p, const Node *node, const Grid *grid, cons
     Arena *a = p->im->scratch;
     const size_t n = (size_t)grid->devices.n;
     int64_t *set = COPY_ARRAY(a, int64_t, grid->devices.at, n);
-    qsort(set, n, sizeof *set, compare_numbers);
+    qsort(set, n, sizeof *set, compare_i64);
     void **slot = map_slot(a, &p->meshes, set, n * sizeof *set);
     MeshVec *candidates = *slot = *slot ? *slot : NEW(a, MeshVec);
     Layout *layout = NEW(m->arena, Layout);
@@ -333,12 +328,12 @@ static Status find_placement(const Placer *p, const Node *node, const Onnx__Node
 }
 
 typedef struct {
-    int64_t stage; /* First, for compare_numbers. */
+    int64_t stage; /* First, for compare_i64. */
     Node *node;
 } Staged;
 
 static int compare_staged(const void *a, const void *b) {
-    int by_stage = compare_numbers(a, b);
+    int by_stage = compare_i64(a, b);
     return by_stage ? by_stage : ((const Staged *)a)->node->id - ((const Staged *)b)->node->id;
 }
 

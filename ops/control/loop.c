@@ -124,8 +124,6 @@ static Status run_attempt(Ctx *cx, void *argument) {
     return STATUS_OK;
 }
 
-static Node *last_built(const Builder *b) { return b->before ? b->before->prev : b->region->last; }
-
 static void take_back(const Builder *b, const Node *kept) {
     while (last_built(b) != kept) node_unlink(last_built(b));
 }

@@ -73,10 +73,6 @@ static Status flat_or_axis(Builder *b, const Node *n, Value **x, int *axis) {
     return node_axis(b->cx, n, 0, (*x)->type.rank, axis);
 }
 
-static Value *build_picked(Builder *d, Value *x, Value *indices, int axis) {
-    return build(d, &op_Gather, VALUES(x, indices), ATTRS(INT_ATTR("axis", axis)));
-}
-
 static Status expand_compress(Builder *b, const Node *n, Value **out) {
     Value *x;
     int axis;
@@ -84,7 +80,7 @@ static Status expand_compress(Builder *b, const Node *n, Value **out) {
     TRY(check_rank(b->cx, n, 1, 1, 1));
     TRY(flat_or_axis(b, n, &x, &axis));
     Builder d = builder_deferring(b, n);
-    out[0] = build_picked(&d, x, build_true_indices(&d, n->in[1]), axis);
+    out[0] = build_gather(&d, x, build_true_indices(&d, n->in[1]), axis);
     return STATUS_OK;
 }
 
@@ -117,7 +113,7 @@ static Status expand_unique(Builder *b, const Node *n, Value **out) {
                N_DISTINCT_RESULTS, found);
     Builder d = builder_deferring(b, n);
     Value *firsts = build_leading(&d, found[FIRSTS], found[COUNT]);
-    out[0] = build_picked(&d, x, firsts, axis);
+    out[0] = build_gather(&d, x, firsts, axis);
     if (n->n_out > 1) out[1] = firsts;
     if (n->n_out > 2) out[2] = found[GROUPS];
     if (n->n_out > 3) out[3] = build_leading(&d, found[SIZES], found[COUNT]);

@@ -3,9 +3,9 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <sys/stat.h>
-#include <xxhash.h>
 
 #include "base/descriptor.h"
+#include "base/hash.h"
 #include "base/text.h"
 
 static Status refuse_errno(const DataFile *f, const char *action) {
@@ -23,7 +23,7 @@ static bool take_logged_checksums(DataFile *f) {
 }
 
 static void log_file(FileLog *log, const char *path, const void *contents, size_t bytes) {
-    LoggedFile entry = {arena_strdup(log->arena, path), XXH3_64bits(contents, bytes)};
+    LoggedFile entry = {arena_strdup(log->arena, path), hash_long(contents, bytes, 0)};
     PUSH(log->arena, &log->files, entry);
 }
 
@@ -98,7 +98,7 @@ static Status read_chunk(const DataFile *f, int64_t index, char *to) {
     int64_t start = f->checked_from + index * f->chunk_bytes;
     int64_t length = min_i64(f->chunk_bytes, f->size - start);
     TRY(read_exactly(f, start, length, to));
-    if (XXH3_64bits(to, (size_t)length) == f->checksums[index]) return STATUS_OK;
+    if (hash_long(to, (size_t)length, 0) == f->checksums[index]) return STATUS_OK;
     TRY(verify_stamp(f)); /* That would be the better explanation. */
     return REFUSE(f->arena->cx, FILE_LOC(f->path),
                   "is damaged or stale: the checksum of bytes %" PRId64 " to %" PRId64
@@ -218,7 +218,7 @@ Status data_file_add_checksums(DataFile *f) {
         int64_t start = i * CHECKED_CHUNK_BYTES;
         int64_t length = min_i64(CHECKED_CHUNK_BYTES, f->size - start);
         TRY(data_file_read(f, start, length, chunk));
-        checksums[i] = XXH3_64bits(chunk, (size_t)length);
+        checksums[i] = hash_long(chunk, (size_t)length, 0);
         ctx_advance(work->cx, &progress, length);
     }
     arena_reset(work);

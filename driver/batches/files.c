@@ -6,10 +6,10 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include "base/clock.h"
 #include "base/growing_file.h"
+#include "base/hash.h"
 #include "base/lock.h"
 #include "base/out_file.h"
 #include "driver/batches/folder.h"
@@ -151,7 +151,7 @@ static Status outputs_match_entry(const BatchFiles *f, int64_t index, JournalEnt
             continue;
         }
         TRY(data_file_read(o->earlier, start, end - start, buffer));
-        hash = XXH3_64bits_withSeed(buffer, (size_t)(end - start), hash);
+        hash = hash_long(buffer, (size_t)(end - start), hash);
     }
     *agree = with_sum(f, hash, sum) == entry.outputs;
     return STATUS_OK;
@@ -292,7 +292,7 @@ static JournalEntry entry_for(const BatchFiles *f, const Batch *batch,
         const Tensor *t = &outputs->at[i].tensor;
         const Extents rows = extents_of_batch(f, &f->outputs[i], batch->index);
         if (!f->batching->is_tiled)
-            hash = XXH3_64bits_withSeed(as_stored(f, t), (size_t)rows.bytes, hash);
+            hash = hash_long(as_stored(f, t), (size_t)rows.bytes, hash);
         else if (t->data)
             checksum_add(&sum, i, rows, as_stored(f, t));
     }

@@ -1,7 +1,6 @@
 #include "driver/batches/reader.h"
 
-#include <xxhash.h>
-
+#include "base/hash.h"
 #include "formats/tensors/tensor_convert.h"
 #include "formats/tensors/tensor_file.h"
 
@@ -89,7 +88,7 @@ static Status fill(Batches *b, int64_t index, Batch *batch) {
         t->type.dims[0] = t->file && batching->padded ? batching->size : rows;
         if (t->file) continue;
         if (rows) TRY(read_rows(b->arena->cx, &b->columns[i], first, t));
-        batch->hash = XXH3_64bits_withSeed(t->data, (size_t)type_bytes(&t->type), batch->hash);
+        batch->hash = hash_long(t->data, (size_t)type_bytes(&t->type), batch->hash);
         if (batching->padded || rows == 0) pad(t, batching->size);
     }
     batch->index = index;

@@ -146,7 +146,9 @@ def test_a_rank_that_waits_works_on_the_next_request_if_memory_is_ample(rng, mem
         assert round(resident_tiles(middle) - others) == runs
 
 
-def test_a_request_runs_if_the_host_has_memory_for_just_one(rng):
+def test_a_request_runs_if_the_host_has_memory_for_just_one(rng, monkeypatch):
+    # Otherwise a thread's first malloc, whenever that comes, takes 64 MiB of the address space.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     x, row = normal(rng, 8000, 1), normal(rng, 4096)
     with serving(OUTER_SUM, n=2, split="data", memory_limit="4G") as service:
         rank = service.ranks()[-1]

@@ -141,12 +141,17 @@ bool inputs_fit(const Module *lowered, const NamedTensors *inputs) {
 
 Status model_lower(Ctx *cx, const Model *m, const NamedTensors *inputs, const Placement *kept,
                    Compiled *out) {
+    const LowerOptions *options = m->options;
+    const Shapes shapes = model_shapes(&cx->arena, m, inputs);
     if (plan_is_usable(m)) {
         TRY(read_planned_lowering(cx, m, out));
         if ((inputs->n == 0 || inputs_fit(out->lowered, inputs)) &&
-            !(m->options->files.mode == TILING_ON &&
-              wants_file_tiles(out->lowered, &m->options->files)))
+            !(options->files.mode == TILING_ON && wants_file_tiles(out->lowered, &options->files)))
             return check_communication(cx, out->lowered);
     }
-    return compile(cx, m->source, m->options, model_shapes(&cx->arena, m, inputs), kept, out);
+    const Placement *planned = planned_placement(&cx->arena, m, shapes);
+    if (!planned) return compile(cx, m->source, options, shapes, kept, out);
+    LowerOptions *pinned = COPY_ARRAY(&cx->arena, LowerOptions, options, 1);
+    pinned->microbatches = planned->microbatches;
+    return compile(cx, m->source, pinned, shapes, planned, out);
 }

@@ -90,10 +90,10 @@ static bool same_names(StringVec names, char *const *others, size_t n_others) {
 
 static bool same_option(const char *a, const char *b) { return same_text(a ? a : "", b ? b : ""); }
 
-bool plan_is_usable(const Model *m) {
+static bool is_as_requested(const Model *m) {
     const PlanDescription *d = m->plan.description;
     const LowerOptions *o = m->options;
-    if (!d || !d->has_lowered || !same_text(d->producer, MESHC_VERSION)) return false;
+    if (!d || !same_text(d->producer, MESHC_VERSION)) return false;
     if (o->n_ranks != d->ranks) return false;
     for (int i = 0; i < o->dims.n; i++)
         if (o->dims.at[i].size != planned_dim(m, o->dims.at[i].name)) return false;
@@ -104,6 +104,26 @@ bool plan_is_usable(const Model *m) {
            (o->microbatches == d->requested_microbatches ||
             o->microbatches == d->chosen_microbatches) &&
            o->no_auto_fork == d->no_auto_fork && o->memory_limit == d->memory_limit;
+}
+
+bool plan_is_usable(const Model *m) {
+    return is_as_requested(m) && m->plan.description->has_lowered;
+}
+
+static Placement placement_of(const PlanDescription *d) {
+    return (Placement){.split = strategy_of(d->chosen_split),
+                       .microbatches = d->chosen_microbatches,
+                       .cuts = {d->cuts, (int)d->n_cuts},
+                       .shares = {d->shares, (int)d->n_shares}};
+}
+
+const Placement *planned_placement(Arena *a, const Model *m, Shapes shapes) {
+    if (!is_as_requested(m) || m->plan.description->chosen_microbatches < 1) return NULL;
+    const int64_t *sizes = symbol_sizes(a, m->source, shapes);
+    for (int i = 0; i < m->source->symbols.n; i++)
+        if (sizes[i] != planned_dim(m, m->source->symbols.at[i])) return NULL;
+    const Placement placement = placement_of(m->plan.description);
+    return COPY_ARRAY(a, Placement, &placement, 1);
 }
 
 static bool is_plausible(const PlanDescription *d) {
@@ -152,11 +172,7 @@ Status adopt_plan(Ctx *cx, Model *m, LowerOptions *o) {
 
 Status read_planned_lowering(Ctx *cx, const Model *m, Compiled *out) {
     const PlanDescription *d = m->plan.description;
-    *out = (Compiled){.placement = {.split = strategy_of(d->chosen_split),
-                                    .microbatches = d->chosen_microbatches,
-                                    .cuts = {d->cuts, (int)d->n_cuts},
-                                    .shares = {d->shares, (int)d->n_shares}},
-                      .predicted_ms = d->predicted_ms};
+    *out = (Compiled){.placement = placement_of(d), .predicted_ms = d->predicted_ms};
     TRY(plan_read_module(cx, &m->plan, d->lowered, &out->lowered));
     if (out->lowered->form == FORM_LOWERED && out->lowered->assignment.n == d->ranks)
         return STATUS_OK;
@@ -191,7 +207,6 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     d.has_mesh = m->mesh_file != NULL;
     d.mesh = (ProtobufCBinaryData){m->mesh_file_bytes, (uint8_t *)m->mesh_file};
     d.requested_microbatches = o->microbatches;
-    d.chosen_microbatches = compiled->placement.microbatches;
     d.no_auto_fork = o->no_auto_fork;
     d.memory_limit = o->memory_limit;
     d.n_outputs = (size_t)o->outputs.n;
@@ -209,8 +224,10 @@ Status model_save_plan(Arena *a, const Model *m, const Compiled *compiled, const
     describe_dims(a, m->source, compiled->lowered, &d);
     const bool depends_on_values =
         compiled->shape_inputs.n || compiled->rest || compiled->assumes_unclamped;
+    const bool is_settled = !depends_on_values && !any_resident(o->resident);
+    /* Zero tells planned_placement that later runs choose for themselves. */
+    d.chosen_microbatches = is_settled ? compiled->placement.microbatches : 0;
     /* Only `run` has files, and a plan serves every command. */
-    const bool is_reusable = !depends_on_values && !any_resident(o->resident) &&
-                             !file_tile_nodes(a, compiled->lowered).n;
+    const bool is_reusable = is_settled && !file_tile_nodes(a, compiled->lowered).n;
     return plan_write(a, path, d, m->source, is_reusable ? compiled->lowered : NULL);
 }

@@ -9,6 +9,10 @@ Status adopt_plan(Ctx *cx, Model *m, LowerOptions *o);
 /* Whether the model has a plan whose lowered program suits this meshc and the request. */
 bool plan_is_usable(const Model *m);
 
+/* What the plan has chosen, if it was compiled for this request and these shapes; else NULL. That
+ * holds where it must be lowered again, as for tiles of files, whatever the costs are now. */
+const Placement *planned_placement(Arena *a, const Model *m, Shapes shapes);
+
 /* The plan's split if one was asked for when it was compiled, and else auto. */
 Strategy planned_split_request(const Model *m);
 

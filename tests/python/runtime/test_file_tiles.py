@@ -77,6 +77,30 @@ def two_layers():
     return g, {"y": y, "top": y.max(1, keepdims=True), "turned": y.T}
 
 
+@pytest.mark.full
+def test_a_plan_keeps_its_choices_and_its_bits_in_tiles(tmp_path):
+    """Whether or not it was compiled with the input's file."""
+    rng = np.random.default_rng(6)
+    g = Graph()
+    h = g.input(rng.standard_normal((256, 1024), "f4"), "x")
+    for name in "abcd":
+        h = g.Relu(g.MatMul(h, g.weight(rng.standard_normal((1024, 1024), "f4") / 32, name)))
+    g.output(h)
+    model, given = save_model(g.model(), tmp_path), save_feeds(g.feeds, tmp_path)
+    plan, job = tmp_path / "model.plan", {"n": 2, "split": "pipeline"}
+
+    def choice(path, threads):
+        return meshc("explain", path, *given, threads=threads, **job).stdout.partition(":")[0]
+
+    planned = choice(model, 64)
+    assert planned != choice(model, 1)
+    for inputs in given, []:
+        meshc("compile", model, *inputs, threads=64, o=plan, **job)
+        assert choice(plan, 1) == planned
+    np.savez(tmp_path / "whole.npz", **g.feeds)  # Which only rank 0 reads.
+    assert_close(run(plan, g.feeds), run(plan, inputs=tmp_path / "whole.npz"), 0, 0)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -160,6 +184,19 @@ def test_an_output_may_go_to_a_pipe(tmp_path):
     reader.join(10)
     assert got[0][128:] == smoothed(x).tobytes()
     assert os.listdir(tmp_path) == ["y.npy"]
+
+
+@pytest.mark.full
+def test_an_output_replaces_its_own_input_behind_a_link(tmp_path):
+    x, real, out = grid(6, 512), tmp_path / "real.npy", tmp_path / "out"
+    np.save(real, x)
+    real.chmod(0o440)
+    out.mkdir()
+    (out / "y.npy").symlink_to(real)
+    meshc("run", save_model(smoothing(2), tmp_path), input=f"x={out}/y.npy", output_dir=out)
+    assert np.array_equal(np.load(real), smoothed(x))
+    assert (out / "y.npy").is_symlink()
+    assert real.stat().st_mode & 0o777 == 0o440
 
 
 # ---- Data sets

@@ -59,11 +59,16 @@ static Status lead_once(Ctx *cx, void *single_run) {
     return write_trace_if_asked(cx, r, &reply->record);
 }
 
-static Status run_once(Ctx *cx, Rank *r) {
+static Status share_inputs(Ctx *cx, Rank *r) {
     SingleRun *s = r->user;
     s->rank = r;
     TRY(world_share(cx, &r->world, &s->is_tiled, sizeof s->is_tiled));
-    if (s->is_tiled) TRY(file_inputs_share(&cx->arena, &r->world, &s->files, true));
+    return file_inputs_share(&cx->arena, &r->world, &s->files, true, &r->model);
+}
+
+static Status run_once(Ctx *cx, Rank *r) {
+    (void)cx;
+    SingleRun *s = r->user;
     const FileHooks hooks = {.read = read_own_tiles, .write = write_own_tiles, .user = s};
     return session_lead(
         r->session, &(Leader){.body = lead_once, .user = s, .files = s->is_tiled ? &hooks : NULL});
@@ -73,9 +78,12 @@ static Status run_single(Ctx *cx, const Args *args) {
     SingleRun s = {.sources = args->inputs};
     Args job = *args;
     job.inputs = (InputSources){0}; /* They are not to be read whole. */
-    return start_job(
-        cx, &job,
-        (JobSteps){.adapt = open_inputs, .on_every_rank = run_once, .loads = true, .user = &s});
+    return start_job(cx, &job,
+                     (JobSteps){.adapt = open_inputs,
+                                .prepare = share_inputs,
+                                .on_every_rank = run_once,
+                                .loads = true,
+                                .user = &s});
 }
 
 typedef struct {
@@ -92,6 +100,11 @@ static void summarise(void *summary, const NamedTensors *outputs, const Statisti
 static Status open_data_set(Ctx *cx, Rank *r) {
     (void)cx;
     return batch_run_open(((DataSet *)r->user)->run, &r->model, r->found, &r->inputs);
+}
+
+static Status share_data_set(Ctx *cx, Rank *r) {
+    (void)cx;
+    return batch_run_share(((DataSet *)r->user)->run, &r->world, &r->model);
 }
 
 static void print_report(Ctx *cx, const DataSet *d) {
@@ -150,6 +163,7 @@ static Status run_data_set(Ctx *cx, const Args *args) {
     job.inputs = (InputSources){0}; /* They are not to be read whole. */
     return start_job(cx, &job,
                      (JobSteps){.adapt = open_data_set,
+                                .prepare = share_data_set,
                                 .on_every_rank = run_batches,
                                 .loads = true,
                                 .overlaps = true,

@@ -180,6 +180,7 @@ static Status take_steps(Ctx *cx, Start *s) {
     if (s->steps.without_model) return s->steps.on_every_rank(cx, r);
     if (r->args->tuning) TRY(share_tuning(cx, s));
     TRY(world_together(cx, &r->world, check_pins, s));
+    if (s->steps.prepare) TRY(s->steps.prepare(cx, r));
     r->session = session_new(&cx->arena, &r->world, &r->model, &r->options);
     Leader leader = {load, .user = s, .overlaps = s->steps.overlaps};
     if (s->steps.loads) TRY(session_lead(r->session, &leader));

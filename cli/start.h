@@ -30,6 +30,8 @@ typedef struct {
 typedef struct {
     /* Optional, on rank 0 before the session is made. It may change the model and its inputs. */
     Status (*adapt)(Ctx *, Rank *);
+    /* Optional, and collective: after that, and still before the session. */
+    Status (*prepare)(Ctx *, Rank *);
     /* One of these two. `lead` is for rank 0, while the others follow; see Leader for `overlaps`.
      * `on_every_rank` leads sessions itself, and the ranks must leave it with one status. */
     Status (*lead)(Ctx *, Rank *), (*on_every_rank)(Ctx *, Rank *);

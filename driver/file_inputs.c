@@ -99,7 +99,20 @@ static Description describe(const FileInputs *list, int index, bool read_once) {
     return d;
 }
 
-Status file_inputs_share(Arena *a, const World *w, FileInputs *list, bool read_once) {
+static Status choose_route(Arena *a, const World *w, const FileInputs *list, Model *m) {
+    LowerOptions request = *m->options;
+    bool streams = false;
+    double bytes = 0;
+    for (int i = 0; i < list->n; i++) {
+        streams |= list->at[i].source.n_readers < w->size;
+        bytes += (double)type_bytes(&request.files.inputs.at[i].tensor.type);
+    }
+    const int64_t limit = rank_memory_limit(&request, 0);
+    request.files.broadcasts = streams && (!limit || bytes <= (double)limit / 4);
+    return request.files.broadcasts ? model_set_request(a, m, request) : STATUS_OK;
+}
+
+Status file_inputs_share(Arena *a, const World *w, FileInputs *list, bool read_once, Model *m) {
     StringVec names = {0};
     for (int i = 0; w->rank == 0 && i < list->n; i++) PUSH(a, &names, list->at[i].stored.name);
     TRY(world_share_texts(a, w, &names));
@@ -121,7 +134,7 @@ Status file_inputs_share(Arena *a, const World *w, FileInputs *list, bool read_o
                                     .big_endian = d.big_endian,
                                     .fortran_order = d.fortran_order};
     }
-    return STATUS_OK;
+    return world_agree(a->cx, w, w->rank == 0 ? choose_route(a, w, list, m) : STATUS_OK);
 }
 
 Status file_inputs_read(const FileInputs *list, const World *w, const FileRun *run, RowRange rows) {

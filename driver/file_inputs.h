@@ -25,8 +25,9 @@ Status inputs_gather_tiled(Arena *a, Model *m, const InputSources *sources, Name
                            FileInputs *files);
 
 /* Collective. Gives every rank rank 0's list. If the inputs are `read_once`, a rank may read a mere
- * copy of a file, for which rank 0 reads its own through. */
-Status file_inputs_share(Arena *a, const World *w, FileInputs *list, bool read_once);
+ * copy of a file, for which rank 0 reads its own through. If rank 0 must send tiles, and has ample
+ * memory for a run's inputs, its model gets a request that `broadcasts`. */
+Status file_inputs_share(Arena *a, const World *w, FileInputs *list, bool read_once, Model *m);
 
 /* For FileHooks.read. If `rows` are given, the run's inputs are those, with any padding. */
 Status file_inputs_read(const FileInputs *list, const World *w, const FileRun *run, RowRange rows);

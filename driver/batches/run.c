@@ -63,6 +63,10 @@ Status batch_run_open(BatchRun *run, Model *m, const MeshConfig *found,
                      : STATUS_OK;
 }
 
+Status batch_run_share(BatchRun *run, const World *w, Model *m) {
+    return file_inputs_share(run->arena, w, &run->batching.files, false, m);
+}
+
 static Status start(Ctx *cx, void *batch_run) {
     BatchRun *run = batch_run;
     if (!run->model) return STATUS_OK; /* This is not rank 0. */

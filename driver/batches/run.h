@@ -33,6 +33,9 @@ BatchRun *batch_run_new(Arena *a, const BatchOptions *options);
  * so that the same split is chosen. */
 Status batch_run_open(BatchRun *run, Model *m, const MeshConfig *found, NamedTensors *first_inputs);
 
-/* Collective, with the session loaded for those. Rank 0 gets the report. */
+/* Collective, after that and before the session is made. May change the model's request too. */
+Status batch_run_share(BatchRun *run, const World *w, Model *m);
+
+/* Collective, with the session loaded for those inputs. Rank 0 gets the report. */
 Status batch_run_all(BatchRun *run, const World *w, Session *s, const ExecutorOptions *options,
                      BatchReport *out);

@@ -126,7 +126,6 @@ Status batch_tiles_open(Arena *a, const World *w, Batching *batching, const Batc
                       .outputs = NEW_ARRAY(a, TiledOutput, facts.n_outputs),
                       .n_outputs = facts.n_outputs,
                       .synced_ms = clock_ms()};
-    TRY(file_inputs_share(a, w, t->inputs, false));
     for (int i = 0; t->has_files && i < t->n_outputs; i++)
         TRY(open_output(a, t, batching, files, i));
     return STATUS_OK;

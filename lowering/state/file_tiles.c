@@ -118,6 +118,15 @@ static const char *file_input_name(const Lowering *l, const Value *arg) {
     return NULL;
 }
 
+static bool has_copies(const Value *v) {
+    int64_t held = 0;
+    for (int position = 0; position < v->layout->mesh->n_devices; position++) {
+        const Tile tile = layout_tile(v->layout, &v->type, position);
+        held += type_elements(&tile.type);
+    }
+    return held >= 2 * type_elements(&v->type);
+}
+
 static void tile_transfers_of_inputs(Lowering *l, const char *const *names) {
     enum { MOST_VIEWS = 8 };
     Module *m = l->module;
@@ -129,6 +138,7 @@ static void tile_transfers_of_inputs(Lowering *l, const char *const *names) {
         if (!input || !names[input->index] || type_elements(&view.type) == 0 ||
             !find_origin(&view, &input->type, block.origin))
             continue;
+        if (l->options->files.broadcasts && has_copies(n->out[0])) continue;
         const Site site = {.region = n->parent, .before = n, .origin = n->origin, .fork = n->fork};
         Value *tile =
             add_tile(m, site, NULL, names[input->index], input->index, &input->type, block);

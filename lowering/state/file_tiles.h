@@ -23,6 +23,8 @@ typedef struct {
      * crosses a cut has another name. */
     NamedTensors inputs;
     int64_t memory_limit; /* Rank 0's, if one is stated. */
+    /* What several ranks need of an input stays a transfer, which reaches each host only once. */
+    bool broadcasts;
 } FileTiling;
 
 /* Whether the module's arguments and results, as they are before any are tiled, call for tiles. */

@@ -58,6 +58,36 @@ def test_right_stale_and_missing_copies(work):
     assert os.listdir(work / "out") == ["y.npy"]
 
 
+COPIES = """mesh @m [x=4] devices [0, 1, 2, 3]
+func @main(%x: f32[batch,1024]) {
+  %all = Neg(%x) : <_, _>
+  %own = Abs(%all) : <_, x>
+  %y = ReduceMax(%own) {axes = [1]}
+  return %y
+}"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("is_shared", "options", "copies"),
+    [
+        (False, {}, 1),
+        (False, {"batch_size": 256}, 1),
+        (False, {"memory_limit": "15M"}, 2),
+        (True, {}, 0),
+    ],
+)
+def test_an_input_that_every_rank_needs(work, is_shared, options, copies):
+    """It reaches a host once, unless rank 0 is short of memory."""
+    x = grid(6, 1024)
+    np.save(work / "x.npy", x)
+    files = {"input": f"x={work}/x.npy", "output_dir": work / "out"}
+    with Hosts(2, slots=2, own="" if is_shared else work) as hosts:
+        hosts.meshc("run", save_model(COPIES, work), n=4, **files, **options)
+        assert_carried(hosts.counted("rx"), [0, copies * x.nbytes])
+    assert np.array_equal(load_outputs(work / "out")["y"], abs(x).max(1, keepdims=True))
+
+
 @pytest.mark.full
 def test_random_layouts_through_rank_0(work):
     """Rank 1 is beside rank 0, so it writes between the runs that rank 0 writes for the others."""

@@ -8,7 +8,7 @@ if(source_dir STREQUAL binary_dir)
                       "CMakeFiles, and run: cmake -S . -B build")
 endif()
 
-project(meshc VERSION 0.4.0 DESCRIPTION "Runs one tensor graph across MPI ranks" LANGUAGES C)
+project(meshc VERSION 0.5.0 DESCRIPTION "Runs one tensor graph across MPI ranks" LANGUAGES C)
 
 option(MESHC_WERROR "Treat compiler warnings as errors" OFF)
 set(MESHC_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")

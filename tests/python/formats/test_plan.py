@@ -213,7 +213,7 @@ def test_the_sample_of_format_1_still_runs():
     assert "2 ranks" in error_of(meshc("run", sample, n=1, status=1))
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.2.1", "0.3.0", "0.4.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.2.1", "0.3.0", "0.4.0", "0.5.0"])
 def test_a_plan_of_each_release_still_runs(release):
     """That of the present version runs its stored lowering. If a change to lowered ops breaks it,
     raise the version in CMakeLists.txt, so that such plans are lowered again."""

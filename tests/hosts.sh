@@ -9,7 +9,8 @@
 # SLOTS is the number of ranks per host. RATE limits each link in both directions, in kbit, mbit or
 # gbit; of a list such as "1gbit 100mbit", host i takes entry i, or else the last. Host i runs on
 # entry i of CORES, if that has one. Files are shared, except that host i (from 2) sees the folder
-# DIR.i in place of DIR.
+# DIR.i in place of DIR. A limited link adds no latency, and after a pause lets through one frame
+# and 60 microseconds of data at once.
 #
 # COMMAND finds the host file in HOSTS_FILE, and "$HOSTS_ENTER 10.77.0.i WORDS..." runs on host i.
 # That is the namespace ${HOSTS_NS}h$i, whose bridge port is p$i in the namespace ${HOSTS_NS}sw.

@@ -1,6 +1,7 @@
 /* Each rank runs a few small programs in sessions of its own, so the figures are those of the
  * kernels and the threads that run models. The ranks start together and go on for the same time:
- * a slow one stays as disturbed by its neighbours as a fast one. */
+ * a slow one stays as disturbed by its neighbours as a fast one. A figure is the one for which the
+ * cost model predicts the best round's time. */
 #include "driver/probe/probe.h"
 
 #include <math.h>

@@ -1,5 +1,6 @@
-"""Runs the libFuzzer targets of a clang build with -DMESHC_SANITIZE=address,undefined.
+"""Runs the libFuzzer targets of a clang build: one for each reader, and one that compiles.
 
+    CC=clang cmake -S . -B BUILD -DMESHC_SANITIZE=address,undefined,fuzzer-no-link
     cmake --build BUILD --target meshc fuzzers
     python tests/fuzz/run.py BUILD                      # a short run with a fixed seed
     python tests/fuzz/run.py BUILD --seconds 600 onnx   # a search, which keeps its corpus

@@ -8,7 +8,7 @@ static const Option options[] = {
     OPTION("-o", "FILE", read_text, plan, "the file to write"),
     OPTION("--output-dir", "DIR", read_text, output_dir,
            "write DIR/NAME.npy per output, instead of a summary"),
-    OPTION("--iterations", "N", read_count, iterations, "timed runs (default: 20)"),
+    OPTION("--iterations", "N", read_count, iterations, "timed runs (for bench, by default 20)"),
     OPTION("--json", NULL, read_flag, json, "print JSON"),
     OPTION("--html", "FILE", read_text, html, "write a page with figures, for a browser"),
     OPTION("--names", NULL, read_flag, names, "list the names that globs can match"),

@@ -136,7 +136,7 @@ const char *read_tiles(Ctx *cx, const char *text, void *field) {
     if (tile_spec_find(*tiles, name)) return "it was given tiles before";
     TileSpec tile = {.name = name, .from_end = after_prefix(rest, "...x") != NULL};
     if (tile.from_end) rest += strlen("...x");
-    for (int parts; rest && tile.parts.n < MAX_RANK;) {
+    for (int parts = 0; rest && tile.parts.n < MAX_RANK;) {
         if (read_ranks(cx, strsep(&rest, "x"), &parts)) return wanted;
         PUSH(&cx->arena, &tile.parts, parts);
     }

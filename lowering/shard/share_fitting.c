@@ -28,6 +28,8 @@ struct ShareFitting {
     RankLoad *ranks;
     int n_ranks, n_tries;
     double fill;
+    double excess; /* Of the fullest rank, in the latest try. */
+    int n_stalls;  /* Tries in a row that have not changed that. */
 };
 
 /* Parts in proportion to speed, but none above its most. If those add up to too little, all are
@@ -104,14 +106,19 @@ IntVec share_fitting_next(ShareFitting *f, const int64_t *peak_bytes) {
     if (f->n_tries++ >= MAX_TRIES || peaks > HOPELESS_FILL * limits) return (IntVec){0};
     /* Where all are fuller than they should be, they meet half way to their limits. */
     const double fill = fmin(1, fmax(f->fill, (1 + peaks / limits) / 2));
-    bool fits = true;
+    double excess = 0;
     for (int r = 0; r < f->n_ranks; r++) {
         const double peak = (double)peak_bytes[r], wanted = fill * f->ranks[r].limit;
         note_try(&f->ranks[r], peak, wanted);
-        fits &= peak <= wanted;
+        excess = fmax(excess, peak - wanted);
         if (f->ranks[r].n_floors > MAX_FLOORS) return (IntVec){0};
     }
-    if (fits) return (IntVec){0};
+    if (excess == 0) return (IntVec){0};
+    /* Ranks at their limits can hand one unit to and fro. Then they all give up ever more. */
+    f->n_stalls = excess == f->excess ? f->n_stalls + 1 : 0;
+    f->excess = excess;
+    for (int r = 0; f->n_stalls && r < f->n_ranks; r++)
+        if (f->ranks[r].full.part > 0) f->ranks[r].most /= 1 + ldexp(MARGIN, f->n_stalls);
     deal_parts(f);
     double *parts = NEW_ARRAY(f->arena, double, f->n_ranks);
     for (int r = 0; r < f->n_ranks; r++) parts[r] = f->ranks[r].part;

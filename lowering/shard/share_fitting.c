@@ -20,6 +20,7 @@ typedef struct {
     double part;         /* Of all work, in the latest try. */
     double most;         /* The largest part that is likely to fit. */
     Try fitting, full;   /* The latest in which it fitted, and in which it did not. */
+    bool has_relapsed;   /* It has been too full, then fitted, and then been too full again. */
     int n_floors;        /* How often it seemed too full even with no part. */
 } RankLoad;
 
@@ -88,6 +89,7 @@ static double interpolate(Try fitting, Try full, double wanted) {
 
 static void note_try(RankLoad *rank, double peak, double wanted) {
     const Try now = {.part = rank->part, .peak = peak};
+    rank->has_relapsed |= peak > wanted && rank->fitting.part > 0 && rank->full.part > 0;
     /* Its memory also depends on the others' parts, so a try can overturn an earlier one. */
     if (peak > wanted && now.part <= rank->fitting.part) rank->fitting = (Try){0};
     if (peak <= wanted && now.part >= rank->full.part) rank->full = (Try){0};
@@ -118,7 +120,7 @@ IntVec share_fitting_next(ShareFitting *f, const int64_t *peak_bytes) {
     f->n_stalls = excess == f->excess ? f->n_stalls + 1 : 0;
     f->excess = excess;
     for (int r = 0; f->n_stalls && r < f->n_ranks; r++)
-        if (f->ranks[r].full.part > 0) f->ranks[r].most /= 1 + ldexp(MARGIN, f->n_stalls);
+        if (f->ranks[r].has_relapsed) f->ranks[r].most /= 1 + ldexp(MARGIN, f->n_stalls);
     deal_parts(f);
     double *parts = NEW_ARRAY(f->arena, double, f->n_ranks);
     for (int r = 0; r < f->n_ranks; r++) parts[r] = f->ranks[r].part;

@@ -21,7 +21,6 @@ from hosts import SCRIPT, require_hosts
 from models import dense, normal
 from services import (
     LOOKUP,
-    arrays_of,
     descendants,
     infer,
     is_alive,
@@ -29,7 +28,6 @@ from services import (
     serving,
     status_of,
     tensor,
-    triton_inputs,
 )
 
 
@@ -47,14 +45,13 @@ def check_mixed_shapes(service, model, rng, count):
     batches = [rng.integers(0, 50, rng.integers(1, 8, 2)) for _ in range(count)]
     for ids in batches[::7]:
         ids[-1, -1] = 50
-    with service.triton(concurrency=8) as client:
-        calls = [client.async_infer("model", triton_inputs({"ids": ids})) for ids in batches]
-        for index, (ids, call) in enumerate(zip(batches, calls, strict=True)):
-            if index % 7:
-                assert_close(arrays_of(call.get_result()), reference(model, {"ids": ids}))
-            else:
-                with pytest.raises(Exception, match=r"\[400\].*index 50 is out of range"):
-                    call.get_result()
+    calls = service.infer_at_once("model", [{"ids": ids} for ids in batches])
+    for index, (ids, call) in enumerate(zip(batches, calls, strict=True)):
+        if index % 7:
+            assert_close(call.result(), reference(model, {"ids": ids}))
+        else:
+            with pytest.raises(Exception, match=r"\[400\].*index 50 is out of range"):
+                call.result()
 
 
 @pytest.mark.parametrize("split", ["pipeline", "tensor", "data"])

@@ -18,7 +18,7 @@ from harness import (
     save_model,
 )
 from models import ints, normal
-from services import arrays_of, serving, triton_inputs
+from services import serving
 
 SPLITS = [
     {},
@@ -263,16 +263,16 @@ def repeater(rng):
 def test_a_service_outlives_a_size_beyond_the_limit(rng, tmp_path):
     model = repeater(rng).model()
     path = save_model(model, tmp_path)
-    with serving(path, n=2, memory_limit="64M") as service, service.triton() as client:
+    with serving(path, n=2, memory_limit="64M") as service:
         lengths = [3, 40, 3, 0, 10**6, 17]
         requests = [{"durations": np.float32([length, 0])} for length in lengths]
-        replies = [client.async_infer("model", triton_inputs(feeds)) for feeds in requests]
+        replies = service.infer_at_once("model", requests)
         for length, feeds, reply in zip(lengths, requests, replies, strict=True):
             if length == 10**6:
                 with pytest.raises(Exception, match="above the memory limit"):
-                    reply.get_result()
+                    reply.result()
             else:
-                assert_close(arrays_of(reply.get_result()), reference(model, feeds), atol=1e-3)
+                assert_close(reply.result(), reference(model, feeds), atol=1e-3)
 
 
 def test_every_command_takes_a_model_that_is_cut(rng, tmp_path):

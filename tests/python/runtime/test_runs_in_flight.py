@@ -23,7 +23,7 @@ from harness import (
     wait_until,
 )
 from models import normal
-from services import arrays_of, infer, serving, status_of, triton_inputs
+from services import infer, serving, status_of
 
 # Each request loops between two meshes for its own number of trips. On each trip the second one
 # forks, and then swaps its two tiles by remote DMA.
@@ -97,14 +97,14 @@ def test_runs_with_loops_forks_and_dma_do_not_disturb_each_other(rng, monkeypatc
     ]
     failing = [feeds["trips"] > 0 and feeds["rows"].max() == 4 for feeds in requests]
     assert any(failing)
-    with serving(RELAY, threads=threads) as service, service.triton(concurrency=8) as client:
-        calls = [client.async_infer("program", triton_inputs(feeds)) for feeds in requests]
+    with serving(RELAY, threads=threads) as service:
+        calls = service.infer_at_once("program", requests)
         for feeds, fails, call in zip(requests, failing, calls, strict=True):
             if fails:
                 with pytest.raises(Exception, match="index 4 is out of range"):
-                    call.get_result()
+                    call.result()
             else:
-                assert_close(arrays_of(call.get_result()), {"y": relayed(**feeds)}, 0, 0)
+                assert_close(call.result(), {"y": relayed(**feeds)}, 0, 0)
 
 
 def ask(service, **feeds):

@@ -22,7 +22,7 @@ from harness import (
     save_model,
 )
 from meshes import Mesh, program, random_layout, transfers
-from services import arrays_of, serving, triton_inputs
+from services import serving
 
 EXAMPLES = ROOT / "examples"
 GRID = Mesh("grid", (2, 2), (0, 1, 2, 3))
@@ -92,10 +92,10 @@ def test_a_slice_of_fixed_size_is_cut_only_in_runs_that_clamp_it(tmp_path):
     model = g.model()
     assert "cut" not in json.loads(on_model("explain", model, g.feeds, json=True).stdout)
     requests = [g.feeds | {"scores": np.eye(12, dtype=np.float32)[k]} for k in (2, 8, 7, 11, 9, 0)]
-    with serving(save_model(model, tmp_path), n=2) as service, service.triton() as client:
-        replies = [client.async_infer("model", triton_inputs(feeds)) for feeds in requests]
+    with serving(save_model(model, tmp_path), n=2) as service:
+        replies = service.infer_at_once("model", requests)
         for feeds, reply in zip(requests, replies, strict=True):
-            assert_close(arrays_of(reply.get_result()), reference(model, feeds))
+            assert_close(reply.result(), reference(model, feeds))
 
 
 WINDOWS = """<ir_version: 10, opset_import: ["" : 21]>
@@ -328,15 +328,15 @@ def test_runs_in_flight_go_on_after_a_counted_loop_has_failed(rng):
         for at in rng.choice([0, 100, 299], 12)
     ]
     text = FAILING.replace("1000000000000", "5")
-    with serving(text) as service, service.triton(concurrency=4) as client:
-        calls = [client.async_infer("program", triton_inputs(feeds)) for feeds in requests]
+    with serving(text) as service:
+        calls = service.infer_at_once("program", requests)
         for feeds, call in zip(requests, calls, strict=True):
             if feeds["at"][2]:
                 with pytest.raises(Exception, match="is out of range"):
-                    call.get_result()
+                    call.result()
             else:
                 expected = {"y": np.roll(feeds["x"], 35) + 5, "w": -feeds["z"]}
-                assert_close(arrays_of(call.get_result()), expected)
+                assert_close(call.result(), expected)
 
 
 def test_the_checker_refuses_counts_that_differ():

@@ -9,6 +9,7 @@ import select
 import signal
 import socket
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -164,6 +165,17 @@ class Service:
     def triton(self, **options):
         address = "{}:{}".format(*self.address)
         return triton.InferenceServerClient(address, network_timeout=DEADLINE, **options)
+
+    def infer_at_once(self, model, requests):
+        """A future of each request's outputs, from eight clients. Triton's own `async_infer` can
+        deadlock with more requests than connections."""
+
+        def infer(feeds):
+            with self.triton() as client:
+                return arrays_of(client.infer(model, triton_inputs(feeds)))
+
+        with ThreadPoolExecutor(8) as clients:
+            return [clients.submit(infer, feeds) for feeds in requests]
 
     def metric(self, series):
         lines = self.get("/metrics").body.decode().splitlines()

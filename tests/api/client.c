@@ -270,7 +270,7 @@ static void check_results_outlast_a_reset(void) {
     row[0] = 7;
     if (rank == 0) usleep(50000);
     CHECK_FAILS(rank ? meshc_run(s, &x, 1) : meshc_reset(s), MESHC_USAGE, "rank 0 resets");
-    CHECK(rank || (floats(s, "y") == y && y[0] == 2 && y[1] == 2));
+    CHECK(rank || (y && floats(s, "y") == y && y[0] == 2 && y[1] == 2));
     meshc_close(s);
 }
 

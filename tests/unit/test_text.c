@@ -154,7 +154,7 @@ static void a_damaged_binary_form_is_read_safely(void **state) {
         assert_null(read_binary(cx, COPY_ARRAY(&cx->arena, char, whole.data, length), length));
     uint64_t seed = 3;
     int n_refused = 0;
-    for (int round = 0; round < 2000; round++) {
+    for (int round = 0; whole.length && round < 2000; round++) {
         char *bytes = COPY_ARRAY(&cx->arena, char, whole.data, whole.length);
         bytes[random_below(&seed, (int64_t)whole.length)] = (char)random_below(&seed, 256);
         n_refused += !read_binary(cx, bytes, whole.length);

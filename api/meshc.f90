@@ -221,7 +221,7 @@ contains
         text = from_c(c_meshc_version())
     end function
 
-    ! Why the latest call on this session that failed did so, meshc_open included.
+    ! The message of the session's latest failure, also one in meshc_open.
     function meshc_error(session) result(text)
         type(meshc_session), intent(in) :: session
         character(:), allocatable :: text

@@ -210,28 +210,12 @@ Status rank_splits(const Lowering *typed, const Strategy *near, Candidates *out)
     return predict_times(&s, false, near, out);
 }
 
-/* Unequal ranks are never quite in step, so each exchange costs them more than is predicted. Those
- * that share a batch have none, so that split takes a near tie. */
-static void prefer_batch_if_unequal(Candidates list) {
-    const double near = 1.05;
-    const IntVec shares = list.at[0].shares;
-    int best = 0, rank = 1;
-    while (rank < shares.n && shares.at[rank] == shares.at[0]) rank++;
-    if (rank >= shares.n) return;
-    for (int i = 1; i < list.n && list.at[i].predicted_ms <= near * list.at[0].predicted_ms; i++)
-        if (list.at[i].split.data > list.at[best].split.data) best = i;
-    const Candidate chosen = list.at[best];
-    memmove(list.at + 1, list.at, (size_t)best * sizeof chosen);
-    list.at[0] = chosen;
-}
-
 Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, bool *fits,
                     Candidates *compared) {
     Search s = search_start(typed);
     Candidates list = s.all;
     if (list.n > 1) TRY(predict_times(&s, false, NULL, &list));
-    prefer_batch_if_unequal(list);
-    TRY(prefer_less_memory(typed, meter, list));
+    TRY(settle_near_ties(typed, meter, list));
     *compared = list.n > 1 ? list : (Candidates){0};
     *out = list.at[0];
     *fits = true;

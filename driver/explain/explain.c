@@ -6,7 +6,7 @@
 #include "driver/explain/alike.h"
 #include "ir/by_name.h"
 #include "lowering/graph.h"
-#include "lowering/shard/shares.h"
+#include "lowering/search/shares.h"
 #include "ops/build.h"
 
 /* Twice the ranks help if they are predicted to take less than this share of the time. */

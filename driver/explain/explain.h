@@ -6,7 +6,7 @@
 #include "driver/explain/timeline.h"
 #include "driver/explain/traffic.h"
 #include "driver/model/model.h"
-#include "lowering/shard/search.h"
+#include "lowering/search/search.h"
 
 typedef struct {
     const Mesh *mesh;

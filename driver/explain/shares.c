@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "lowering/graph.h"
-#include "lowering/shard/cost.h"
-#include "lowering/shard/shares.h"
+#include "lowering/search/cost.h"
+#include "lowering/search/shares.h"
 
 /* Fewer hosts are faster if they are predicted to take less than this share of the time. */
 static const double FASTER_SHARE = 0.97;

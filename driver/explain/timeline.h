@@ -3,7 +3,7 @@
 
 #include "driver/model/compile.h"
 #include "lowering/pipeline.h"
-#include "lowering/shard/cost.h"
+#include "lowering/search/cost.h"
 
 /* A branch or a loop is one interval, as long as its longest region takes once. */
 typedef struct {

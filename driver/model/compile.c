@@ -4,7 +4,7 @@
 #include "driver/model/oversize.h"
 #include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
-#include "lowering/shard/fewest_ranks.h"
+#include "lowering/search/fewest_ranks.h"
 
 /* Up to here, every rank's memory is worked out. Beyond, that of those which stand for the rest. */
 enum { MAX_RANKS_ALL_MEASURED = 16 };

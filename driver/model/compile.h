@@ -1,7 +1,7 @@
 /* From a source module to a lowered and checked one. Needs no MPI job. */
 #pragma once
 
-#include "lowering/shard/search.h"
+#include "lowering/search/search.h"
 
 typedef struct {
     Module *lowered; /* Its assignment has one entry per rank. */

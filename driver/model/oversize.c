@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "ir/by_name.h"
-#include "lowering/shard/search.h"
+#include "lowering/search/search.h"
 #include "ops/evaluate.h"
 
 enum {

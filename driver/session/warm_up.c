@@ -3,7 +3,7 @@
 #include "driver/inputs.h"
 #include "driver/model/model_signature.h"
 #include "lowering/canonical/guess.h"
-#include "lowering/shard/search.h"
+#include "lowering/search/search.h"
 
 /* One row comes first: a split that is chosen for it serves every batch, while one that is chosen
  * for many rows leaves ranks idle on small requests. */

@@ -6,7 +6,7 @@
 
 #include "lowering/graph.h"
 #include "lowering/passes.h"
-#include "lowering/shard/cost.h"
+#include "lowering/search/cost.h"
 
 static const double FORK_SECONDS = 4e-6; /* To start a branch on another thread, and join it. */
 static const double WORTHWHILE_GAIN = 0.8;

@@ -10,7 +10,7 @@
 
 #include "lowering/graph.h"
 #include "lowering/passes.h"
-#include "lowering/shard/links.h"
+#include "lowering/search/links.h"
 #include "lowering/shard/tree.h"
 
 typedef struct {

@@ -9,7 +9,7 @@
 
 #include "lowering/graph.h"
 #include "lowering/passes.h"
-#include "lowering/shard/shares.h"
+#include "lowering/search/shares.h"
 
 static int compare_by_site(const void *a, const void *b, void *config) {
     const int x = *(const int *)a, y = *(const int *)b;

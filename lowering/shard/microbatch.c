@@ -7,8 +7,8 @@
 #include <math.h>
 
 #include "lowering/passes.h"
-#include "lowering/shard/cost.h"
-#include "lowering/shard/shares.h"
+#include "lowering/search/cost.h"
+#include "lowering/search/shares.h"
 #include "lowering/shard/split_propagation.h"
 #include "ops/build.h"
 

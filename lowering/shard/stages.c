@@ -3,8 +3,8 @@
 #include <math.h>
 
 #include "lowering/graph.h"
-#include "lowering/shard/cost.h"
-#include "lowering/shard/shares.h"
+#include "lowering/search/cost.h"
+#include "lowering/search/shares.h"
 #include "ops/build.h"
 
 /* How far a stage may be from its fair share for the sake of a narrower cut. */

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "lowering/graph.h"
-#include "lowering/shard/cost.h"
+#include "lowering/search/cost.h"
 #include "mesh/route.h"
 
 enum { TREE_FAN_OUT = 4 };

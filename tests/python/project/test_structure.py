@@ -40,6 +40,13 @@ def test_a_layer_includes_only_those_before_it(layer):
         assert layer == "launcher" or not headers & {"mpi.h", "omp.h"}, path
 
 
+def test_passes_know_the_costs_but_not_the_search_that_runs_them():
+    for path in sources("lowering"):
+        assert path.parent.name == "search" or "lowering/search/search.h" not in included(path), (
+            path
+        )
+
+
 def test_only_the_command_line_prints_or_exits():
     call = re.compile(r"\b(printf|puts|putchar|perror|exit|abort|assert)\(|\bstd(out|err)\b")
     for layer in LAYERS[1:-1]:

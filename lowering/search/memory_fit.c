@@ -1,9 +1,9 @@
-#include "lowering/shard/memory_fit.h"
+#include "lowering/search/memory_fit.h"
 
 #include <stdlib.h>
 
 #include "lowering/graph.h"
-#include "lowering/shard/share_fitting.h"
+#include "lowering/search/share_fitting.h"
 #include "lowering/state/paged.h"
 
 /* When nothing fits otherwise: smaller pieces of the batch need less working memory. */

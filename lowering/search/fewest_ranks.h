@@ -1,7 +1,7 @@
 /* Looks for a number of ranks on which a model fits its memory limit, for a refusal to name. */
 #pragma once
 
-#include "lowering/shard/search.h"
+#include "lowering/search/search.h"
 
 enum { MAX_SUGGESTED_RANKS = 1024 };
 

@@ -1,9 +1,9 @@
-#include "lowering/shard/search.h"
+#include "lowering/search/search.h"
 
 #include "lowering/canonical/cut.h"
 #include "lowering/graph.h"
-#include "lowering/shard/memory_fit.h"
-#include "lowering/shard/shares.h"
+#include "lowering/search/memory_fit.h"
+#include "lowering/search/shares.h"
 #include "lowering/shard/split_positions.h"
 #include "lowering/shard/split_propagation.h"
 #include "lowering/state/paged.h"

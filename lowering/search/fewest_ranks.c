@@ -1,12 +1,12 @@
 /* More ranks do not always need less each, since tiles are uneven. So doubling finds a count that
  * fits, and the counts below it are then tried in turn. */
-#include "lowering/shard/fewest_ranks.h"
+#include "lowering/search/fewest_ranks.h"
 
 #include <time.h>
 
 #include "lowering/graph.h"
-#include "lowering/shard/memory_fit.h"
-#include "lowering/shard/shares.h"
+#include "lowering/search/memory_fit.h"
+#include "lowering/search/shares.h"
 
 /* Of processor time: to find a count among the likely splits, and then to try all the others. */
 static const double LIKELY_SECONDS = 8, THOROUGH_SECONDS = 3;

@@ -1,4 +1,4 @@
-#include "lowering/shard/work.h"
+#include "lowering/search/work.h"
 
 #include <math.h>
 #include <string.h>

@@ -2,7 +2,7 @@
  * back with its lowering. */
 #pragma once
 
-#include "lowering/shard/search.h"
+#include "lowering/search/search.h"
 
 /* So that no candidate need be measured. */
 bool surely_fits(const Lowering *typed);

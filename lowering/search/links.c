@@ -1,4 +1,4 @@
-#include "lowering/shard/links.h"
+#include "lowering/search/links.h"
 
 #include <math.h>
 

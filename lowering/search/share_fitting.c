@@ -1,8 +1,8 @@
-#include "lowering/shard/share_fitting.h"
+#include "lowering/search/share_fitting.h"
 
 #include <math.h>
 
-#include "lowering/shard/shares.h"
+#include "lowering/search/shares.h"
 
 enum { MAX_TRIES = 10, MAX_FLOORS = 1 };
 

@@ -5,7 +5,7 @@
  * link carries one transfer at a time, in the order in which they start. */
 #pragma once
 
-#include "lowering/shard/cost.h"
+#include "lowering/search/cost.h"
 #include "mesh/route.h"
 
 typedef struct {

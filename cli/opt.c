@@ -74,11 +74,19 @@ static Status run(Ctx *cx, const Args *args) {
     return STATUS_OK;
 }
 
+/* A pass that runs again later is listed at its first place. */
+static bool is_repeat(int row) {
+    for (int i = 0; i < row; i++)
+        if (same_text(pipeline[i].name, pipeline[row].name)) return true;
+    return false;
+}
+
 static void list_passes(void) {
     static const char row[] = "  %-22s %s\n";
     puts("\nPasses, each of which first runs all those before it. Their names and the lowered ops\n"
          "are for debugging, and may change from one version to the next.");
-    for (int i = 0; i < pipeline_length; i++) printf(row, pipeline[i].name, pipeline[i].summary);
+    for (int i = 0; i < pipeline_length; i++)
+        if (!is_repeat(i)) printf(row, pipeline[i].name, pipeline[i].summary);
     printf(row, "all", "every pass that is left");
     printf(row, "check", "all, then prove that no rank can hang");
 }

@@ -15,8 +15,11 @@ Status tiles_check_request(Ctx *cx, const Model *m) {
     EACH_ITEM(const TileSpec, s, &specs) {
         if (!tiles_divide(s->parts, n_ranks))
             return FAIL(cx, STATUS_USAGE, NO_LOC,
-                        "--tile %s: the number of tiles must divide that of the ranks, %d", s->name,
-                        n_ranks);
+                        "--tile %s: the number of tiles must divide that of the ranks, %d%s",
+                        s->name, n_ranks,
+                        rank_count_is_open(m->source, m->options)
+                            ? "; give the number of ranks with -n"
+                            : "");
         if (carried_input(state, s->name) || carried_output(state, s->name))
             return FAIL(cx, STATUS_USAGE, NO_LOC,
                         "--tile %s: it is carried, so it stays inside the session", s->name);

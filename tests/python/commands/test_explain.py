@@ -198,3 +198,5 @@ def test_wrong_tiles(command):
     ]:
         options = {"n": 4, "dim": ["rows=8", "columns=8"], "tile": tile, "status": status}
         assert words in meshc(*command, PLATE, **options).stderr
+    without_ranks = meshc(*command, PLATE, dim=options["dim"], tile="u=2x2", status=2)
+    assert "give the number of ranks with -n" in without_ranks.stderr

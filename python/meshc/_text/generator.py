@@ -36,8 +36,12 @@ class Generator(_generator.Generator):
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         self._model = _find(model).absolute()
-        if (draft := arguments.get("draft")) is not None:
-            arguments["draft"] = _find(draft)
+        # Ranks that start again must find the same files, wherever the process has moved to.
+        if (draft := arguments.get("draft")) not in (None, "lookup"):
+            arguments["draft"] = _find(draft).absolute()
+        for name in "encoder", "mesh":
+            if arguments.get(name) is not None:
+                arguments[name] = Path(arguments[name]).absolute()
         super().__init__(self._model, **arguments)
 
     @functools.cached_property

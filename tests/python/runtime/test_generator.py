@@ -268,3 +268,10 @@ def test_each_prompt_has_its_own_encoder_inputs(meshc, tmp_path):
         with pytest.raises(meshc.UsageError, match="1 prompts, but 2 encoder_inputs"):
             pair.generate([[0]], encoder_inputs=inputs)
         assert pair.counters().pages_in_use == 0
+
+
+def test_a_draft_may_be_named_lookup(meshc, folder, tmp_path, monkeypatch):
+    random_model(vocab_size=100).save_folder(tmp_path / "lookup")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(meshc.RefusedError, match="a draft needs the same tokenizer"):
+        meshc.Generator(folder, threads=1, draft="./lookup")

@@ -14,7 +14,6 @@
 #include "driver/session/job_config.h"
 #include "driver/trace.h"
 #include "driver/tune/tune.h"
-#include "formats/language/language.h"
 #include "launcher/process/default_ranks.h"
 #include "launcher/process/host_list.h"
 #include "launcher/process/lifeline.h"
@@ -94,11 +93,13 @@ static Status open_model(Ctx *cx, Start *s, const LowerOptions *requested) {
 
 static Status open_encoder(Ctx *cx, Start *s) {
     Rank *r = &s->rank;
-    r->encoder = NEW(&cx->arena, Model);
+    r->encoder = NEW(&cx->arena, EncoderModel);
     cx->file_log = s->files;
     Status status =
-        model_open(cx, r->args->generator.encoder, NULL, &(LowerOptions){0}, r->encoder);
-    if (status == STATUS_OK) status = optimum_read_end_tokens(r->args->operand, r->model.source);
+        model_open(cx, r->args->generator.encoder, NULL, &(LowerOptions){0}, &r->encoder->model);
+    if (status == STATUS_OK)
+        status =
+            optimum_read_generation_config(r->args->operand, r->model.source, &r->encoder->config);
     cx->file_log = NULL;
     return status;
 }
@@ -148,7 +149,8 @@ static Status read_model_and_inputs(Ctx *cx, void *start) {
     if (args->save_mesh && job.number <= 1)
         TRY(job_save_config(&cx->arena, &r->model, args->operand, args->save_mesh));
     if (args->generator.encoder) TRY(open_encoder(cx, s));
-    TRY(inputs_gather(&cx->arena, r->encoder ? r->encoder : &r->model, &args->inputs, &r->inputs));
+    TRY(inputs_gather(&cx->arena, r->encoder ? &r->encoder->model : &r->model, &args->inputs,
+                      &r->inputs));
     return s->steps.adapt ? s->steps.adapt(cx, r) : STATUS_OK;
 }
 

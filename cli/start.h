@@ -19,10 +19,10 @@ typedef struct {
     World world;
     Share share;
     ExecutorOptions options;
-    MeshConfig *found;   /* On rank 0: where the ranks run, and on how many threads. */
-    Model model;         /* On rank 0. */
-    Model *encoder;      /* On rank 0, if the arguments name one. The inputs are then its own. */
-    NamedTensors inputs; /* On rank 0. */
+    MeshConfig *found;     /* On rank 0: where the ranks run, and on how many threads. */
+    Model model;           /* On rank 0. */
+    EncoderModel *encoder; /* On rank 0, if the arguments name one. The inputs are then its own. */
+    NamedTensors inputs;   /* On rank 0. */
     Session *session;
     void *user; /* Of the JobSteps. */
 } Rank;

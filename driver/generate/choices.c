@@ -65,6 +65,10 @@ static int first_penalised(const Prompt *p, int n_tokens) {
     return p->presence_penalty != 0 || p->frequency_penalty != 0 ? p->ids.n : n_tokens;
 }
 
+static int most_biased(const Prompt *p) {
+    return p->biases.n + p->suppressed.always.n + p->suppressed.as_first.n;
+}
+
 void sampling_room_grow(SamplingRoom *room, const Prompt *p) {
     const SamplingRow row = row_of(p);
     if (row.temperature > 0 && (row.top_k || row.top_p < 1 || row.min_p > 0))
@@ -74,7 +78,7 @@ void sampling_room_grow(SamplingRoom *room, const Prompt *p) {
     if (row.n_alternatives > 0) room->alternatives = MAX_ALTERNATIVES;
     /* Only distinct tokens count, so a long text grows the room as they appear. */
     enum { FEWEST_ADJUSTMENTS = 256 };
-    if (!room->adjustments_per_row && (p->biases.n || first_penalised(p, INT_MAX) < INT_MAX))
+    if (!room->adjustments_per_row && (most_biased(p) || first_penalised(p, INT_MAX) < INT_MAX))
         room->adjustments_per_row = FEWEST_ADJUSTMENTS;
 }
 
@@ -94,11 +98,15 @@ static Adjustment *adjustment_of(Adjustments *list, int64_t token) {
     return *slot;
 }
 
+static void suppress(Adjustments *list, IntVec tokens) {
+    for (int i = 0; i < tokens.n; i++) adjustment_of(list, tokens.at[i])->bias = -INFINITY;
+}
+
 static Adjustments list_adjustments(Arena *a, Question q) {
     const Prompt *p = &q.sequence->prompt;
     const int first = first_penalised(p, q.position);
     Adjustments list = {.arena = a,
-                        .at = NEW_ARRAY(a, Adjustment, q.position - first + p->biases.n)};
+                        .at = NEW_ARRAY(a, Adjustment, q.position - first + most_biased(p))};
     /* From the last, so that a new token is met before its copies in the prompt. */
     for (int i = q.position - 1; i >= first; i--) {
         const int n_before = list.n;
@@ -110,6 +118,8 @@ static Adjustments list_adjustments(Arena *a, Question q) {
     }
     for (int i = 0; i < p->biases.n; i++)
         adjustment_of(&list, p->biases.at[i].token)->bias += (float)p->biases.at[i].bias;
+    suppress(&list, p->suppressed.always);
+    if (q.position == p->ids.n) suppress(&list, p->suppressed.as_first);
     return list;
 }
 

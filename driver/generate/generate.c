@@ -18,6 +18,8 @@ struct Generator {
     CarriedDecoder *carried; /* If there is one, the decoder has just its session. */
     Batcher batcher;
     const Prompts *expected;
+    GenerationConfig config;
+    bool has_noted_short_start;
 
     int n_decoding; /* How many sequences are expected to decode in one step. */
     bool loads_largest_first;
@@ -33,6 +35,9 @@ static void expect(Generator *g, const Prompts *prompts, const LowerOptions *req
     Decoder *d = &g->decoder;
     d->largest = (StepSize){MAX_STEP_TOKENS, MAX_STEP_ROWS};
     g->n_decoding = 1;
+    Prompt plain = DEFAULT_PROMPT;
+    plain.suppressed = g->config.suppressed;
+    sampling_room_grow(&d->room, &plain);
     if (!prompts) return;
     int64_t n_tokens = 0, n_decoding = 0;
     for (int i = 0; i < prompts->n; i++) {
@@ -60,18 +65,20 @@ static Status adapt_unpaged(Generator *g, Model *model, const NamedTensors *give
     return carried_adapt(g->arena, model, given, &g->carried);
 }
 
-static Status find_decoder(Generator *g, Model *model, const Model *encoder,
+static Status find_decoder(Generator *g, Model *model, const EncoderModel *encoder,
                            const NamedTensors *given, Module **out) {
     if (!encoder) return find_canonical_decoder(g->arena, model, given, out);
     if (model->options->carry.n)
         return FAIL(g->arena->cx, STATUS_USAGE, NO_LOC,
                     "with --encoder, the cache is the outputs \"present*\"; leave --carry out");
     g->decoder.has_encoder = true;
-    return encoder_new(g->arena, encoder, model->source, given, out, &g->batcher.encoder);
+    g->config = encoder->config;
+    return encoder_new(g->arena, &encoder->model, model->source, given, out, &g->batcher.encoder);
 }
 
-Status generator_new(Arena *a, const GeneratorOptions *options, Model *model, const Model *encoder,
-                     const NamedTensors *given, const Prompts *expected, Generator **out) {
+Status generator_new(Arena *a, const GeneratorOptions *options, Model *model,
+                     const EncoderModel *encoder, const NamedTensors *given,
+                     const Prompts *expected, Generator **out) {
     Generator *g = *out = NEW(a, Generator);
     *g =
         (Generator){.arena = a, .brief = arena_child(a), .options = *options, .expected = expected};
@@ -221,9 +228,22 @@ Status generator_check(const Generator *g, const Prompt *p) {
     return check_length(g, p, round_up(encoding.length, PAGE_TOKENS));
 }
 
+/* After too short a prompt the model chooses the other start tokens itself, and so needs them. */
+static SuppressedTokens suppressed_after(Generator *g, const Prompt *p) {
+    if (p->ids.n >= g->config.n_start_tokens) return g->config.suppressed;
+    if (!g->has_noted_short_start)
+        ctx_notice(g->arena->cx,
+                   "%s: transformers starts with %d tokens, but a prompt has only %d; after it, no "
+                   "token is forced or suppressed",
+                   g->config.path, g->config.n_start_tokens, p->ids.n);
+    g->has_noted_short_start = true;
+    return (SuppressedTokens){0};
+}
+
 Sequence *generator_add(Generator *g, const Prompt *p, void *tag) {
     Encoder *encoder = g->batcher.encoder;
     Prompt whole = *p;
+    whole.suppressed = suppressed_after(g, p);
     if (encoder) whole.encoder_inputs = encoder_inputs(encoder, p);
     Sequence *s = sequence_add(&g->all, &whole, tag);
     if (encoder) encoder_prepare(encoder, s->arena, &s->prompt, &s->encoding);

@@ -9,14 +9,21 @@ typedef struct {
     int cache_tokens;    /* The most that the pages hold; 0 leaves that to the memory limit. */
 } GeneratorOptions;
 
+/* What --encoder adds to a decoder. */
+typedef struct {
+    Model model;
+    GenerationConfig config; /* Of the two together. */
+} EncoderModel;
+
 typedef struct Generator Generator;
 
 /* Before the session is made, whose leader `overlaps`. Turns the model into the program of a step.
  * `given` are further inputs, the same for every step; with an `encoder`, which is used up, they
  * are its inputs for prompts that have none. `expected` has all prompts that will come,
  * so that programs are no larger than they need; it is NULL if they are not known. */
-Status generator_new(Arena *a, const GeneratorOptions *options, Model *model, const Model *encoder,
-                     const NamedTensors *given, const Prompts *expected, Generator **out);
+Status generator_new(Arena *a, const GeneratorOptions *options, Model *model,
+                     const EncoderModel *encoder, const NamedTensors *given,
+                     const Prompts *expected, Generator **out);
 
 /* Loads the weights. The executor's options are for a draft model. */
 Status generator_load(Generator *g, Session *s, const ExecutorOptions *executor,

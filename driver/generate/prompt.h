@@ -1,6 +1,7 @@
 /* What is asked of one sequence: its prompt, and how to go on from it. */
 #pragma once
 
+#include "formats/language/generation_config.h"
 #include "formats/tensors/token_ids.h"
 #include "ir/tensor.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     Loc loc;
     TokenIds ids, end_tokens;
     VEC(LogitBias) biases;
+    SuppressedTokens suppressed; /* The generator sets them, and owns them. */
     NamedTensors encoder_inputs; /* If there are none, it takes the generator's. */
     /* It is taken even if `max_tokens` would outgrow the model's positions, and fails there. */
     bool may_outgrow;

@@ -6,6 +6,7 @@
 #include "bind/bind.h"
 #include "driver/inputs.h"
 #include "driver/model/planned.h"
+#include "formats/language/generation_config.h"
 #include "formats/language/language.h"
 #include "formats/mesh_config.h"
 #include "formats/meshir.h"

@@ -14,11 +14,3 @@
  * `file` is a whole model, or the first file of a set. */
 Status gguf_import(Ctx *cx, DataFile *file, int64_t context, Module **out);
 Status hf_folder_import(Ctx *cx, const char *folder, int64_t context, Module **out);
-
-/* Gives the ONNX model from `path` the end tokens of a genai_config.json beside it, if that names
- * it as the decoder and the model has ONNX Runtime's own ops. */
-Status genai_read_end_tokens(const char *path, Module *m);
-
-/* Gives the model from `path`, if it has no end tokens, those of the first generation_config.json
- * or config.json that states any: beside it, or else one folder up, as on Hugging Face's hub. */
-Status optimum_read_end_tokens(const char *path, Module *m);

@@ -133,6 +133,26 @@ def test_the_nearest_configuration_gives_the_end_tokens(tmp_path):
     assert 'generation_config.json: the setting "eos' in error_of(pair.generate(lines, status=1))
 
 
+def test_the_configuration_suppresses_tokens_after_a_whole_start(pair):
+    given, start = {"input_ids": ints([7, 8, 9])}, [3, 4, 5, 6]
+    reference = Reference(pair.save().encoder, pair.decoder)
+    short = reference.greedy(given, start[:3], 10)
+    always = [short[0][0], reference.greedy(given, start, 10)[0][0]]
+    first = reference.greedy(given, start, 1, always)[0]
+    whole = reference.greedy(given, start, 10, always, first)
+    config = {"suppress_tokens": always, "begin_suppress_tokens": first, "num_beams": 4}
+    config |= {"forced_decoder_ids": [[1, None], [2, 5], [3, 6]], "repetition_penalty": 1.0}
+    (pair.folder / "generation_config.json").write_text(json.dumps(config))
+    lines = [{"ids": start}, {"ids": start[:3]}, {"ids": start[:3]}]
+    lines.append({"ids": start, "temperature": 1, "logit_bias": {always[0]: 1000}})
+    result = pair.generate(lines, given)
+    *greedy, sampled = (answer["ids"] for answer in answers_of(result))
+    assert greedy == [whole[0], short[0], short[0]]
+    assert not set(sampled) & set(always)
+    assert result.stderr.count("starts with 4 tokens, but a prompt has only 3") == 1
+    assert "does not apply num_beams, so" in result.stderr
+
+
 def test_rules_of_a_configuration_place_the_decoder(pair):
     config = pair.folder / "mesh.txtpb"
     config.write_text(

@@ -107,7 +107,7 @@ class Reference:
         settings.log_severity_level = 3
         self.encoder, self.decoder = (onnxruntime.InferenceSession(p, settings) for p in paths)
 
-    def greedy(self, inputs, prompt, count):
+    def greedy(self, inputs, prompt, count, suppressed=(), suppressed_first=()):
         """The new tokens, and their log-probabilities."""
         if "input_ids" in inputs:
             inputs = {"attention_mask": np.ones_like(inputs["input_ids"]), **inputs}
@@ -117,6 +117,8 @@ class Reference:
             feeds["input_ids"] = ints(tokens)
             own = {given.name: feeds[given.name] for given in self.decoder.get_inputs()}
             logits = self.decoder.run(["logits"], own)[0][0, -1].astype(float)
-            tokens.append(int(logits.argmax()))
-            logprobs.append(-np.log(np.exp(logits - logits.max()).sum()))
+            allowed = logits.copy()
+            allowed[[*suppressed, *(() if logprobs else suppressed_first)]] = -np.inf
+            tokens.append(int(allowed.argmax()))
+            logprobs.append(-np.log(np.exp(logits - allowed.max()).sum()))
         return tokens[len(prompt) :], logprobs

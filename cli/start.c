@@ -79,6 +79,8 @@ typedef struct {
 static Status check_targets(Arena *a, const Args *args) {
     if (args->output_dir) TRY(outputs_check_folder(a, args->output_dir));
     if (!args->trace) return STATUS_OK;
+    if (same_file(args->trace, args->operand))
+        return USAGE(a->cx, "--trace %s would overwrite the model; name another file", args->trace);
     if (args->output_dir) TRY(make_folders(a, args->output_dir)); /* The trace may go there. */
     return out_file_try(a, args->trace);
 }

@@ -89,11 +89,13 @@ def run(options: argparse.Namespace, for_ranks: list[str]) -> None:
     if not options.o:
         raise UsageError("missing -o FILE.npy, for the vectors")
     count, digest = _survey(options.texts)
-    if options.o.exists() and options.o.samefile(options.texts):
-        raise UsageError(f"-o {options.o} would overwrite the texts")
+    found = find_model(options.model)
+    for what, path in ("texts", options.texts), ("model", encoder.onnx_file(found)):
+        if options.o.exists() and options.o.samefile(path):
+            raise UsageError(f"-o {options.o} would overwrite the {what}")
     with (
         contextlib.closing(VectorFile(options.o)) as output,
-        contextlib.closing(Encoder(find_model(options.model), options, for_ranks)) as model,
+        contextlib.closing(Encoder(found, options, for_ranks)) as model,
     ):
         start = time.perf_counter()
         width = model.measure_width()

@@ -199,6 +199,7 @@ def test_names_stay_text(tmp_path):
 def test_wrong_targets(tmp_path):
     model = save_model(RESHARD, tmp_path)
     assert "overwrite the model" in error_of(meshc("explain", model, html=model, status=2))
+    assert "overwrite the model" in error_of(meshc("run", model, trace=model, status=2))
     assert "--html" in error_of(meshc("explain", model, html="p", names=True, status=2))
     assert "no/page" in error_of(meshc("explain", model, html=tmp_path / "no/page", status=None))
     assert model.read_text() == RESHARD

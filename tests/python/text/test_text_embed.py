@@ -39,6 +39,14 @@ def test_vectors_come_in_the_files_order(small, tmp_path, rng):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out.npy", "texts.txt"]
 
 
+def test_the_vectors_replace_no_input(small, tmp_path):
+    texts = tmp_path / "texts.txt"
+    texts.write_text("The kettle\n")
+    for what, path in ("texts", texts), ("model", small.folder / "onnx" / "model.onnx"):
+        result = meshc("embed", small.folder, texts, o=path, status=2)
+        assert f"would overwrite the {what}" in error_of(result)
+
+
 def test_the_folder_states_the_pooling_unless_an_option_does(small, tmp_path):
     texts = ["The kettle", "Zug um 07:45"]
     tokens = [small.tokens(text) for text in texts]

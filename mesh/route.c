@@ -49,9 +49,12 @@ static bool comes_before(const Cut *a, const Cut *b) {
     return a->axis != b->axis ? a->axis < b->axis : a->period > b->period;
 }
 
+/* `e` starts as zeros. */
 static void end_init(End *e, const Layout *l, const Type *type) {
-    *e = (End){.mesh = l->mesh, .n_replicas = l->mesh->n_devices};
+    e->mesh = l->mesh;
+    e->n_replicas = l->mesh->n_devices;
     for (int d = 0; d < l->mesh->n_dims; d++) {
+        if (!split_has_axis(l->splits[d])) continue;
         int n_parts = l->mesh->dims[d].size;
         Split s = split_normalise(l->splits[d], type, &l->mesh->dims[d]);
         if (!split_has_axis(s)) continue;
@@ -84,8 +87,8 @@ static bool choose_part(End *e, Cut *c, int part) {
 static bool choose_device(End *e, int device) {
     int position = mesh_position(e->mesh, device);
     if (position < 0) return false;
-    for (int d = 0; d < e->mesh->n_dims; d++)
-        e->coordinates[d] = mesh_coordinate(e->mesh, position, d);
+    for (int d = e->mesh->n_dims - 1; d >= 0; position /= e->mesh->dims[d--].size)
+        e->coordinates[d] = position % e->mesh->dims[d].size;
     for (int k = 0; k < e->n_cuts; k++)
         if (!choose_part(e, &e->cuts[k], e->coordinates[e->cuts[k].dim])) return false;
     return true;
@@ -173,9 +176,10 @@ static bool next_run(const Walk *w, int axis, int64_t *index, Runs *out) {
     for (int64_t ahead = *index; next_stretch(w, axis, &ahead, &more); *index = ahead) {
         if (more.start[0] != out->start[0] + out->length ||
             more.start[1] != out->start[1] + out->length)
-            break;
+            return true;
         out->length += more.length;
     }
+    *index = w->type->dims[axis]; /* Nothing follows, so the next call need not look. */
     return true;
 }
 
@@ -395,13 +399,28 @@ void route_visit(const Route *r, Side side, int device, BoxVisitor visit, void *
     if (side == SIDE_SOURCE && choose_device(&w.ends[SIDE_TARGET], device)) visit_peer(&w, device);
 }
 
+/* Field by field, since a copy of the struct would bring its padding along. */
+static void copy_to_key(Layout *key, const Layout *l) {
+    key->mesh = l->mesh;
+    key->star = l->star;
+    for (int d = 0; d < l->mesh->n_dims; d++) {
+        const Split *s = &l->splits[d];
+        Split *copy = &key->splits[d];
+        copy->kind = s->kind;
+        copy->axis = s->axis;
+        copy->outer = s->outer;
+        copy->inner = s->inner;
+        copy->parts = s->parts;
+    }
+}
+
 void route_key(const Route *r, RouteKey *key) {
     memset(key, 0, sizeof *key);
     key->type.dtype = r->type->dtype;
     key->type.rank = r->type->rank;
     memcpy(key->type.dims, r->type->dims, (size_t)r->type->rank * sizeof *r->type->dims);
-    key->from = *r->from;
-    key->to = *r->to;
+    copy_to_key(&key->from, r->from);
+    copy_to_key(&key->to, r->to);
     key->round = r->round;
 }
 

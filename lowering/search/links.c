@@ -8,8 +8,7 @@ static const double MESSAGE_GAP_SHARE = 0.25;
 /* A byte that crosses the network costs a rank as much as so many that it gets within its host. */
 static const double NETWORK_COPIES = 2;
 
-/* Once so many of a large mesh's host have been counted, its other devices are taken to be alike.
- */
+/* On a large mesh: after so many boxes of a host, its other devices are taken to be alike. */
 enum { ENOUGH_BOXES = 256 };
 
 /* The first three come in pairs, by Side. */
@@ -29,6 +28,7 @@ struct Links {
     Tally route, carried;
     double *free_at; /* By link. */
     Map counted;     /* By mesh: a list of Counted. */
+    Map lists;       /* By the bytes of its ranges: the first PartRanges that had them. */
     Map routes;      /* By RouteKey. */
 };
 
@@ -187,9 +187,23 @@ static void load_host(Pricing *p, Side side, IntVec devices, bool counts_all) {
         load(p, first, HOST_MEMORY, scale * near_bytes / l->memory_speed[first]);
 }
 
+/* A key names listed ranges by their address, and each layer of a model makes its own. */
+static void merge_equal_lists(Links *l, Layout *key) {
+    for (int d = 0; d < key->mesh->n_dims; d++) {
+        const PartRanges *own = key->splits[d].parts;
+        if (key->splits[d].kind != SPLIT_LISTED || !own->first[own->n_parts]) continue;
+        const size_t bytes = (size_t)own->first[own->n_parts] * sizeof *own->ranges;
+        void **first = map_slot(l->arena, &l->lists, own->ranges, bytes);
+        if (!*first) *first = COPY_ARRAY(l->arena, PartRanges, own, 1);
+        if (part_ranges_equal(own, *first)) key->splits[d].parts = *first;
+    }
+}
+
 const RouteCost *route_cost(Links *l, const Route *route) {
     RouteKey key;
     route_key(route, &key);
+    merge_equal_lists(l, &key.from);
+    merge_equal_lists(l, &key.to);
     void **known = map_slot(l->arena, &l->routes, &key, sizeof key);
     if (*known) return *known;
     RouteCost *cost = *known = NEW(l->arena, RouteCost);

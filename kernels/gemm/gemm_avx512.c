@@ -6,6 +6,8 @@
 
 enum { VECS = 4 };
 
+#define FMA_INTO_SUM "vfmadd231ps"
+
 static inline Vec vec_fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
 /* Given a NaN, these instructions return their second operand. */

@@ -1,13 +1,17 @@
 /* The micro-kernels of kernels/gemm/gemm_tile.h, written once for every type and instruction set.
  *
  * The including file defines `Real` (with REAL_IS_DOUBLE if it is), `Vec` of LANES of them, VECS
- * (the vectors in a row of the register tile, 2 or 4), and these functions: vec_splat, vec_load,
- * vec_store   at any alignment vec_load_first(p, n)             reads only n, 1 <= n <= LANES; the
- * rest are zero vec_load_f16, vec_load_bf16      widen LANES 16-bit floats, exactly; only for f32
+ * (the vectors in a row of the register tile, 2 or 4), and on x86 FMA_INTO_SUM (the instruction
+ * that adds a product to its destination). It also defines these functions:
+ *
+ *   vec_splat, vec_load, vec_store   at any alignment
+ *   vec_load_first(p, n)             reads only n, 1 <= n <= LANES; the rest are zero
+ *   vec_load_f16, vec_load_bf16      widen LANES 16-bit floats, exactly; only for f32
  *   vec_store_first(p, x, n)         writes only n
  *   vec_fma(a, b, c)                 a * b + c
  *   vec_clamp(x, low, high)          keeps NaN
  *   vec_transpose(v)                 of LANES vectors
+ *
  * It gets KERNEL_NAMED, which fills a GemmKernel. Functions marked SPECIALISED are called with
  * constant counts, so that their loops unroll and their arrays become registers. */
 #pragma once
@@ -21,7 +25,8 @@
  * of its own, until they spill. */
 #define PIN(counter) __asm__("" : "+r"(counter))
 
-enum { NR = VECS * LANES, LINE_REALS = 64 / sizeof(Real), PAGE_REALS = 4096 / sizeof(Real) };
+enum { NR = VECS * LANES, LINE_BYTES = 64 };
+enum { LINE_REALS = LINE_BYTES / sizeof(Real), PAGE_REALS = 4096 / sizeof(Real) };
 
 #ifdef REAL_IS_DOUBLE
 #define REAL_FORMAT GEMM_F64

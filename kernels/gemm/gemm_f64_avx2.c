@@ -7,6 +7,8 @@
 enum { VECS = 2 };
 
 /* With the intrinsic, compilers move sums between registers, and there is none to spare. */
+#define FMA_INTO_SUM "vfmadd231pd"
+
 static inline Vec vec_fma(Vec a, Vec b, Vec c) {
     __asm__("vfmadd231pd %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
     return c;

@@ -6,6 +6,8 @@
 
 enum { VECS = 4 };
 
+#define FMA_INTO_SUM "vfmadd231pd"
+
 static inline Vec vec_fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_pd(a, b, c); }
 static inline Vec vec_clamp(Vec x, Vec low, Vec high) { return vec_min(high, vec_max(low, x)); }
 

@@ -154,7 +154,7 @@ static int next_real_loop(const GemmSchedule *s, int depth, const GemmProduct *p
 
 static bool kernel_can_pack(const GemmProduct *p) {
     return (p->b_packed || p->b_column == 1) && p->tile.m >= 2 * (int64_t)GEMM_MR &&
-           !p->tile.conv.depthwise;
+           !p->tile.conv.depthwise && !p->tile.packing.padded;
 }
 
 /* Recurses at most GEMM_MAX_LOOPS deep, and may change `p`. */

@@ -46,8 +46,9 @@ typedef struct {
 /* What is packed already, or is to be. Zero if A is not packed, and B stays where it is. */
 typedef struct {
     int64_t a_panel; /* If not 0, A is packed, and its groups of GEMM_MR rows lie this far apart. */
-    /* If set, B is row-major or has 16 bits, m is at least 2 * GEMM_MR, and the first rows pack B
-     * here as they read it, for the others. That hides the packing behind their arithmetic. */
+    /* If set, B is row-major or has 16 bits, m is at least 2 * GEMM_MR, nothing is padded, and the
+     * first rows pack B here as they read it, for the others. That hides the packing behind their
+     * arithmetic. */
     void *b_copy;
     bool padded; /* A and B are packed: compute whole register tiles at the edges too. */
 } GemmPacking;

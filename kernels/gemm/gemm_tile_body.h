@@ -3,10 +3,11 @@
 
 /* ---- One register tile */
 
-enum { STEPS_PER_FETCH = 4 };
+enum { STEPS_PER_FETCH = 4, PANEL_LINES = (NR + LINE_REALS - 1) / LINE_REALS };
+enum { LINES_PER_FETCH = PANEL_LINES > 1 ? 2 : 1 };
 
-/* What is fetched into the L2 cache while a strip runs: one line every STEPS_PER_FETCH steps.
- * Addresses are integers, since they may pass the end of their operand. */
+/* What is fetched into the L2 cache while a strip runs: adjacent lines, every STEPS_PER_FETCH
+ * steps. Addresses are integers, since they may pass the end of their operand. */
 typedef struct {
     uintptr_t start, per_panel, pace;
 } Fetch;
@@ -36,6 +37,28 @@ SPECIALISED Vec load_columns(const Real *row, int64_t v, Variant is) {
     return is_partial(is, v) ? vec_load_first(row + v * LANES, is.last) : vec_load(row + v * LANES);
 }
 
+/* sum + a * b. Left to itself, gcc moves the sums between registers, and spills some. */
+SPECIALISED Vec add_product(Vec sum, Vec a, Vec b) {
+#if defined(FMA_INTO_SUM) && !defined(EMULATED_INTRINSICS)
+    __asm__(FMA_INTO_SUM " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return vec_fma(a, b, sum);
+#endif
+}
+
+// NOLINTBEGIN(performance-no-int-to-ptr)
+SPECIALISED void fetch_into_l1(uintptr_t start, uintptr_t lines) {
+    UNROLLED for (uintptr_t i = 0; i < lines; i++)
+        __builtin_prefetch((const void *)(start + i * LINE_BYTES), 0, 3);
+}
+
+SPECIALISED void fetch_into_l2(uintptr_t start, uintptr_t lines) {
+    UNROLLED for (uintptr_t i = 0; i < lines; i++)
+        __builtin_prefetch((const void *)(start + i * LINE_BYTES), 0, 2);
+}
+// NOLINTEND(performance-no-int-to-ptr)
+
 /* One step along k. */
 SPECIALISED void add_outer_product(Sums sums, const Real *const *a, int64_t at, const char *b,
                                    Real **copy, Variant is) {
@@ -44,13 +67,13 @@ SPECIALISED void add_outer_product(Sums sums, const Real *const *a, int64_t at, 
     UNROLLED for (int v = 0; v < vecs; v++) {
         right[v] = is.masked ? load_columns((const Real *)b, v, is)
                              : vec_load_as(is.format, b, (int64_t)v * LANES);
-        if (!is.copies) continue;
-        vec_store(*copy, right[v]);
-        *copy += LANES;
+        if (is.copies) vec_store(*copy + (int64_t)v * LANES, right[v]);
     }
+    if (is.copies) *copy += NR;
     UNROLLED for (int i = 0; i < rows; i++) {
         Vec left = vec_splat(a[i][at]);
-        UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = vec_fma(left, right[v], sums[i][v]);
+        UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] =
+            add_product(sums[i][v], left, right[v]);
     }
 }
 
@@ -66,6 +89,7 @@ SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t
     const int64_t *run = t->conv.runs ? t->conv.runs : &one_run,
                   length = t->conv.runs ? t->conv.run : t->k;
     const int64_t a_step = t->a_step, b_step = t->b_step * size;
+    const uintptr_t lines = (uintptr_t)(size * vecs * LANES + LINE_BYTES - 1) / LINE_BYTES;
     UNROLLED for (int i = 0; i < rows; i++) {
         a[i] = s->a[i];
         UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = vec_splat(0);
@@ -73,11 +97,14 @@ SPECIALISED void sum_panel(Sums sums, const GemmTile *t, const Strip *s, int64_t
     for (int64_t k = t->k; k > 0; k -= length) {
         int64_t at = *run++, left = length;
         for (; left >= STEPS_PER_FETCH; left -= STEPS_PER_FETCH) {
-            __builtin_prefetch((const void *)fetch, 0, 2); // NOLINT(performance-no-int-to-ptr)
+            fetch_into_l2(fetch, LINES_PER_FETCH);
             fetch += s->fetch.pace;
             UNROLLED for (int p = 0; p < STEPS_PER_FETCH; p++, at += a_step, b += b_step) {
                 PIN(at);
                 PIN(b);
+                /* The hardware does not follow the rows of a wide matrix. */
+                if (is.copies)
+                    fetch_into_l1((uintptr_t)b + STEPS_PER_FETCH * (uintptr_t)b_step, lines);
                 add_outer_product(sums, a, at, b, &copy, is);
             }
         }
@@ -155,24 +182,33 @@ OUT_OF_LINE void multiply_padded(const GemmTile *t, const Strip *s, int64_t pane
 }
 
 /* The columns that fill no panel, with no more vectors than they need. */
-SPECIALISED void multiply_peeled(const GemmTile *t, const Strip *s, int rows) {
+SPECIALISED void multiply_peeled(const GemmTile *t, const Strip *s, int rows, bool copies) {
     int columns = (int)(t->n % NR), last = (columns + LANES - 1) % LANES + 1;
     UNROLLED for (int vecs = 1; vecs <= VECS; vecs++) {
         if (columns - last != (vecs - 1) * LANES) continue;
-        if (last == LANES && vecs < VECS && rows == GEMM_MR)
+        const Variant masked = {.rows = rows,
+                                .vecs = vecs,
+                                .masked = true,
+                                .last = last,
+                                .copies = copies,
+                                .format = REAL_FORMAT};
+        if (last == LANES && vecs < VECS && rows == GEMM_MR && !copies)
             multiply_edge(t, s, t->n / NR, (Variant){rows, vecs});
         else
-            multiply_edge(t, s, t->n / NR,
-                          (Variant){.rows = rows, .vecs = vecs, .masked = true, .last = last});
+            multiply_edge(t, s, t->n / NR, masked);
     }
 }
 
 /* A strip repeats its last row up to GEMM_MR, so these two serve every count of rows. */
 OUT_OF_LINE void multiply_peeled_short(const GemmTile *t, const Strip *s) {
-    multiply_peeled(t, s, GEMM_MR / 2);
+    multiply_peeled(t, s, GEMM_MR / 2, false);
 }
 OUT_OF_LINE void multiply_peeled_tall(const GemmTile *t, const Strip *s) {
-    multiply_peeled(t, s, GEMM_MR);
+    multiply_peeled(t, s, GEMM_MR, false);
+}
+
+OUT_OF_LINE void multiply_peeled_copying(const GemmTile *t, const Strip *s) {
+    multiply_peeled(t, s, GEMM_MR, true);
 }
 
 /* What a register tile's sums are added to arrives while they are made. */
@@ -287,30 +323,32 @@ static inline void multiply_strip(const GemmTile *t, const Strip *s, bool bare) 
     } else if (t->packing.padded && s->n_rows < GEMM_MR) {
         for (int64_t panel = 0; panel * NR < t->n; panel++) multiply_padded(t, s, panel);
     } else {
-        (bare && s->n_rows == GEMM_MR ? multiply_bare : by_rows[s->n_rows - 1])(t, s);
+        if (t->n >= NR)
+            (bare && s->n_rows == GEMM_MR ? multiply_bare : by_rows[s->n_rows - 1])(t, s);
         multiply_last_columns(t, s);
     }
 }
 
 /* The first strip of a tile with b_copy. Returns the tile for the others. */
 static GemmTile multiply_and_pack(const GemmTile *t, const Strip *s) {
-    int64_t whole = t->n / NR * NR;
-    multiply_copying(t, s);
-    if (whole < t->n) {
-        const void *last = gemm_b_at(t, t->n / NR * t->b_panel);
-        Real *panel = (Real *)t->packing.b_copy + whole * t->k;
-        if (!gemm_is_half(t->b_format)) pack(last, t->b_step, 1, t->k, t->n - whole, NR, panel);
-#ifndef REAL_IS_DOUBLE
-        if (gemm_is_half(t->b_format)) widen(t->b_format, last, NR * t->k, panel);
-#endif
-    }
     GemmTile rest = *t;
     rest.b_format = REAL_FORMAT;
     rest.b = t->packing.b_copy;
     rest.b_step = NR;
     rest.b_panel = NR * t->k;
     rest.packing.b_copy = NULL;
-    multiply_last_columns(&rest, s);
+    multiply_copying(t, s);
+    if (t->n % NR == 0) return rest;
+#ifndef REAL_IS_DOUBLE
+    if (gemm_is_half(t->b_format)) {
+        const int64_t panel = t->n / NR;
+        widen(t->b_format, gemm_b_at(t, panel * t->b_panel), rest.b_panel,
+              (Real *)t->packing.b_copy + panel * rest.b_panel);
+        multiply_last_columns(&rest, s);
+        return rest;
+    }
+#endif
+    multiply_peeled_copying(t, s);
     return rest;
 }
 
@@ -342,7 +380,7 @@ static uintptr_t in_bytes(int64_t reals) { return (uintptr_t)reals * sizeof(Real
 
 /* One of the parts in which the next piece of B is fetched: some of its steps. Packed panels are
  * gone through in order, in longer paces if the parts are few, and the hardware fetches the lines
- * between. Of other panels a part takes one line's worth of columns. */
+ * between. Of other panels a part takes one fetch's worth of columns. */
 static Fetch fetch_of_next(const GemmTile *t, int64_t part, int64_t parts) {
     if (t->prefetch.step <= NR) {
         const uintptr_t pace = in_bytes(STEPS_PER_FETCH * t->prefetch.step) / (uintptr_t)parts;
@@ -352,7 +390,8 @@ static Fetch fetch_of_next(const GemmTile *t, int64_t part, int64_t parts) {
                        .pace = pace};
     }
     int64_t step = part % STEPS_PER_FETCH * (t->k / STEPS_PER_FETCH);
-    int64_t offset = step * t->prefetch.step + part / STEPS_PER_FETCH * LINE_REALS;
+    int64_t offset =
+        step * t->prefetch.step + part / STEPS_PER_FETCH * LINES_PER_FETCH * LINE_REALS;
     return (Fetch){.start = (uintptr_t)t->prefetch.b + in_bytes(offset),
                    .per_panel = in_bytes(t->prefetch.panel),
                    .pace = in_bytes(t->prefetch.step)};
@@ -373,13 +412,14 @@ static Fetch fetch_of_rows(const GemmTile *t) {
 }
 
 static void multiply(const GemmTile *t) {
-    enum { PARTS = STEPS_PER_FETCH * ((NR + LINE_REALS - 1) / LINE_REALS) };
     const bool bare = !t->conv.runs && !t->accumulate && !gemm_has_epilogue(&t->epilogue);
     const Fetch rows = fetch_of_rows(t);
     /* The strips that fetch B are spread out, so that memory is busy all the time. */
-    const int64_t spacing = max_i64(1, t->m / GEMM_MR / PARTS);
+    const int64_t most =
+        STEPS_PER_FETCH * PANEL_LINES / (t->prefetch.step <= NR ? 1 : LINES_PER_FETCH);
+    const int64_t spacing = max_i64(1, t->m / GEMM_MR / most);
     const int64_t offset = t->packing.b_copy ? 1 : 0; /* The strip that packs has enough to read. */
-    const int64_t parts = max_i64(1, min_i64(PARTS, ceil_div(t->m, GEMM_MR) - offset));
+    const int64_t parts = max_i64(1, min_i64(most, ceil_div(t->m, GEMM_MR) - offset));
     int64_t part = t->prefetch.b ? 0 : parts;
     GemmTile rest;
     Strip s;

@@ -13,6 +13,10 @@ Type sorted_choices_type(Choices c) {
                   .dims = {most_choice_runs(c) * per_run + c.rows * c.per_row}};
 }
 
+static int64_t group_of(const Choices *c, int64_t chosen) {
+    return chosen < 0 ? chosen + c->groups : chosen;
+}
+
 static bool run_sort(const void *params, const Work *work) {
     const Choices *c = params;
     const int64_t *chosen = work->data[0], n_choices = c->rows * c->per_row;
@@ -21,10 +25,10 @@ static bool run_sort(const void *params, const Work *work) {
     memset(next, 0, (size_t)(c->groups + 1) * sizeof *next);
     memset(runs, 0, (size_t)(end - runs) * sizeof *runs);
     for (int64_t i = 0; i < n_choices; i++) {
-        if (chosen[i] < 0 || chosen[i] >= c->groups)
+        if (chosen[i] < -c->groups || chosen[i] >= c->groups)
             return job_fail(work, "the group %" PRId64 " is out of range for %" PRId64 " groups",
                             chosen[i], c->groups);
-        next[chosen[i]]++;
+        next[group_of(c, chosen[i])]++;
     }
     for (int64_t group = 0, first = 0; group < c->groups; group++) {
         const int64_t count = next[group];
@@ -32,7 +36,7 @@ static bool run_sort(const void *params, const Work *work) {
         next[group] = first;
         first += count;
     }
-    for (int64_t i = 0; i < n_choices; i++) order[next[chosen[i]]++] = i;
+    for (int64_t i = 0; i < n_choices; i++) order[next[group_of(c, chosen[i])]++] = i;
     return true;
 }
 

@@ -21,8 +21,8 @@ static inline int64_t most_choice_runs(Choices c) { return min_i64(c.groups, c.r
 
 Type sorted_choices_type(Choices c);
 
-/* Operands: the chosen groups, as dense i64, and the sorted choices. Fails on a group that does
- * not exist. */
+/* Operands: the chosen groups, as dense i64, and the sorted choices. A negative group counts from
+ * the end. Fails on one that does not exist. */
 Job sort_choices_job(Arena *a, Choices c);
 
 /* `b` is [groups, k, n], in f32, f64 or, if it is packed, 16 bits. With `b_packed`, the operand

@@ -15,7 +15,7 @@ SHAPES += [(3, 2, 2, 0, 4), (3, 0, 2, 4, 4), (0, 2, 2, 4, 4), (2, 5, 1, 1, 1)]
 def test_chosen_products(rng, options):
     g, expected = Graph(29), {}
     for index, (rows, per_row, groups, k, n) in enumerate(SHAPES):
-        chosen = rng.integers(0, groups, (rows, per_row))
+        chosen = rng.integers(-groups, groups, (rows, per_row))
         for dtype in np.float32, np.float64, np.float16, ml_dtypes.bfloat16:
             wide = np.float64 if dtype == np.float64 else np.float32
             x = rng.standard_normal((rows, k)).astype(wide)
@@ -29,7 +29,7 @@ def test_chosen_products(rng, options):
     assert_close(run(g.model(), g.feeds, **options), expected)
 
 
-@pytest.mark.parametrize("group", [-1, 2])
+@pytest.mark.parametrize("group", [-3, 2])
 def test_a_group_that_does_not_exist(group):
     g, ones = Graph(29), np.ones((2, 3, 3), np.float32)
     g.output(g.GroupedMatMul(g.input(ones[0]), ones, g.input([[0], [group], [1]])))

@@ -90,8 +90,15 @@ static bool is_overwritten(Handovers all, const Storage *storage) {
     return false;
 }
 
-/* A parallel copy: a value that lies in the target of another is first copied to a temporary. The
- * swaps follow the copies. */
+/* The value, or a copy that `aside` makes of it if it lies in the target of a handover. */
+static const Operand *out_of_the_way(Call *aside, Handovers all, const Operand *value) {
+    if (!value || !is_overwritten(all, value->storage)) return value;
+    const Operand *spare = call_temporary(aside, &value->view.type);
+    call_copy(aside, value, spare);
+    return spare;
+}
+
+/* A parallel copy. A loop's condition is read after the copies, and the swaps come last. */
 void bind_yield(KernelBinder *b, Step *yield, int region) {
     const Step *owner = yield->owner;
     Handovers all = list_handovers(b, owner, region);
@@ -104,20 +111,15 @@ void bind_yield(KernelBinder *b, Step *yield, int region) {
             make_in_result(b, all, source);
     }
     Call aside = call_for(b, owner->node), hand_on = aside;
-    for (int i = 0; i < all.n; i++) {
-        if (all.at[i].done) continue;
-        const Operand *from = all.at[i].from;
-        if (is_overwritten(all, from->storage)) {
-            const Operand *spare = call_temporary(&aside, &from->view.type);
-            call_copy(&aside, from, spare);
-            from = spare;
-        }
-        call_copy(&hand_on, from, all.at[i].to);
-    }
+    for (int i = 0; i < all.n; i++)
+        if (!all.at[i].done)
+            call_copy(&hand_on, out_of_the_way(&aside, all, all.at[i].from), all.at[i].to);
+    const Operand *condition =
+        owner->kind == STEP_WHILE ? b->operands[owner->node->regions[0]->results.at[0]->id] : NULL;
+    condition = out_of_the_way(&aside, all, condition);
     take_jobs(b, &aside, yield, false);
     take_jobs(b, &hand_on, yield, false);
-    if (owner->kind == STEP_WHILE)
-        yield->condition = ref_to(b, b->operands[owner->node->regions[0]->results.at[0]->id]);
+    yield->condition = ref_to(b, condition);
 }
 
 void bind_decide(KernelBinder *b, Step *step) {

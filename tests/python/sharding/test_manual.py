@@ -189,6 +189,18 @@ def test_strided_columns_along_one_dimension_in_an_outer_loop(rng):
     np.testing.assert_array_equal(run(TWO_BY_THREE, {"x": x, "trips": np.int64(20)})["y"], expected)
 
 
+def test_a_loop_whose_condition_is_a_carried_value():
+    body = """%yes = Less(%c0, %c1)
+    %no = Less(%c1, %c0)
+    %v = load(%tile)
+    %flag, %sum = while (%yes) (%again = %yes, %s = %v) {
+      %more = Add(%s, %v)
+      yield %again, %no, %more
+    }
+    store(%sum, %out)"""
+    np.testing.assert_array_equal(run(region(body, 2), feeds(2))["y"], 3 * feeds(2)["x"])
+
+
 def test_more_messages_than_can_be_under_way():
     body = """%many = Constant() {value = i64[] [2000]}
     for(%c0, %many) (%i: i64[]) {

@@ -38,15 +38,14 @@ static int fewest_conceivable(const Module *typed, const LowerOptions *options) 
         limit = max_i64(limit, own ? own : INT64_MAX);
     }
     const Region *body = main_body(typed);
-    double inputs = 0, largest_output = 0, weights = 0;
+    const double weights = stored_bytes(typed);
+    double inputs = 0, largest_output = 0;
     const bool is_tiled = options->resident.tiled.n > 0 || wants_file_tiles(typed, &options->files);
     for (int i = 0; !is_tiled && i < body->args.n; i++)
         inputs += (double)type_bytes(&body->args.at[i]->type);
     for (int i = 0; !is_tiled && i < body->results.n; i++)
         if ((double)type_bytes(&body->results.at[i]->type) > largest_output)
             largest_output = (double)type_bytes(&body->results.at[i]->type);
-    EACH_NESTED_NODE(n, body)
-        if (node_has(n, OP_STORED)) weights += (double)type_bytes(&n->out[0]->type);
     double ranks = weights / (options->quantize ? MOST_QUANTISE_SAVES : 1) / (double)limit;
     bool hopeless =
         inputs > (double)limit || largest_output > (double)limit || ranks > MAX_SUGGESTED_RANKS;
@@ -106,16 +105,18 @@ Status fewest_ranks_that_fit(const Lowering *typed, MemoryMeter *meter, RankCoun
     s.is_thorough = true;
     s.deadline = processor_seconds() + THOROUGH_SECONDS;
     if (!out->fitting) TRY(double_until_it_fits(&s, low, out));
+    bool has_skipped = false;
     for (int tried = 0; low < out->fitting && !s.is_late; tried++) {
         const int count =
             tried < MAX_COUNTS_TRIED_IN_TURN ? low : (low + out->fitting) / 2 / step * step;
         bool fits = false;
         TRY(fits_on(&s, count, &fits));
+        has_skipped |= !fits && count > low;
         if (fits)
             out->fitting = count;
         else
             low = count + step;
     }
-    out->is_smallest = !s.is_late && !ranks_differ(typed->options, out->fitting);
+    out->is_smallest = !s.is_late && !has_skipped && !ranks_differ(typed->options, out->fitting);
     return STATUS_OK;
 }

@@ -4,16 +4,14 @@
 
 #include "lowering/search/search.h"
 
+/* Of all weights, as the model stores them. */
+double stored_bytes(const Module *m);
+
 /* So that no candidate need be measured. */
 bool surely_fits(const Lowering *typed);
 
 /* Measures the candidate. Its shares change only to leave room for a cache of keys and values. */
 Status fit_as_it_is(const Lowering *typed, MemoryMeter *meter, Candidate *c);
-
-/* Moves a candidate to the front of `list`, which is sorted, if it is nearly as fast as the first
- * and divides the batch more ways among unequal ranks, or else needs far less memory. It then has
- * fewer weights to read, so it also suits smaller inputs. */
-Status settle_near_ties(const Lowering *typed, MemoryMeter *meter, Candidates list);
 
 /* The first of `list` that fits; or else the one that comes nearest. If none
  * fits as it is, other shares or smaller micro-batches may. Equal shares come last, so that what

@@ -34,6 +34,12 @@ bool ranks_differ(const LowerOptions *options, int n_ranks) {
     return false;
 }
 
+bool shares_differ(IntVec shares) {
+    for (int i = 1; i < shares.n; i++)
+        if (shares.at[i] != shares.at[0]) return true;
+    return false;
+}
+
 /* On an equal part of every op, which may be too small for all of its threads. So the ops decide
  * whether its arithmetic or its memory counts. */
 static double rank_speed(const CostModel *all, const bool *constants, int rank, int n_ranks) {

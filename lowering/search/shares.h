@@ -8,6 +8,8 @@
 /* In speed or in memory. */
 bool ranks_differ(const LowerOptions *options, int n_ranks);
 
+bool shares_differ(IntVec shares);
+
 /* By rank: how fast each is predicted to be on the ops of `typed`, in no particular unit. */
 double *rank_speeds(Arena *a, const Module *typed, const LowerOptions *options, int n_ranks);
 

@@ -31,8 +31,9 @@ if(MESHC_WERROR)
   add_compile_options(-Werror)
 endif()
 if(MESHC_SANITIZE)
-  add_compile_options(-fsanitize=${MESHC_SANITIZE} -fno-sanitize-recover=all -g
-                      -fno-omit-frame-pointer)
+  # A report needs only the lines. A Debug build has the variables too.
+  add_compile_options(-fsanitize=${MESHC_SANITIZE} -fno-sanitize-recover=all
+                      $<$<NOT:$<CONFIG:Debug>>:-g1> -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MESHC_SANITIZE})
 endif()
 

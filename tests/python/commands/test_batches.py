@@ -409,6 +409,7 @@ def cpu_seconds(*words):
 
 
 @pytest.mark.parametrize("words", [[], ["--batch-size=2"]])
+@pytest.mark.unsanitized
 def test_time_is_linear_in_the_number_of_inputs(tmp_path, words):
     """Quadratic time would be 100 times as long."""
     seconds = []
@@ -422,6 +423,7 @@ def test_time_is_linear_in_the_number_of_inputs(tmp_path, words):
     assert seconds[1] < 30 * max(seconds[0], 0.03)
 
 
+@pytest.mark.unsanitized
 def test_time_is_linear_in_the_number_of_random_inputs(tmp_path):
     seconds = []
     for count in 600, 6_000:

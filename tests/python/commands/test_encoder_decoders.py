@@ -88,7 +88,7 @@ def padded():
         {"threads": 2},
         {"n": 3, "split": "tensor"},
         {"n": 3, "split": "pipeline"},
-        {"n": 4, "split": "pipeline=2,tensor=2"},
+        pytest.param({"n": 4, "split": "pipeline=2,tensor=2"}, marks=pytest.mark.unsanitized),
         {"n": 2, "split": "data"},
     ],
     ids=str,

@@ -108,6 +108,7 @@ def test_the_dmas_and_work_of_a_manual_region_count():
 
 
 @pytest.mark.skipif(launcher_is_hydra(), reason="MPICH does not count the messages that it sends")
+@pytest.mark.unsanitized
 def test_bytes_and_messages_are_those_that_mpi_counts_on_several_hosts(tmp_path):
     """A run also agrees on its status, which a program without transfers shows alone."""
     head = "mesh @m [x=3, y=2] devices [0, 1, 2, 3, 4, 5]\nfunc @main(%a: f32[1,1,50,41]) {"

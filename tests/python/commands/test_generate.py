@@ -163,6 +163,7 @@ def bytes_sent(generate, tmp_path, model, length, count, split):
     ("split", "quirk", "first"),
     [("tensor", "", 2), ("pipeline", "", 2), ("tensor", "positions restart", 1)],
 )
+@pytest.mark.unsanitized
 def test_bytes_per_token_do_not_grow_with_the_context(generate, tmp_path, split, quirk, first):
     """The first token is the prompt's. So a carried cache that moved after it would count too."""
     model = decoder(heads=8, kv_heads=8, layers=3, quirk=quirk)

@@ -316,6 +316,7 @@ def test_a_changed_weight_file_is_refused(rng, tmp_path):
     assert "the model has changed" in error_of(job.run(status=1))
 
 
+@pytest.mark.unsanitized
 def test_a_second_run_in_the_folder_is_refused(job):
     job.feeds["ids"] = np.zeros(5_000_000, "i1")
     job.save()

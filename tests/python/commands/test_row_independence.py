@@ -371,7 +371,12 @@ def split_by_rows(rng, rows):
 
 
 @pytest.mark.parametrize(
-    ("cut", "graphs"), [(streamed, 120), (micro_batched, 60), (split_by_rows, 10)]
+    ("cut", "graphs"),
+    [
+        pytest.param(streamed, 120, marks=pytest.mark.unsanitized),
+        (micro_batched, 60),
+        (split_by_rows, 10),
+    ],
 )
 def test_a_random_graph_gives_the_whole_answer_or_is_refused(tmp_path, cut, graphs):
     refused = 0

@@ -26,6 +26,7 @@ from harness import (
     meshc,
     on_model,
     reference,
+    sanitize_only,
     save_model,
     start,
 )
@@ -314,7 +315,7 @@ def test_a_checkpoint_resumes_on_other_ranks(task, after_20_steps):
     assert_close(task.trained(), after_20_steps, 1e-7, 1e-9)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", sanitize_only([1], range(3)))
 def test_weights_move_between_files_and_any_layout_on_any_ranks(task, after_20_steps, seed):
     rng = np.random.default_rng(seed)
 

@@ -22,9 +22,8 @@ def test_a_locked_folder_is_left_alone(tmp_path):
     locks = [(folder / f".meshc-{name}.lock").open("w") for name in {c[1] for c in commands}]
     for lock in locks:
         fcntl.lockf(lock, fcntl.LOCK_EX)
-    results = [
-        finish(start([MESHC, *words, *flags({name: folder})])) for words, name, _ in commands
-    ]
+    jobs = [start([MESHC, *words, *flags({name: folder})]) for words, name, _ in commands]
+    results = [finish(job) for job in jobs]
     for lock in locks:
         lock.close()
     for result, (_, name, status) in zip(results, commands, strict=True):

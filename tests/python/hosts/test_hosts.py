@@ -86,6 +86,7 @@ def test_each_split(rng, split, hosts, slots):
     assert_close(job.outputs, reference(g.model(), g.feeds))
 
 
+@pytest.mark.unsanitized
 def test_a_model_sends_activations_and_no_weights(rng, tmp_path):
     g = Graph()
     h = g.input(rng.standard_normal((256, 2048), np.float32))

@@ -209,6 +209,7 @@ def resident_bytes(g, folder, *more):
 
 
 @pytest.mark.parametrize(("half", "cast"), [(np.float16, False), (BFLOAT16, True)])
+@pytest.mark.unsanitized
 def test_memory_is_that_of_the_stored_weights(rng, tmp_path, half, cast):
     small = decoder(rng, half, cast)[0]
     g = decoder(rng, half, cast, width=512, vocabulary=12000, layers=12)[0]

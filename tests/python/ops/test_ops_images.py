@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import Graph, refusal, run
+from harness import Graph, refusal, run, sanitize_only
 from models import ints
 from op_checks import assert_refused, between, by_evaluator, check, check_alone, floats, pick
 
@@ -278,7 +278,7 @@ def test_refusals(op, inputs, attributes, words):
     assert_refused(op, inputs, attributes, words)
 
 
-@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("rounding", sanitize_only(ROUNDINGS[:1], ROUNDINGS))
 def test_nearest_ties_fall_as_in_onnx_runtime(rng, rounding):
     """Each result holds the indices that were read, joined so that there are few files."""
     lengths = [(14, 19), *[(a, b) for a in range(2, 31, 2) for b in range(3, 40, 2)]]

@@ -5,7 +5,16 @@ import json
 import numpy as np
 import pytest
 
-from harness import SYNC_SENDS, Graph, assert_matches_reference, on_model, reference, refusal, run
+from harness import (
+    SYNC_SENDS,
+    Graph,
+    assert_matches_reference,
+    on_model,
+    reference,
+    refusal,
+    run,
+    sanitize_only,
+)
 from hosts import run_on_hosts
 from models import mlp, normal
 
@@ -117,7 +126,7 @@ class ForkNest:
         return out, lambda v: np.tanh(v[source])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", sanitize_only([0, 1, 2, 11], range(12)))
 def test_random_fork_nest_equals_its_serial_run(seed):
     nest = ForkNest(seed, [[[0]], [[0], [1]], [[0, 1], [2, 1]]][seed % 3])
     serial = run(nest.text, {"x": nest.x}, threads=1, env=SYNC_SENDS)["y"]

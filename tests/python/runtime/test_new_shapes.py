@@ -5,12 +5,14 @@ import os
 import numpy as np
 import pytest
 
-from harness import Graph, save_model
+from harness import Graph, sanitize_only, save_model
 from models import ints
 from services import infer, serving
 
 
-@pytest.mark.parametrize("memory_limit", ["1G", "2M"], ids=["all kept", "few kept"])
+@pytest.mark.parametrize(
+    "memory_limit", sanitize_only(["2M"], ["1G", "2M"]), ids=["all kept", "few kept"]
+)
 def test_many_lengths_on_two_ranks(rng, tmp_path, memory_limit):
     """Each length reads its own rows of a weight, and only the last stage holds those. So the ranks
     run out of room at different times, and must still drop the same programs."""

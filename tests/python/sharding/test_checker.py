@@ -141,6 +141,7 @@ def test_the_unbroken_program_passes(lowered):
     assert not is_unsafe(lowered)
 
 
+@pytest.mark.unsanitized
 def test_the_checker_catches_every_mutant_that_can_hang(lowered, rng):
     verdicts = collections.Counter()
     for _ in range(400):

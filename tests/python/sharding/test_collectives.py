@@ -188,6 +188,7 @@ def test_results_are_right_and_alike_on_all_devices(sizes, hosts, synchronous, t
     assert_right_and_alike(run(text, feeds, mesh=hosts_file(tmp_path, hosts), env=env), expected)
 
 
+@pytest.mark.unsanitized
 def test_the_search_on_many_ranks_finds_what_trying_every_product_does():
     rng, g, n = np.random.default_rng(0), Graph(), 36
     h = g.input(rng.standard_normal((720, 64), np.float32))

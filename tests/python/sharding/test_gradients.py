@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from harness import SYNC_SENDS, Graph, assert_close, meshc, on_model, refusal, run, save_model
+from harness import (
+    SYNC_SENDS,
+    Graph,
+    assert_close,
+    meshc,
+    on_model,
+    refusal,
+    run,
+    sanitize_only,
+    save_model,
+)
 from random_programs import RandomProgram
 
 ACROSS_MESHES = """
@@ -130,7 +140,7 @@ def smooth_program(seed, ranks):
     return text.replace(f"return {results}", f"%loss = Sum({results})\nreturn %loss")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", sanitize_only([0, 1], range(4)))
 def test_random_programs_against_a_difference_along_one_direction(rng, seed):
     ranks = 2 + seed % 3
     text = smooth_program(seed, ranks)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from chains import Chains
-from harness import SYNC_SENDS, assert_close, reference, run
+from harness import SYNC_SENDS, assert_close, reference, run, sanitize_only
 from meshes import Layout, Mesh, transfers
 from windows import ALONG_A_LINE, add_random_chain, least_elements
 
@@ -37,7 +37,9 @@ class Differentiable(Chains):
         return ",".join(self.feeds)
 
 
-@pytest.mark.parametrize("sizes", [(2,), (4,), (5,), (3, 2)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", sanitize_only([(4,), (3, 2)], [(2,), (4,), (5,), (3, 2)]), ids=str
+)
 def test_random_chains_have_the_gradients_of_one_rank(sizes):
     rng = np.random.default_rng(sizes)
     mesh = Mesh("m", sizes, tuple(rng.permutation(math.prod(sizes)).tolist()))

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from chains import Chains
-from harness import SYNC_SENDS, assert_close, on_model, reference, run
+from harness import SYNC_SENDS, assert_close, on_model, reference, run, sanitize_only
 from meshes import Layout, Mesh, transfers
 from windows import ALONG_A_LINE, add_random_chain, five_point, least_elements, rolled, sliced
 
 MESHES = [(2,), (3,), (5,), (2, 2), (3, 2), (2, 2, 2)]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", sanitize_only([0, 3, 8, 11], range(12)))
 def test_random_chains_match_onnx_runtime(seed):
     """The numbers are whole, so every order of adding gives the same result."""
     rng, sizes = np.random.default_rng(seed), MESHES[seed % len(MESHES)]
@@ -31,7 +31,9 @@ def within_mesh(g):
     return [t for t in transfers(g.text()) if t["kind"] not in ("input", "output")]
 
 
-@pytest.mark.parametrize("name", ALONG_A_LINE)
+@pytest.mark.parametrize(
+    "name", sanitize_only(["strided Conv", "Pad by wrap", "rolls"], ALONG_A_LINE)
+)
 def test_only_the_elements_that_are_read_move(name):
     op, length, devices = ALONG_A_LINE[name], 2052, [2, 3, 7, 64, 1024]
     for count, least in zip(devices, least_elements(op, length, devices), strict=True):

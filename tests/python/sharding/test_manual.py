@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from harness import ROOT, SYNC_SENDS, on_model, refusal, run
+from harness import ROOT, SYNC_SENDS, on_model, refusal, run, sanitize_only
 from hosts import run_on_hosts
 from models import normal
 
@@ -53,7 +53,11 @@ def analysis(program):
 
 @pytest.mark.parametrize("name", COLLECTIVES)
 @pytest.mark.parametrize(
-    "n", [1, 2, 3, 8, *(pytest.param(n, marks=pytest.mark.full) for n in (4, 5, 6, 7))]
+    "n",
+    [
+        *sanitize_only([1, 2, 3], [1, 2, 3, 8]),
+        *(pytest.param(n, marks=pytest.mark.full) for n in (4, 5, 6, 7)),
+    ],
 )
 def test_collective(name, n, rng):
     x, expected = case(name, n, rng)

@@ -17,6 +17,7 @@ from harness import (
     on_model,
     refusal,
     run,
+    sanitize_only,
     save_feeds,
     save_model,
     start,
@@ -109,7 +110,7 @@ def test_the_power_iteration_example(rng):
     assert 2 < outputs["steps"] < 30
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", sanitize_only([0, 4, 7, 14, 21, 23], range(24)))
 def test_random_programs(seed):
     ranks = [1, 2, 3, 4, 5, 8][seed % 6]
     case = RandomProgram(seed, ranks, length=25)

@@ -6,7 +6,17 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import SYNC_SENDS, Graph, assert_close, meshc, on_model, reference, refusal, run
+from harness import (
+    SYNC_SENDS,
+    Graph,
+    assert_close,
+    meshc,
+    on_model,
+    reference,
+    refusal,
+    run,
+    sanitize_only,
+)
 
 
 def spec(tensor, devices, *axes):
@@ -150,7 +160,7 @@ def random_spec(rng, tensor, n_devices):
     return spec(tensor, devices, *(axes if rng.integers(2) else axes[::-1]))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", sanitize_only([0], range(3)))
 def test_random_annotations(seed, tmp_path):
     rng = np.random.default_rng(seed)
     g = Graph()

@@ -164,6 +164,7 @@ def test_uneven_weight_is_not_replicated(rng, mesh_file):
     assert_matches_reference(g.model(), g.feeds, mesh=mesh)
 
 
+@pytest.mark.unsanitized
 def test_sums_are_added_in_the_order_of_the_devices():
     """In float32, (1e8 + 1) + (-1e8 + 1) is 0, whichever message arrives first."""
     body = ["%t = Identity(%x) : f32[4] <x>", "%r = ReduceSum(%t) {keepdims = 0}"]

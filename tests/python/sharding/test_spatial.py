@@ -135,6 +135,7 @@ def test_training_sends_no_more_for_a_taller_image(rng):
     "make",
     [lambda rng: residual_network(rng, side=512, width=64), lambda rng: document(rng, 8192, 256)],
 )
+@pytest.mark.unsanitized
 def test_working_memory_shrinks_with_the_ranks(rng, make):
     g = make(rng)
     needs = {

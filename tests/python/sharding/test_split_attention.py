@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto
 
 from chains import Chains
-from harness import assert_close, on_model, reference, run
+from harness import assert_close, on_model, reference, run, sanitize_only
 from meshes import program
 from split_axes import (
     WrittenLayout,
@@ -77,7 +77,10 @@ def add_random_attention(rng, g, mesh, specials=False, rounding=False):
     g.output(attend(g, q, repeated(k, depth), repeated(v, width), adjust, zero_nan, rounding))
 
 
-@pytest.mark.parametrize("sizes", [(2,), (7,), (3, 2), (2, 2, 2), ([1, 20, 7], [2, 3])], ids=str)
+MESHES = [(2,), (7,), (3, 2), (2, 2, 2), ([1, 20, 7], [2, 3])]
+
+
+@pytest.mark.parametrize("sizes", sanitize_only([(7,), MESHES[-1]], MESHES), ids=str)
 def test_random_attention_matches_the_runtime(rng, sizes):
     g, mesh = Chains(), mesh_of(*sizes)
     for _ in range(24):
@@ -153,6 +156,7 @@ def document(queries, keys, devices, query_layout=BY_ROWS):
     return g
 
 
+@pytest.mark.unsanitized
 def test_memory_shrinks_with_the_devices():
     """Some ten tiles are alive: the queries and sums, and two blocks of keys and values."""
     length = (1 << 18) + 1

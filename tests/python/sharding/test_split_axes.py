@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from chains import Chains
-from harness import assert_close, on_model, reference, run
+from harness import assert_close, on_model, reference, run, sanitize_only
 from meshes import DTYPES
 from split_axes import (
     WrittenLayout,
@@ -125,7 +125,7 @@ class RowChains:
         return run(self.g.text(), self.g.feeds, **options)
 
 
-@pytest.mark.parametrize("sizes", MESHES, ids=str)
+@pytest.mark.parametrize("sizes", sanitize_only([(7,), (2, 3)], MESHES), ids=str)
 def test_random_chains_match_the_runtime(rng, sizes):
     chains = RowChains(rng, mesh_of(*sizes))
     for _ in range(24):
@@ -133,7 +133,7 @@ def test_random_chains_match_the_runtime(rng, sizes):
     assert_close(chains.run(), reference(chains.g.model(), chains.g.feeds), atol=1e-4)
 
 
-@pytest.mark.parametrize("sizes", MESHES, ids=str)
+@pytest.mark.parametrize("sizes", sanitize_only([MESHES[0], MESHES[-1]], MESHES), ids=str)
 def test_every_type_with_nan_and_extremes_matches_one_rank(rng, sizes):
     """ONNX Runtime lacks most types, and has no one rule for NaN."""
     chains = RowChains(rng, mesh_of(*sizes), opset=26)
@@ -254,6 +254,7 @@ def test_bytes_are_those_of_recursive_doubling_at_any_length(name):
         assert 0 < short == long <= 1.5 * doubling(devices, row_bytes)
 
 
+@pytest.mark.unsanitized
 def test_bytes_on_1024_devices():
     names = ["ArgMax", "TopK", "Softmax", "LayerNorm", "CumSum"]
 

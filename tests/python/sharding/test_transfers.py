@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from harness import SYNC_SENDS, assert_close, on_model, run
+from harness import SYNC_SENDS, assert_close, on_model, run, sanitize_only
 from meshes import Layout, Mesh, Reshardings, bytes_by_key, program, transfers
 
 ONE, OTHER = Mesh("one", (), (0,)), Mesh("other", (), (1,))
@@ -20,7 +20,7 @@ def assert_payloads(cases):
     assert {key: listed.get(key, 0) for key in cases.payloads} == cases.payloads
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5, 6, 8])
+@pytest.mark.parametrize("ranks", sanitize_only([3, 6], [2, 3, 5, 6, 8]))
 def test_random_layouts(ranks):
     cases = Reshardings().add_random(np.random.default_rng(ranks), ranks, 100)
     assert_payloads(cases)

@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -30,6 +31,14 @@ SYNC_SENDS = {"MESHC_SYNC_SENDS": "1"}  # As `env`: no send ends before its rece
 # Tests run side by side, so nothing may spin while it waits.
 SHARED_MACHINE = {"OMPI_MCA_mpi_yield_when_idle": "1", "KMP_BLOCKTIME": "0"}
 SHARED_MACHINE["OMPI_MCA_btl_tcp_if_include"] = "lo"  # Whatever its real network is like.
+# hwloc's plug-ins find graphics cards and the like, and every rank would load X11 and ICU for them.
+SHARED_MACHINE["HWLOC_PLUGINS_PATH"] = os.devnull
+
+
+def sanitize_only(kept, cases):
+    """The cases of a test with one parameter. Those that are not kept are marked `unsanitized`."""
+    assert all(case in cases for case in kept)
+    return [c if c in kept else pytest.param(c, marks=pytest.mark.unsanitized) for c in cases]
 
 
 @functools.cache

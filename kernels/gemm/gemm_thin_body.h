@@ -7,7 +7,7 @@
  * A core fetches fastest from several places at once. So the panels are taken as STREAMS stretches,
  * and one panel of each advances in turn by a short burst. */
 
-enum { STREAMS = 4, LINE_BYTES = 64, BURST_BYTES = 1024, MOST_STRIPS = GEMM_THIN_ROWS / GEMM_MR };
+enum { STREAMS = 4, BURST_BYTES = 1024, MOST_STRIPS = GEMM_THIN_ROWS / GEMM_MR };
 
 /* Some steps along k, in the current panel of each stream. */
 typedef struct {

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+import re
 import secrets
 import threading
 import time
@@ -27,6 +28,8 @@ Json = dict[str, Any]
 _PAUSE_FOR_EACH, _LONGEST_PAUSE = 0.007, 0.1
 _MOST_LOSSES = 3  # Of the ranks, under one request.
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity.
+# The refusals of check_length in driver/generate/generate.c, and of a text that is far too long.
+_TOO_LONG = re.compile("the model's context length|fit into (the cache|a context)")
 
 
 @dataclasses.dataclass
@@ -50,7 +53,7 @@ def _open(generator: Generator, request: Request, opened: contextlib.ExitStack) 
                 stream = generator._stream_text(prompt, **request.settings(choice))
             except RefusedError as error:
                 param = "messages" if isinstance(request, ChatRequest) else "prompt"
-                code = "context_length_exceeded" if "context" in str(error) else None
+                code = "context_length_exceeded" if _TOO_LONG.search(str(error)) else None
                 raise ApiError(400, str(error), param=param, code=code) from None
             streams.append(opened.enter_context(stream))
     return streams

@@ -127,6 +127,14 @@ def test_what_cannot_be_honoured_is_named(service, fields, code, param):
     assert (error.json["error"]["param"] or "").startswith(param or "")
 
 
+def test_what_is_too_long_for_the_cache_or_the_context_has_a_code(small):
+    with serving(small.gguf, api="openai", cache_tokens=64) as service:
+        for max_tokens, cause in (1000, "the cache"), (1 << 17, "context"):
+            body = {"messages": HELLO, "max_tokens": max_tokens}
+            error = service.call("POST", CHAT, body).json["error"]
+            assert cause in error["message"] and error["code"] == "context_length_exceeded"
+
+
 def test_other_bad_requests_and_web_pages(service):
     for body in ["{", "[]", "[" * 100_000, '{"n": 1, "n": 2}', b"\xff"]:
         assert service.call("POST", CHAT, body).code == 400

@@ -164,10 +164,9 @@ static Status run(Ctx *cx, const Args *args) {
     if (args->api && !same_text(args->api, "kserve"))
         return USAGE(cx, "--api %s: expected kserve or openai", args->api);
     StringVec words = words_for_ranks(&cx->arena, args);
-    const char *for_model = words.n                   ? option_name(&cx->arena, words.at[0])
-                            : args->service.name      ? "--name"
-                            : args->service.max_queue ? "--max-queue"
-                                                      : NULL;
+    const char *for_model = words.n              ? option_name(&cx->arena, words.at[0])
+                            : args->service.name ? "--name"
+                                                 : NULL;
     if (!args->operand && for_model)
         return USAGE(cx, "%s needs a MODEL; see \"meshc serve --help\"", for_model);
     if (!args->operand && launcher_task().size > 1)

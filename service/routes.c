@@ -189,7 +189,11 @@ static Status infer(Service *s, Exchange *x) {
 static Status lower(Service *s, Exchange *x) {
     Arena *stay = arena_child(x->arena);
     double seconds = (double)min_i64(s->options.settings.request_timeout, MAX_LOWERING_SECONDS);
-    Status status = enter(x, stay, &s->lowerings, MAX_LOWERINGS, "lowerings under way");
+    /* Without a model, these are all the requests that --max-queue can count. */
+    const int places = s->options.model_path
+                           ? MAX_LOWERINGS
+                           : (int)min_i64(MAX_LOWERINGS, s->options.settings.max_queue);
+    Status status = enter(x, stay, &s->lowerings, places, "lowerings under way");
     if (status == STATUS_OK)
         status = answer_lower(x, s->options.program, s->options.upload_stem, seconds);
     arena_reset(stay);

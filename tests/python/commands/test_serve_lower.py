@@ -173,6 +173,15 @@ def test_few_lowerings_run_at_once_and_the_service_outlives_them(compiler):
     assert lower(compiler, model=LOOKUP).code == 200
 
 
+def test_without_a_model_the_queue_counts_lowerings():
+    with ThreadPoolExecutor() as pool, serving(None, max_queue=1) as service:
+        pool.submit(lower, service, model=doubling_calls(20))
+        child = stop_next_child(service, [])
+        refused = lower(service, model=LOOKUP)
+        os.kill(child, signal.SIGKILL)
+        assert "limit of 1" in refused.error(429)
+
+
 def test_a_killed_service_leaves_no_upload():
     with ThreadPoolExecutor() as pool, serving(None) as service:
         pool.submit(lower, service, model=doubling_calls(20))

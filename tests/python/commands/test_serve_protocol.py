@@ -502,7 +502,6 @@ def test_what_cannot_be_served_is_refused_at_the_start(tmp_path):
     assert "memory limit" in error_of(meshc("serve", path, memory_limit=8, port=0, status=1))
     assert "no such dimension" in error_of(meshc("serve", path, dim="m=3", port=0, status=1))
     assert "-n needs a MODEL" in error_of(meshc("serve", n=2, status=2))
-    assert "--max-queue needs a MODEL" in error_of(meshc("serve", max_queue=2, status=2))
     assert "0 to 65535" in error_of(meshc("serve", port=65536, status=2))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = meshc("serve", path, port=taken.getsockname()[1], status=1)

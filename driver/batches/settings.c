@@ -140,7 +140,7 @@ void allow_other_ranks(Arena *a, Settings *settings) {
     add_text(a, settings, any_ranks_setting, "on");
 }
 
-/* The journals of meshc 0.4 and earlier lack these. */
+/* The journals of meshc 0.2.1 lack these. */
 static bool is_by_rank(const char *name) {
     return same_text(name, threads_setting) || same_text(name, shares_setting);
 }

@@ -213,15 +213,15 @@ def test_the_sample_of_format_1_still_runs():
     assert "2 ranks" in error_of(meshc("run", sample, n=1, status=1))
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.2.1", "0.3.0", "0.4.0", "0.5.0"])
-def test_a_plan_of_each_release_still_runs(release):
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0", "0.2.1", "0.3.0", "0.4.0", "0.5.0"])
+def test_a_plan_of_each_version_still_runs(version):
     """That of the present version runs its stored lowering. If a change to lowered ops breaks it,
     raise the version in CMakeLists.txt, so that such plans are lowered again."""
     x = np.linspace(-1, 1, 24, dtype=np.float32).reshape(4, 6)
     y = np.roll(np.maximum(0.5 * x.sum(1, keepdims=True) + np.float32([1, -2, 3]), 0), 2, 0)
     for _ in range(2):
         y = y + np.exp(y) / np.exp(y).sum(1, keepdims=True)
-    assert_close(run(ROOT / "tests" / "data" / f"many-ops-{release}.plan", {"x": x}), {"y": y})
+    assert_close(run(ROOT / "tests" / "data" / f"many-ops-{version}.plan", {"x": x}), {"y": y})
 
 
 def test_a_plan_for_larger_hosts_is_refused_before_it_loads(tmp_path):

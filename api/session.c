@@ -6,6 +6,7 @@
 #include "api/agreement.h"
 #include "api/modes.h"
 #include "api/status.h"
+#include "base/overwrite.h"
 #include "base/source.h"
 #include "driver/model/tiled.h"
 #include "driver/option.h"
@@ -118,10 +119,11 @@ static Status read_model(Ctx *cx, void *opening) {
                      s->world.size);
     requested.n_ranks = s->world.size;
     requested.resident.tiled = s->settings.tiles;
+    const char *save_mesh = s->settings.save_mesh;
+    if (save_mesh) TRY(overwrite_note_target(cx, save_mesh, "--save-mesh"));
     TRY(model_open(cx, arena_strdup(&cx->arena, o->path), s->settings.mesh, &requested, &s->model));
     TRY(job_configure(&cx->arena, o->found, &o->share, &s->model));
-    if (s->settings.save_mesh)
-        TRY(job_save_config(&cx->arena, &s->model, o->path, s->settings.save_mesh));
+    if (save_mesh) TRY(job_save_config(&cx->arena, s->model.options->config, save_mesh));
     return tiles_check_request(cx, &s->model);
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/descriptor.h"
 #include "base/hash.h"
+#include "base/overwrite.h"
 #include "base/text.h"
 
 static Status refuse_errno(const DataFile *f, const char *action) {
@@ -70,6 +71,7 @@ static Status open_regular(DataFile *f, int64_t *size) {
 
 Status data_file_open(Arena *a, const char *path, DataFile **out) {
     *out = data_file_refer(a, path, 0);
+    TRY(overwrite_note_read(a->cx, path, NULL));
     TRY(open_regular(*out, &(*out)->size));
     return a->cx->file_log ? log_checksums(a->cx->file_log, *out) : STATUS_OK;
 }
@@ -229,6 +231,7 @@ Status data_file_add_checksums(DataFile *f) {
 }
 
 Status read_whole_file(Arena *a, const char *path, int64_t limit, char **data, size_t *length) {
+    TRY(overwrite_note_read(a->cx, path, NULL));
     DataFile *f = data_file_refer(a, path, 0);
     f->fd = open(path, O_RDONLY | O_CLOEXEC);
     struct stat info;

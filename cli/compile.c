@@ -1,6 +1,5 @@
 #include <stdio.h>
 
-#include "base/out_file.h"
 #include "cli/report.h"
 #include "cli/start.h"
 #include "driver/model/tiled.h"
@@ -10,8 +9,6 @@ static Status run(Ctx *cx, const Args *args) {
     Model model;
     NamedTensors inputs;
     TRY(start_alone_tiled(cx, args, &model, &inputs));
-    if (!model.plan.description && same_file(args->plan, args->operand))
-        return USAGE(cx, "-o %s would overwrite the model; name another file", args->plan);
     Compiled compiled;
     TRY(model_lower(cx, &model, &inputs, NULL, &compiled));
     TRY(tiles_check_model(cx, &model, &compiled));

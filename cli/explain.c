@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "base/out_file.h"
 #include "cli/explain_json.h"
 #include "cli/explain_shares.h"
 #include "cli/page/page.h"
@@ -207,8 +206,6 @@ static Status run(Ctx *cx, const Args *args) {
         print_names(&cx->arena, model.source);
         return STATUS_OK;
     }
-    if (args->html && same_file(args->html, args->operand))
-        return USAGE(cx, "--html %s would overwrite the model; name another file", args->html);
     NamedTensors inputs;
     TRY(start_alone_tiled(cx, args, &model, &inputs));
     Compiled compiled;

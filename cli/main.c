@@ -7,6 +7,7 @@
 
 #include "base/names.h"
 #include "cli/commands.h"
+#include "cli/named_files.h"
 #include "cli/option_rules.h"
 #include "cli/progress.h"
 #include "cli/report.h"
@@ -45,6 +46,9 @@ static Status check_and_run(Ctx *cx, const Command *command, const Args *args) {
     if (getenv(LAUNCHED_MARK) || launcher_task().rank > 0) cx->on_notice = NULL;
     TRY(check_environment(cx));
     TRY(check_option_rules(cx, command, args));
+    /* Hosts may see different files. So in a job rank 0 does this, once all can hear of it. */
+    const bool is_in_job = launcher_task().size > 1 && has_word(command->options, "--hostfile");
+    if (!is_in_job) TRY(note_named_files(cx, args));
     cx->on_notice = report_notice_once;
     return command->run(cx, args);
 }

@@ -4,6 +4,7 @@
 
 #include "base/out_file.h"
 #include "base/source.h"
+#include "cli/named_files.h"
 #include "cli/report.h"
 #include "cli/terminal.h"
 #include "driver/file_inputs.h"
@@ -72,6 +73,7 @@ Status write_trace_if_asked(Ctx *cx, const Rank *rank, const Record *record) {
 typedef struct {
     Rank rank;
     JobSteps steps;
+    const MeshConfig *config_to_save;
     FileLog *files; /* Of the model, for a service's pins; else NULL. */
     bool agreed;    /* No jump has taken this rank out of step with the others. */
 } Start;
@@ -79,8 +81,6 @@ typedef struct {
 static Status check_targets(Arena *a, const Args *args) {
     if (args->output_dir) TRY(outputs_check_folder(a, args->output_dir));
     if (!args->trace) return STATUS_OK;
-    if (same_file(args->trace, args->operand))
-        return USAGE(a->cx, "--trace %s would overwrite the model; name another file", args->trace);
     if (args->output_dir) TRY(make_folders(a, args->output_dir)); /* The trace may go there. */
     return out_file_try(a, args->trace);
 }
@@ -114,10 +114,13 @@ static Status share_tuning(Ctx *cx, Start *s) {
     return status;
 }
 
-static Status check_pins(Ctx *cx, void *start) {
+/* The configuration is saved only now, when it is known to replace no file that was read. */
+static Status finish_reading(Ctx *cx, void *start) {
     const Start *s = start;
-    if (!s->files || s->rank.world.rank != 0) return STATUS_OK;
-    return pins_check(&cx->arena, s->files, s->rank.model.source);
+    if (s->rank.world.rank != 0) return STATUS_OK;
+    if (s->files) TRY(pins_check(&cx->arena, s->files, s->rank.model.source));
+    if (!s->config_to_save) return STATUS_OK;
+    return job_save_config(&cx->arena, s->config_to_save, s->rank.args->save_mesh);
 }
 
 /* With --min-ranks, the options and the model's files speak of all ranks, lost ones included. */
@@ -141,6 +144,7 @@ static Status read_model_and_inputs(Ctx *cx, void *start) {
     if (asked && asked != n_ranks)
         return REFUSE(cx, NO_LOC, "-n asks for %d ranks, but the job has %d; leave -n out", asked,
                       n_ranks);
+    if (r->world.size > 1) TRY(note_named_files(cx, args));
     if (s->steps.without_model) return STATUS_OK;
     TRY(check_targets(&cx->arena, args));
     LowerOptions requested = args->lowering;
@@ -148,8 +152,7 @@ static Status read_model_and_inputs(Ctx *cx, void *start) {
     if (!r->model.source) TRY(open_model(cx, s, &requested));
     if (job.socket) TRY(fit_to_ranks_left(cx, r, &job));
     TRY(job_configure(&cx->arena, r->found, &r->share, &r->model));
-    if (args->save_mesh && job.number <= 1)
-        TRY(job_save_config(&cx->arena, &r->model, args->operand, args->save_mesh));
+    if (args->save_mesh && job.number <= 1) s->config_to_save = r->model.options->config;
     if (args->generator.encoder) TRY(open_encoder(cx, s));
     TRY(inputs_gather(&cx->arena, r->encoder ? &r->encoder->model : &r->model, &args->inputs,
                       &r->inputs));
@@ -183,7 +186,7 @@ static Status take_steps(Ctx *cx, Start *s) {
     r->options.threads = r->share.threads;
     if (s->steps.without_model) return s->steps.on_every_rank(cx, r);
     if (r->args->tuning) TRY(share_tuning(cx, s));
-    TRY(world_together(cx, &r->world, check_pins, s));
+    TRY(world_together(cx, &r->world, finish_reading, s));
     if (s->steps.prepare) TRY(s->steps.prepare(cx, r));
     r->session = session_new(&cx->arena, &r->world, &r->model, &r->options);
     Leader leader = {load, .user = s, .overlaps = s->steps.overlaps};

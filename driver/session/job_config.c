@@ -142,13 +142,7 @@ Status job_settle(Arena *a, World *w, const MeshConfig *found, const LowerOption
     return STATUS_OK;
 }
 
-Status job_save_config(Arena *a, const Model *model, const char *model_path, const char *path) {
-    const MeshConfig *config = model->options->config;
-    const bool is_model = same_file(path, model_path);
-    if (is_model || (config->path && same_file(path, config->path)))
-        return FAIL(a->cx, STATUS_USAGE, NO_LOC,
-                    "--save-mesh %s would overwrite the %s; name another file", path,
-                    is_model ? "model" : "file of --mesh");
+Status job_save_config(Arena *a, const MeshConfig *config, const char *path) {
     const char *text = mesh_config_text(a, config);
     return write_whole_file(a, path, text, strlen(text));
 }

@@ -20,7 +20,7 @@ Status job_settle(Arena *a, World *w, const MeshConfig *found, const LowerOption
                   Share *share);
 
 /* Writes the configuration of a model that has been configured. */
-Status job_save_config(Arena *a, const Model *model, const char *model_path, const char *path);
+Status job_save_config(Arena *a, const MeshConfig *config, const char *path);
 
 /* In bytes; INT64_MAX for none. */
 typedef struct {

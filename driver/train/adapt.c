@@ -5,6 +5,7 @@
 
 #include "base/lock.h"
 #include "base/out_file.h"
+#include "base/overwrite.h"
 #include "driver/inputs.h"
 #include "driver/train/trainer.h"
 #include "formats/onnx/onnx_save.h"
@@ -18,27 +19,13 @@ static const char *path_beside(Arena *a, const char *output, const char *appende
     return arena_printf(a, "%.*s.%s", stem, output, basename(appended));
 }
 
-static Status check_target(Trainer *t, const Model *model, SavedModel *saved) {
-    const TrainOptions *o = t->options;
-    StringVec needed = {0};
-    const char *const own[] = {o->data, o->eval, t->state.path, t->model_path};
+static Status check_target(Trainer *t, SavedModel *saved) {
     TRY(onnx_check_target(t->arena, &saved->from, saved->to));
-    for (int i = 0; i < COUNT_OF(own); i++)
-        if (own[i]) PUSH(t->arena, &needed, own[i]);
-    for (int i = 0; i < model->options->then.n; i++)
-        PUSH(t->arena, &needed, model->options->then.at[i]);
     EACH_ITEM(SavedModel, other, &t->saved) {
-        if (other == saved) continue;
-        if (same_text(other->to, saved->to))
+        if (other != saved && same_text(other->to, saved->to))
             return FAIL(t->cx, STATUS_USAGE, NO_LOC,
                         "two graphs of --then would be saved as %s; rename one", saved->to);
-        /* Nor may it replace the external data of another of the files. */
-        TRY(onnx_check_target(t->arena, &other->from, saved->to));
     }
-    for (int i = 0; i < needed.n; i++)
-        if (same_file(needed.at[i], saved->to))
-            return FAIL(t->cx, STATUS_USAGE, NO_LOC, "-o would overwrite %s; name another file",
-                        needed.at[i]);
     return lock_file(t->arena, saved->to, "-o");
 }
 
@@ -61,8 +48,9 @@ static Status check_files(Trainer *t, const Model *model) {
         TRY(make_folders(t->arena, o->checkpoint));
         TRY(lock_folder(t->arena, o->checkpoint, "--checkpoint"));
         t->state.path = checkpoint_in(t->arena, o->checkpoint);
+        TRY(overwrite_note_read(t->cx, t->state.path, "the checkpoint"));
     }
-    for (int i = 0; i < t->saved.n; i++) TRY(check_target(t, model, &t->saved.at[i]));
+    for (int i = 0; i < t->saved.n; i++) TRY(check_target(t, &t->saved.at[i]));
     if (!t->state.path || o->resume || access(t->state.path, F_OK) != 0) return STATUS_OK;
     return REFUSE(t->cx, FILE_LOC(t->state.path),
                   "is there already; go on from it with --resume, or name another folder");

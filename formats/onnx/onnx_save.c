@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/out_file.h"
+#include "base/overwrite.h"
 #include "formats/onnx/onnx_tensor.h"
 #include "formats/protobuf/wire.h"
 
@@ -45,9 +46,6 @@ static Status put_external(Saver *s, const Onnx__Tensor *proto, Piece *piece, Te
     DataFile *file = NULL;
     TRY(folder_find(&s->from->data, loc,
                     onnx_entry(proto->external_data, proto->n_external_data, "location"), &file));
-    if (same_file(file->path, s->path) || same_file(file->path, s->data_path))
-        return REFUSE(s->arena->cx, loc,
-                      "its weights in %s would be overwritten; choose another -o", file->path);
     const char *slash = strrchr(s->data_path, '/');
     int64_t bytes = type_bytes(&piece->old.type), offset = round_up(s->data_bytes, DATA_ALIGNMENT);
     piece->padding = offset - s->data_bytes;
@@ -128,14 +126,15 @@ static Status write_data(const Saver *s, OutFile *file) {
 }
 
 Status onnx_check_target(Arena *a, OnnxFiles *from, const char *to) {
-    if (same_file(from->model->path, to))
-        return FAIL(a->cx, STATUS_USAGE, NO_LOC,
-                    "-o %s would overwrite the model; name another file", to);
+    TRY(overwrite_note_target(a->cx, to, "-o"));
     TRY(out_file_try(a, to));
     Arena *trial = arena_child(a);
     Saver s;
     TRY(draft(trial, from, to, NULL, &s));
-    if (s.external.n) TRY(out_file_try(a, s.data_path));
+    if (s.external.n) {
+        TRY(overwrite_note_target(a->cx, s.data_path, "the weights of -o in"));
+        TRY(out_file_try(a, s.data_path));
+    }
     arena_reset(trial);
     return STATUS_OK;
 }

@@ -90,9 +90,9 @@ def run(options: argparse.Namespace, for_ranks: list[str]) -> None:
         raise UsageError("missing -o FILE.npy, for the vectors")
     count, digest = _survey(options.texts)
     found = find_model(options.model)
-    for what, path in ("texts", options.texts), ("model", encoder.onnx_file(found)):
-        if options.o.exists() and options.o.samefile(path):
-            raise UsageError(f"-o {options.o} would overwrite the {what}")
+    # The program has checked the files that the command line names.
+    if options.o.exists() and options.o.samefile(encoder.onnx_file(found)):
+        raise UsageError(f"-o {options.o} would overwrite the model; name another file")
     with (
         contextlib.closing(VectorFile(options.o)) as output,
         contextlib.closing(Encoder(found, options, for_ranks)) as model,

@@ -187,8 +187,9 @@ def test_weights_that_the_saved_model_would_overwrite_are_refused_at_the_start(t
         location="out.onnx.data",
     )
     for name in "out.onnx", "out.onnx.data":
-        result = task.train(status=1, o=task.folder / name)
-        assert "would be overwritten" in error_of(result) and not result.stdout
+        result = task.train(status=2, o=task.folder / name)
+        assert f"would overwrite {task.folder}/out.onnx.data" in error_of(result)
+        assert not result.stdout
 
 
 def save_with_another_bias(task, path):
@@ -543,7 +544,7 @@ def test_the_choice_of_a_split_counts_the_backward_pass(rng):
 
 def test_only_onnx_is_trained_and_never_overwritten(task):
     assert "would overwrite the model" in error_of(task.train(o=task.model, status=2))
-    assert f"would overwrite {task.data}" in error_of(task.train(o=task.data, status=2))
+    assert "would overwrite the file of --data" in error_of(task.train(o=task.data, status=2))
     task.model = save_model("func @main(%ids: f32[2]) { return %ids }", task.folder)
     assert "is no ONNX model" in error_of(task.train(status=1))
 

@@ -320,7 +320,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", default=QUICK_PARTS, help=f"of {', '.join(PARTS)}")
-    parser.add_argument("--llama", type=Path, required=True, metavar="BIN")
+    parser.add_argument("--llama", type=Path, metavar="BIN")
     parser.add_argument("--models", default="random-1.1b", help="see gguf_models.py")
     parser.add_argument("--formats", default="Q4_0")
     parser.add_argument("--cores", type=int, nargs="+", default=[1, 2])
@@ -331,6 +331,9 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
+    if not args.llama:
+        print("Skipped: --llama must name the folder of llama.cpp's programs.")
+        return 0
     is_on_hosts = "HOSTS_ENTER" in os.environ
     if not is_on_hosts:
         print(cpu_name())

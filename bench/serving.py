@@ -113,7 +113,7 @@ def malformed(rng: np.random.Generator, ids: Any, binary: bool) -> list[Any]:
 
 
 def be_a_client(service: Service, by_word: Any, seed: int) -> int:
-    """Gives the number of wrong answers. The shapes are more than the service keeps lowered."""
+    """Gives the number of wrong answers."""
     rng, wrong = np.random.default_rng(seed), 0
     with service.client() as client:
         for index in range(REQUESTS // CLIENTS // PARTS):

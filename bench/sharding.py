@@ -154,6 +154,8 @@ def large(args: argparse.Namespace) -> None:
         peaks = peak_resident(args.folder, 4, model, "--input", f"x0={args.folder}/x.npy", *options)
         error = np.load(args.folder / f"x{2 * layers}.npy") - np.load(args.folder / "expected.npy")
         print_row([split, ", ".join(f"{p / 1e9:.2f}" for p in peaks), f"{np.abs(error).max():.0e}"])
+        if not np.abs(error).max() < 1e-4:
+            raise SystemExit("the result differs from NumPy's")
 
 
 def main() -> None:

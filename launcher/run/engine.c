@@ -8,6 +8,7 @@
  * kernels and MPI run outside it. */
 #include <omp.h>
 
+#include "bind/manual.h"
 #include "launcher/run/engine_state.h"
 
 /* Long enough to hide the cost of changing runs, and too short to delay a request noticeably. */
@@ -52,10 +53,13 @@ static void run_block(Engine *e, const Kernel *kernel, void *const *data, int64_
     end_turn_if_due(e);
 }
 
-static void record_kernel(Engine *e, const Kernel *kernel, int thread, double start) {
-    if (e->record)
-        record_event(e, (Event){EVENT_KERNEL, 0, thread, kernel->node->order, -1, start,
-                                clock_if_recording(e)});
+/* The ops of a manual region have no order of their own, so they count as the region. */
+static void record_kernel(Engine *e, const Strand *s, const Kernel *kernel, int thread,
+                          double start) {
+    if (!e->record) return;
+    const Node *node = s->step->region ? s->step->region->node : kernel->node;
+    record_event(e,
+                 (Event){EVENT_KERNEL, 0, thread, node->order, -1, start, clock_if_recording(e)});
 }
 
 /* The strand's next kernel, if it is one block and needs no lock: no step awaits or is awaited. */
@@ -81,14 +85,14 @@ static void run_blocks(Engine *e, Strand *s, int64_t block, int thread) {
         run_block(e, kernel, s->data, block, thread);
         if (is_set(&e->pausing)) break;
     }
-    record_kernel(e, kernel, thread, start);
+    record_kernel(e, s, kernel, thread, start);
     /* No other thread can have joined a kernel of one block. So the strand is this thread's alone,
      * and a chain of small ops needs no lock. */
     while (kernel->job.n_blocks == 1 && !is_set(&e->pausing) && (kernel = next_small_kernel(s))) {
         start = clock_if_recording(e);
         find_operands(e, kernel, s->data);
         run_block(e, kernel, s->data, 0, thread);
-        record_kernel(e, kernel, thread, start);
+        record_kernel(e, s, kernel, thread, start);
     }
 }
 

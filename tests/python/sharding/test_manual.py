@@ -434,6 +434,13 @@ def test_a_buffer_starts_as_zeros_each_time():
     np.testing.assert_array_equal(run(program, {"x": x})["y"], x)
 
 
+def test_a_trace_shows_a_regions_kernels(tmp_path):
+    x = np.zeros((16, 128), np.float32)
+    run(example("all_gather", 2), {"x": x}, trace=tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {e["pid"] for e in events if e.get("args") == {"op": "per_device"}} == {0, 1}
+
+
 def overwritten(program, **options):
     """The numbers of the one region's buffers that are not cleared."""
     text = on_model("opt", program, None, "--pass=check", **options).stdout

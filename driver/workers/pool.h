@@ -36,16 +36,16 @@ enum { WAIT_FOR_EVER = -1 };
 WorkerPool *pool_new(Arena *a, const PoolOptions *options);
 
 /* Starts the ranks if the pool is down, and does not wait for them. */
-Status pool_start(Ctx *cx, WorkerPool *c);
+Status pool_start(Ctx *cx, WorkerPool *p);
 
 /* The same for ranks that are there already, behind a connected socket, which the pool takes. */
-Status pool_attach(Ctx *cx, WorkerPool *c, int socket);
+Status pool_attach(Ctx *cx, WorkerPool *p, int socket);
 
 /* Waits while the pool is starting, at most `timeout_ms`. */
-PoolState pool_wait(WorkerPool *c, int timeout_ms);
+PoolState pool_wait(WorkerPool *p, int timeout_ms);
 
 /* Fails unless the pool is up, with the status and the message that the ranks ended with. */
-Status pool_check(Ctx *cx, WorkerPool *c);
+Status pool_check(Ctx *cx, WorkerPool *p);
 
 /* With --min-ranks a pool stays up while its ranks are replaced (driver/workers/relay.h). */
 typedef struct {
@@ -53,16 +53,16 @@ typedef struct {
     int n_restarts; /* Other than by pool_start. */
 } PoolStanding;
 
-PoolStanding pool_standing(WorkerPool *c);
+PoolStanding pool_standing(WorkerPool *p);
 
 /* Fails, with the cause, if there are none. */
-Status pool_count_ranks(Ctx *cx, WorkerPool *c, int *out);
+Status pool_count_ranks(Ctx *cx, WorkerPool *p, int *out);
 
 /* Ends the ranks, and waits until they are gone. Requests without a reply fail. */
-void pool_stop(WorkerPool *c);
+void pool_stop(WorkerPool *p);
 
 /* Copies into `a` what the ranks said when they last came up. Fails if they never have. */
-Status pool_signature(Arena *a, WorkerPool *c, Signature *out);
+Status pool_signature(Arena *a, WorkerPool *p, Signature *out);
 
 /* Stands for a request until its reply has been collected. */
 typedef struct Ticket Ticket;
@@ -71,23 +71,23 @@ typedef struct Ticket Ticket;
  * rank 0 has no room for it. Requests run in the order of these calls, several at once. The
  * ticket ends with `a`, even before its reply has come. With `afresh`, the ranks first forget the
  * state that they carry. Fails only as pool_check does. */
-Status pool_submit(Arena *a, WorkerPool *c, const NamedTensors *inputs, bool afresh, Ticket **out);
+Status pool_submit(Arena *a, WorkerPool *p, const NamedTensors *inputs, bool afresh, Ticket **out);
 
 /* Whether the request has ended, after waiting for that at most `timeout_ms`. */
-bool pool_poll(WorkerPool *c, Ticket *t, int timeout_ms);
+bool pool_poll(WorkerPool *p, Ticket *t, int timeout_ms);
 
 /* Waits for the reply. The outputs are writable, and last as long as the ticket's arena, even if
  * the pool does not. After a failure, ticket_fault says whose it was. */
-Status pool_collect(WorkerPool *c, Ticket *t, NamedTensors *outputs);
+Status pool_collect(WorkerPool *p, Ticket *t, NamedTensors *outputs);
 
 /* For a request whose reply comes after a stream of bytes, which waits here until it is read. Takes
  * up to `size` of them, after waiting for any at most `timeout_ms`. `*n_read` is negative until the
  * stream has begun, and with a size of 0 only that is awaited. False once the request has ended and
  * nothing is left to read. */
-bool pool_read(WorkerPool *c, Ticket *t, void *to, size_t size, int timeout_ms, int64_t *n_read);
+bool pool_read(WorkerPool *p, Ticket *t, void *to, size_t size, int timeout_ms, int64_t *n_read);
 
 /* Asks the ranks to end a stream early. Any thread may, also while another reads. */
-void pool_cancel(WorkerPool *c, const Ticket *t);
+void pool_cancel(WorkerPool *p, const Ticket *t);
 
 typedef enum {
     FAULT_OF_REQUEST, /* It was refused, or its run failed on its data. */
@@ -98,4 +98,4 @@ typedef enum {
 Fault ticket_fault(const Ticket *t);
 
 /* How many requests have run in one batch with others. */
-int64_t pool_merged_requests(const WorkerPool *c);
+int64_t pool_merged_requests(const WorkerPool *p);

@@ -1,6 +1,75 @@
-/* Reads just one device's tile of a constant, run by run. */
+#include "bind/tile.h"
+
 #include "bind/steps.h"
 #include "ops/build.h"
+
+enum {
+    TRANSPOSED_RUN = 4096, /* Leaves a piece room for enough runs to fill the tile's cache lines. */
+    FEW_RUNS = 16,
+};
+
+/* Orders the axes as the file does, with the fewest of them. */
+static void follow_file(View views[2]) {
+    for (int end = views[0].type.rank - 1; end > 0; end--)
+        for (int axis = 0; axis < end; axis++) {
+            if (views[0].strides[axis] >= views[0].strides[axis + 1]) continue;
+            for (int i = 0; i < 2; i++) views[i] = view_move_axis(&views[i], axis, axis + 1);
+        }
+    views_coalesce(views, 2);
+}
+
+/* The axis along which a piece has its runs: that of the tile's neighbours, or else the longest. */
+static int axis_of_runs(const View *tile, int n_outer) {
+    int best = 0;
+    for (int axis = 0; axis < n_outer; axis++) {
+        if (tile->strides[axis] == 1 && tile->type.dims[axis] >= FEW_RUNS) return axis;
+        if (tile->type.dims[axis] > tile->type.dims[best]) best = axis;
+    }
+    return best;
+}
+
+Status cut_into_pieces(View in_file, View in_tile, int64_t most, PieceTaker take, void *user) {
+    View views[] = {in_file, in_tile};
+    follow_file(views);
+    View *file = &views[0], *tile = &views[1];
+    const int last = file->type.rank - 1, n_outer = last + (file->strides[last] != 1);
+    const int across = axis_of_runs(tile, n_outer);
+    const int64_t length = n_outer > last ? 1 : file->type.dims[last];
+    const int64_t count = n_outer ? file->type.dims[across] : 1;
+    const int64_t n_planes = type_elements(&file->type) / length / count;
+    const int64_t along = length > 1 ? tile->strides[last] : 1;
+    const int64_t longest =
+        min_i64(length, along == 1 || count == 1 ? most : min_i64(most, TRANSPOSED_RUN));
+    file->type.dims[across] = tile->type.dims[across] = 1;
+    for (int64_t plane = 0; plane < n_planes; plane++)
+        for (int64_t run = 0; run < count; run += most / longest)
+            for (int64_t at = 0; at < length; at += longest) {
+                const Type shape = {
+                    .dtype = tile->type.dtype,
+                    .rank = 2,
+                    .dims = {min_i64(count - run, most / longest), min_i64(length - at, longest)}};
+                const Piece piece = {
+                    .first = file->offset + view_offset_of(file, n_outer, plane) +
+                             run * file->strides[across] + at,
+                    .step = file->strides[across],
+                    .in_tile = {.type = shape,
+                                .strides = {tile->strides[across], along},
+                                .offset = tile->offset + view_offset_of(tile, n_outer, plane) +
+                                          run * tile->strides[across] + at * along}};
+                TRY(take(user, &piece));
+            }
+    return STATUS_OK;
+}
+
+Extents piece_extents(const Piece *piece, DType dtype) {
+    const int64_t size = dtype_size(dtype), *dims = piece->in_tile.type.dims;
+    return (Extents){.offset = piece->first * size,
+                     .bytes = dims[1] * size,
+                     .count = dims[0],
+                     .stride = piece->step * size};
+}
+
+/* ---- A constant's tile */
 
 typedef struct {
     const Tensor *tensor;
@@ -9,7 +78,14 @@ typedef struct {
     Status status;
 } TileReader;
 
-static Status read_runs(const Tensor *t, Extents runs, char *to, int64_t to_stride) {
+/* The tile keeps the order of the whole, so each run goes straight to its place. */
+static Status read_piece(void *reader, const Piece *piece) {
+    const TileReader *r = reader;
+    const Tensor *t = r->tensor;
+    const int64_t size = dtype_size(r->whole.type.dtype),
+                  to_stride = piece->in_tile.strides[0] * size;
+    Extents runs = piece_extents(piece, r->whole.type.dtype);
+    char *to = r->to + piece->in_tile.offset * size;
     runs.offset += t->file ? t->offset : 0;
     if (t->file) return data_file_read_extents(t->file, runs, to, to_stride);
     for (int64_t i = 0; i < runs.count; i++)
@@ -17,29 +93,12 @@ static Status read_runs(const Tensor *t, Extents runs, char *to, int64_t to_stri
     return STATUS_OK;
 }
 
-/* Each read takes the runs along the longest of the other axes. */
-static void read_box(void *user, int peer, const Box *box) {
+static void read_box(void *reader, int peer, const Box *box) {
     (void)peer;
-    TileReader *r = user;
-    View views[] = {box_view(box, SIDE_SOURCE, &r->whole), box_view(box, SIDE_TARGET, &r->tile)};
-    views_coalesce(views, 2);
-    View *from = &views[0], *to = &views[1];
-    int size = dtype_size(r->whole.type.dtype), last = from->type.rank - 1, longest = 0;
-    bool in_runs = from->strides[last] == 1 && to->strides[last] == 1;
-    int n_outer = in_runs ? last : last + 1;
-    for (int axis = 1; axis < n_outer; axis++)
-        if (from->type.dims[axis] > from->type.dims[longest]) longest = axis;
-    int64_t run = in_runs ? from->type.dims[last] : 1;
-    int64_t count = n_outer ? from->type.dims[longest] : 1;
-    from->type.dims[longest] = to->type.dims[longest] = 1;
-    for (int64_t i = 0; r->status == STATUS_OK && i < box->elements / run / count; i++) {
-        Extents runs = {.offset = size * (from->offset + view_offset_of(from, n_outer, i)),
-                        .bytes = size * run,
-                        .count = count,
-                        .stride = size * from->strides[longest]};
-        char *start = r->to + size * (to->offset + view_offset_of(to, n_outer, i));
-        r->status = read_runs(r->tensor, runs, start, size * to->strides[longest]);
-    }
+    TileReader *r = reader;
+    if (r->status != STATUS_OK) return;
+    r->status = cut_into_pieces(box_view(box, SIDE_SOURCE, &r->whole),
+                                box_view(box, SIDE_TARGET, &r->tile), INT64_MAX, read_piece, r);
 }
 
 Status read_tile(const Buffer *buffer, void *to) {

@@ -1,22 +1,13 @@
 #include "launcher/run/tile_io.h"
 
+#include "bind/tile.h"
 #include "formats/tensors/tensor_convert.h"
 #include "kernels/copy.h"
 #include "launcher/comm/remote_reader.h"
 #include "mesh/half.h"
 #include "mesh/route.h"
 
-enum {
-    PIECE_ELEMENTS = MAX_PIECE_BYTES / sizeof(int64_t),
-    TRANSPOSED_RUN = 4096, /* Leaves a piece room for enough runs to fill the tile's cache lines. */
-    FEW_RUNS = 16,
-};
-
-/* Runs of elements that are neighbours in the file, and where they lie in the tile. */
-typedef struct {
-    int64_t first, step; /* In the file, in elements. */
-    View in_tile;        /* A row for each run. */
-} Piece;
+enum { PIECE_ELEMENTS = MAX_PIECE_BYTES / sizeof(int64_t) };
 
 typedef struct Walk Walk;
 struct Walk {
@@ -33,63 +24,18 @@ struct Walk {
     Status status;
 };
 
-/* Orders the axes as the file does, with the fewest of them. */
-static void follow_file(View views[2]) {
-    for (int end = views[0].type.rank - 1; end > 0; end--)
-        for (int axis = 0; axis < end; axis++) {
-            if (views[0].strides[axis] >= views[0].strides[axis + 1]) continue;
-            for (int i = 0; i < 2; i++) views[i] = view_move_axis(&views[i], axis, axis + 1);
-        }
-    views_coalesce(views, 2);
-}
-
-/* The axis along which a piece has its runs: that of the tile's neighbours, or else the longest. */
-static int axis_of_runs(const View *tile, int n_outer) {
-    int best = 0;
-    for (int axis = 0; axis < n_outer; axis++) {
-        if (tile->strides[axis] == 1 && tile->type.dims[axis] >= FEW_RUNS) return axis;
-        if (tile->type.dims[axis] > tile->type.dims[best]) best = axis;
-    }
-    return best;
-}
-
-static Status take_views(Walk *w, View views[2]) {
-    follow_file(views);
-    View *file = &views[0], *tile = &views[1];
-    const int last = file->type.rank - 1, n_outer = last + (file->strides[last] != 1);
-    const int across = axis_of_runs(tile, n_outer);
-    const int64_t length = n_outer > last ? 1 : file->type.dims[last];
-    const int64_t count = n_outer ? file->type.dims[across] : 1;
-    const int64_t n_planes = type_elements(&file->type) / length / count;
-    const int64_t along = length > 1 ? tile->strides[last] : 1;
-    const int64_t longest =
-        min_i64(length, along == 1 || count == 1 ? PIECE_ELEMENTS : TRANSPOSED_RUN);
-    file->type.dims[across] = tile->type.dims[across] = 1;
-    for (int64_t plane = 0; plane < n_planes; plane++)
-        for (int64_t run = 0; run < count; run += PIECE_ELEMENTS / longest)
-            for (int64_t at = 0; at < length; at += longest) {
-                const Type shape = {.dtype = w->tensor->type.dtype,
-                                    .rank = 2,
-                                    .dims = {min_i64(count - run, PIECE_ELEMENTS / longest),
-                                             min_i64(length - at, longest)}};
-                const Piece piece = {
-                    .first = file->offset + view_offset_of(file, n_outer, plane) +
-                             run * file->strides[across] + at,
-                    .step = file->strides[across],
-                    .in_tile = {.type = shape,
-                                .strides = {tile->strides[across], along},
-                                .offset = tile->offset + view_offset_of(tile, n_outer, plane) +
-                                          run * tile->strides[across] + at * along}};
-                TRY(w->take(w, &piece));
-                arena_reset(w->brief);
-            }
+static Status take_piece(void *walk, const Piece *piece) {
+    Walk *w = walk;
+    TRY(w->take(w, piece));
+    arena_reset(w->brief);
     return STATUS_OK;
 }
 
 static void take_box(Walk *w, const Box *box) {
-    View views[] = {box_view(box, w->file_side, &w->file),
-                    box_view(box, (Side)!w->file_side, &w->tile)};
-    if (w->status == STATUS_OK) w->status = take_views(w, views);
+    if (w->status != STATUS_OK) return;
+    w->status = cut_into_pieces(box_view(box, w->file_side, &w->file),
+                                box_view(box, (Side)!w->file_side, &w->tile), PIECE_ELEMENTS,
+                                take_piece, w);
 }
 
 /* A box that reaches into the padding is taken a row at a time. */
@@ -152,14 +98,6 @@ static char *in_tile(const Walk *w, const Piece *piece) {
     return (char *)w->tensor->data + piece->in_tile.offset * dtype_size(w->tensor->type.dtype);
 }
 
-static Extents extents_of(const Piece *piece, DType dtype) {
-    const int64_t size = dtype_size(dtype), *dims = piece->in_tile.type.dims;
-    return (Extents){.offset = piece->first * size,
-                     .bytes = dims[1] * size,
-                     .count = dims[0],
-                     .stride = piece->step * size};
-}
-
 static void copy(Walk *w, const View *from_view, void *from, const View *to_view, void *to) {
     Job job = copy_job(w->brief, from_view, to_view);
     job_run(&job, (Work){.data = (void *[]){from, to}});
@@ -193,7 +131,7 @@ static Status convert(const Walk *w, const Piece *piece, const Tensor *from, con
 static Status read_piece(Walk *w, const Piece *piece) {
     const StoredTensor *s = w->from;
     const DType stored = s->type.dtype, wanted = w->tensor->type.dtype;
-    Extents runs = extents_of(piece, stored);
+    Extents runs = piece_extents(piece, stored);
     runs.offset += s->offset;
     if (stored == wanted && stored != DTYPE_BOOL && !s->big_endian &&
         piece->in_tile.strides[1] == 1)
@@ -232,7 +170,7 @@ static Status visit_piece(Walk *w, const Piece *piece) {
         for (int64_t i = 0, n = type_elements(&elements.type); i < n; i++)
             floats[i] = bf16_to_f32(halves[i]);
     }
-    return w->visit(w->user, extents_of(piece, elements.type.dtype), &elements);
+    return w->visit(w->user, piece_extents(piece, elements.type.dtype), &elements);
 }
 
 Status tile_visit(Arena *a, int rank, const DistTensor *t, const Window *window, PieceVisitor visit,

@@ -9,9 +9,11 @@
 #include "launcher/run/devices.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 
 #include "bind/manual.h"
+#include "launcher/comm/backoff.h"
 #include "launcher/comm/messenger_mpi.h"
 #include "launcher/comm/world_mpi.h"
 
@@ -21,6 +23,11 @@ enum { MAX_FLIGHTS = 256 };
 /* A device is never more than one visit to the region ahead, so visits take turns with two pairs.
  */
 enum { TAG_HEADER, TAG_DATA, TAGS_PER_VISIT };
+
+/* Within a host, to take a DMA in is to copy it there and then. A device that did so just before it
+ * started its own would leave its peer idle, and the two copies would run one after the other. So
+ * it takes nothing in for so long after it has entered a region, unless it waits or looks. */
+static const double HEAD_START_SECONDS = 1e-4;
 
 typedef struct {
     int64_t op, to, semaphore, amount;
@@ -44,6 +51,7 @@ typedef struct {
     DatatypeCount *datatypes; /* By op: its source, then its destination. */
     int visits;
     bool inside, over, stuck;
+    double head_start_ends; /* 0 once it has. */
     MPI_Request barrier, census_request;
     Census own, offered, total, last_total;
 
@@ -185,7 +193,8 @@ static void take_headers(Devices *d, Visit *v) {
 
 static void poll_visit(Devices *d, Visit *v) {
     if (v->comm == MPI_COMM_NULL || !v->inside || v->over) return;
-    take_headers(d, v);
+    if (v->head_start_ends && now_seconds() >= v->head_start_ends) v->head_start_ends = 0;
+    if (!v->head_start_ends) take_headers(d, v);
     land_flights(d, v);
 }
 
@@ -235,6 +244,8 @@ static Outcome enter(Devices *d, Visit *v) {
     }
     int done = v->barrier == MPI_REQUEST_NULL;
     if (!done) CHECK(d, MPI_Test(&v->barrier, &done, MPI_STATUS_IGNORE));
+    if (v->comm != MPI_COMM_NULL)
+        v->head_start_ends = done ? now_seconds() + HEAD_START_SECONDS : INFINITY;
     return done ? OUTCOME_DONE : OUTCOME_BLOCKED;
 }
 
@@ -318,8 +329,12 @@ static Outcome run_op(Devices *d, Visit *v, const DeviceOp *op, char *error) {
 Outcome devices_try(Devices *d, const Step *step, bool failed, char *error) {
     Visit *v = &d->visits[step->region->index];
     if (step->kind == STEP_MANUAL) return enter(d, v);
-    if (step->kind == STEP_LEAVE) return leave(d, v, failed, error);
+    if (step->kind == STEP_LEAVE) {
+        v->head_start_ends = 0;
+        return leave(d, v, failed, error);
+    }
     Outcome outcome = failed ? OUTCOME_DONE : run_op(d, v, step->device_op, error);
     v->own.progress += outcome != OUTCOME_BLOCKED;
+    if (outcome == OUTCOME_BLOCKED || step->device_op->kind == DEVICE_READ) v->head_start_ends = 0;
     return outcome;
 }

@@ -17,7 +17,7 @@
 #
 # A launcher's login to a host hangs while that port is off the bridge. The file
 # $HOSTS_LOGINS/10.77.0.i may give a word for each of the next logins, of which the last stays:
-# "works", "refuses" or "hangs".
+# "works", "dawdles" (for 3 s), "refuses" or "hangs".
 set -euo pipefail
 
 if [[ $# -lt 2 || ! $1 =~ ^[1-9][0-9]?$ ]]; then
@@ -119,6 +119,7 @@ if [ "$now" = refuses ]; then
     echo "no route to $address" >&2
     exit 255
 fi
+[ "$now" != dawdles ] || sleep 3
 port=$(ip -n "${HOSTS_NS}sw" link show "p${address##*.}") || exit 255
 case $now,$port in
 hangs,*) exec sleep 600 ;;

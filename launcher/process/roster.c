@@ -12,7 +12,8 @@
 #include "launcher/process/subjob.h"
 
 /* How long a host may take to answer after the others have: the peer timeout, within these bounds,
- * or the third if the rest are too few. */
+ * or the third if the rest are too few. The third also holds before the first job, since a first
+ * login may be slow, and a data set would do without the host until the next loss. */
 enum { LEAST_PATIENCE_MS = 2000, MOST_PATIENCE_MS = 4000, LONG_PATIENCE_MS = 10000 };
 
 /* Between questions to a lost host. The pause grows with the time that it has been away. */
@@ -228,7 +229,8 @@ static double deadline_of(const Roster *r, const Host *h) {
     if (h->presence == HOST_LOST)
         return h->asked_at + patience + 1e3 * (double)min_i64(h->n_misses, MOST_EXTRA_SECONDS);
     if (r->hosts[0].presence == HOST_IN_DOUBT) return INFINITY;
-    return fmax(h->asked_at, r->last_answer_at) + (has_enough(r) ? patience : LONG_PATIENCE_MS);
+    const bool hurries = r->is_dealt && has_enough(r);
+    return fmax(h->asked_at, r->last_answer_at) + (hurries ? patience : LONG_PATIENCE_MS);
 }
 
 /* `reason` is NULL for a good answer. */

@@ -84,6 +84,10 @@ def restarts(service):
     return service.metric("meshc_restarts_total{")
 
 
+def has_ended(process):
+    return process.poll() is not None
+
+
 @contextlib.contextmanager
 def under_load(check, n_clients=3):
     """Calls `check` with ever new seeds. No call may fail, and each client makes one at the end."""
@@ -131,7 +135,7 @@ def start_data_set(hosts, model, x, folder, **options):
     process = hosts.start([MESHC, *words, *flags(options)])
     part = folder / "out" / ".meshc" / "0.part"
     wait_until(
-        lambda: process.poll() or (part.exists() and part.stat().st_size > 3 * x[:16].nbytes)
+        lambda: has_ended(process) or (part.exists() and part.stat().st_size > 3 * x[:16].nbytes)
     )
     return process
 
@@ -202,9 +206,9 @@ def test_a_host_freezes_with_an_output_open(tmp_path):
     part = job.out / ".meshc" / "0.part"
     with FailingHosts(2, rate="1mbit") as hosts:
         process = hosts.start([MESHC, *job.words()])
-        wait_until(lambda: process.poll() or (part.exists() and part.stat().st_size > 1 << 21))
+        wait_until(lambda: has_ended(process) or (part.exists() and part.stat().st_size > 1 << 21))
         hosts.freeze(1)
-        wait_until(lambda: process.poll() or (job.out / "y.npy").exists())
+        wait_until(lambda: has_ended(process) or (job.out / "y.npy").exists())
         hosts.signal(1, signal.SIGCONT)
         result = finish(process)
     assert result.returncode == 0 and "going on in a copy" in result.stderr, result.stderr
@@ -326,15 +330,28 @@ def test_text_is_generated_again_unless_it_has_been_streamed(tmp_path):
 
 @pytest.mark.full
 def test_embed_loses_a_host(tmp_path):
+    """The link is so slow that both hosts would need 20 s, in which the kill must come."""
     from texts import SmallEncoder
 
     encoder, texts = SmallEncoder(tmp_path / "model"), [f"Cup {i % 50}" for i in range(20000)]
     (tmp_path / "texts.txt").write_text("\n".join(texts))
     options = {"o": "out.npy", "n": 2, "split": "data", "min_ranks": 1, "peer_timeout": 2}
-    with FailingHosts(2, rate="4mbit") as hosts:
+    with FailingHosts(2, rate="1mbit") as hosts:
         process = hosts.start([MESHC, "embed", "model", "texts.txt", *flags(options)], cwd=tmp_path)
-        wait_until(lambda: process.poll() or hosts.counted("tx")[1] > 200000)
+        wait_until(lambda: has_ended(process) or hosts.counted("tx")[1] > 100000)
         hosts.kill(1)
         result = finish(process)
-    assert result.returncode == 0 and "starts on 1 of 2 ranks" in result.stderr, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert re.search("was lost(.*\n)+.*starts on 1 of 2 ranks", result.stderr), result.stderr
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), encoder.vectors(texts), atol=1e-5)
+
+
+@pytest.mark.full
+def test_a_host_whose_first_login_is_slow_takes_part(tmp_path):
+    """After a loss, a host would be given only 2 s."""
+    job = DataSet(tmp_path, rows=20, n=2, min_ranks=1, peer_timeout=2)
+    with FailingHosts(2) as hosts:
+        hosts.logins(1, "dawdles works")
+        result = finish(hosts.start([MESHC, *job.words()]))
+    assert result.returncode == 0 and "without host" not in result.stderr, result.stderr
+    job.assert_right()

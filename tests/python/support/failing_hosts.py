@@ -33,7 +33,7 @@ class FailingHosts(Hosts):
         super().__exit__(*failure)
 
     def logins(self, host, words):
-        """Each word is "works", "refuses" or "hangs"."""
+        """Each word is "works", "dawdles", "refuses" or "hangs"."""
         (self.folder / "next").write_text(f"{words}\n")
         (self.folder / "next").replace(self.folder / address(host))
 

@@ -63,14 +63,6 @@ static Status summarise_ranks(Arena *a, const ModuleIndex *index, const LowerOpt
     return STATUS_OK;
 }
 
-static Status best_time_on(const Lowering *typed, int n_ranks, const Strategy *near, double *ms) {
-    Candidates list;
-    Lowering other = on_ranks(typed, n_ranks);
-    TRY(rank_splits(&other, near, &list));
-    *ms = list.at[0].predicted_ms;
-    return STATUS_OK;
-}
-
 static Status advise(const Lowering *typed, Explanation *out) {
     if (typed->options->resident.tiled.n)
         return STATUS_OK; /* Other ranks would have other tiles. */
@@ -78,7 +70,8 @@ static Status advise(const Lowering *typed, Explanation *out) {
     const Strategy *best = &out->alternatives.at[0].split;
     double now = out->alternatives.at[0].predicted_ms, other = 0;
     if (fewer >= ranks_needed(typed->module, typed->options)) {
-        TRY(best_time_on(typed, fewer, best, &other));
+        const Lowering halved = on_ranks(typed, fewer);
+        TRY(find_best_time(&halved, best, 0, &other));
         if (now > HELPFUL_SHARE * other) {
             out->advice = arena_printf(
                 typed->module->arena,
@@ -88,7 +81,8 @@ static Status advise(const Lowering *typed, Explanation *out) {
         }
     }
     if (2 * n > MAX_DEVICES) return STATUS_OK;
-    TRY(best_time_on(typed, 2 * n, best, &other));
+    const Lowering doubled = on_ranks(typed, 2 * n);
+    TRY(find_best_time(&doubled, best, HELPFUL_SHARE * now, &other));
     if (other > HELPFUL_SHARE * now)
         out->advice = arena_printf(
             typed->module->arena,
@@ -131,7 +125,7 @@ static double best_time(const Compiled *compiled, const Explanation *e) {
 
 static Status compare_splits(const Lowering *typed, const Compiled *compiled, Explanation *out) {
     out->alternatives = compiled->compared;
-    if (!out->alternatives.n) TRY(rank_splits(typed, NULL, &out->alternatives));
+    if (!out->alternatives.n) TRY(rank_splits(typed, &out->alternatives));
     if (typed->options->n_ranks > MAX_RANKS_ALL_TRIED)
         out->alternatives =
             leading_alternatives(typed->module->arena, compiled, out, MAX_SHOWN_ALTERNATIVES);

@@ -93,7 +93,8 @@ typedef struct {
     Arena *trial;
     Candidates all;
     bool *tried;
-    IntVec ranking; /* Of those tried: the fastest first, and equals in the order of `all`. */
+    IntVec ranking;   /* Of those tried: the fastest first, and equals in the order of `all`. */
+    double enough_ms; /* A split that takes less ends the search. */
     Progress progress;
 } Search;
 
@@ -104,7 +105,12 @@ static Search search_start(const Lowering *typed) {
     return s;
 }
 
+static bool has_ended(const Search *s) {
+    return s->ranking.n && s->all.at[s->ranking.at[0]].predicted_ms < s->enough_ms;
+}
+
 static Status try_split(Search *s, int index) {
+    if (has_ended(s)) return STATUS_OK;
     Candidate *c = &s->all.at[index];
     const Lowering *scheduled = NULL;
     TRY(lower_candidate(s->trial, s->typed, FORM_SCHEDULED, c, &scheduled));
@@ -184,7 +190,7 @@ static Status descend(Search *s, const Strategy *near) {
         if (count_differences(*near, s->all.at[i].split) == 1) TRY(try_split(s, i));
     for (int i = 0, n_near = s->ranking.n; !n_near && i < s->all.n; i++)
         if (is_starting_point(s->all.at[i].split)) TRY(try_split(s, i));
-    for (int i = next_neighbour(s); i >= 0; i = next_neighbour(s)) TRY(try_split(s, i));
+    for (int i; !has_ended(s) && (i = next_neighbour(s)) >= 0;) TRY(try_split(s, i));
     return STATUS_OK;
 }
 
@@ -206,9 +212,18 @@ static Status predict_times(Search *s, bool of_all, const Strategy *near, Candid
     return STATUS_OK;
 }
 
-Status rank_splits(const Lowering *typed, const Strategy *near, Candidates *out) {
+Status rank_splits(const Lowering *typed, Candidates *out) {
     Search s = search_start(typed);
-    return predict_times(&s, false, near, out);
+    return predict_times(&s, false, NULL, out);
+}
+
+Status find_best_time(const Lowering *typed, const Strategy *near, double enough_ms, double *ms) {
+    Search s = search_start(typed);
+    s.enough_ms = enough_ms;
+    Candidates list;
+    TRY(predict_times(&s, false, near, &list));
+    *ms = list.at[0].predicted_ms;
+    return STATUS_OK;
 }
 
 Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, bool *fits,

@@ -42,10 +42,13 @@ int count_differences(Strategy a, Strategy b);
 
 enum { MAX_RANKS_ALL_TRIED = 32 };
 
-/* Those of list_splits, with their predicted times, the fastest first. On more
- * ranks than the above, only those on the way to one that none of its neighbours beats. That way
- * starts at `near`, if it is given: a good split for half or twice the ranks. */
-Status rank_splits(const Lowering *typed, const Strategy *near, Candidates *out);
+/* Those of list_splits, with their predicted times, the fastest first. On more ranks than the
+ * above, only those on the way to one that none of its neighbours beats. */
+Status rank_splits(const Lowering *typed, Candidates *out);
+
+/* The least time of the same search, or the first below `enough_ms`. Its way starts at `near`: a
+ * good split for half or twice the ranks. */
+Status find_best_time(const Lowering *typed, const Strategy *near, double enough_ms, double *ms);
 
 /* Sets the candidate's peak_bytes. */
 Status measure_memory(const Lowering *typed, MemoryMeter *meter, Candidate *c);

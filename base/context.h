@@ -48,9 +48,10 @@ struct Ctx {
     void (*on_notice)(void *user, const char *text);
     void (*on_progress)(void *user, const Progress *progress);
     void *user;
-    struct Source *sources;   /* See base/source.h. */
-    struct FileLog *file_log; /* See base/data_file.h. */
-    int64_t allocations_left; /* Tests count this down to a failure. Negative: no limit. */
+    struct Source *sources;         /* See base/source.h. */
+    struct FileLog *file_log;       /* See base/data_file.h. */
+    struct NamedFiles *named_files; /* See base/overwrite.h. */
+    int64_t allocations_left;       /* Tests count this down to a failure. Negative: no limit. */
     jmp_buf *guard;
     Status escaped;
 };

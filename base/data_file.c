@@ -50,10 +50,11 @@ DataFile *data_file_refer(Arena *a, const char *path, int64_t size) {
     return f;
 }
 
-static Stamp stamp_of(const struct stat *info) {
-    return (Stamp){
-        (int64_t)info->st_dev, (int64_t)info->st_ino,
-        (int64_t)((uint64_t)info->st_mtim.tv_sec * 1000000000 + (uint64_t)info->st_mtim.tv_nsec)};
+Stamp stamp_of(const struct stat *info) {
+    return (Stamp){.device = (int64_t)info->st_dev,
+                   .inode = (int64_t)info->st_ino,
+                   .modified_ns = (int64_t)((uint64_t)info->st_mtim.tv_sec * 1000000000 +
+                                            (uint64_t)info->st_mtim.tv_nsec)};
 }
 
 static Status open_regular(DataFile *f, int64_t *size) {

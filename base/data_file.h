@@ -14,6 +14,9 @@ typedef struct {
     int64_t device, inode, modified_ns;
 } Stamp;
 
+struct stat;
+Stamp stamp_of(const struct stat *info);
+
 /* No read gives bytes of another file at the same path, or of a later state of this one. */
 typedef struct DataFile DataFile;
 struct DataFile {

@@ -34,13 +34,6 @@ static bool set_lock(int fd, int command, short type, int64_t start, int64_t len
     return true;
 }
 
-static Stamp stamp_of(const struct stat *info) {
-    return (Stamp){.device = (int64_t)info->st_dev,
-                   .inode = (int64_t)info->st_ino,
-                   .modified_ns = (int64_t)((uint64_t)info->st_mtim.tv_sec * 1000000000 +
-                                            (uint64_t)info->st_mtim.tv_nsec)};
-}
-
 /* The lock lasts as long as the file is open. */
 static Claim claim_file(int fd, int64_t size) {
     Claim c = {.size = size, .process = getpid(), .descriptor = fd};

@@ -10,9 +10,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from .._errors import RefusedError, RunError, UsageError
 from . import encoder
 from .encoder import Encoder
+from .folder import folder_of
 from .hub import find_model
 from .texts import read_texts
 from .vector_file import WINDOW, VectorFile
@@ -85,14 +88,28 @@ def _embed_all(model: Encoder, path: Path, count: int, output: VectorFile) -> tu
     return truncated, kept
 
 
+def _is_part_of(model: Path, path: Path) -> bool:
+    """Any file in the model's folder may be one that it needs, but for earlier vectors."""
+    if not path.is_file():
+        return False
+    folder = folder_of(model).resolve()
+    # The files of a download are links that lead out of its folder.
+    if not any(place.is_relative_to(folder) for place in (path.resolve(), path.parent.resolve())):
+        return path.samefile(model)
+    with path.open("rb") as file:
+        return not np.lib.format.MAGIC_PREFIX.startswith(file.read(len(np.lib.format.MAGIC_PREFIX)))
+
+
 def run(options: argparse.Namespace, for_ranks: list[str]) -> None:
     if not options.o:
         raise UsageError("missing -o FILE.npy, for the vectors")
     count, digest = _survey(options.texts)
     found = find_model(options.model)
     # The program has checked the files that the command line names.
-    if options.o.exists() and options.o.samefile(encoder.onnx_file(found)):
-        raise UsageError(f"-o {options.o} would overwrite the model; name another file")
+    if _is_part_of(encoder.onnx_file(found), options.o):
+        raise UsageError(
+            f"-o {options.o} would overwrite the model or a file in its folder; name another file"
+        )
     with (
         contextlib.closing(VectorFile(options.o)) as output,
         contextlib.closing(Encoder(found, options, for_ranks)) as model,

@@ -42,7 +42,8 @@ def test_vectors_come_in_the_files_order(small, tmp_path, rng):
 def test_the_vectors_replace_no_input(small, tmp_path):
     texts = tmp_path / "texts.txt"
     texts.write_text("The kettle\n")
-    for what, path in ("texts", texts), ("model", small.folder / "onnx" / "model.onnx"):
+    of_model = [("model", small.folder / name) for name in ["onnx/model.onnx", "tokenizer.json"]]
+    for what, path in ("texts", texts), *of_model:
         result = meshc("embed", small.folder, texts, o=path, status=2)
         assert f"would overwrite the {what}" in error_of(result)
 

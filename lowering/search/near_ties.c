@@ -5,10 +5,6 @@
 
 static const double NEAR_TIE_RATIO = 1.05;
 
-static bool is_near_tie(Candidates list, int i) {
-    return list.at[i].predicted_ms <= NEAR_TIE_RATIO * list.at[0].predicted_ms;
-}
-
 static void move_to_front(Candidates list, int i) {
     const Candidate chosen = list.at[i];
     memmove(list.at + 1, list.at, (size_t)i * sizeof chosen);
@@ -17,14 +13,15 @@ static void move_to_front(Candidates list, int i) {
 
 /* Unequal ranks are never quite in step, so each exchange costs them more than is predicted. Those
  * that share a batch have none. */
-static void prefer_batch(Candidates list) {
+static void prefer_batch(Candidates list, double most_ms) {
     int best = 0;
-    for (int i = 1; i < list.n && is_near_tie(list, i); i++)
+    for (int i = 1; i < list.n && list.at[i].predicted_ms <= most_ms; i++)
         if (list.at[i].split.data > list.at[best].split.data) best = i;
     move_to_front(list, best);
 }
 
-static Status prefer_less_memory(const Lowering *typed, MemoryMeter *meter, Candidates list) {
+static Status prefer_less_memory(const Lowering *typed, MemoryMeter *meter, Candidates list,
+                                 double most_ms) {
     enum { MAX_RIVALS = 2, LEAST_SAVED_BYTES = 16 << 20 };
     const double most_share = 0.75;
     Candidate *fastest = &list.at[0];
@@ -36,7 +33,7 @@ static Status prefer_less_memory(const Lowering *typed, MemoryMeter *meter, Cand
     for (int i = 1; i < min_i64(list.n, 1 + MAX_RIVALS); i++) {
         Candidate *c = &list.at[i];
         /* Ranks that share a batch never wait for each other, which predictions undervalue. */
-        if (!is_near_tie(list, i) || c->split.data < fastest->split.data) continue;
+        if (c->predicted_ms > most_ms || c->split.data < fastest->split.data) continue;
         if (!fastest->peak_bytes) TRY(measure_memory(typed, meter, fastest));
         TRY(measure_memory(typed, meter, c));
         if ((double)c->peak_bytes <= most_share * (double)list.at[best].peak_bytes &&
@@ -48,6 +45,7 @@ static Status prefer_less_memory(const Lowering *typed, MemoryMeter *meter, Cand
 }
 
 Status settle_near_ties(const Lowering *typed, MemoryMeter *meter, Candidates list) {
-    if (shares_differ(list.at[0].shares)) prefer_batch(list);
-    return prefer_less_memory(typed, meter, list);
+    const double most_ms = NEAR_TIE_RATIO * list.at[0].predicted_ms;
+    if (shares_differ(list.at[0].shares)) prefer_batch(list, most_ms);
+    return prefer_less_memory(typed, meter, list, most_ms);
 }

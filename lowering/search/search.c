@@ -241,6 +241,7 @@ Status choose_split(const Lowering *typed, MemoryMeter *meter, Candidate *out, b
         if (out->excess_bytes <= 0) return STATUS_OK;
         /* The fastest that fits may be anywhere. */
         TRY(predict_times(&s, true, NULL, &list));
+        TRY(settle_near_ties(typed, meter, list));
         *compared = list;
     }
     TRY(fit_memory(typed, meter, list, out));

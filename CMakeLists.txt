@@ -126,7 +126,13 @@ foreach(path base/arena.h ${bodies} kernels/gemm/gemm_tile.h kernels/gemm/gemm_n
 endforeach()
 file(CONFIGURE OUTPUT ${generated_dir}/kernel_sources.inc CONTENT "${kernel_sources}")
 
-add_library(meshc_core STATIC ${sources} ${generated})
+# The lowest layer must not see MPI's headers: conda's lie beside an iconv.h that is not libc's.
+list(REMOVE_ITEM sources ${base_sources})
+add_library(meshc_base OBJECT ${base_sources})
+target_include_directories(meshc_base PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(meshc_base PRIVATE PkgConfig::DEPS Threads::Threads)
+
+add_library(meshc_core STATIC $<TARGET_OBJECTS:meshc_base> ${sources} ${generated})
 target_include_directories(meshc_core PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(meshc_core SYSTEM PUBLIC ${generated_dir})
 target_link_libraries(meshc_core PUBLIC PkgConfig::DEPS MPI::MPI_C ${LIBOMP} Threads::Threads m)

@@ -52,6 +52,8 @@ static void note_overridden_pads(Importer *im, const Node *n) {
 /* Turns a Constant that holds the bytes of a tensor of a coded type into that tensor. */
 static void unpack_constant(Module *m, Node *n, const Onnx__Tensor *proto) {
     Node *bytes = node_new(m, &op_Constant, n->origin, NO_VALUES, node_attrs(n), 1);
+    if (n->n_out && n->out[0]->name)
+        bytes->out[0]->name = arena_printf(m->arena, "%s.bytes", n->out[0]->name);
     node_insert(n->parent, n, bytes);
     n->op = &op_unpack_codes;
     n->n_attrs = 0;

@@ -261,7 +261,9 @@ static bool decides_before(const Spec *a, const Spec *b) {
 static Status read_spec(const Placer *p, const Annotated *a, const Onnx__Sharding *proto,
                         Spec *spec) {
     const Node *node = a->node;
-    spec->input = find_name(a->proto->inputs, node->n_in, proto->tensor);
+    /* A Constant of a coded type has gained an operand. */
+    const int n_in = (int)min_i64(node->n_in, (int64_t)a->proto->n_inputs);
+    spec->input = find_name(a->proto->inputs, n_in, proto->tensor);
     spec->output = find_name(a->proto->outputs, node->n_out, proto->tensor);
     const Value *v = spec->input >= 0    ? node->in[spec->input]
                      : spec->output >= 0 ? node->out[spec->output]

@@ -67,7 +67,7 @@ static Status edit_tensor(void *saver, const ProtobufCMessage *message, int dept
     if (!changed && !external) return STATUS_OK;
     Piece *piece = NEW(s->arena, Piece);
     piece->name = changed ? arena_strdup(s->arena, proto->name) : NULL;
-    TRY(onnx_tensor(&s->from->data, s->from->model, FILE_LOC(s->from->model->path), proto,
+    TRY(onnx_weight(&s->from->data, s->from->model, FILE_LOC(s->from->model->path), proto,
                     &piece->old));
     *dropped = 1U << FLOAT_DATA | 1U << RAW_DATA | 1U << DOUBLE_DATA | 1U << EXTERNAL_DATA;
     if (external) return put_external(s, proto, piece, &out->text);

@@ -178,6 +178,26 @@ def test_the_saved_model_keeps_all_else_and_brings_its_external_data(task):
     assert before == after
 
 
+@pytest.mark.parametrize("external", [False, True])
+def test_a_head_trains_on_frozen_weights_of_four_bits(rng, tmp_path, external):
+    g, x, head = Graph(), rng.random((4, 16), np.float32), rng.random((16, 3), np.float32)
+    codes = onnx.helper.make_tensor("w", onnx.TensorProto.INT4, [16, 16], rng.bytes(128), raw=True)
+    g.initializers.append(codes)
+    hidden = g.MatMul(g.input(x, "x"), g.DequantizeLinear("w", np.float32(0.125)))
+    g.output(g.MatMul(hidden, g.weight(head, "head")))
+    model, data, saved = tmp_path / "in.onnx", tmp_path / "data.npz", tmp_path / "out.onnx"
+    onnx.save(g.model(), model, save_as_external_data=external, size_threshold=100, location="w")
+    np.savez(data, x=x, labels=np.zeros((4, 3), np.float32))
+    options = {"labels": "labels", "loss": "mse", "optimizer": "sgd", "lr": 0.01, "batch_size": 4}
+    meshc("train", model, data=data, train="head", epochs=1, o=saved, **options)
+
+    weights = {t.name: numpy_helper.to_array(t) for t in onnx.load(saved).graph.initializer}
+    assert np.array_equal(weights["w"], numpy_helper.to_array(codes))
+    h = x @ (weights["w"].astype(np.float32) / 8)
+    expected = head - 0.01 * 2 * h.T @ (h @ head) / 12
+    np.testing.assert_allclose(weights["head"], expected, atol=1e-5)
+
+
 def test_weights_that_the_saved_model_would_overwrite_are_refused_at_the_start(task):
     onnx.save(
         onnx.load(task.model),

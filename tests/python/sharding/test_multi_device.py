@@ -151,6 +151,14 @@ def test_specs_on_operands_that_decide_a_shape(rng):
     check(configured(g, c=2), g.feeds)
 
 
+def test_a_spec_on_a_constant_of_four_bits(rng):
+    g = Graph()
+    w = g.Constant(value=onnx.helper.make_tensor("w", onnx.TensorProto.INT4, [2, 2], [1, -2, 3, 4]))
+    annotate(g, spec(w, [0]))
+    g.output(g.Add(g.DequantizeLinear(w, np.float32(0.5)), g.input(random(rng, 2, 2))))
+    check(configured(g, c=1), g.feeds)
+
+
 def random_spec(rng, tensor, n_devices):
     rows, columns, copies = rng.permutation(
         [(2, 2, 1), (3, 1, 1), (1, 1, 1), (2, 1, 1)][rng.integers(4)]

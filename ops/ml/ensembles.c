@@ -75,10 +75,19 @@ static Status read_index(const Ensemble *e, const Numbers *list, int64_t i, int6
     return STATUS_OK;
 }
 
+/* A feature that equals a rounded threshold lies on the side to which it was rounded. */
+static int test_after_rounding(int test, double threshold, double rounded) {
+    const int side = rounded < threshold ? TREE_LESS : rounded > threshold ? TREE_GREATER : 0;
+    if (!side) return test;
+    return test & side ? test | TREE_EQUAL : test & ~TREE_EQUAL;
+}
+
 /* All of branch `i` but where it leads. */
 static Status set_branch(Ensemble *e, int64_t i, int mode, double threshold) {
     bool takes_missing = e->missing.n && integer_at(&e->missing, i);
     e->nodes[i].test = modes[mode].test | (takes_missing ? TREE_MISSING : 0);
+    if (e->x->type.dtype == DTYPE_F32 && node_attr(e->n, "nodes_values_as_tensor"))
+        e->nodes[i].test = test_after_rounding(e->nodes[i].test, threshold, (float)threshold);
     /* The kernel would take every feature for missing beside a NaN, from which all differ. */
     if (isnan(threshold))
         e->nodes[i].test =

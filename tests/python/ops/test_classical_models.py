@@ -180,6 +180,20 @@ def test_votes_for_the_second_class_alone_and_thresholds_of_nan():
     check(g)
 
 
+def test_float32_features_beside_thresholds_of_float64():
+    g, expected = Classical(), []
+    tests = [np.less_equal, np.less, np.greater_equal, np.greater, np.equal, np.not_equal]
+    for (mode, test), threshold in itertools.product(zip(MODES, tests, strict=True), (0.1, 0.7, 2)):
+        near = np.float32(threshold)
+        x = np.float32([np.nextafter(near, np.float32(0)), near, np.nextafter(near, np.float32(9))])
+        exact = numpy_helper.from_array(np.float64([threshold, 0, 0]))
+        branch = {"nodes_modes": [mode, "LEAF", "LEAF"], "nodes_values_as_tensor": exact}
+        stump(g, x, nodes_values=None, **branch)
+        expected.append(np.where(test(np.float64(x), threshold), 4, 9))
+    outputs = run(g.model(), g.feeds)
+    np.testing.assert_array_equal([outputs[node.output[0]] for node in g.nodes], expected)
+
+
 def test_opposite_votes_with_a_bias_as_catboost_writes():
     votes = {"class_weights": [-1.0, 1.0, -3.0, 3.0], "base_values": [2.0, -2.0]}
     g = stump(post_transform="LOGISTIC", **votes)

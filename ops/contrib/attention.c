@@ -81,6 +81,11 @@ Status rotate_heads(Builder *b, const Node *n, int cosines, Value *positions, bo
     return STATUS_OK;
 }
 
+Value *build_without_wrapping(Builder *b, Value *index, int64_t length) {
+    return build_where(b, build_with(b, &op_Less, index, 0),
+                       build_with(b, &op_Sub, index, (double)length), index);
+}
+
 Status given_positions(Builder *b, const Node *n, int input, int64_t batch, int64_t length,
                        Value **out) {
     TRY(check_dtype(b->cx, n, input, INDEX_TYPES));
@@ -116,6 +121,7 @@ static Status expand_rotary_embedding(Builder *b, const Node *n, Value **out) {
             "rotates %" PRId64 " entries of a head, but cos_cache has %" PRId64 " columns", turned,
             width / 2);
     TRY(given_positions(b, n, POSITIONS, x->type.dims[0], x->type.dims[1], &positions));
+    positions = build_without_wrapping(b, positions, n->in[COSINES]->type.dims[0]);
     TRY(rotate_heads(b, n, COSINES, positions, node_int(n, "interleaved", 0), &x));
     *out = merged ? build_merge_axes(b, x, 2, 4) : build_move_axis(b, x, 2, 1);
     return STATUS_OK;

@@ -38,6 +38,9 @@ Status split_heads(Builder *b, const Node *n, const char *name, Value *x, int64_
 Status rotate_heads(Builder *b, const Node *n, int cosines, Value *positions, bool interleaved,
                     Value **x);
 
+/* An index for Gather along `length` elements, in which a negative one is out of range. */
+Value *build_without_wrapping(Builder *b, Value *index, int64_t length);
+
 /* The input as [batch or 1, length] positions. A single number is the first of each row. */
 Status given_positions(Builder *b, const Node *n, int input, int64_t batch, int64_t length,
                        Value **out);

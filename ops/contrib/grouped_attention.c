@@ -108,7 +108,9 @@ static Status read_heads(Builder *b, const Node *n, Value *positions, bool first
         if (first_prompt)
             given =
                 build2(b, &op_Add, build_select(b, build_select(b, given, 0, 0), 0, 0), positions);
-        positions = given;
+        TRY(check_given(b->cx, n, INTS(GQA_COSINES)));
+        TRY(check_rank(b->cx, n, GQA_COSINES, 2, 2));
+        positions = build_without_wrapping(b, given, n->in[GQA_COSINES]->type.dims[0]);
     }
     bool interleaved = node_int(n, "rotary_interleaved", 0);
     TRY(rotate_heads(b, n, GQA_COSINES, positions, interleaved, &out->q));
@@ -128,8 +130,7 @@ typedef struct {
 
 /* `x` itself, but the run fails unless it is from 0 to `most`. */
 static Value *build_in_range(Builder *b, Value *x, int64_t most) {
-    Value *index = build_where(b, build_with(b, &op_Less, x, 0),
-                               build_with(b, &op_Sub, x, (double)most + 1), x);
+    Value *index = build_without_wrapping(b, x, most + 1);
     return build_gather(b, build_iota(b, DTYPE_I64, most + 1, 0, 1), index, 0);
 }
 

@@ -386,6 +386,13 @@ def test_a_length_that_the_cache_cannot_have_fails_the_run(last):
     assert "culprit" in refusal(g.model(), g.feeds, status=3)
 
 
+def test_a_negative_position_fails_the_run():
+    g, table = Graph(), np.ones((4, 2), np.float32)
+    x, positions = np.ones((1, 2, 4), np.float32), np.array([[-1, 0]])
+    contrib(g, "RotaryEmbedding", x, positions, table, table, name="culprit")
+    assert "culprit" in refusal(g.model(), g.feeds, status=3)
+
+
 def test_a_later_version_of_the_domain_is_refused():
     g = Graph()
     contrib(g, "Gelu", np.zeros(3, np.float32))

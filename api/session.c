@@ -123,8 +123,14 @@ static Status read_model(Ctx *cx, void *opening) {
     if (save_mesh) TRY(overwrite_note_target(cx, save_mesh, "--save-mesh"));
     TRY(model_open(cx, arena_strdup(&cx->arena, o->path), s->settings.mesh, &requested, &s->model));
     TRY(job_configure(&cx->arena, o->found, &o->share, &s->model));
-    if (save_mesh) TRY(job_save_config(&cx->arena, s->model.options->config, save_mesh));
     return tiles_check_request(cx, &s->model);
+}
+
+/* Comes after all reading, when the target is known to be none of the files that were read. */
+static Status save_config(Ctx *cx, void *session) {
+    const meshc_session *s = session;
+    if (s->world.rank != 0) return STATUS_OK;
+    return job_save_config(&cx->arena, s->model.options->config, s->settings.save_mesh);
 }
 
 static Status join(Ctx *cx, Opening *o) {
@@ -188,6 +194,7 @@ static Status open_session(Ctx *cx, void *opening) {
 
     ExecutorOptions options = {.threads = o->share.threads};
     if (s->settings.tuning) TRY(tune_share(cx, w, s->settings.tuning, &options.tuning));
+    if (s->settings.save_mesh) TRY(world_together(cx, w, save_config, s));
     s->running = arena_child(a);
     s->session = session_new(s->running, w, &s->model, &options);
     s->per_call = arena_child(a);

@@ -15,7 +15,7 @@ import numpy as np
 from .._errors import RefusedError, RunError, UsageError
 from . import encoder
 from .encoder import Encoder
-from .folder import folder_of
+from .folder import lies_in_folder
 from .hub import find_model
 from .texts import read_texts
 from .vector_file import WINDOW, VectorFile
@@ -92,9 +92,7 @@ def _is_part_of(model: Path, path: Path) -> bool:
     """Any file in the model's folder may be one that it needs, but for earlier vectors."""
     if not path.is_file():
         return False
-    folder = folder_of(model).resolve()
-    # The files of a download are links that lead out of its folder.
-    if not any(place.is_relative_to(folder) for place in (path.resolve(), path.parent.resolve())):
+    if not lies_in_folder(model, path):
         return path.samefile(model)
     with path.open("rb") as file:
         return not np.lib.format.MAGIC_PREFIX.startswith(file.read(len(np.lib.format.MAGIC_PREFIX)))

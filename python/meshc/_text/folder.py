@@ -23,6 +23,12 @@ def folder_of(model: Path) -> Path:
     return folder.parent if is_inner else folder
 
 
+def lies_in_folder(model: Path, path: Path) -> bool:
+    """The files of a download are links that lead out of its folder."""
+    folder = folder_of(model).resolve()
+    return any(place.is_relative_to(folder) for place in (path.resolve(), path.parent.resolve()))
+
+
 def read_json(path: Path, default: Any) -> Any:
     """`default` if the file is not there. Otherwise the result has its type."""
     if not path.exists():

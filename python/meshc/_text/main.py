@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import warnings
+from pathlib import Path
 from typing import NoReturn
 
 from .._errors import Error, RefusedError, UsageError
@@ -23,6 +24,21 @@ def _show_notice(message: Warning | str, *_: object, **__: object) -> None:
     print(f"meshc: note: {message}", file=sys.stderr)
 
 
+def _check_save_mesh(model: str, for_ranks: list[str]) -> None:
+    """The ranks guard the files that they read. The tokenizer and its settings are read here."""
+    from .folder import lies_in_folder
+    from .hub import find_model
+
+    for option, _, value in (word.partition("=") for word in for_ranks):
+        path = Path(value)
+        is_setting = option == "--save-mesh" and path.suffix in (".json", ".jinja")
+        if is_setting and path.is_file() and lies_in_folder(find_model(model), path):
+            raise UsageError(
+                f"--save-mesh {path} would overwrite a file in the model's folder; "
+                "name another file"
+            )
+
+
 def _run(words: list[str]) -> None:
     if not words or words[0] not in _MODULES:
         raise UsageError('this program is for meshc\'s own use; see "meshc --help"')
@@ -34,7 +50,9 @@ def _run(words: list[str]) -> None:
         # An option and its value are one word, and each operand is a word without a dash.
         named = [word for word in words[1:] if word.startswith("-")]
         operands = [word for word in words[1:] if not word.startswith("-")]
-        command.run(*parser.parse_known_args([*operands, *named]))
+        options, for_ranks = parser.parse_known_args([*operands, *named])
+        _check_save_mesh(options.model, for_ranks)
+        command.run(options, for_ranks)
 
 
 def main() -> int:

@@ -87,6 +87,17 @@ def test_what_the_file_states_wins_over_what_is_found(tmp_path):
     )
 
 
+def test_the_library_saves_the_configuration_over_no_tuning_file(tmp_path):
+    model, tuned = str(save_model(NEGATE, tmp_path)), tmp_path / "tuning" / "c.json"
+    config = '{"expert": "Blocked", "options": [{"tile_sizes": [0, 8, 8]}], "m": 8, "n": 8, "k": 8}'
+    tuned.parent.mkdir()
+    tuned.write_text(config)
+    options = ["--tuning", str(tuned.parent), "--save-mesh", str(tuned)]
+    script = f"import meshc; meshc.InferenceSession({model!r}, options={options!r})"
+    assert "would overwrite" in finish(start(python("-c", script))).stderr
+    assert tuned.read_text() == config
+
+
 def test_the_library_finds_ranks_that_differ(tmp_path):
     model, options = str(save_model(NEGATE, tmp_path)), ["--save-mesh", str(tmp_path / "found.txt")]
     script = f"""

@@ -46,6 +46,8 @@ def test_the_vectors_replace_no_input(small, tmp_path):
     for what, path in ("texts", texts), *of_model:
         result = meshc("embed", small.folder, texts, o=path, status=2)
         assert f"would overwrite the {what}" in error_of(result)
+    result = meshc("embed", small.folder, texts, o=tmp_path / "v.npy", save_mesh=path, status=2)
+    assert "tokenizer.json would overwrite a file in the model's folder" in error_of(result)
 
 
 def test_the_folder_states_the_pooling_unless_an_option_does(small, tmp_path):

@@ -6,11 +6,11 @@
 
 enum { VECS = 2 };
 
-/* With the intrinsic, compilers move sums between registers, and there is none to spare. */
 #define FMA_INTO_SUM "vfmadd231ps"
 
+/* With the intrinsic, compilers move sums between registers, and there is none to spare. */
 static inline Vec vec_fma(Vec a, Vec b, Vec c) {
-    __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    __asm__(FMA_INTO_SUM " %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
     return c;
 }
 

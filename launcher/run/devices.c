@@ -1,7 +1,7 @@
 /* A remote DMA is two messages: a header that says where the data goes, and the data. A signal is
- * a header alone. A device takes them in whenever it polls, whatever its program is doing, but only
- * while it is in the region, so nothing lands early. Each region has a communicator of its own,
- * whose ranks are the mesh's positions.
+ * a header alone. After a head start, a device takes them in whenever it polls, whatever its
+ * program is doing, but only while it is in the region, so nothing lands early. Each region has a
+ * communicator of its own, whose ranks are the mesh's positions.
  *
  * A device that is blocked, or has reached the end, joins a census of all of them. If all have
  * ended and every message has arrived, the region is over. If two in a row count the same, with

@@ -219,4 +219,5 @@ DEFINE_CONTRIB_OP(DynamicQuantizeMatMul, .min_in = 3, .max_in = 5,
 DEFINE_CONTRIB_OP(QAttention, .min_in = 5, .max_in = 9, .max_out = 2,
                   .attrs = "do_rotary:i mask_filter_value:f num_heads:i! "
                            "past_present_share_buffer:i scale:f unidirectional:i",
+                  .limits = "no rotation, shared buffer, 4-D mask, or mask of 3 × batch + 2",
                   .expand = expand_qattention);

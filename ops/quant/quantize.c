@@ -51,8 +51,8 @@ static Status chosen_dtype(Ctx *cx, const Node *n, const char *attr, DTypeSet al
     return STATUS_OK;
 }
 
-/* Rounds before the zero point is added: an odd one would turn the ties the other way. */
-/* A number of steps, rounded, plus the optional zero point, saturated to `to`. */
+/* A number of steps, rounded, plus the optional zero point, saturated to `to`. It rounds first,
+ * since an odd zero point would turn the ties the other way. */
 static Value *build_quantized(Builder *b, Value *steps, Value *zero, DType to) {
     if (zero) steps = build2(b, &op_Add, build1(b, &op_Round, steps), zero);
     return dtype_is_coded(to) ? build_encoded(b, steps, to, true) : build_round_to(b, steps, to);

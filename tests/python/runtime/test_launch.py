@@ -203,6 +203,7 @@ def ucx_without_threads(tmp_path):
     return ["env", f"LD_PRELOAD={tmp_path}/ucx.so"]
 
 
+@pytest.mark.unsanitized
 def test_ucx_without_threads_is_named_and_can_be_kept(ucx_without_threads):
     def notices(pml, *words):
         env = {"OMPI_MCA_pml": pml, "OMPI_MCA_pml_ucx_tls": "any", "UCX_TLS": "self,sm"}

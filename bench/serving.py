@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import subprocess
 import tempfile
 import time
@@ -41,7 +42,8 @@ from common import (
 from models import Feeds, make_feeds, model_path, save_feeds
 
 REQUESTS, CLIENTS, PARTS = 20_000, 16, 5
-WORDS, WIDTH = 100, 32
+WORDS, WIDTH, LONGEST = 100, 32, 12
+MERGED_ROWS = 32  # The most in a batch of merged requests.
 MOST_GROWTH = 0.03  # Of the resident memory, from the end of the first part on.
 LEAST_THROUGHPUT = 0.9
 TURN = 12  # Requests, or runs.
@@ -117,7 +119,7 @@ def be_a_client(service: Service, by_word: Any, seed: int) -> int:
     rng, wrong = np.random.default_rng(seed), 0
     with service.client() as client:
         for index in range(REQUESTS // CLIENTS // PARTS):
-            ids = rng.integers(0, WORDS, (rng.integers(1, 5), rng.integers(1, 13)))
+            ids = rng.integers(0, WORDS, (rng.integers(1, 5), rng.integers(1, LONGEST + 1)))
             binary, is_bad = bool(rng.integers(2)), index % 10 == 9
             inputs = malformed(rng, ids, binary) if is_bad else [as_input("ids", ids, binary)]
             try:
@@ -128,6 +130,14 @@ def be_a_client(service: Service, by_word: Any, seed: int) -> int:
             except InferenceServerException as error:
                 wrong += not is_bad or error.status() != "400"
     return wrong
+
+
+def send_every_shape(service: Service) -> None:
+    """A program is kept for each shape, and merging may first bring one up at any time. After this,
+    what still grows is a leak."""
+    with service.client() as client:
+        for shape in itertools.product(range(1, MERGED_ROWS + 1), range(1, LONGEST + 1)):
+            client.infer("m", [as_input("ids", np.zeros(shape, np.int64))])
 
 
 def load(args: argparse.Namespace) -> bool:
@@ -145,6 +155,7 @@ def load(args: argparse.Namespace) -> bool:
         serving(path, "-n", 2, "--split", "pipeline") as service,
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
+        send_every_shape(service)
         for part in range(PARTS):
             start, seeds = time.perf_counter(), range(part * CLIENTS, (part + 1) * CLIENTS)
             wrong += sum(pool.map(partial(be_a_client, service, by_word), seeds))

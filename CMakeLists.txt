@@ -135,7 +135,7 @@ target_link_libraries(meshc_base PRIVATE PkgConfig::DEPS Threads::Threads)
 add_library(meshc_core STATIC $<TARGET_OBJECTS:meshc_base> ${sources} ${generated})
 target_include_directories(meshc_core PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(meshc_core SYSTEM PUBLIC ${generated_dir})
-target_link_libraries(meshc_core PUBLIC PkgConfig::DEPS MPI::MPI_C ${LIBOMP} Threads::Threads m)
+target_link_libraries(meshc_core PUBLIC PkgConfig::DEPS MPI::MPI_C ${LIBOMP} Threads::Threads m rt)
 
 # Only the program serves HTTP, so the library does without these dependencies.
 pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.73 zlib)

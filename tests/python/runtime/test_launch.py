@@ -312,6 +312,8 @@ def test_the_users_binding_is_kept(endless):
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_a_binding_in_a_parameter_file_is_kept(endless, tmp_path, plain):
+    if "(Open MPI) 4." not in finish(start(["mpirun", "--version"])).stdout:
+        pytest.skip("only Open MPI 4 knows this parameter")
     env = parameter_file(tmp_path, "hwloc_base_binding_policy = hwthread:overload-allowed")
     _, ranks = endless(mpirun_words("-np", 1), 1, env) if plain else endless([], 2, env)
     assert {len(cpus) for rank in ranks for cpus in cpus_of_threads(rank)} == {1}

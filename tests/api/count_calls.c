@@ -1,10 +1,11 @@
 /* A PMPI layer that counts what a thread's calls of MPI send. repeats.py loads it before MPI. */
+#pragma GCC visibility push(default) /* Not every mpi.h marks its functions as exported. */
 #include <mpi.h>
 
 static _Thread_local long long collectives, collective_bytes, messages, message_bytes;
 
 /* Gives the four counts since the last call. */
-__attribute__((visibility("default"))) void take_counts(long long *out);
+void take_counts(long long *out);
 
 void take_counts(long long *out) {
     out[0] = collectives, out[1] = collective_bytes, out[2] = messages, out[3] = message_bytes;

@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import pydoc_data.topics
 import random
 import re
@@ -66,7 +67,9 @@ def once(milliseconds: float) -> Timing:
 def serving(model: Path) -> Iterator[tuple[str, int]]:
     """Its URL, and its process."""
     command = [str(MESHC), "serve", str(model), "--api=openai", "--port=0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    # A build's meshc-text takes the first python3 on the PATH.
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
         try:
             assert process.stdout
             yield process.stdout.readline().split()[-1], process.pid

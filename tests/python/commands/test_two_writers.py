@@ -10,26 +10,29 @@ from harness import MESHC, error_of, finish, flags, save_feeds, save_model, star
 def test_a_locked_folder_is_left_alone(tmp_path):
     model = save_model("func @main(%x: f32[n]) { %y = Neg(%x) return %y }", tmp_path)
     run = ["run", model, *save_feeds({"x": np.ones(4, np.float32)}, tmp_path)]
-    sizes, folder = tmp_path / "sizes.txt", tmp_path / "out"
+    sizes = tmp_path / "sizes.txt"
     sizes.write_text("4x4x4")
-    folder.mkdir()
     commands = [
         (run, "output-dir", 3),
         ([*run, "--batch-size=2"], "output-dir", 1),
         (["tune", "--sizes", sizes], "save-dir", 1),
         (["tune", "--sizes", sizes], "object-dir", 1),
     ]
-    locks = [(folder / f".meshc-{name}.lock").open("w") for name in {c[1] for c in commands}]
-    for lock in locks:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
-    jobs = [start([MESHC, *words, *flags({name: folder})]) for words, name, _ in commands]
+    # Each has a folder of its own: a run that finds a data set's files there is refused sooner.
+    locks, jobs = [], []
+    for index, (words, name, _) in enumerate(commands):
+        folder = tmp_path / f"out{index}"
+        folder.mkdir()
+        locks.append((folder / f".meshc-{name}.lock").open("w"))
+        fcntl.lockf(locks[-1], fcntl.LOCK_EX)
+        jobs.append(start([MESHC, *words, *flags({name: folder})]))
     results = [finish(job) for job in jobs]
     for lock in locks:
         lock.close()
     for result, (_, name, status) in zip(results, commands, strict=True):
         assert result.returncode == status, result.stderr
         assert f"another run is writing there; give each run its own --{name}" in error_of(result)
-    assert not list(folder.glob("[!.]*"))
+    assert not list(tmp_path.glob("out*/[!.]*"))
 
     # A lock file whose owner is gone blocks nothing.
     assert finish(start([MESHC, *run, "--output-dir", folder])).returncode == 0

@@ -93,7 +93,11 @@ def test_the_library_saves_the_configuration_over_no_tuning_file(tmp_path):
     tuned.parent.mkdir()
     tuned.write_text(config)
     options = ["--tuning", str(tuned.parent), "--save-mesh", str(tuned)]
-    script = f"import meshc; meshc.InferenceSession({model!r}, options={options!r})"
+    script = f"""
+import os, meshc
+os.environ.pop("LD_PRELOAD", None)
+meshc.InferenceSession({model!r}, options={options!r})
+"""
     assert "would overwrite" in finish(start(python("-c", script))).stderr
     assert tuned.read_text() == config
 

@@ -5,6 +5,7 @@
 #include "base/overwrite.h"
 #include "cli/commands.h"
 #include "formats/plan.h"
+#include "launcher/process/mpirun.h"
 
 /* Every other option whose help shows a FILE or a MODEL names one that is read. */
 #define TARGET_OPTIONS "-o --html --trace --save-mesh"
@@ -22,9 +23,10 @@ static bool compiles_plan_onto_itself(Ctx *cx, const Args *args) {
 
 /* Any of mpirun's arguments may be a file, as after --hostfile. */
 static Status note_words(Ctx *cx, const char *text) {
-    char *rest = arena_strdup(&cx->arena, text);
-    for (const char *word; (word = strsep(&rest, " \t\n\"'"));)
-        TRY(overwrite_note_read(cx, word, "a file of --mpirun-args"));
+    StringVec words = {0};
+    TRY(mpirun_split_words(&cx->arena, text, &words));
+    for (int i = 0; i < words.n; i++)
+        TRY(overwrite_note_read(cx, words.at[i], "a file of --mpirun-args"));
     return STATUS_OK;
 }
 

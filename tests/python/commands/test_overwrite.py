@@ -41,6 +41,14 @@ def test_an_output_that_names_an_input_is_refused(files, words, what):
     assert files() == before
 
 
+def test_a_quoted_file_of_mpiruns_is_guarded(files, tmp_path):
+    (tmp_path / "hosts").rename("my hosts")
+    before = files()
+    result = meshc("probe", mpirun_args="--hostfile 'my hosts'", o="my hosts", status=2)
+    assert "would overwrite a file of --mpirun-args" in error_of(result)
+    assert files() == before
+
+
 def test_rank_0_refuses_for_a_job_that_the_user_has_started(files):
     result = meshc("run", "m.onnx", inputs="x.npz", trace="x.npz", mpirun=2, status=2)
     assert result.stderr.count("would overwrite the file of --inputs") == 1

@@ -233,6 +233,10 @@ static Status spawn(Supervisor *s, const StringVec *words) {
 
 bool mpirun_is_rule(const char *line) { return strspn(line, "-") >= 40; }
 
+/* mpirun and the login that it starts both set the login's process group. mpirun warns if it comes
+ * second, and goes on. The warning would pass for the reason why a host does not answer. */
+static bool is_harmless(const char *line) { return strstr(line, "sh: Warning: setpgid("); }
+
 static void end_line(Supervisor *s) {
     const char *line = text_string(&s->line), *prefix = s->launch->error_prefix;
     bool is_rule = mpirun_is_rule(line), is_error = strncmp(line, prefix, strlen(prefix)) == 0;
@@ -240,7 +244,7 @@ static void end_line(Supervisor *s) {
     /* Ranks that cannot confer may each report the same fault. */
     if (is_rule || (s->in_banner && !is_error))
         text_put(&s->banners, line);
-    else if (!s->explained || !is_error)
+    else if (is_error ? !s->explained : !is_harmless(line))
         s->launch->relay(line, s->line.length);
     if (is_error) s->explained = true;
     s->line.length = 0;

@@ -238,6 +238,17 @@ def test_mpiruns_own_complaint_is_shown(tmp_path):
     assert "No such file" in refusal(RELAY, FEEDS, hostfile=tmp_path / "absent")
 
 
+@pytest.mark.parametrize("login", ["rsh", "ssh"])
+def test_mpiruns_warning_of_a_harmless_race_is_not_shown(tmp_path, login):
+    """Open MPI 4 says "rsh", and 5 "ssh"."""
+    warning = f"[a:7] plm:{login}: Warning: setpgid(8,8) failed in parent with errno=denied(13)"
+    fake = tmp_path / "mpirun"
+    fake.write_text(f"#!/bin/sh\necho '{warning}' >&2\necho 'no route to b' >&2\nexit 1\n")
+    fake.chmod(0o755)
+    said = on_model("run", RELAY, FEEDS, n=2, env={"PATH": tmp_path}, status=3).stderr
+    assert said.splitlines()[0] == "no route to b"
+
+
 def test_paths_stay_text(tmp_path):
     folder = tmp_path / "a b;$(c)'\"é"
     folder.mkdir()

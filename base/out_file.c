@@ -201,6 +201,13 @@ Status make_folders(Arena *a, const char *path) {
     return STATUS_OK;
 }
 
+const char *resolved_path(Arena *a, const char *path) {
+    char resolved[PATH_MAX];
+    if (realpath(path, resolved)) return arena_strdup(a, resolved);
+    if (!realpath(folder_of(a, path), resolved)) return arena_strdup(a, path);
+    return arena_printf(a, "%s/%s", resolved, basename(path));
+}
+
 bool same_file(const char *a, const char *b) {
     struct stat x, y;
     return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;

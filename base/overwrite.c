@@ -4,9 +4,11 @@
 
 #include "base/map.h"
 #include "base/out_file.h"
+#include "base/text.h"
 
 typedef struct {
     const char *path, *name;
+    const char *option, *place; /* Of a target. */
 } Noted;
 
 typedef struct NamedFiles {
@@ -16,10 +18,13 @@ typedef struct NamedFiles {
 
 static void forget_files(void *cx) { ((Ctx *)cx)->named_files = NULL; }
 
+static Status refuse(Ctx *cx, const char *writer, const char *victim) {
+    return FAIL(cx, STATUS_USAGE, NO_LOC, "%s would overwrite %s; name another file", writer,
+                victim);
+}
+
 static Status keep_apart(Ctx *cx, Noted target, Noted read) {
-    if (!same_file(target.path, read.path)) return STATUS_OK;
-    return FAIL(cx, STATUS_USAGE, NO_LOC, "%s would overwrite %s; name another file", target.name,
-                read.name);
+    return same_file(target.path, read.path) ? refuse(cx, target.name, read.name) : STATUS_OK;
 }
 
 Status overwrite_note_read(Ctx *cx, const char *path, const char *what) {
@@ -41,10 +46,29 @@ Status overwrite_note_target(Ctx *cx, const char *path, const char *option) {
     }
     NamedFiles *files = cx->named_files;
     struct stat info;
-    if (stat(path, &info) != 0 || !S_ISREG(info.st_mode)) return STATUS_OK;
+    if (stat(path, &info) == 0 && !S_ISREG(info.st_mode)) return STATUS_OK;
     Arena *a = &cx->arena;
-    const Noted target = {arena_strdup(a, path), arena_printf(a, "%s %s", option, path)};
+    const Noted target = {.path = arena_strdup(a, path),
+                          .name = arena_printf(a, "%s %s", option, path),
+                          .option = arena_strdup(a, option),
+                          .place = resolved_path(a, path)};
     for (int i = 0; i < files->reads.n; i++) TRY(keep_apart(cx, target, files->reads.at[i]));
+    EACH_ITEM(const Noted, other, &files->targets)
+        if (same_text(other->place, target.place) && !same_text(other->option, option))
+            return refuse(cx, target.name, other->name);
     PUSH(a, &files->targets, target);
+    return STATUS_OK;
+}
+
+Status overwrite_check_folder(Ctx *cx, const char *folder, const char *extension,
+                              const char *option) {
+    if (!cx->named_files) return STATUS_OK;
+    Arena *a = &cx->arena;
+    const char *prefix = arena_printf(a, "%s/", resolved_path(a, folder));
+    EACH_ITEM(const Noted, target, &cx->named_files->targets) {
+        const char *name = after_prefix(target->place, prefix);
+        if (name && !strchr(name, '/') && has_extension(name, extension))
+            return refuse(cx, target->name, arena_printf(a, "a %s file of %s", extension, option));
+    }
     return STATUS_OK;
 }

@@ -1,6 +1,7 @@
-/* Keeps a file that the user names as an output from replacing one that is read for the same work.
- * Whichever of the two is noted second is refused as wrong usage, so note a target before writing
- * it. base/data_file.h notes all that it opens. Links count; pipes and devices do not. */
+/* Keeps a file that the user names as an output from replacing one that is read or written for the
+ * same work. Whichever of the two is noted second is refused as wrong usage, so note a target
+ * before writing it. base/data_file.h notes all that it opens. Links count; pipes and devices do
+ * not. */
 #pragma once
 
 #include "base/context.h"
@@ -10,3 +11,7 @@ Status overwrite_note_read(Ctx *cx, const char *path, const char *what);
 
 /* `option` has led to this path. Reads are noted from the first target until cx->arena is reset. */
 Status overwrite_note_target(Ctx *cx, const char *path, const char *option);
+
+/* Refuses a target so far that lies among the files that `option` writes to `folder`. */
+Status overwrite_check_folder(Ctx *cx, const char *folder, const char *extension,
+                              const char *option);

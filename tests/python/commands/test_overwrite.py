@@ -1,4 +1,4 @@
-"""No output replaces a file that its command reads."""
+"""No output replaces a file that its command reads, or another of its outputs."""
 
 import numpy as np
 import onnx
@@ -39,6 +39,24 @@ def test_an_output_that_names_an_input_is_refused(files, words, what):
     before = files()
     assert f"would overwrite {what}" in error_of(meshc(*words.split(), status=2))
     assert files() == before
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run --trace t --save-mesh ./t", "--save-mesh ./t would overwrite --trace t"),
+        ("run -n 2 --trace link --save-mesh x.npz", "x.npz would overwrite --trace link"),
+        ("run --output-dir . --trace y.npy", "y.npy would overwrite a .npy file of --output-dir"),
+    ],
+)
+def test_two_outputs_in_one_file_are_refused(files, words, message):
+    before = files()
+    assert message in error_of(meshc(*words.split(), "m.onnx", random_inputs=True, status=2))
+    assert files() == before
+
+
+def test_two_outputs_may_go_to_one_device(files):
+    meshc("run", "m.onnx", inputs="x.npz", trace="/dev/null", save_mesh="/dev/null")
 
 
 def test_a_quoted_file_of_mpiruns_is_guarded(files, tmp_path):

@@ -9,6 +9,7 @@
  * so it does not matter which has which address, in this run or the next. */
 #include <stdlib.h>
 
+#include "base/union_find.h"
 #include "bind/offsets.h"
 #include "bind/steps.h"
 
@@ -161,11 +162,6 @@ static void drop_moves(const Planner *p, int n_buffers) {
         from->same = to;
         memmove(kernel, kernel + 1, (size_t)(--kernels->n - m->kernel) * sizeof *kernel);
     }
-}
-
-static int find_root(int *parents, int id) {
-    while (parents[id] != id) id = parents[id] = parents[parents[id]];
-    return id;
 }
 
 /* The first buffer of each ring becomes the whole that spans it. */

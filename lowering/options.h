@@ -109,7 +109,7 @@ typedef struct {
     Strategy split;
     int microbatches;
     Cuts cuts;
-    IntVec shares; /* By rank, if the ranks differ; see lowering/search/shares.h. */
+    IntVec shares; /* By rank, if the ranks differ; see lowering/cost/shares.h. */
 } Placement;
 
 /* The fewest ranks that the program's and the options' meshes, assignment and split need. */

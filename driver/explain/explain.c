@@ -5,8 +5,8 @@
 #include "bind/steps.h"
 #include "driver/explain/alike.h"
 #include "ir/by_name.h"
+#include "lowering/cost/shares.h"
 #include "lowering/graph.h"
-#include "lowering/search/shares.h"
 #include "ops/build.h"
 
 /* Twice the ranks help if they are predicted to take less than this share of the time. */

@@ -3,9 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "lowering/cost/cost.h"
+#include "lowering/cost/shares.h"
 #include "lowering/graph.h"
-#include "lowering/search/cost.h"
-#include "lowering/search/shares.h"
 
 /* Fewer hosts are faster if they are predicted to take less than this share of the time. */
 static const double FASTER_SHARE = 0.97;

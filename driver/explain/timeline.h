@@ -2,8 +2,8 @@
 #pragma once
 
 #include "driver/model/compile.h"
+#include "lowering/cost/cost.h"
 #include "lowering/pipeline.h"
-#include "lowering/search/cost.h"
 
 /* A branch or a loop is one interval, as long as its longest region takes once. */
 typedef struct {

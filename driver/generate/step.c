@@ -1,7 +1,7 @@
 #include "driver/generate/step.h"
 
+#include "lowering/cost/shares.h"
 #include "lowering/graph.h"
-#include "lowering/search/shares.h"
 #include "lowering/state/paged.h"
 
 static const int buckets[] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, MAX_STEP_TOKENS};

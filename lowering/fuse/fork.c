@@ -4,9 +4,9 @@
  * post-dominator tree. A program with forks of its own is left as it is. */
 #include <math.h>
 
+#include "lowering/cost/cost.h"
 #include "lowering/graph.h"
 #include "lowering/passes.h"
-#include "lowering/search/cost.h"
 
 static const double FORK_SECONDS = 4e-6; /* To start a branch on another thread, and join it. */
 static const double WORTHWHILE_GAIN = 0.8;

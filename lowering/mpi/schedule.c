@@ -8,9 +8,10 @@
 
 #include <math.h>
 
+#include "base/union_find.h"
+#include "lowering/cost/links.h"
 #include "lowering/graph.h"
 #include "lowering/passes.h"
-#include "lowering/search/links.h"
 #include "lowering/shard/tree.h"
 
 typedef struct {
@@ -85,11 +86,6 @@ typedef struct {
     double now;
 } Simulation;
 
-static int find_group(int *group_of, int mesh) {
-    while (group_of[mesh] != mesh) mesh = group_of[mesh] = group_of[group_of[mesh]];
-    return mesh;
-}
-
 static int *group_meshes(const Module *m) {
     int *group_of = NEW_ARRAY(&m->cx->scratch, int, m->meshes.n);
     int *mesh_of_device = NEW_ARRAY(&m->cx->scratch, int, m->assignment.n);
@@ -97,11 +93,11 @@ static int *group_meshes(const Module *m) {
         group_of[i] = i;
         for (int k = 0; k < m->meshes.at[i]->n_devices; k++) {
             int *earlier = &mesh_of_device[m->meshes.at[i]->devices[k]];
-            if (*earlier) group_of[find_group(group_of, *earlier - 1)] = i;
+            if (*earlier) group_of[find_root(group_of, *earlier - 1)] = i;
             *earlier = i + 1;
         }
     }
-    for (int i = 0; i < m->meshes.n; i++) group_of[i] = find_group(group_of, i);
+    for (int i = 0; i < m->meshes.n; i++) group_of[i] = find_root(group_of, i);
     return group_of;
 }
 

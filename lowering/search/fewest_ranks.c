@@ -4,9 +4,9 @@
 
 #include <time.h>
 
+#include "lowering/cost/shares.h"
 #include "lowering/graph.h"
 #include "lowering/search/memory_fit.h"
-#include "lowering/search/shares.h"
 
 /* Of processor time: to find a count among the likely splits, and then to try all the others. */
 static const double LIKELY_SECONDS = 8, THOROUGH_SECONDS = 3;

@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
+#include "lowering/cost/shares.h"
 #include "lowering/graph.h"
 #include "lowering/search/share_fitting.h"
-#include "lowering/search/shares.h"
 #include "lowering/state/paged.h"
 
 /* When nothing fits otherwise: smaller pieces of the batch need less working memory. */

@@ -1,7 +1,7 @@
 #include "lowering/search/near_ties.h"
 
+#include "lowering/cost/shares.h"
 #include "lowering/search/memory_fit.h"
-#include "lowering/search/shares.h"
 
 static const double NEAR_TIE_RATIO = 1.05;
 

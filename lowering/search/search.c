@@ -1,10 +1,10 @@
 #include "lowering/search/search.h"
 
 #include "lowering/canonical/cut.h"
+#include "lowering/cost/shares.h"
 #include "lowering/graph.h"
 #include "lowering/search/memory_fit.h"
 #include "lowering/search/near_ties.h"
-#include "lowering/search/shares.h"
 #include "lowering/shard/split_positions.h"
 #include "lowering/shard/split_propagation.h"
 #include "lowering/state/paged.h"

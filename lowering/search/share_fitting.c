@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "lowering/search/shares.h"
+#include "lowering/cost/shares.h"
 
 enum { MAX_TRIES = 10, MAX_FLOORS = 1 };
 

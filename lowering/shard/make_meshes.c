@@ -7,9 +7,9 @@
  * dimension gets shares. */
 #include <stdlib.h>
 
+#include "lowering/cost/shares.h"
 #include "lowering/graph.h"
 #include "lowering/passes.h"
-#include "lowering/search/shares.h"
 
 static int compare_by_site(const void *a, const void *b, void *config) {
     const int x = *(const int *)a, y = *(const int *)b;

@@ -6,9 +6,9 @@
  * cut. */
 #include <math.h>
 
+#include "lowering/cost/cost.h"
+#include "lowering/cost/shares.h"
 #include "lowering/passes.h"
-#include "lowering/search/cost.h"
-#include "lowering/search/shares.h"
 #include "lowering/shard/split_propagation.h"
 #include "ops/build.h"
 

@@ -2,9 +2,9 @@
 
 #include <math.h>
 
+#include "lowering/cost/cost.h"
+#include "lowering/cost/shares.h"
 #include "lowering/graph.h"
-#include "lowering/search/cost.h"
-#include "lowering/search/shares.h"
 #include "ops/build.h"
 
 /* How far a stage may be from its fair share for the sake of a narrower cut. */

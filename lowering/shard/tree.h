@@ -5,8 +5,8 @@
  * logarithmic depth. The lowest levels join only devices of one host. */
 #pragma once
 
+#include "lowering/cost/cost.h"
 #include "lowering/graph.h"
-#include "lowering/search/cost.h"
 #include "mesh/route.h"
 
 enum { TREE_FAN_OUT = 4 };

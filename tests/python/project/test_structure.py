@@ -42,9 +42,8 @@ def test_a_layer_includes_only_those_before_it(layer):
 
 def test_passes_know_the_costs_but_not_the_search_that_runs_them():
     for path in sources("lowering"):
-        assert path.parent.name == "search" or "lowering/search/search.h" not in included(path), (
-            path
-        )
+        reaches_search = any(name.startswith("lowering/search/") for name in included(path))
+        assert path.parent.name == "search" or not reaches_search, path
 
 
 def test_only_the_command_line_prints_or_exits():

@@ -1,4 +1,4 @@
-#include "lowering/search/links.h"
+#include "lowering/cost/links.h"
 
 #include <math.h>
 

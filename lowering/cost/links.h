@@ -5,7 +5,7 @@
  * link carries one transfer at a time, in the order in which they start. */
 #pragma once
 
-#include "lowering/search/cost.h"
+#include "lowering/cost/cost.h"
 #include "mesh/route.h"
 
 typedef struct {

@@ -1,6 +1,6 @@
-#include "lowering/search/cost.h"
+#include "lowering/cost/cost.h"
 
-#include "lowering/search/work.h"
+#include "lowering/cost/work.h"
 #include "ops/control/counted.h"
 #include "ops/control/manual.h"
 #include "ops/quant/block_product.h"

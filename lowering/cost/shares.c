@@ -1,10 +1,10 @@
-#include "lowering/search/shares.h"
+#include "lowering/cost/shares.h"
 
 #include <math.h>
 #include <stdlib.h>
 
+#include "lowering/cost/cost.h"
 #include "lowering/graph.h"
-#include "lowering/search/cost.h"
 
 /* Measured speeds scatter by this much. */
 static const double LIKE_SPEED_RATIO = 1.1;

@@ -1,4 +1,4 @@
-#include "lowering/search/work.h"
+#include "lowering/cost/work.h"
 
 #include <math.h>
 #include <string.h>

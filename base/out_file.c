@@ -202,10 +202,18 @@ Status make_folders(Arena *a, const char *path) {
 }
 
 const char *resolved_path(Arena *a, const char *path) {
-    char resolved[PATH_MAX];
-    if (realpath(path, resolved)) return arena_strdup(a, resolved);
-    if (!realpath(folder_of(a, path), resolved)) return arena_strdup(a, path);
-    return arena_printf(a, "%s/%s", resolved, basename(path));
+    const char *at = *path == '/' ? "/" : ".";
+    char resolved[PATH_MAX], *rest = arena_printf(a, "./%s", path);
+    for (const char *name; (name = strsep(&rest, "/"));) {
+        const char *next = arena_printf(a, "%s/%s", at, name);
+        if (realpath(next, resolved))
+            at = arena_strdup(a, resolved);
+        else if (same_text(name, ".."))
+            at = arena_strndup(a, at, strlen(folder_of(a, at)) - 1);
+        else if (*name && !same_text(name, "."))
+            at = next;
+    }
+    return at;
 }
 
 bool same_file(const char *a, const char *b) {

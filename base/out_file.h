@@ -45,7 +45,7 @@ Status write_whole_file(Arena *a, const char *path, const void *data, size_t byt
 /* Like `mkdir -p`. */
 Status make_folders(Arena *a, const char *path);
 
-/* Where a write to `path` lands, without links or "..", if at least its folder exists. */
+/* Where a write to `path` lands once its folders are made: an absolute path without links. */
 const char *resolved_path(Arena *a, const char *path);
 
 /* Whether both paths lead to one file that exists. */

@@ -18,13 +18,10 @@ typedef struct NamedFiles {
 
 static void forget_files(void *cx) { ((Ctx *)cx)->named_files = NULL; }
 
-static Status refuse(Ctx *cx, const char *writer, const char *victim) {
-    return FAIL(cx, STATUS_USAGE, NO_LOC, "%s would overwrite %s; name another file", writer,
-                victim);
-}
-
 static Status keep_apart(Ctx *cx, Noted target, Noted read) {
-    return same_file(target.path, read.path) ? refuse(cx, target.name, read.name) : STATUS_OK;
+    if (!same_file(target.path, read.path)) return STATUS_OK;
+    return FAIL(cx, STATUS_USAGE, NO_LOC, "%s would overwrite %s; name another file", target.name,
+                read.name);
 }
 
 Status overwrite_note_read(Ctx *cx, const char *path, const char *what) {
@@ -53,22 +50,20 @@ Status overwrite_note_target(Ctx *cx, const char *path, const char *option) {
                           .option = arena_strdup(a, option),
                           .place = resolved_path(a, path)};
     for (int i = 0; i < files->reads.n; i++) TRY(keep_apart(cx, target, files->reads.at[i]));
-    EACH_ITEM(const Noted, other, &files->targets)
-        if (same_text(other->place, target.place) && !same_text(other->option, option))
-            return refuse(cx, target.name, other->name);
+    TRY(overwrite_check_result(cx, path, option));
     PUSH(a, &files->targets, target);
     return STATUS_OK;
 }
 
-Status overwrite_check_folder(Ctx *cx, const char *folder, const char *extension,
-                              const char *option) {
+Status overwrite_check_result(Ctx *cx, const char *path, const char *option) {
     if (!cx->named_files) return STATUS_OK;
     Arena *a = &cx->arena;
-    const char *prefix = arena_printf(a, "%s/", resolved_path(a, folder));
-    EACH_ITEM(const Noted, target, &cx->named_files->targets) {
-        const char *name = after_prefix(target->place, prefix);
-        if (name && !strchr(name, '/') && has_extension(name, extension))
-            return refuse(cx, target->name, arena_printf(a, "a %s file of %s", extension, option));
+    const char *place = resolved_path(a, path);
+    EACH_ITEM(const Noted, other, &cx->named_files->targets) {
+        /* An option may be repeated, or noted by two layers. */
+        if (same_text(other->place, place) && !same_text(other->option, option))
+            return FAIL(cx, STATUS_USAGE, NO_LOC, "%s and %s both write %s; name another file",
+                        other->option, option, path);
     }
     return STATUS_OK;
 }

@@ -12,6 +12,5 @@ Status overwrite_note_read(Ctx *cx, const char *path, const char *what);
 /* `option` has led to this path. Reads are noted from the first target until cx->arena is reset. */
 Status overwrite_note_target(Ctx *cx, const char *path, const char *option);
 
-/* Refuses a target so far that lies among the files that `option` writes to `folder`. */
-Status overwrite_check_folder(Ctx *cx, const char *folder, const char *extension,
-                              const char *option);
+/* For a file that `option` writes and that may replace one that is read: it must be no target. */
+Status overwrite_check_result(Ctx *cx, const char *path, const char *option);

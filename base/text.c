@@ -61,11 +61,6 @@ double parse_float(const char *text, char **end, bool single) {
     return value;
 }
 
-bool has_extension(const char *path, const char *extension) {
-    const char *dot = strrchr(path, '.');
-    return dot && strcasecmp(dot, extension) == 0;
-}
-
 bool has_word(const char *list, const char *word) {
     const size_t length = strlen(word);
     if (!length || strchr(word, ' ')) return false;

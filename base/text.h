@@ -23,9 +23,6 @@ static inline bool same_text(const char *a, const char *b) { return strcmp(a, b)
 /* Whether `word` is one of the words that `list` holds, with spaces between them. */
 bool has_word(const char *list, const char *word);
 
-/* In any case of letters. `extension` starts with its dot. */
-bool has_extension(const char *path, const char *extension);
-
 /* What follows the prefix, or NULL if the text does not start with it. */
 static inline const char *after_prefix(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;

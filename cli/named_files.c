@@ -61,7 +61,6 @@ Status note_named_files(Ctx *cx, const Args *args) {
     /* A plan holds all that it was made from, so nothing is lost. */
     if (compiles_plan_onto_itself(cx, args)) return STATUS_OK;
     TRY(note_options(cx, args, true));
-    if (args->output_dir) TRY(overwrite_check_folder(cx, args->output_dir, ".npy", "--output-dir"));
     if (args->operand) TRY(overwrite_note_read(cx, args->operand, "the model"));
     if (args->second_operand) TRY(overwrite_note_read(cx, args->second_operand, "the texts"));
     return note_options(cx, args, false);

@@ -7,6 +7,7 @@
 
 #include "base/lock.h"
 #include "base/map.h"
+#include "base/overwrite.h"
 #include "base/text.h"
 #include "formats/tensors/npy.h"
 #include "formats/tensors/tensor_file.h"
@@ -98,7 +99,9 @@ static Status create_files(Ctx *cx, void *writer) {
     w->files = NEW_ARRAY(a, OutFile *, w->outputs->n);
     w->staged = NEW_ARRAY(a, OutFile *, w->outputs->n);
     for (int i = 0; i < w->outputs->n; i++) {
-        TRY(out_file_create(a, arena_printf(a, "%s/%s.npy", w->folder, stems[i]), &w->files[i]));
+        const char *path = arena_printf(a, "%s/%s.npy", w->folder, stems[i]);
+        TRY(overwrite_check_result(a->cx, path, "--output-dir"));
+        TRY(out_file_create(a, path, &w->files[i]));
         if (!first_tile_of(w, i)) {
             TRY(npy_write(w->files[i], &w->outputs->at[i].tensor));
             TRY(out_file_finish(w->files[i]));

@@ -16,6 +16,11 @@
 #include "ir/by_name.h"
 #include "ops/tensor/random.h"
 
+static bool has_extension(const char *path, const char *extension) {
+    const char *dot = strrchr(path, '.');
+    return dot && strcasecmp(dot, extension) == 0;
+}
+
 static Status read_mesh_file(Ctx *cx, const char *path, Model *m, LowerOptions *o) {
     MeshConfig *config;
     TRY(read_whole_file(&cx->arena, path, MAX_MESH_CONFIG_BYTES, &m->mesh_file,

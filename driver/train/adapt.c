@@ -49,7 +49,7 @@ static Status check_files(Trainer *t, const Model *model) {
         TRY(lock_folder(t->arena, o->checkpoint, "--checkpoint"));
         t->state.path = checkpoint_in(t->arena, o->checkpoint);
         TRY(overwrite_note_read(t->cx, t->state.path, "the checkpoint"));
-        TRY(overwrite_check_folder(t->cx, o->checkpoint, ".safetensors", "--checkpoint"));
+        TRY(overwrite_check_result(t->cx, t->state.path, "--checkpoint"));
     }
     for (int i = 0; i < t->saved.n; i++) TRY(check_target(t, &t->saved.at[i]));
     if (!t->state.path || o->resume || access(t->state.path, F_OK) != 0) return STATUS_OK;

@@ -18,7 +18,7 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "mesh").write_text("")
     (tmp_path / "hosts").write_text("localhost slots=2\n")
     (tmp_path / "link").symlink_to("x.npz")
-    return lambda: {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    return lambda: {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -42,16 +42,28 @@ def test_an_output_that_names_an_input_is_refused(files, words, what):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("words", "options", "status"),
     [
-        ("run --trace t --save-mesh ./t", "--save-mesh ./t would overwrite --trace t"),
-        ("run -n 2 --trace link --save-mesh x.npz", "x.npz would overwrite --trace link"),
-        ("run --output-dir . --trace y.npy", "y.npy would overwrite a .npy file of --output-dir"),
+        ("--trace t --save-mesh ./t", "--trace and --save-mesh", 2),
+        ("-n 2 --trace link --save-mesh x.npz", "--trace and --save-mesh", 2),
+        ("--output-dir new --trace new/t --save-mesh ./new//a/../t", "--trace and --save-mesh", 2),
+        ("--output-dir . --trace y.npy", "--trace and --output-dir", 3),
+        ("--output-dir new/ --trace new/y.npy", "--trace and --output-dir", 3),
+        ("-n 2 --output-dir new --trace new/y.npy", "--trace and --output-dir", 3),
     ],
 )
-def test_two_outputs_in_one_file_are_refused(files, words, message):
+def test_two_outputs_in_one_file_are_refused(files, words, options, status):
     before = files()
-    assert message in error_of(meshc(*words.split(), "m.onnx", random_inputs=True, status=2))
+    result = meshc("run", "m.onnx", *words.split(), random_inputs=True, status=status)
+    assert f"{options} both write" in error_of(result)
+    assert files() == before
+
+
+def test_a_data_set_refuses_a_second_writer_of_its_output(files):
+    options = {"batch_size": 4, "per_batch": True, "output_dir": ".", "save_mesh": "y.npy"}
+    before = files()
+    result = meshc("run", "m.onnx", inputs="x.npz", status=2, **options)
+    assert "--save-mesh and --output-dir both write" in error_of(result)
     assert files() == before
 
 

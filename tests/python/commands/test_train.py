@@ -565,8 +565,8 @@ def test_the_choice_of_a_split_counts_the_backward_pass(rng):
 def test_only_onnx_is_trained_and_never_overwritten(task):
     assert "would overwrite the model" in error_of(task.train(o=task.model, status=2))
     assert "would overwrite the file of --data" in error_of(task.train(o=task.data, status=2))
-    clash = {"checkpoint": task.folder, "save_mesh": task.folder / "checkpoint.safetensors"}
-    assert "a .safetensors file of --checkpoint" in error_of(task.train(status=2, **clash))
+    clash = {"checkpoint": task.folder / "new", "o": task.folder / "new/./checkpoint.safetensors"}
+    assert "-o and --checkpoint both write" in error_of(task.train(status=2, **clash))
     task.model = save_model("func @main(%ids: f32[2]) { return %ids }", task.folder)
     assert "is no ONNX model" in error_of(task.train(status=1))
 

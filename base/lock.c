@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <libgen.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -11,6 +10,7 @@
 
 #include "base/clock.h"
 #include "base/descriptor.h"
+#include "base/out_file.h"
 
 enum { WAIT_MS = 3000, POLL_US = 20000 };
 
@@ -63,8 +63,7 @@ Status lock_folder(Arena *a, const char *folder, const char *option) {
 Status lock_file(Arena *a, const char *path, const char *option) {
     struct stat info;
     if (stat(path, &info) == 0 && !S_ISREG(info.st_mode)) return STATUS_OK;
-    char resolved[PATH_MAX];
-    const char *real = realpath(path, resolved) ? resolved : path;
+    const char *real = resolved_path(a, path);
     /* Hashed, since the name may already be as long as a name can be. */
     const char *name = basename(arena_strdup(a, real));
     const char *lock =

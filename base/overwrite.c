@@ -36,6 +36,22 @@ Status overwrite_note_read(Ctx *cx, const char *path, const char *what) {
     return STATUS_OK;
 }
 
+static Noted as_target(Arena *a, const char *path, const char *option) {
+    return (Noted){.path = arena_strdup(a, path),
+                   .name = arena_printf(a, "%s %s", option, path),
+                   .option = arena_strdup(a, option),
+                   .place = resolved_path(a, path)};
+}
+
+/* An option may be repeated, or noted by two layers. */
+static Status check_sole_writer(Ctx *cx, Noted target) {
+    EACH_ITEM(const Noted, other, &cx->named_files->targets)
+        if (same_text(other->place, target.place) && !same_text(other->option, target.option))
+            return FAIL(cx, STATUS_USAGE, NO_LOC, "%s and %s both write %s; name another file",
+                        other->option, target.option, target.path);
+    return STATUS_OK;
+}
+
 Status overwrite_note_target(Ctx *cx, const char *path, const char *option) {
     if (!cx->named_files) {
         arena_defer(&cx->arena, forget_files, cx);
@@ -45,25 +61,14 @@ Status overwrite_note_target(Ctx *cx, const char *path, const char *option) {
     struct stat info;
     if (stat(path, &info) == 0 && !S_ISREG(info.st_mode)) return STATUS_OK;
     Arena *a = &cx->arena;
-    const Noted target = {.path = arena_strdup(a, path),
-                          .name = arena_printf(a, "%s %s", option, path),
-                          .option = arena_strdup(a, option),
-                          .place = resolved_path(a, path)};
+    const Noted target = as_target(a, path, option);
     for (int i = 0; i < files->reads.n; i++) TRY(keep_apart(cx, target, files->reads.at[i]));
-    TRY(overwrite_check_result(cx, path, option));
+    TRY(check_sole_writer(cx, target));
     PUSH(a, &files->targets, target);
     return STATUS_OK;
 }
 
 Status overwrite_check_result(Ctx *cx, const char *path, const char *option) {
     if (!cx->named_files) return STATUS_OK;
-    Arena *a = &cx->arena;
-    const char *place = resolved_path(a, path);
-    EACH_ITEM(const Noted, other, &cx->named_files->targets) {
-        /* An option may be repeated, or noted by two layers. */
-        if (same_text(other->place, place) && !same_text(other->option, option))
-            return FAIL(cx, STATUS_USAGE, NO_LOC, "%s and %s both write %s; name another file",
-                        other->option, option, path);
-    }
-    return STATUS_OK;
+    return check_sole_writer(cx, as_target(&cx->arena, path, option));
 }

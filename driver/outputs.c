@@ -44,7 +44,7 @@ static bool claim(Arena *a, Map *taken, const char *stem) {
 }
 
 /* A name that needs no change has first claim on its file, and a numbered one has last. */
-const char **output_stems(Arena *a, const NamedTensors *outputs) {
+static const char **output_stems(Arena *a, const NamedTensors *outputs) {
     const char **stems = NEW_ARRAY(a, const char *, outputs->n);
     Map taken = {0};
     for (int changed = 0; changed <= 1; changed++)
@@ -67,6 +67,15 @@ const char **output_stems(Arena *a, const NamedTensors *outputs) {
         }
     }
     return stems;
+}
+
+Status output_paths(Arena *a, const char *folder, const NamedTensors *outputs, const char ***out) {
+    const char **paths = *out = output_stems(a, outputs);
+    for (int i = 0; i < outputs->n; i++) {
+        paths[i] = arena_printf(a, "%s/%s.npy", folder, paths[i]);
+        TRY(overwrite_check_result(a->cx, paths[i], "--output-dir"));
+    }
+    return STATUS_OK;
 }
 
 typedef struct {
@@ -95,21 +104,20 @@ static Status create_files(Ctx *cx, void *writer) {
     Arena *a = w->arena;
     if (w->world->rank != 0) return STATUS_OK;
     TRY(make_folders(a, w->folder));
-    const char **stems = output_stems(a, w->outputs);
+    const char **paths;
+    TRY(output_paths(a, w->folder, w->outputs, &paths));
     w->files = NEW_ARRAY(a, OutFile *, w->outputs->n);
     w->staged = NEW_ARRAY(a, OutFile *, w->outputs->n);
     for (int i = 0; i < w->outputs->n; i++) {
-        const char *path = arena_printf(a, "%s/%s.npy", w->folder, stems[i]);
-        TRY(overwrite_check_result(a->cx, path, "--output-dir"));
-        TRY(out_file_create(a, path, &w->files[i]));
+        TRY(out_file_create(a, paths[i], &w->files[i]));
         if (!first_tile_of(w, i)) {
             TRY(npy_write(w->files[i], &w->outputs->at[i].tensor));
             TRY(out_file_finish(w->files[i]));
         } else if (out_file_folder(w->files[i])) {
             w->staged[i] = w->files[i];
         } else {
-            TRY(out_file_create(a, arena_printf(a, "%s/.%s.npy", w->folder, stems[i]),
-                                &w->staged[i]));
+            const char *name = strrchr(paths[i], '/') + 1;
+            TRY(out_file_create(a, arena_printf(a, "%s/.%s", w->folder, name), &w->staged[i]));
         }
     }
     return STATUS_OK;

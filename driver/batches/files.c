@@ -12,7 +12,6 @@
 #include "base/hash.h"
 #include "base/lock.h"
 #include "base/out_file.h"
-#include "base/overwrite.h"
 #include "driver/batches/folder.h"
 #include "driver/batches/settings.h"
 #include "driver/outputs.h"
@@ -41,7 +40,7 @@ struct BatchFiles {
     JournalEntry last_kept;
     OutputFile *outputs;
     int n_outputs;
-    const char **stems; /* Of the outputs, and then of the carried ones. */
+    const char **paths; /* Of the outputs, and then of the carried ones. */
     GrowingFile *journal;
     Tensor widened; /* Room for a batch of any bf16 output as f32. */
     double synced_ms;
@@ -68,10 +67,6 @@ static uint64_t with_sum(const BatchFiles *f, uint64_t hash, Checksum sum) {
     return f->batching->is_tiled ? checksum_hash(sum, hash) : hash;
 }
 
-static const char *path_of_output(const BatchFiles *f, int index) {
-    return arena_printf(f->arena, "%s/%s.npy", f->folder, f->stems[index]);
-}
-
 static Status describe_outputs(BatchFiles *f) {
     Arena *a = f->arena;
     const NamedTensors *outputs = &f->batching->outputs;
@@ -79,16 +74,14 @@ static Status describe_outputs(BatchFiles *f) {
     for (int i = 0; i < outputs->n; i++) PUSH(a, &names, outputs->at[i]);
     for (int i = 0; i < f->batching->carried.n; i++)
         PUSH(a, &names, (NamedTensor){f->batching->carried.at[i].output});
-    f->stems = output_stems(a, &names);
-    for (int i = 0; i < names.n; i++)
-        TRY(overwrite_check_result(f->cx, path_of_output(f, i), "--output-dir"));
+    TRY(output_paths(a, f->folder, &names, &f->paths));
     Type widened = {DTYPE_F32, 1};
     for (int i = 0; i < outputs->n; i++) {
         OutputFile *o = &f->outputs[i];
         const Type *batch = &outputs->at[i].tensor.type;
         Type all = with_rows(*batch, f->batching->rows);
         o->part = work_part(a, f->folder, i);
-        o->target = path_of_output(f, i);
+        o->target = f->paths[i];
         struct stat info;
         if (stat(o->target, &info) == 0 && !S_ISREG(info.st_mode))
             return REFUSE(f->cx, FILE_LOC(o->target), "is in the way: it is no regular file");
@@ -343,7 +336,7 @@ static Status write_state(const BatchFiles *f, const NamedTensors *state, OutFil
     const CarryPairs *carried = &f->batching->carried;
     for (int i = 0; i < state->n; i++) {
         const int pair = (int)(carried_output(*carried, state->at[i].name) - carried->at);
-        TRY(out_file_create(f->arena, path_of_output(f, f->n_outputs + pair), &files[i]));
+        TRY(out_file_create(f->arena, f->paths[f->n_outputs + pair], &files[i]));
         TRY(npy_write(files[i], &state->at[i].tensor));
         TRY(out_file_finish(files[i]));
     }

@@ -2,7 +2,7 @@
 
 #include <xxhash.h>
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "base/text.h"
 #include "driver/option.h"
 

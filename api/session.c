@@ -6,7 +6,7 @@
 #include "api/agreement.h"
 #include "api/modes.h"
 #include "api/status.h"
-#include "base/overwrite.h"
+#include "base/files/overwrite.h"
 #include "base/source.h"
 #include "driver/model/tiled.h"
 #include "driver/option.h"

@@ -49,8 +49,8 @@ struct Ctx {
     void (*on_progress)(void *user, const Progress *progress);
     void *user;
     struct Source *sources;         /* See base/source.h. */
-    struct FileLog *file_log;       /* See base/data_file.h. */
-    struct NamedFiles *named_files; /* See base/overwrite.h. */
+    struct FileLog *file_log;       /* See base/files/data_file.h. */
+    struct NamedFiles *named_files; /* See base/files/overwrite.h. */
     int64_t allocations_left;       /* Tests count this down to a failure. Negative: no limit. */
     jmp_buf *guard;
     Status escaped;

@@ -7,7 +7,7 @@
 #include <sys/un.h>
 
 #include "base/clock.h"
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 
 const char *local_socket_name(Arena *a) {
     uint64_t unique = (uint64_t)(clock_ms() * 1e6);

@@ -1,7 +1,7 @@
 /* Where a tile's elements lie in a file that holds the whole tensor. */
 #pragma once
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "mesh/view.h"
 
 /* Runs of elements that are neighbours in the file, and where they lie in the tile. */

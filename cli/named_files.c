@@ -1,8 +1,8 @@
 #include "cli/named_files.h"
 
-#include "base/data_file.h"
-#include "base/out_file.h"
-#include "base/overwrite.h"
+#include "base/files/data_file.h"
+#include "base/files/out_file.h"
+#include "base/files/overwrite.h"
 #include "cli/commands.h"
 #include "formats/plan.h"
 #include "launcher/process/mpirun.h"

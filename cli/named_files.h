@@ -1,4 +1,4 @@
-/* The files that a command line names, for base/overwrite.h. */
+/* The files that a command line names, for base/files/overwrite.h. */
 #pragma once
 
 #include "cli/options.h"

@@ -2,11 +2,11 @@
 
 #include <stdlib.h>
 
-#include "base/out_file.h"
+#include "base/files/out_file.h"
 #include "base/source.h"
 #include "cli/named_files.h"
-#include "cli/report.h"
-#include "cli/terminal.h"
+#include "cli/output/report.h"
+#include "cli/output/terminal.h"
 #include "driver/file_inputs.h"
 #include "driver/model/fewer_ranks.h"
 #include "driver/model/pins.h"

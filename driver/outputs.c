@@ -5,9 +5,9 @@
 #include <libgen.h>
 #include <unistd.h>
 
-#include "base/lock.h"
+#include "base/files/lock.h"
+#include "base/files/overwrite.h"
 #include "base/map.h"
-#include "base/overwrite.h"
 #include "base/text.h"
 #include "formats/tensors/npy.h"
 #include "formats/tensors/tensor_file.h"

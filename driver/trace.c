@@ -1,6 +1,6 @@
 #include "driver/trace.h"
 
-#include "base/out_file.h"
+#include "base/files/out_file.h"
 #include "formats/json.h"
 #include "ops/registry.h"
 

@@ -3,15 +3,15 @@
  * Its tensors are "value/NAME", and for AdamW "m/NAME" and "v/NAME", all whole, so that it suits
  * any number of ranks. Its metadata, all strings, are "meshc.checkpoint" (the format's version),
  * "step", the settings that a resumed run must share, optionally "untrained-hash", and "checksum":
- * the checksum_hash (base/checksum.h), in hex, of all bytes after the header, with the step as its
- * seed. In version 1 it was XXH3 of the step and then of each tensor's bytes, with the hash before
- * as the seed, which ranks cannot work out from their tiles.
+ * the checksum_hash (base/files/checksum.h), in hex, of all bytes after the header, with the step
+ * as its seed. In version 1 it was XXH3 of the step and then of each tensor's bytes, with the hash
+ * before as the seed, which ranks cannot work out from their tiles.
  *
  * The version rises only when an older reader would misread a file. Every reader takes all the
  * versions before its own; tests/data holds a sample of each. */
 #pragma once
 
-#include "base/checksum.h"
+#include "base/files/checksum.h"
 #include "base/text.h"
 #include "formats/setting.h"
 #include "ir/tensor.h"

@@ -10,7 +10,7 @@
  * only when an older reader would misread a file; tests/data holds a sample of each. */
 #pragma once
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "formats/setting.h"
 
 /* Version 2 is for batches that the ranks read and write in tiles. Neither depends on the ranks. */
@@ -20,9 +20,9 @@ enum { JOURNAL_WHOLE = 1, JOURNAL_TILED = 2 };
  * the seed.
  *
  * In version 2 that covers only the inputs that are not read in tiles, and is then the seed for the
- * checksum_hash (base/checksum.h) of the batch's rows of the others, as they are stored. `outputs`
- * is the checksum_hash of those of all outputs. Each tensor is a stream that begins at its first
- * element, and they are numbered in their order. */
+ * checksum_hash (base/files/checksum.h) of the batch's rows of the others, as they are stored.
+ * `outputs` is the checksum_hash of those of all outputs. Each tensor is a stream that begins at
+ * its first element, and they are numbered in their order. */
 typedef struct {
     uint64_t inputs;  /* As the model gets them. The first seed is the batch's number. */
     uint64_t outputs; /* As they are stored. The first seed is `inputs`. */

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <xxhash.h>
 
-#include "base/out_file.h"
+#include "base/files/out_file.h"
 #include "formats/protobuf/wire.h"
 #include "formats/sniff.h"
 #include "ir/text.h"

@@ -3,7 +3,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "base/utf8.h"
 #include "formats/tuning.h"
 #include "formats/unicode.h"

@@ -1,7 +1,7 @@
 /* Tells from its first bytes what a file is, so that a wrong one is refused by its real name. */
 #pragma once
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 
 typedef enum {
     FILE_BINARY, /* None of the others. Protobuf has no signature, so ONNX files are this. */

@@ -15,9 +15,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
+#include "base/files/out_file.h"
 #include "base/names.h"
-#include "base/out_file.h"
 #include "base/utf8.h"
 #include "formats/json.h"
 #include "formats/unicode.h"

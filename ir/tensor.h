@@ -1,7 +1,7 @@
 /* A whole tensor's data, in memory or by reference to a file. */
 #pragma once
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "mesh/type.h"
 
 /* Dense, row-major, little-endian. At most one of `data` and `file` is set. */

@@ -8,7 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "service/lower.h"
 
 static void limit(int resource, int64_t most) {

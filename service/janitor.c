@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/private_folder.h"
+#include "base/files/private_folder.h"
 #include "base/text.h"
 
 enum { SWEEPS = 20, SWEEP_PAUSE_US = 50000 };

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/text.h"
 
 static void free_addresses(void *addresses) { freeaddrinfo(addresses); }

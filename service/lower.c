@@ -5,9 +5,9 @@
 #include <signal.h>
 
 #include "base/clock.h"
-#include "base/data_file.h"
-#include "base/descriptor.h"
-#include "base/private_folder.h"
+#include "base/files/data_file.h"
+#include "base/files/descriptor.h"
+#include "base/files/private_folder.h"
 #include "base/text.h"
 #include "driver/workers/child.h"
 #include "service/body.h"

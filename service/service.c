@@ -6,7 +6,7 @@
 #include <sys/eventfd.h>
 
 #include "base/clock.h"
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "service/connections.h"
 #include "service/routes.h"
 #include "service/token.h"

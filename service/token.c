@@ -2,7 +2,7 @@
 
 #include <ctype.h>
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "base/text.h"
 
 enum { MAX_TOKEN_BYTES = 4096 };

@@ -3,9 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/out_file.h"
-#include "cli/explain_shares.h"
-#include "cli/report.h"
+#include "base/files/out_file.h"
+#include "cli/output/explain_shares.h"
+#include "cli/output/report.h"
 #include "lowering/graph.h"
 
 enum { MAX_INPUTS = 6, MAX_MESHES = 32, MAX_ROWS = 10 };

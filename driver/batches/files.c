@@ -8,10 +8,10 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/growing_file.h"
+#include "base/files/growing_file.h"
+#include "base/files/lock.h"
+#include "base/files/out_file.h"
 #include "base/hash.h"
-#include "base/lock.h"
-#include "base/out_file.h"
 #include "driver/batches/folder.h"
 #include "driver/batches/settings.h"
 #include "driver/outputs.h"

@@ -3,7 +3,7 @@
 #include <dirent.h>
 #include <unistd.h>
 
-#include "base/lock.h"
+#include "base/files/lock.h"
 #include "base/names.h"
 #include "formats/journal.h"
 

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "base/text.h"
 #include "formats/json.h"
 #include "lowering/decoder/decoder.h"

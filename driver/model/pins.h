@@ -3,7 +3,7 @@
  * when the ranks first start, and checks it when they start again. */
 #pragma once
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "ir/ir.h"
 
 /* For the service, before it has threads. Makes an empty list, and names it in the environment

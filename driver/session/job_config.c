@@ -3,7 +3,7 @@
 #include <limits.h>
 #include <unistd.h>
 
-#include "base/out_file.h"
+#include "base/files/out_file.h"
 #include "formats/mesh_config.h"
 
 /* What a rank tells rank 0. */

@@ -3,9 +3,9 @@
 #include <inttypes.h>
 #include <unistd.h>
 
-#include "base/lock.h"
-#include "base/out_file.h"
-#include "base/overwrite.h"
+#include "base/files/lock.h"
+#include "base/files/out_file.h"
+#include "base/files/overwrite.h"
 #include "driver/inputs.h"
 #include "driver/train/trainer.h"
 #include "formats/onnx/onnx_save.h"

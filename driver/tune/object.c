@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/out_file.h"
+#include "base/files/out_file.h"
 #include "driver/tune/trial.h"
 #include "driver/tune/tune.h"
 #include "formats/tuning.h"

@@ -8,7 +8,7 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/text.h"
 
 #define PARENT_VARIABLE "MESHC_PARENT"

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/local_socket.h"
 #include "base/text.h"
 #include "driver/workers/pool_state.h"

@@ -6,7 +6,7 @@
 #include <sys/eventfd.h>
 
 #include "base/clock.h"
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/local_socket.h"
 #include "driver/workers/pool_state.h"
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/local_socket.h"
 #include "driver/workers/wire.h"
 #include "driver/workers/worker.h"

@@ -3,7 +3,7 @@
 #include <poll.h>
 #include <stdlib.h>
 
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/local_socket.h"
 #include "base/pages.h"
 #include "driver/workers/merge.h"

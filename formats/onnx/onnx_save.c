@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 
-#include "base/out_file.h"
-#include "base/overwrite.h"
+#include "base/files/out_file.h"
+#include "base/files/overwrite.h"
 #include "formats/onnx/onnx_tensor.h"
 #include "formats/protobuf/wire.h"
 

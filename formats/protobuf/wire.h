@@ -5,7 +5,7 @@
 
 #include <protobuf-c/protobuf-c.h>
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "base/text.h"
 
 enum {

@@ -2,7 +2,7 @@
  * by their names. */
 #pragma once
 
-#include "base/out_file.h"
+#include "base/files/out_file.h"
 #include "formats/tensors/stored_tensor.h"
 
 /* Finds the one tensor of an `.npy` or ONNX `.pb` file, which stays open as long as `a`. */

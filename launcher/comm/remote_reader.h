@@ -2,7 +2,7 @@
  * Likewise it writes for those that cannot. */
 #pragma once
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "launcher/comm/world.h"
 
 enum { MAX_PIECE_BYTES = 4 << 20 };

@@ -7,7 +7,7 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/text.h"
 #include "launcher/comm/remote_reader.h"
 #include "launcher/process/leftovers.h"

@@ -8,8 +8,8 @@
  * Calls that take a World are collective, and the ranks agree on their status. */
 #pragma once
 
-#include "base/checksum.h"
-#include "base/out_file.h"
+#include "base/files/checksum.h"
+#include "base/files/out_file.h"
 #include "launcher/comm/world.h"
 
 typedef struct {

@@ -5,8 +5,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "base/data_file.h"
-#include "base/descriptor.h"
+#include "base/files/data_file.h"
+#include "base/files/descriptor.h"
 #include "base/text.h"
 #include "launcher/process/mpi_settings.h"
 

@@ -13,8 +13,8 @@
 #include <sys/wait.h>
 
 #include "base/clock.h"
-#include "base/descriptor.h"
-#include "base/private_folder.h"
+#include "base/files/descriptor.h"
+#include "base/files/private_folder.h"
 #include "base/text.h"
 #include "launcher/process/mpi_settings.h"
 #include "launcher/process/teardown.h"

@@ -9,7 +9,7 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/text.h"
 #include "launcher/process/host_list.h"
 #include "launcher/process/teardown.h"

@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 
 #include "base/clock.h"
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/local_socket.h"
 #include "base/text.h"
 #include "launcher/comm/watch.h"

@@ -1,5 +1,5 @@
 /* Mesh configurations, text and binary. */
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "formats/mesh_config.h"
 #include "tests/fuzz/fuzz.h"
 

@@ -1,5 +1,5 @@
 /* Bodies of HTTP requests: compressed or not, a form or an inference request. */
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "service/body.h"
 #include "service/inference.h"
 #include "tests/fuzz/fuzz.h"

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "base/out_file.h"
+#include "base/files/out_file.h"
 #include "base/text.h"
 #include "formats/size_list.h"
 #include "formats/tuning.h"

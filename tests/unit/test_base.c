@@ -3,8 +3,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/checksum.h"
-#include "base/data_file.h"
+#include "base/files/checksum.h"
+#include "base/files/data_file.h"
 #include "base/map.h"
 #include "base/names.h"
 #include "base/text.h"

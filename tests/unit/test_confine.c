@@ -10,7 +10,7 @@
 
 #include "tests/unit/unit.h"
 
-#include "base/private_folder.h"
+#include "base/files/private_folder.h"
 #include "service/lower.h"
 
 typedef bool Attempt(const char *other_folder);

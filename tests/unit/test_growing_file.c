@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/growing_file.h"
+#include "base/files/growing_file.h"
 #include "tests/unit/unit.h"
 
 enum { PIECE = 2 << 20 };

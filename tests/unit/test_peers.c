@@ -1,8 +1,8 @@
 /* What one rank is sent by another is checked before it is used. */
 #include "tests/unit/unit.h"
 
-#include "base/out_file.h"
-#include "base/private_folder.h"
+#include "base/files/out_file.h"
+#include "base/files/private_folder.h"
 #include "base/text.h"
 #include "driver/model/serialise.h"
 #include "formats/meshir.h"

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 #include "formats/mesh_config.h"
 #include "formats/protobuf/proto_text.h"
 #include "lowering/options.h"

@@ -1,4 +1,4 @@
-#include "base/checksum.h"
+#include "base/files/checksum.h"
 
 #include <string.h>
 #include <xxhash.h>

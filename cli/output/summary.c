@@ -1,10 +1,10 @@
-#include "cli/summary.h"
+#include "cli/output/summary.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "base/text.h"
-#include "cli/report.h"
+#include "cli/output/report.h"
 
 typedef struct OutputSummary {
     const char *name;

@@ -1,4 +1,4 @@
-#include "base/lock.h"
+#include "base/files/lock.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -9,8 +9,8 @@
 #include <xxhash.h>
 
 #include "base/clock.h"
-#include "base/descriptor.h"
-#include "base/out_file.h"
+#include "base/files/descriptor.h"
+#include "base/files/out_file.h"
 
 enum { WAIT_MS = 3000, POLL_US = 20000 };
 

@@ -1,7 +1,7 @@
-#include "cli/explain_shares.h"
+#include "cli/output/explain_shares.h"
 
 #include "base/text.h"
-#include "cli/report.h"
+#include "cli/output/report.h"
 
 const char *dim_shares_text(Arena *a, const MeshDim *dim) {
     enum { MOST_LISTED = 16 };

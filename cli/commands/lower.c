@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "base/out_file.h"
+#include "base/files/out_file.h"
 #include "base/utf8.h"
 #include "cli/start.h"
 #include "driver/workers/child.h"

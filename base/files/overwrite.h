@@ -1,7 +1,7 @@
 /* Keeps a file that the user names as an output from replacing one that is read or written for the
  * same work. Whichever of the two is noted second is refused as wrong usage, so note a target
- * before writing it. base/data_file.h notes all that it opens. Links count; pipes and devices do
- * not. */
+ * before writing it. base/files/data_file.h notes all that it opens. Links count; pipes and devices
+ * do not. */
 #pragma once
 
 #include "base/context.h"

@@ -1,12 +1,12 @@
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
 #include <sys/stat.h>
 
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
+#include "base/files/overwrite.h"
 #include "base/hash.h"
-#include "base/overwrite.h"
 #include "base/text.h"
 
 static Status refuse_errno(const DataFile *f, const char *action) {

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "cli/report.h"
+#include "cli/output/report.h"
 #include "cli/start.h"
 
 static const double DEFAULT_RATE = 1e-3;

@@ -1,6 +1,6 @@
 #include <stdio.h>
 
-#include "cli/report.h"
+#include "cli/output/report.h"
 #include "cli/start.h"
 #include "driver/model/tiled.h"
 

@@ -1,4 +1,4 @@
-#include "cli/text.h"
+#include "cli/commands/text.h"
 
 #include <errno.h>
 #include <inttypes.h>

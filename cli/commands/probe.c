@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "base/out_file.h"
-#include "cli/report.h"
+#include "base/files/out_file.h"
+#include "cli/output/report.h"
 #include "cli/start.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-#include "base/private_folder.h"
+#include "base/files/private_folder.h"
 
 #include <dirent.h>
 #include <ftw.h>

@@ -3,10 +3,10 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "cli/explain_json.h"
-#include "cli/explain_shares.h"
+#include "cli/output/explain_json.h"
+#include "cli/output/explain_shares.h"
+#include "cli/output/report.h"
 #include "cli/page/page.h"
-#include "cli/report.h"
 #include "cli/start.h"
 #include "driver/model/tiled.h"
 #include "ir/text.h"

@@ -6,7 +6,7 @@
  * keep such sums, so that may not change. */
 #pragma once
 
-#include "base/data_file.h"
+#include "base/files/data_file.h"
 
 typedef struct {
     uint64_t low, high;

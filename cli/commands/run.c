@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <sys/resource.h>
 
+#include "cli/output/summary.h"
 #include "cli/start.h"
-#include "cli/summary.h"
 #include "driver/batches/folder.h"
 #include "driver/batches/run.h"
 #include "driver/outputs.h"

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "base/clock.h"
-#include "cli/report.h"
+#include "cli/output/report.h"
 #include "cli/start.h"
 #include "formats/json.h"
 

@@ -1,11 +1,11 @@
-#include "cli/terminal.h"
+#include "cli/output/terminal.h"
 
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/text.h"
 #include "launcher/process/startup.h"
 

@@ -7,9 +7,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "cli/report.h"
-#include "cli/text.h"
-#include "cli/worker.h"
+#include "cli/commands/text.h"
+#include "cli/commands/worker.h"
+#include "cli/output/report.h"
 #include "driver/model/pins.h"
 #include "driver/workers/wire.h"
 #include "driver/workers/worker.h"

@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "cli/report.h"
+#include "cli/output/report.h"
 #include "cli/start.h"
 
 enum { DEFAULT_ITERATIONS = 20 };

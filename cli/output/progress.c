@@ -1,11 +1,11 @@
-#include "cli/progress.h"
+#include "cli/output/progress.h"
 
 #include <math.h>
 #include <stdio.h>
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "cli/terminal.h"
+#include "cli/output/terminal.h"
 
 enum { QUIET_MS = 400, REDRAW_MS = 100, FIELD_BYTES = 64 };
 

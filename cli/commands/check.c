@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "cli/report.h"
+#include "cli/output/report.h"
 #include "cli/start.h"
 
 static void print_verdicts(Arena *a, const Check *c, const Compiled *compiled) {

@@ -1,10 +1,10 @@
-#include "base/growing_file.h"
+#include "base/files/growing_file.h"
 
 #include <aio.h>
 #include <fcntl.h>
 #include <string.h>
 
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 
 /* After so many more bytes, the file is synced in the background unless that is still going on. It
  * leaves little for growing_file_sync to wait for, also in the disk's own cache. */

@@ -3,9 +3,9 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "base/lock.h"
-#include "base/out_file.h"
-#include "cli/report.h"
+#include "base/files/lock.h"
+#include "base/files/out_file.h"
+#include "cli/output/report.h"
 #include "cli/start.h"
 #include "driver/tune/trial.h"
 #include "formats/size_list.h"

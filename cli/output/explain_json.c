@@ -1,4 +1,4 @@
-#include "cli/explain_json.h"
+#include "cli/output/explain_json.h"
 
 #include "formats/json.h"
 #include "lowering/canonical/cut.h"

@@ -1,10 +1,10 @@
 /* The hidden command that a worker pool (driver/workers/pool.h) starts. */
-#include "cli/worker.h"
+#include "cli/commands/worker.h"
 
 #include <stdlib.h>
 
 #include "base/notices.h"
-#include "cli/report.h"
+#include "cli/output/report.h"
 #include "driver/generate/serve.h"
 #include "driver/model/pins.h"
 #include "driver/session/warm_up.h"

@@ -1,4 +1,4 @@
-#include "cli/text.h"
+#include "cli/commands/text.h"
 
 static Status run(Ctx *cx, const Args *args) { return run_in_python(cx, args); }
 

@@ -1,9 +1,9 @@
-#include "base/overwrite.h"
+#include "base/files/overwrite.h"
 
 #include <sys/stat.h>
 
+#include "base/files/out_file.h"
 #include "base/map.h"
-#include "base/out_file.h"
 #include "base/text.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-#include "base/out_file.h"
+#include "base/files/out_file.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "base/descriptor.h"
+#include "base/files/descriptor.h"
 #include "base/text.h"
 
 struct OutFile {
